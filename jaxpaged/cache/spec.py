@@ -1,0 +1,84 @@
+"""What a model asks of its cache. All of it is static and hashable."""
+
+import dataclasses
+
+SLIDING, GLOBAL = "sliding", "global"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Dim ``i`` turns with dim ``i + head_dim // 2`` by ``position * frequencies[i]``.
+
+    Pairs beyond ``frequencies`` do not turn. ``magnitude`` multiplies cos and sin, as YaRN does.
+    """
+
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    magnitude: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSpec:
+    """One attention layer.
+
+    With a ``window``, position ``t`` sees ``t - window + 1 .. t``: its own key counts.
+    A layer with a ``donor`` reads that earlier layer's keys and values, and takes no pool.
+    """
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+    rope: Rope | None = None
+    donor: int | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.q_heads, self.kv_heads, self.head_dim) < 1 or self.q_heads % self.kv_heads:
+            raise ValueError(f"sizes must be positive, and kv_heads must divide q_heads: {self}")
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, or None for a global layer: {self}")
+        if self.rope and len(self.rope.frequencies) > self.head_dim // 2:
+            raise ValueError(f"there are more RoPE frequencies than pairs of dims: {self}")
+
+    @property
+    def group(self) -> str:
+        return GLOBAL if self.window is None else SLIDING
+
+
+@dataclasses.dataclass(frozen=True)
+class KVSpec:
+    """A model's attention layers, the ids that it accepts and the positions that it knows."""
+
+    layers: tuple[LayerSpec, ...]
+    vocab_size: int
+    max_positions: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if not self.layers:
+            raise ValueError("a KVSpec needs at least one layer")
+        windows = {layer.window for layer in self.layers} - {None}
+        if len(windows) > 1:
+            raise ValueError(f"sliding layers share pages, so they need one window: got {windows}")
+        for index, layer in enumerate(self.layers):
+            if layer.donor is not None and not (
+                0 <= layer.donor < index
+                and self.layers[layer.donor] == dataclasses.replace(layer, donor=None)
+            ):
+                raise ValueError(
+                    f"layer {index} borrows from layer {layer.donor}, which must be an earlier "
+                    "layer of the same shape with a pool of its own"
+                )
+
+    @property
+    def windows(self) -> dict[str, int | None]:
+        """Each group's window, sliding first."""
+        found = {layer.group: layer.window for layer in self.layers}
+        return {group: found[group] for group in (SLIDING, GLOBAL) if group in found}
+
+    def owners(self, group: str) -> list[int]:
+        """The layers of ``group`` that have a pool."""
+        return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
+
+    def token_size(self, group: str) -> int:
+        """The elements of K and V that one token takes in ``group``."""
+        return sum(2 * self.layers[i].kv_heads * self.layers[i].head_dim for i in self.owners(group))
