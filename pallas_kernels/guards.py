@@ -1,0 +1,157 @@
+"""Checks on the host, before any launch. They read shapes and dtypes, never values."""
+
+import math
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels.mosaic.target import find_target
+from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows
+
+MAX_ELEMENTS = 2**31 - 1
+"""The most elements in one array: offsets into it are int32."""
+
+HEAD_DIMS = (32, 64, 128, 256, 512)
+PAGE_SIZES = (16, 32, 64, 128, 256)
+MIN_JAX = (0, 11, 2)
+
+
+def check_extent(name: str, shape: tuple[int, ...]) -> None:
+    """Refuses an array that int32 cannot index."""
+    if (size := math.prod(shape)) > MAX_ELEMENTS:
+        most = MAX_ELEMENTS // math.prod(shape[1:])
+        raise ValueError(
+            f"{name} of shape {tuple(shape)} has {size:,} elements, which overflows int32 "
+            f"offsets; keep its first axis to at most {most:,}"
+        )
+
+
+def check_supported(
+    backend: str, *, head_dim: int, page_size: int, dtype: DTypeLike, kv_dtype: DTypeLike
+) -> None:
+    """Raises ValueError, with the cause and the remedy, if ``backend`` cannot run this here."""
+    if backend not in get_args(Backend):
+        raise ValueError(f"unknown backend {backend!r}; choose one of {get_args(Backend)}")
+    if backend == "xla":
+        return
+
+    def refuse(cause: str, remedy: str) -> ValueError:
+        return ValueError(f"backend={backend!r} {cause}; {remedy}, or use backend='xla'")
+
+    if jax.__version_info__ < MIN_JAX:
+        raise refuse(
+            f"cannot run on JAX {jax.__version__}",
+            "upgrade to JAX 0.11.2 or later, which needs Python 3.12",
+        )
+    if (target := find_target(backend)) is None:
+        raise refuse(
+            "needs an NVIDIA GPU, and JAX sees none",
+            "install the 'cuda' extra on a machine that has one, try backend='interpret'",
+        )
+    if target.sm < 80:
+        raise refuse(f"cannot run on this sm_{target.sm} GPU", "move to sm_80 (Ampere) or later")
+    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        raise refuse(f"does not compute in {dtype}", "choose bfloat16 or float16")
+    if kv_dtype not in (dtype, jnp.float8_e4m3fn):
+        raise refuse(
+            f"cannot pair {dtype} queries with {kv_dtype} pools",
+            f"make the pools {dtype} or float8_e4m3fn",
+        )
+    if kv_dtype != dtype and target.sm < 89:
+        raise refuse(
+            f"needs sm_89 or later for {kv_dtype} pools, and this GPU is sm_{target.sm}",
+            f"make the pools {dtype}",
+        )
+    if head_dim not in HEAD_DIMS:
+        raise refuse(f"does not support head dim {head_dim}", f"pad heads to one of {HEAD_DIMS}")
+    if page_size not in PAGE_SIZES:
+        raise refuse(f"does not support page size {page_size}", f"choose one of {PAGE_SIZES}")
+
+
+def check_prep(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    k_pool: Array,
+    v_pool: Array,
+    rows: Rows,
+    rope: RopeTable | None,
+    norms: Norms,
+    backend: str,
+) -> None:
+    """Checks the operands of ``prep``."""
+    _check_batch(q, k_pool, v_pool, rows, backend)
+    tokens, _, dim = q.shape
+    if k is None and v is not None:
+        raise ValueError("v was given without k; pass both, k alone for K = V, or neither")
+    for name, x in (("k", k), ("v", v)):
+        if x is not None:
+            _check_array(name, x, (tokens, k_pool.shape[1], dim), q.dtype)
+    for name, weight in (("norms.q", norms.q), ("norms.k", norms.k)):
+        if weight is not None:
+            _check_array(name, weight, (dim,))
+    if rope is not None:
+        shape = rope.cos.shape
+        if len(shape) != 2 or 0 in shape or shape[1] > dim // 2:
+            raise ValueError(
+                f"rope.cos has shape {shape}; it must be [positions, pairs], "
+                f"with 1 to {dim // 2} pairs"
+            )
+        _check_array("rope.cos", rope.cos, shape, jnp.float32)
+        _check_array("rope.sin", rope.sin, shape, jnp.float32)
+
+
+def check_attention(
+    q: Array, k_pool: Array, v_pool: Array, rows: Rows, window: int | None, mode: str, backend: str
+) -> None:
+    """Checks the operands of ``attention``."""
+    _check_batch(q, k_pool, v_pool, rows, backend)
+    if mode not in get_args(Mode):
+        raise ValueError(f"unknown mode {mode!r}; choose one of {get_args(Mode)}")
+    if window is not None and not 1 <= window <= MAX_ELEMENTS:
+        raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
+
+
+def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:
+    for name, x, rank, axes in (
+        ("q", q, 3, "[tokens, heads, dim]"),
+        ("k_pool", k_pool, 4, "[pages, kv_heads, page_size, dim]"),
+        ("rows.kv_lens", rows.kv_lens, 1, "[rows]"),
+        ("rows.page_indices", rows.page_indices, 1, "[entries]"),
+    ):
+        if x.ndim != rank or 0 in x.shape:
+            raise ValueError(f"{name} has shape {x.shape}; it must be {axes}, with no empty axis")
+    tokens, q_heads, dim = q.shape
+    pages, kv_heads, page_size, _ = k_pool.shape
+    _check_array("q", q, q.shape)
+    _check_array("k_pool", k_pool, (pages, kv_heads, page_size, dim))
+    _check_array("v_pool", v_pool, k_pool.shape, k_pool.dtype)
+    if q_heads % kv_heads or dim % 2:
+        raise ValueError(
+            f"q has {q_heads} heads of dim {dim} over {kv_heads} KV heads; "
+            "the heads must be a multiple of the KV heads, and the dim even"
+        )
+    (count,) = rows.kv_lens.shape
+    sizes = (count + 1, count, count + 1, len(rows.page_indices), count, tokens)
+    for name, field, size in zip(rows._fields, rows, sizes, strict=True):
+        if field is not None:
+            _check_array(f"rows.{name}", field, (size,), jnp.int32)
+    check_supported(
+        backend, head_dim=dim, page_size=page_size, dtype=q.dtype, kv_dtype=k_pool.dtype
+    )
+
+
+def _check_array(
+    name: str, x: Array, shape: tuple[int, ...], dtype: DTypeLike | None = None
+) -> None:
+    if x.shape != shape:
+        raise ValueError(f"{name} has shape {x.shape}; it must be {shape}")
+    if dtype is None and not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"{name} is {x.dtype}; it must be floating-point")
+    if dtype is not None and x.dtype != dtype:
+        raise ValueError(f"{name} is {x.dtype}; it must be {jnp.dtype(dtype)}")
+    check_extent(name, shape)

@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels. Only ``target`` may be imported before JAX 0.11.2."""

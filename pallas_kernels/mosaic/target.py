@@ -1,0 +1,34 @@
+"""Which card the kernels are built for."""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Target(NamedTuple):
+    sm: int  # Compute capability: 90 is an H100.
+    cores: int  # Streaming multiprocessors.
+
+    @property
+    def smem_bytes(self) -> int:
+        """Shared memory that one block may use."""
+        return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.sm, 99) * 1024
+
+
+# The interpreter models Hopper. Few cores keep its grids small, and still split long rows.
+INTERPRETED = Target(sm=90, cores=1)
+
+# `with assume(Target(...))` overrides the card. Unlike a ContextVar, it is part of jit's cache key.
+assume = jax.make_user_context(None)
+
+
+def find_target(backend: str) -> Target | None:
+    """Returns the assumed card, else the backend's own, or None if there is no NVIDIA GPU."""
+    if assume.value is not None:
+        return assume.value
+    if backend == "interpret":
+        return INTERPRETED
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    return Target(int(device.compute_capability.replace(".", "")), device.core_count)
