@@ -1,0 +1,27 @@
+"""The number formats of weights, activations and pools."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+_COMPUTE = ("float32", "bfloat16", "float16")
+
+
+def resolve_dtype(dtype: DTypeLike | None, backend: str = "auto") -> np.dtype:
+    """The dtype of weights and activations: by default float32 for XLA on a CPU, else bfloat16."""
+    if dtype is None:
+        xla_on_cpu = backend in ("auto", "xla") and jax.default_backend() == "cpu"
+        dtype = "float32" if xla_on_cpu else "bfloat16"
+    return _one_of(_COMPUTE, dtype, "dtype")
+
+
+def resolve_kv_dtype(dtype: DTypeLike) -> np.dtype:
+    return _one_of((*_COMPUTE, "float8_e4m3fn"), dtype, "the KV dtype")
+
+
+def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in names:
+        raise ValueError(f"{what} cannot be {name!r}: use one of {', '.join(names)}")
+    return jnp.dtype(name)

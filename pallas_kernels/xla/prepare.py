@@ -1,0 +1,93 @@
+"""Norms, RoPE and the write to the pools."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.operands import Norms, RopeTable, Rows
+from pallas_kernels.xla.ragged import NOWHERE, spans
+
+
+def prep(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    k_pool: Array,
+    v_pool: Array,
+    rows: Rows,
+    *,
+    rope: RopeTable | None,
+    norms: Norms,
+) -> tuple[Array, Array, Array, Array]:
+    """See ``pallas_kernels.prep``."""
+    return _prep(q, k, v, k_pool, v_pool, rows, rope, norms.q, norms.k, norms.v, norms.eps)
+
+
+@functools.partial(jax.jit, static_argnames=("v_norm", "eps"))
+def _prep(
+    q: Array,
+    k: Array | None,
+    v: Array | None,
+    k_pool: Array,
+    v_pool: Array,
+    rows: Rows,
+    rope: RopeTable | None,
+    q_norm: Array | None,
+    k_norm: Array | None,
+    v_norm: bool,
+    eps: float,
+) -> tuple[Array, Array, Array, Array]:
+    num_pages, kv_heads, page_size, _ = k_pool.shape
+    span = spans(rows, len(q), page_size)
+    token = jnp.arange(len(q))
+    nth = token[:, None] - span.first_token
+    member = (nth >= 0) & (nth < span.count)  # [tokens, rows]
+    row = member.argmax(axis=1)
+    position = span.start[row] + token - span.first_token[row]
+    entry = span.first_entry[row] + position // page_size - span.origin[row]
+    page = rows.page_indices.at[entry].get(mode="clip")
+
+    refused = span.malformed | (member & ((page < 0) | (page >= num_pages))[:, None]).any(axis=0)
+    if rope is not None:
+        refused |= (span.count > 0) & (rows.kv_lens > len(rope.cos))
+    live = (member & ~refused).any(axis=1)
+
+    def norm_rope(x: Array, weight: Array | None) -> Array:
+        x = x.astype(jnp.float32)
+        if weight is not None:
+            x = _unit(x, eps) * weight.astype(jnp.float32)
+        return x if rope is None else _rotate(x, rope, position)
+
+    q = jnp.where(live[:, None, None], norm_rope(q, q_norm), 0).astype(q.dtype)
+    if k is None:
+        return q, k_pool, v_pool, refused
+
+    v = (k if v is None else v).astype(jnp.float32)
+    head = jnp.where(live, page, 0)[:, None] * kv_heads + jnp.arange(kv_heads)
+    slot = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
+    k_pool = _write(k_pool, slot, norm_rope(k, k_norm))
+    v_pool = _write(v_pool, slot, _unit(v, eps) if v_norm else v)
+    return q, k_pool, v_pool, refused
+
+
+def _unit(x: Array, eps: float) -> Array:
+    return x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + eps)
+
+
+def _rotate(x: Array, rope: RopeTable, position: Array) -> Array:
+    a, b = jnp.split(x, 2, axis=-1)
+    still = ((0, 0), (0, a.shape[-1] - rope.cos.shape[1]))
+    cos = jnp.pad(rope.cos.at[position].get(mode="clip"), still, constant_values=1)[:, None]
+    sin = jnp.pad(rope.sin.at[position].get(mode="clip"), still)[:, None]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+def _write(pool: Array, slot: Array, values: Array) -> Array:
+    if pool.dtype.itemsize == 1:  # fp8 has no infinity, so an overflow would give NaN.
+        largest = float(jnp.finfo(pool.dtype).max)
+        values = jnp.clip(values, -largest, largest)
+    # One index into the leading axis: for any other form XLA transposes the whole pool.
+    flat = pool.reshape(-1, pool.shape[-1])
+    return flat.at[slot].set(values.astype(pool.dtype), mode="drop").reshape(pool.shape)

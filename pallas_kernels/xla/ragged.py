@@ -1,0 +1,43 @@
+"""Reading a ragged batch whose bounds cannot be trusted."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.operands import Rows
+
+NOWHERE = jnp.iinfo(jnp.int32).max  # A write here is dropped. Index -1 would wrap.
+
+
+class Spans(NamedTuple):
+    """One value a row."""
+
+    first_token: Array
+    count: Array  # 0 for a malformed row.
+    start: Array  # The position of the first token.
+    origin: Array
+    first_entry: Array  # The row's offset in `page_indices`.
+    malformed: Array
+
+
+def spans(rows: Rows, tokens: int, page_size: int) -> Spans:
+    first_token, end_token = rows.q_indptr[:-1], rows.q_indptr[1:]
+    first_entry, end_entry = rows.page_indptr[:-1], rows.page_indptr[1:]
+    origin = jnp.zeros_like(rows.kv_lens) if rows.page_origin is None else rows.page_origin
+    count = end_token - first_token
+    start = rows.kv_lens - count
+    sound = (
+        _ordered(first_token, end_token, tokens)
+        & _ordered(first_entry, end_entry, len(rows.page_indices))
+        & (rows.kv_lens >= count)
+        & (origin >= 0)
+        & (start // page_size >= origin)
+        & ((rows.kv_lens - 1) // page_size - origin < end_entry - first_entry)
+    )
+    malformed = ~sound & (count != 0)
+    return Spans(first_token, jnp.where(sound, count, 0), start, origin, first_entry, malformed)
+
+
+def _ordered(first: Array, end: Array, size: int) -> Array:
+    return (first >= 0) & (first <= end) & (end <= size)
