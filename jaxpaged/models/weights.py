@@ -1,0 +1,50 @@
+"""Where a module under construction gets its parameters: a checkpoint, or a random draw."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxpaged.models.config import ModelConfig
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """``fetch(name, shape)`` gives a parameter by its path, such as ``layers.0.mlp.up_proj.weight``.
+
+    ``weights / "mlp"`` is the part under that name.
+    """
+
+    fetch: Callable[[str, Shape], Array]
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return Weights(self.fetch, f"{self.prefix}{name}.")
+
+    def param(self, name: str, *shape: int) -> nnx.Param:
+        return nnx.Param(self.fetch(self.prefix + name, shape))
+
+
+def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
+    """Matrices of deviation 0.02, zero biases, and norms and scales that multiply by one."""
+    # NumPy draws them, since JAX would compile a program for each shape.
+    generator = np.random.default_rng(seed)
+
+    def fetch(name: str, shape: Shape) -> Array:
+        if len(shape) > 1:
+            values = generator.standard_normal(shape, np.float32)
+            values *= 0.02
+        elif name.endswith(".bias"):
+            values = np.zeros(shape, np.float32)
+        else:
+            offset = config.norm_offset if name.endswith(".weight") else 0
+            values = np.full(shape, 1 - offset, np.float32)
+        return jax.device_put(values.astype(dtype, copy=False))
+
+    return Weights(fetch)
