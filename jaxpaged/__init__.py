@@ -1,0 +1,23 @@
+"""Paged attention for JAX research: page tables and KV pools as pure pytrees."""
+
+from jaxpaged.batch import Batch
+from jaxpaged.cache.dense import DenseKV
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.retention import KeepAll, KeepWindow
+from jaxpaged.cache.status import Status
+from jaxpaged.errors import CheckpointError, OutOfPages
+from jaxpaged.forward import step
+from jaxpaged.io.checkpoint import load_model
+
+__all__ = [
+    "Batch",
+    "CheckpointError",
+    "DenseKV",
+    "KeepAll",
+    "KeepWindow",
+    "OutOfPages",
+    "PagedKV",
+    "Status",
+    "load_model",
+    "step",
+]

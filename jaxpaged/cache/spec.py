@@ -15,6 +15,9 @@ class Rope:
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     magnitude: float = 1.0
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "frequencies", tuple(map(float, self.frequencies)))
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
@@ -75,10 +78,17 @@ class KVSpec:
         found = {layer.group: layer.window for layer in self.layers}
         return {group: found[group] for group in (SLIDING, GLOBAL) if group in found}
 
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        """The distinct rotations, each of which needs a table."""
+        return tuple(dict.fromkeys(x.rope for x in self.layers if x.rope and x.rope.frequencies))
+
     def owners(self, group: str) -> list[int]:
         """The layers of ``group`` that have a pool."""
         return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
 
     def token_size(self, group: str) -> int:
         """The elements of K and V that one token takes in ``group``."""
-        return sum(2 * self.layers[i].kv_heads * self.layers[i].head_dim for i in self.owners(group))
+        return sum(
+            2 * self.layers[i].kv_heads * self.layers[i].head_dim for i in self.owners(group)
+        )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.operands import Rows
 
@@ -28,7 +28,7 @@ def spans(rows: Rows, tokens: int, page_size: int) -> Spans:
     count = end_token - first_token
     start = rows.kv_lens - count
     sound = (
-        _ordered(first_token, end_token, tokens)
+        owns_tokens(rows.q_indptr, tokens)
         & _ordered(first_entry, end_entry, len(rows.page_indices))
         & (rows.kv_lens >= count)
         & (origin >= 0)
@@ -37,6 +37,14 @@ def spans(rows: Rows, tokens: int, page_size: int) -> Spans:
     )
     malformed = ~sound & (count != 0)
     return Spans(first_token, jnp.where(sound, count, 0), start, origin, first_entry, malformed)
+
+
+def owns_tokens(q_indptr: Array, tokens: int) -> Array:
+    """Whether each row's tokens are in order, in range, and not already an earlier row's."""
+    first, end = q_indptr[:-1], q_indptr[1:]
+    ordered = _ordered(first, end, tokens)
+    taken = lax.cummax(jnp.where(ordered & (first < end), end, 0))
+    return ordered & (first >= jnp.pad(taken[:-1], (1, 0)))
 
 
 def _ordered(first: Array, end: Array, size: int) -> Array:

@@ -1,0 +1,64 @@
+"""What a model is given as ``kv``: a cache in the middle of a step."""
+
+from typing import Annotated, Self
+
+from flax import struct
+from jax import Array
+
+from jaxpaged.cache.spec import KVSpec
+from pallas_kernels import Norms
+
+
+class Attending(struct.PyTreeNode):
+    positions: Annotated[Array, "tokens"]  # Absolute, for models that embed them.
+    spec: KVSpec = struct.field(pytree_node=False)
+    attended: frozenset[int] = struct.field(pytree_node=False)
+
+    def attend(
+        self,
+        layer: int,
+        q: Annotated[Array, "tokens heads dim"],
+        k: Annotated[Array, "tokens kv_heads dim"] | None = None,
+        v: Annotated[Array, "tokens kv_heads dim"] | None = None,
+        *,
+        scale: float | None = None,
+        q_norm: Annotated[Array, "dim"] | None = None,
+        k_norm: Annotated[Array, "dim"] | None = None,
+        v_norm: bool = False,
+        eps: float = 1e-6,
+    ) -> tuple[Annotated[Array, "tokens heads dim"], Self]:
+        """Norms and rotates raw projections, stores K and V, and attends.
+
+        Without ``v``, ``k`` is the projection of both. A layer with a donor passes neither.
+        ``scale`` is ``dim ** -0.5`` by default. RoPE and the window come from the layer's spec.
+        """
+        if layer in self.attended or layer not in range(len(self.spec.layers)):
+            raise ValueError(f"call kv.attend once for each layer of the spec: got layer {layer}")
+        spec = self.spec.layers[layer]
+        if (k is None) != (spec.donor is not None):
+            raise ValueError(f"layer {layer} must pass k if, and only if, it has no donor")
+        if spec.donor is not None and spec.donor not in self.attended:
+            raise ValueError(f"layer {layer} must attend after its donor, layer {spec.donor}")
+        for name, x, heads in (
+            ("q", q, spec.q_heads),
+            ("k", k, spec.kv_heads),
+            ("v", v, spec.kv_heads),
+        ):
+            shape = len(self.positions), heads, spec.head_dim
+            if x is not None and x.shape != shape:
+                raise ValueError(f"{name} of layer {layer} is {x.shape}, but its spec says {shape}")
+        scale = spec.head_dim**-0.5 if scale is None else float(scale)
+        out, kv = self._attend(layer, q, k, v, scale, Norms(q_norm, k_norm, v_norm, eps))
+        return out.astype(q.dtype), kv.replace(attended=self.attended | {layer})
+
+    def check_complete(self) -> None:
+        if missing := sorted(set(range(len(self.spec.layers))) - self.attended):
+            raise ValueError(
+                f"layers {missing} never reached the cache: each layer must call kv.attend, "
+                "and the model must return the last kv that it gives"
+            )
+
+    def _attend(
+        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+    ) -> tuple[Array, Self]:
+        raise NotImplementedError

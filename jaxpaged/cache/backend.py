@@ -1,0 +1,66 @@
+"""Chooses between the Pallas kernels and XLA."""
+
+import functools
+import warnings
+from typing import cast, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpaged.cache.spec import KVSpec
+from pallas_kernels.guards import check_supported
+from pallas_kernels.operands import Backend
+
+
+def check_name(backend: str) -> None:
+    if backend not in (names := ("auto", *get_args(Backend))):
+        raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(names)}")
+
+
+def kernel_dtype(kv_dtype: np.dtype) -> np.dtype:
+    """What the Pallas kernels compute in, over such a pool."""
+    return jnp.dtype(jnp.bfloat16) if kv_dtype.itemsize == 1 else kv_dtype
+
+
+def choose_backend(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> Backend:
+    """A named backend runs or raises. ``"auto"`` takes Pallas only after it has proved itself."""
+    check_name(backend)
+    if backend != "auto":
+        _check_supported(backend, spec, page_size, kv_dtype)
+        return cast(Backend, backend)
+    if jax.default_backend() != "gpu":
+        return "xla"
+    if reason := why_not("pallas", spec, page_size, kv_dtype):
+        warnings.warn(f"this GPU is using the slower XLA backend: {reason}", stacklevel=3)
+        return "xla"
+    return "pallas"
+
+
+@functools.cache
+def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> str | None:
+    """Runs each kernel that ``spec`` needs against the reference, and says what went wrong."""
+    from pallas_kernels.selfcheck import check_kernels
+
+    try:
+        _check_supported(backend, spec, page_size, kv_dtype)
+        for layer in {layer for layer in spec.layers if layer.donor is None}:
+            check_kernels(
+                backend,
+                q_heads=layer.q_heads,
+                kv_heads=layer.kv_heads,
+                head_dim=layer.head_dim,
+                window=layer.window,
+                page_size=page_size,
+                dtype=kernel_dtype(kv_dtype),
+                kv_dtype=kv_dtype,
+            )
+    except Exception as error:  # Compilers and drivers raise all sorts.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _check_supported(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:
+    dtype = kernel_dtype(kv_dtype)
+    for dim in {layer.head_dim for layer in spec.layers}:
+        check_supported(backend, head_dim=dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype)

@@ -1,0 +1,177 @@
+"""The page table of one group of layers, which share a window, a policy and their page ids."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxpaged.cache.allocator import NOWHERE, Allocator
+from jaxpaged.cache.retention import KeepAll, Pages, Retention
+from pallas_kernels import Rows
+
+
+class Held(NamedTuple):
+    """What some sequences hold: a row each, left-packed, padded with ``NOWHERE``.
+
+    With pages of 16 and a window of 24, a sequence of 100 tokens has ``logical`` 4, 5, 6. Its
+    ``floor`` is 87, since position 87 is the first that sees nothing before 64.
+    """
+
+    pages: Array  # [rows, width]: ids in the pool.
+    logical: Array  # [rows, width]: which page of its sequence each one is.
+    count: Array
+    floor: Array  # The shortest length, other than 0, that the sequence can be cut to.
+    state: Any  # The policy's.
+
+    def select(self, chosen: Array, other: "Held") -> "Held":
+        """These rows where ``chosen``, and ``other``'s elsewhere."""
+        return jax.tree.map(
+            lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), self, other
+        )
+
+    def keep(self, wanted: Array) -> tuple["Held", Array]:
+        """Repacks the wanted pages, and returns the ids of the others."""
+        wanted &= self.pages != NOWHERE
+        place = jnp.where(wanted, jnp.cumsum(wanted, axis=1) - 1, NOWHERE)
+        row = jnp.arange(len(place))[:, None]
+        pages, logical = (
+            jnp.full_like(x, NOWHERE).at[row, place].set(x, mode="drop") for x in self[:2]
+        )
+        kept = self._replace(pages=pages, logical=logical, count=wanted.sum(1, dtype=jnp.int32))
+        return kept, jnp.where(wanted, NOWHERE, self.pages)
+
+    @property
+    def last_page(self) -> Array:
+        return self.pages[jnp.arange(len(self.count)), jnp.maximum(self.count - 1, 0)]
+
+
+class Growth(NamedTuple):
+    """An append that has its pages but is not in the table yet, since a kernel may refuse it."""
+
+    before: Held
+    after: Held
+    taken: Array  # The new pages of all rows,
+    taker: Array  # and the row of each.
+    copy_from: Array  # [rows]: a shared last page that the row must not write, or NOWHERE,
+    copy_to: Array  # and the new page that replaces it.
+
+
+class Group(struct.PyTreeNode):
+    held: Held
+    allocator: Allocator
+    page_size: int = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
+    policy: Retention = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        slots: int,
+        width: int,
+        pages: int,
+        page_size: int,
+        window: int | None,
+        policy: Retention,
+    ) -> "Group":
+        return cls(_empty(slots, width, policy), Allocator.create(pages), page_size, window, policy)
+
+    @property
+    def width(self) -> int:
+        return self.held.pages.shape[1]
+
+    @property
+    def releases(self) -> bool:
+        return self.window is not None and not isinstance(self.policy, KeepAll)
+
+    def get(self, slots: Array) -> Held:
+        return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.held)
+
+    def put(self, slots: Array, rows: Held, dropped: Array) -> "Group":
+        """Stores rows, but none at slot ``NOWHERE``, and gives up the ``dropped`` pages."""
+        held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.held, rows)
+        return self.replace(held=held, allocator=self.allocator.drop(dropped))
+
+    def overwrite(self, slots: Array, rows: Held) -> "Group":
+        """Makes ``slots`` hold ``rows``, whose pages they share with whoever has them now."""
+        live = (slots != NOWHERE)[:, None]
+        shared = self.replace(allocator=self.allocator.share(jnp.where(live, rows.pages, NOWHERE)))
+        return shared.put(slots, rows, jnp.where(live, self.get(slots).pages, NOWHERE))
+
+    def empty(self, rows: int) -> Held:
+        return _empty(rows, self.width, self.policy)
+
+    def shares_tail(self, rows: Held, lengths: Array) -> Array:
+        """How many others hold each row's partly filled last page."""
+        others = self.allocator.refs.at[rows.last_page].get(mode="clip") - 1
+        return jnp.where(lengths % self.page_size != 0, others, 0)
+
+    def must_copy(self, rows: Held, lengths: Array, writing: Array) -> Array:
+        """Which rows copy their last page. Of all its holders, the last to write may keep it."""
+        earlier = jnp.tril((rows.last_page[:, None] == rows.last_page) & writing, -1)
+        # A longer holder gets the page back if a kernel refuses it, so its tokens must survive.
+        left = (earlier & (lengths <= lengths[:, None])).sum(axis=1)
+        return writing & (self.shares_tail(rows, lengths) > left)
+
+    def grow(
+        self, rows: Held, lengths: Array, fresh: Array, copies: Array, most: int
+    ) -> tuple["Group", Growth]:
+        """Takes ``fresh`` pages for each row, and one more where it ``copies``; ``most`` in all."""
+        need = fresh + copies
+        ends = jnp.cumsum(need)
+        allocator, taken = self.allocator.take(ends[-1], most)
+        taker = jnp.minimum((jnp.arange(most)[:, None] >= ends).sum(axis=1), len(need) - 1)
+        nth = jnp.arange(most) - (ends - fresh)[taker]  # -1 is the copy.
+        place = taker, jnp.where(taken == NOWHERE, NOWHERE, rows.count[taker] + nth)
+        logical = -(-lengths // self.page_size)[taker] + nth
+        after = rows._replace(
+            pages=rows.pages.at[place].set(taken, mode="drop"),
+            logical=rows.logical.at[place].set(logical, mode="drop"),
+            count=rows.count + fresh,
+        )
+        copy_from = jnp.where(copies, rows.last_page, NOWHERE)
+        copy_to = taken.at[ends - need].get(mode="clip")
+        return self.replace(allocator=allocator), Growth(
+            rows, after, taken, taker, copy_from, copy_to
+        )
+
+    def plan(self, rows: Held, lengths: Array, q_indptr: Array) -> Rows:
+        """What the kernels read. Rows keep their padding, so their CSR form costs nothing."""
+        origin = -(-lengths // self.page_size) - rows.count
+        page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
+        return Rows(
+            q_indptr, lengths, page_indptr, rows.pages.ravel(), origin if self.releases else None
+        )
+
+    def commit(self, slots: Array, growth: Growth, lengths: Array) -> "Group":
+        """Stores the appends and releases pages. A row at slot ``NOWHERE`` gives back what it took."""
+        done = slots != NOWHERE
+        rows = growth.after
+        dropped = [
+            jnp.where(done, growth.copy_from, NOWHERE),
+            jnp.where(done[growth.taker], NOWHERE, growth.taken),
+        ]
+        if self.releases:
+            rows, released = self._release(rows, lengths)
+            dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
+        return self.put(slots, rows, jnp.concatenate(dropped))
+
+    def _release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
+        def decide(row: Held, length: Array) -> tuple[Array, Array, Any]:
+            resident = row.pages != NOWHERE
+            starts = jnp.where(resident, row.logical, 0) * self.page_size
+            pages = Pages(length, starts, resident, self.page_size, self.window)
+            wanted, state = self.policy.update(row.state, pages)
+            wanted |= pages.visible()
+            gone_until = jnp.where(resident & ~wanted, pages.ends + (self.window or 1) - 1, 0)
+            return wanted, jnp.maximum(row.floor, gone_until.max()), state
+
+        wanted, floor, state = jax.vmap(decide)(rows, lengths)
+        return rows._replace(floor=floor, state=state).keep(wanted)
+
+
+def _empty(rows: int, width: int, policy: Retention) -> Held:
+    state = jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], rows, axis=0), policy.init())
+    pages, logical = (jnp.full((rows, width), NOWHERE, jnp.int32) for _ in range(2))
+    return Held(pages, logical, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), state)

@@ -1,0 +1,87 @@
+"""One step on a paged cache: append, plan, the layers, release."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+import pallas_kernels
+from jaxpaged.cache.allocator import NOWHERE
+from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.backend import kernel_dtype
+from jaxpaged.cache.group import Growth
+from jaxpaged.cache.paged import PagedKV, Pool
+from jaxpaged.cache.ragged import indptr, locate
+from jaxpaged.cache.table import Append
+from pallas_kernels import Norms, Rows
+from pallas_kernels.operands import Mode
+
+
+class PagedStep(Attending):
+    kv: PagedKV
+    append: Append
+    plans: dict[str, Rows]  # Built once a group, and shared by its layers.
+    refused: Array  # By a kernel.
+    mode: Mode = struct.field(pytree_node=False)
+
+    @classmethod
+    def begin(
+        cls, kv: PagedKV, slots: Array, counts: Array, status: Array, tokens: int, mode: Mode
+    ) -> Self:
+        table, append = kv.table.reserve(slots, counts, status, tokens)
+        pools, plans = {}, {}
+        for name, group in table.groups.items():
+            growth = append.growth[name]
+            pools |= _copy_on_write({i: kv.pools[i] for i in kv.spec.owners(name)}, growth)
+            plans[name] = group.plan(growth.after, append.lengths, indptr(append.counts))
+        row, nth, live = locate(append.counts, tokens)
+        positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
+        kv = kv.replace(table=table, pools=pools)
+        refused = jnp.zeros(len(slots), bool)
+        return cls(positions, kv.spec, frozenset(), kv, append, plans, refused, mode)
+
+    @property
+    def counts(self) -> Array:
+        return self.append.counts
+
+    def _attend(
+        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+    ) -> tuple[Array, Self]:
+        kv, spec = self.kv, self.spec.layers[layer]
+        owner = layer if spec.donor is None else spec.donor
+        rows, rope = self.plans[spec.group], dict(zip(kv.spec.ropes, kv.ropes, strict=True))
+        dtype = q.dtype if kv.backend == "xla" else kernel_dtype(kv.dtype)
+        q, k, v = jax.tree.map(lambda x: x.astype(dtype), (q, k, v))
+        q, keys, values, unwritten = pallas_kernels.prep(
+            q, k, v, *kv.pools[owner], rows,
+            rope=spec.rope and rope.get(spec.rope), norms=norms, backend=kv.backend,
+        )  # fmt: skip
+        out, _, unread = pallas_kernels.attention(
+            q, keys, values, rows,
+            scale=scale, window=spec.window, mode=self.mode, backend=kv.backend,
+        )  # fmt: skip
+        kv = kv.replace(pools=kv.pools | {owner: Pool(keys, values)})
+        return out, self.replace(kv=kv, refused=self.refused | unwritten | unread)
+
+    def finish(self) -> tuple[PagedKV, Array]:
+        table, status = self.kv.table.commit(self.append, self.refused)
+        return self.kv.replace(table=table), status
+
+
+def _copy_on_write(pools: dict[int, Pool], growth: Growth) -> dict[int, Pool]:
+    """Copies the shared last pages. A loop, since most steps have none to copy."""
+    copying = growth.copy_from != NOWHERE
+
+    def copy(nth: Array, pools: dict[int, Pool]) -> dict[int, Pool]:
+        row = (jnp.cumsum(copying) <= nth).sum()
+        # Unless the reads are kept apart from the writes, XLA copies each pool whole.
+        pages = lax.optimization_barrier(jax.tree.map(lambda x: x[growth.copy_from[row]], pools))
+        return jax.tree.map(
+            lambda pool, page: lax.dynamic_update_index_in_dim(pool, page, growth.copy_to[row], 0),
+            pools,
+            pages,
+        )
+
+    return lax.fori_loop(0, copying.sum(), copy, pools)

@@ -1,0 +1,42 @@
+"""Failures as values, since compiled code cannot raise."""
+
+import enum
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxpaged import validate
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """What became of a row. A refused row is left exactly as it was."""
+
+    OK = 0
+    NO_PAGES = 1  # A pool has too few free pages.
+    ROW_FULL = 2  # The append is longer than `chunk_size`, or would pass `max_len`.
+    NOT_RESIDENT = 3  # The cut needs a page that was released.
+    BAD_BATCH = 4  # A bad slot, count, token id or position.
+
+
+def refuse(status: Array, where: Array, code: Status) -> Array:
+    """Gives ``code`` to the rows in ``where``. An earlier refusal stands."""
+    return jnp.where((status == Status.OK) & where, jnp.int32(code), status)
+
+
+def check_slots(slots: Array, max_seqs: int, active: Array | bool = True) -> Array:
+    """Refuses an active row whose slot does not exist, or is an earlier active row's too."""
+    repeated = jnp.tril((slots[:, None] == slots) & active, -1).any(axis=1)
+    bad = active & ((slots < 0) | (slots >= max_seqs) | repeated)
+    return refuse(jnp.zeros(slots.shape, jnp.int32), bad, Status.BAD_BATCH)
+
+
+def rowwise(edit: Callable[..., tuple[T, Array]], **arguments: ArrayLike) -> tuple[T, Array]:
+    """Applies an edit of rows to scalars or arrays. The status has their broadcast shape."""
+    arrays = jnp.broadcast_arrays(*(validate.int32s(*item) for item in arguments.items()))
+    edited, status = edit(*(x.ravel() for x in arrays))
+    return edited, status.reshape(arrays[0].shape)

@@ -1,0 +1,122 @@
+"""The page table: the only allocator. Its groups advance together or not at all."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxpaged.cache.allocator import NOWHERE
+from jaxpaged.cache.group import Group, Growth
+from jaxpaged.cache.status import Status, check_slots, refuse
+
+
+class Append(NamedTuple):
+    """The rows of one step, between ``PageTable.reserve`` and ``PageTable.commit``."""
+
+    slots: Array
+    counts: Array  # 0 for a refused row.
+    lengths: Array  # With the new tokens.
+    status: Array
+    growth: dict[str, Growth]
+
+
+class PageTable(struct.PyTreeNode):
+    lengths: Array
+    groups: dict[str, Group]
+    page_size: int = struct.field(pytree_node=False)
+    max_len: int = struct.field(pytree_node=False)
+    chunk_size: int = struct.field(pytree_node=False)
+
+    def reserve(
+        self, slots: Array, counts: Array, status: Array, tokens: int
+    ) -> tuple["PageTable", Append]:
+        """Takes the pages for ``counts`` more tokens in each row that ``status`` has not refused."""
+        before = self.lengths.at[slots].get(mode="clip")
+        too_long = (counts > self.chunk_size) | (counts > self.max_len - before)
+        status = refuse(status, too_long, Status.ROW_FULL)
+        fresh = self._pages(before + counts) - self._pages(before)
+        held = {name: group.get(slots) for name, group in self.groups.items()}
+
+        def copies(name: str, writing: Array) -> Array:
+            return self.groups[name].must_copy(held[name], before, writing)
+
+        def fits(writing: Array) -> Array:
+            enough = [
+                (fresh * writing + copies(name, writing)).sum() <= group.allocator.free
+                for name, group in self.groups.items()
+            ]
+            return jnp.stack(enough).all()
+
+        def admit(row: Array, writing: Array) -> Array:
+            with_row = writing.at[row].set(wanting[row])
+            return jnp.where(fits(with_row), with_row, writing)
+
+        # When pages are short, rows are served in order, and a large one blocks no later one.
+        wanting = (status == Status.OK) & (counts > 0)
+        turns = jnp.where(fits(wanting), 0, len(slots))
+        writing = lax.fori_loop(0, turns, admit, wanting & (turns == 0))
+        status = refuse(status, wanting & ~writing, Status.NO_PAGES)
+
+        most = tokens // self.page_size + 2 * len(slots)
+        groups, growth = {}, {}
+        for name, group in self.groups.items():
+            groups[name], growth[name] = group.grow(
+                held[name], before, fresh * writing, copies(name, writing), most
+            )
+        counts *= writing
+        return self.replace(groups=groups), Append(slots, counts, before + counts, status, growth)
+
+    def commit(self, append: Append, refused: Array) -> tuple["PageTable", Array]:
+        """Ends a step. Release comes only now, since every layer needed the old window."""
+        slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
+        groups = {
+            name: group.commit(slots, append.growth[name], append.lengths)
+            for name, group in self.groups.items()
+        }
+        status = refuse(append.status, refused, Status.BAD_BATCH)
+        return self._with(groups, slots, append.lengths), status
+
+    @jax.jit
+    def free(self, slots: Array) -> "PageTable":
+        slots = jnp.where(check_slots(slots, len(self.lengths)) == Status.OK, slots, NOWHERE)
+        groups = {n: g.overwrite(slots, g.empty(len(slots))) for n, g in self.groups.items()}
+        return self._with(groups, slots, 0)
+
+    @jax.jit
+    def fork(self, sources: Array, destinations: Array) -> tuple["PageTable", Array]:
+        status = check_slots(destinations, len(self.lengths))
+        status = refuse(status, (sources < 0) | (sources >= len(self.lengths)), Status.BAD_BATCH)
+        slots = jnp.where(status == Status.OK, destinations, NOWHERE)
+        groups = {n: g.overwrite(slots, g.get(sources)) for n, g in self.groups.items()}
+        return self._with(groups, slots, self.lengths.at[sources].get(mode="clip")), status
+
+    @jax.jit
+    def truncate(self, slots: Array, lengths: Array) -> tuple["PageTable", Array]:
+        status = check_slots(slots, len(self.lengths))
+        beyond = (lengths < 0) | (lengths > self.lengths.at[slots].get(mode="clip"))
+        status = refuse(status, beyond, Status.BAD_BATCH)
+        released = (lengths > 0) & (lengths < self.floors.at[slots].get(mode="clip"))
+        status = refuse(status, released, Status.NOT_RESIDENT)
+        slots = jnp.where(status == Status.OK, slots, NOWHERE)
+        groups = {}
+        for name, group in self.groups.items():
+            rows = group.get(slots)
+            rows, cut = rows.keep(rows.logical < self._pages(lengths)[:, None])
+            rows = rows.select(lengths > 0, group.empty(len(slots)))
+            groups[name] = group.put(
+                slots, rows, jnp.where(slots[:, None] == NOWHERE, NOWHERE, cut)
+            )
+        return self._with(groups, slots, lengths), status
+
+    @property
+    def floors(self) -> Array:
+        """The shortest length, other than 0, that each sequence can be cut to."""
+        return jnp.stack([group.held.floor for group in self.groups.values()]).max(axis=0)
+
+    def _pages(self, lengths: Array) -> Array:
+        return -(-lengths // self.page_size)
+
+    def _with(self, groups: dict[str, Group], slots: Array, lengths: Array | int) -> "PageTable":
+        return self.replace(groups=groups, lengths=self.lengths.at[slots].set(lengths, mode="drop"))

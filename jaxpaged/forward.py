@@ -1,0 +1,110 @@
+"""One step of a model over a cache, as a pure function."""
+
+import dataclasses
+import functools
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpaged import validate
+from jaxpaged.batch import Batch
+from jaxpaged.cache.dense import DenseKV, DenseStep
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.paged_step import PagedStep
+from jaxpaged.cache.ragged import indptr, locate
+from jaxpaged.cache.spec import KVSpec
+from jaxpaged.cache.status import Status, check_slots, refuse
+from pallas_kernels.operands import Mode
+
+KV = TypeVar("KV", PagedKV, DenseKV)
+
+
+class Model(Protocol):
+    """A Flax module whose layers each call ``kv.attend`` once."""
+
+    kv_spec: KVSpec
+
+    def __call__(
+        self, tokens: Annotated[Array, "tokens"], kv: Any
+    ) -> tuple[Annotated[Array, "tokens hidden"], Any]: ...
+
+    def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]: ...
+
+
+class Hidden(NamedTuple):
+    """The model's outputs before its head, each with a mask of those that were computed."""
+
+    tokens: Annotated[Array, "tokens hidden"]
+    token_done: Annotated[Array, "tokens"]
+    last: Annotated[Array, "rows hidden"]
+    row_done: Annotated[Array, "rows"]
+
+
+def step(
+    model: Model, kv: KV, batch: Batch, all_logits: bool = False
+) -> tuple[Annotated[Array, "rows|tokens vocab"], KV, Annotated[Array, "rows"]]:
+    """Appends a batch. Returns float32 logits, the next cache and a ``Status`` for each row.
+
+    The logits follow each row's last token or, with ``all_logits``, every token. They are zero for
+    an idle or refused row. ``kv`` stays valid, so outside a ``jit`` that donates it, it is copied.
+    """
+    if not isinstance(kv, PagedKV | DenseKV) or not isinstance(batch, Batch):
+        raise TypeError("step takes a model, a PagedKV or DenseKV, and a Batch, in that order")
+    if model.kv_spec != kv.spec:
+        raise ValueError("this cache was made for another model: create one from model.kv_spec")
+    arrays = {x: validate.int32s(x, getattr(batch, x)) for x in ("slots", "tokens", "counts")}
+    slots, tokens, counts = arrays.values()
+    if not (
+        slots.ndim == tokens.ndim == 1
+        and slots.shape == counts.shape
+        and slots.size
+        and tokens.size
+    ):
+        shapes = {name: x.shape for name, x in arrays.items()}
+        raise ValueError(f"a batch needs a count for each slot, and flat tokens: got {shapes}")
+    if isinstance(tokens, np.ndarray) and not batch._decoding:
+        # Prompts of like length share a program. A row that runs into the padding is refused.
+        size = max(16, 2 ** int(np.log2(len(tokens))) // 4)
+        arrays["tokens"] = np.pad(tokens, (0, -len(tokens) % size), constant_values=-1)
+    logits, kv, status = _step(model, kv, dataclasses.replace(batch, **arrays), all_logits)
+    return logits[: len(tokens)] if all_logits else logits, kv, status
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _step(model: Model, kv: KV, batch: Batch, all_logits: bool) -> tuple[Array, KV, Array]:
+    hidden, kv, status = advance(model, kv, batch, "decode" if batch._decoding else "mixed")
+    states, done = hidden[:2] if all_logits else hidden[2:]
+    return jnp.where(done[:, None], model.logits(states).astype(jnp.float32), 0), kv, status
+
+
+def advance(model: Model, kv: KV, batch: Batch, mode: Mode) -> tuple[Hidden, KV, Array]:
+    """A step up to the model's head."""
+    size = len(batch.tokens)
+    given = jnp.clip(batch.counts, 0, size + 1)
+    starts = indptr(given)
+    known = (batch.tokens >= 0) & (batch.tokens < kv.spec.vocab_size)
+    known_before = indptr(known.astype(jnp.int32)).at[starts].get(mode="clip")
+    status = check_slots(batch.slots, len(kv.lengths), batch.counts != 0)
+    status = refuse(status, jnp.diff(known_before) != batch.counts, Status.BAD_BATCH)
+
+    run: Any
+    if isinstance(kv, PagedKV):
+        run = PagedStep.begin(kv, batch.slots, given, status, size, mode)
+    else:
+        run = DenseStep.begin(kv, batch.slots, given, status, size)
+    # Refused rows drop out, and the others close ranks.
+    row, nth, live = locate(run.counts, size)
+    states, run = model(jnp.where(live, batch.tokens[starts[row] + nth], 0), run)
+    run.check_complete()
+    kv, status = run.finish()
+
+    done, bounds = (status == Status.OK) & (given > 0), indptr(run.counts)
+    row, nth, live = locate(given, size)
+    return (
+        Hidden(states[bounds[row] + nth], live & done[row], states[bounds[1:] - 1], done),
+        kv,
+        status,
+    )
