@@ -8,6 +8,7 @@ import jax
 class Target(NamedTuple):
     sm: int  # Compute capability: 90 is an H100.
     cores: int  # Streaming multiprocessors.
+    interpreted: bool = False
 
     @property
     def smem_bytes(self) -> int:
@@ -16,7 +17,7 @@ class Target(NamedTuple):
 
 
 # The interpreter models Hopper. Few cores keep its grids small, and still split long rows.
-INTERPRETED = Target(sm=90, cores=1)
+INTERPRETED = Target(sm=90, cores=1, interpreted=True)
 
 # `with assume(Target(...))` overrides the card. Unlike a ContextVar, it is part of jit's cache key.
 assume = jax.make_user_context(None)
@@ -25,7 +26,7 @@ assume = jax.make_user_context(None)
 def find_target(backend: str) -> Target | None:
     """Returns the assumed card, else the backend's own, or None if there is no NVIDIA GPU."""
     if assume.value is not None:
-        return assume.value
+        return assume.value._replace(interpreted=backend == "interpret")
     if backend == "interpret":
         return INTERPRETED
     device = jax.local_devices()[0]

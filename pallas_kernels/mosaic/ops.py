@@ -1,0 +1,146 @@
+"""Launches and instructions, each with whatever the interpreter needs in its place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import io_callback
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.mosaic.target import Target
+
+Ref = Any
+Layout = Any
+
+
+def launch(
+    target: Target, body: Callable[..., None], *operands: Any, grid: dict[str, int], **options: Any
+) -> Any:
+    """Runs a kernel. Only the last axis of ``grid`` may exceed 65,535."""
+    result = plgpu.kernel(
+        body,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpreted else None,
+        **options,
+    )(*operands)
+    if target.interpreted:
+        io_callback(_fail_on_race, None, ordered=True)
+    return result
+
+
+def _fail_on_race() -> None:
+    """JAX 0.11 only prints races, and each launch discards the findings of the last."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    if gpu_callbacks.get_races().races_found:
+        raise RuntimeError("the interpreter found a race in a kernel; see its report above")
+
+
+def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike, max_swizzle: int = 128) -> Any:
+    """Shared memory in the tiled, swizzled form that matmul operands need."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = min(max_swizzle, shape[-1] * size)
+    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def fence(target: Target) -> None:
+    """Orders ordinary accesses to shared memory before later TMA or wgmma ones."""
+    if target.sm >= 90:  # On older cards this aborts the process inside LLVM.
+        plgpu.commit_smem()
+
+
+def load(ref: Ref, layout: Layout) -> Array:
+    """Reads memory that is not tiled."""
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, value: Array) -> None:
+    """Writes memory that is not tiled."""
+    if hasattr(plgpu, "store"):  # JAX 0.12 rejects the plain assignment.
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
+def load_as(ref: Ref, layout: Layout, dtype: DTypeLike) -> Array:
+    """Reads tiled shared memory, widening fp8, which has no direct cast to bfloat16."""
+    value = plgpu.load(ref, layout=layout)
+    return value if ref.dtype == dtype else value.astype(jnp.float32).astype(dtype)
+
+
+def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
+    """``acc + a @ b`` from shared memory, on any card."""
+    dtype = a.dtype
+    a = load_as(a, plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps), dtype)
+    b = load_as(b, plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps), dtype)
+    return _dot(acc, a, b) if target.interpreted else plgpu.mma(acc, a, b)
+
+
+def wgmma(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
+    """``acc + a @ b`` on sm_90. ``a`` may be in registers."""
+    if target.interpreted and jax.__version_info__ < (0, 12):  # It lacks run_state.
+        return _dot(acc, a[...], b[...])
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
+
+
+def _dot(acc: Array, a: Array, b: Array) -> Array:
+    return acc + jnp.dot(a, b, preferred_element_type=acc.dtype)
+
+
+def copy(target: Target, src: Ref, dst: Ref, barrier: Ref | None) -> None:
+    """Starts a copy to shared memory: TMA if there is a barrier, else cp.async."""
+    if barrier is not None:
+        plgpu.copy_gmem_to_smem(src, dst, barrier)
+    elif target.interpreted:  # It lacks cp.async.
+        dst[...] = src[...]
+    else:
+        plgpu.copy_gmem_to_smem(src, dst, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def wait_for_copies(target: Target, newer: int) -> None:
+    """Waits for every cp.async but the last ``newer``."""
+    if not target.interpreted:
+        plgpu.wait_gmem_to_smem(newer)
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Layout) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
+
+
+def full(shape: tuple[int, ...], value: float, layout: Layout) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def spread(x: Array, axis: int, like: Array, layout: Layout) -> Array:
+    """Broadcasts a vector that lies along ``axis``; ``x[:, None]`` has no register layout."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, like.shape, (axis,)), layout)
+
+
+def head_layout(heads: int, width: int) -> Layout:
+    """Gives each warp whole heads, so that sums over a head need no shared memory.
+
+    Arrays in this layout can be cut and joined at multiples of ``width`` columns.
+    """
+    warps = 4 if heads % 4 == 0 else 2 if heads % 2 == 0 else 1
+    lanes = min(width // 2, 32)
+    vector = min(width // lanes, 8)
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((warps, lanes * vector), (vector,))),
+        warp_dims=_over(-3, warps, 4),
+        lane_dims=_over(-2, lanes, 32),
+        vector_dim=-1,
+    )
+
+
+def _over(dim: int, used: int, available: int) -> tuple[Any, ...]:
+    spare = (plgpu.Replicated(available // used),) if used < available else ()
+    return (*spare, dim) if used > 1 else spare

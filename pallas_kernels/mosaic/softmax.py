@@ -1,0 +1,43 @@
+"""Online softmax in float32, on base-2 scores."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.mosaic import ops
+from pallas_kernels.mosaic.ops import Layout
+
+LOG2E = math.log2(math.e)
+FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
+
+
+class State(NamedTuple):
+    acc: Array
+    top: Array
+    total: Array
+
+
+def start(rows: int, dim: int, layout: Layout) -> State:
+    column = layout.reduce(1)
+    return State(
+        ops.full((rows, dim), 0, layout),
+        ops.full((rows,), FLOOR, column),
+        ops.full((rows,), 0, column),
+    )
+
+
+def weigh(scores: Array, state: State, layout: Layout) -> tuple[Array, State]:
+    """Returns a block's weights, and the state rescaled to take them."""
+    top = jnp.maximum(state.top, scores.max(axis=1))
+    weights = jnp.exp2(scores - ops.spread(top, 0, scores, layout))
+    decay = jnp.exp2(state.top - top)
+    acc = state.acc * ops.spread(decay, 0, state.acc, layout)
+    return weights, State(acc, top, state.total * decay + weights.sum(axis=1))
+
+
+def finish(state: State, layout: Layout) -> tuple[Array, Array]:
+    """Returns the output and the natural-log LSE: 0 and -inf for a query with no key."""
+    out = state.acc * ops.spread(1 / jnp.maximum(state.total, 1e-30), 0, state.acc, layout)
+    return out, state.top / LOG2E + jnp.log(state.total)

@@ -1,0 +1,199 @@
+"""The pipeline that carries one row's K and V from its pages through shared memory."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.mosaic import ops
+from pallas_kernels.mosaic.ops import Ref
+from pallas_kernels.mosaic.softmax import State
+from pallas_kernels.mosaic.target import Target
+from pallas_kernels.mosaic.tuning import Blocks
+
+Fold = Callable[[Array, Ref, Ref, State], State]
+"""Takes a block's first position, its K and V, and the state. It must mask K, but not V."""
+
+
+class Buffers(NamedTuple):
+    k: Ref
+    v: Ref
+    wide_k: Ref | None  # One block of an fp8 pool, in the queries' dtype.
+    wide_v: Ref | None
+    landed: Ref | None  # TMA's barriers. Older cards use cp.async, which has none.
+    freed: Ref | None  # These two only when two warpgroups share the blocks.
+    cleared: Ref | None
+
+
+def buffers(
+    target: Target,
+    blocks: Blocks,
+    pool: Array,
+    v_width: int,
+    dtype: DTypeLike,
+    *,
+    wgmma: bool = False,
+    shared: bool = False,
+) -> Buffers:
+    """The scratch that a ``Stream`` takes."""
+    (keys, stages), (page_size, dim) = blocks, pool.shape[2:]
+    piece, widen, tma = min(keys, page_size), pool.dtype != dtype, target.sm >= 90
+    # cp.async needs a piece to cover four tiles, one for each warp.
+    swizzle = 128 if tma else min(128, v_width * pool.dtype.itemsize * piece // 32)
+    # wgmma contracts whole swizzle spans, so V's span cannot exceed the block.
+    v_swizzle = min(128, 2 * keys) if wgmma else 128
+
+    def barriers(arrivals: int, count: int) -> Any:
+        return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
+
+    return Buffers(
+        k=ops.tiled_smem((stages, keys, dim), pool.dtype, swizzle),
+        v=ops.tiled_smem((stages, keys, v_width), pool.dtype, min(swizzle, v_swizzle)),
+        wide_k=ops.tiled_smem((keys, dim), dtype) if widen and wgmma else None,
+        wide_v=ops.tiled_smem((keys, v_width), dtype, v_swizzle) if widen else None,
+        landed=barriers(2 * keys // piece, stages) if tma else None,
+        freed=barriers(2, stages) if shared else None,
+        cleared=barriers(2, 1) if shared else None,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Positions ``[lo, hi)`` of one row and KV head, in blocks aligned to their size."""
+
+    target: Target
+    k_pool: Ref
+    v_pool: Ref
+    page_indices: Ref
+    smem: Buffers
+    entry: Array  # Where position 0's page is, or would be, in `page_indices`.
+    head: Array
+    lo: Array
+    hi: Array
+    v_column: Array | int = 0  # V's first column, if this thread block takes only some.
+
+    def run(self, fold: Fold, state: State) -> State:
+        """Fetches and folds every block, in one warpgroup."""
+        stages, steps = self.smem.k.shape[0], self._steps()
+        pl.loop(0, jnp.minimum(stages, steps))(self._fetch)
+
+        def step(i: Array, state: State) -> State:
+            start, k, v = self._wait(i, steps)
+            if self.smem.wide_v is None:
+                pl.when(self._is_edge(start))(lambda: self._rewrite(v, v, start))
+            else:
+                if self.smem.wide_k is not None:  # mma widens K in registers instead.
+                    self._rewrite(k, self.smem.wide_k)
+                    k = self.smem.wide_k
+                self._rewrite(v, self.smem.wide_v, start)
+                v = self.smem.wide_v
+            state = fold(start, k, v, state)
+
+            @pl.when(i + stages < steps)
+            def _() -> None:
+                ops.fence(self.target)  # Finish reading the slot before it is refilled.
+                self._fetch(i + stages)
+
+            return state
+
+        return lax.fori_loop(0, steps, step, state)
+
+    def produce(self) -> None:
+        """Fetches every block for two other warpgroups, which ``consume`` them."""
+        stages = self.smem.k.shape[0]
+
+        @pl.loop(0, self._steps())
+        def _(i: Array) -> None:
+            pl.when(i >= stages)(lambda: plgpu.barrier_wait(self._at(self.smem.freed, i)))
+            self._fetch(i)
+
+    def consume(self, fold: Fold, state: State, leader: Array) -> State:
+        """Folds the blocks that ``produce`` fetches. One of the two callers is the leader."""
+        stages, steps = self.smem.k.shape[0], self._steps()
+
+        def step(i: Array, state: State) -> State:
+            start, k, v = self._wait(i, steps)
+
+            @pl.when(self._is_edge(start))
+            def _() -> None:
+                pl.when(leader)(lambda: self._rewrite(v, v, start))
+                plgpu.barrier_arrive(self.smem.cleared)
+                plgpu.barrier_wait(self.smem.cleared)
+
+            state = fold(start, k, v, state)
+
+            @pl.when(i + stages < steps)
+            def _() -> None:
+                ops.fence(self.target)  # Finish reading the slot before it is refilled.
+                plgpu.barrier_arrive(self._at(self.smem.freed, i))
+
+            return state
+
+        return lax.fori_loop(0, steps, step, state)
+
+    def _steps(self) -> Array:
+        keys = self.smem.k.shape[1]
+        return lax.div(self.hi - 1, keys) - lax.div(self.lo, keys) + 1
+
+    def _start(self, i: Array) -> Array:
+        keys = self.smem.k.shape[1]
+        return (lax.div(self.lo, keys) + i) * keys
+
+    def _at(self, ref: Ref, i: Array) -> Ref:
+        return None if ref is None else ref.at[lax.rem(i, self.smem.k.shape[0])]
+
+    def _is_edge(self, start: Array) -> Array:
+        return (start < self.lo) | (start + self.smem.k.shape[1] > self.hi)
+
+    def _fetch(self, i: Array) -> None:
+        keys, (pages, _, page_size, _) = self.smem.k.shape[1], self.k_pool.shape
+        piece, start = min(keys, page_size), self._start(i)
+        slots = pl.ds(lax.rem(start, page_size) if piece < page_size else 0, piece)
+        columns = pl.ds(self.v_column, self.smem.v.shape[2])
+        offsets = range(0, keys, piece)
+        # Outside [lo, hi), repeat the nearest page: a barrier needs a fixed count of copies.
+        nth = [lax.div(jnp.clip(start + at, self.lo, self.hi - 1), page_size) for at in offsets]
+        ids = [jnp.clip(self.page_indices[self.entry + n], 0, pages - 1) for n in nth]
+        for offset, page in zip(offsets, ids, strict=True):
+            for src, smem in (
+                (self.k_pool.at[page, self.head, slots], self.smem.k),
+                (self.v_pool.at[page, self.head, slots, columns], self.smem.v),
+            ):
+                dst = self._at(smem, i).at[pl.ds(offset, piece)]
+                ops.copy(self.target, src, dst, self._at(self.smem.landed, i))
+
+    def _wait(self, i: Array, steps: Array) -> tuple[Array, Ref, Ref]:
+        if self.smem.landed is not None:
+            plgpu.barrier_wait(self._at(self.smem.landed, i))
+        else:  # cp.async counts the copies still in flight, and the tail has fewer of them.
+            stages, keys, _ = self.smem.k.shape
+            newer = (stages - 1) * 2 * max(keys // self.k_pool.shape[2], 1)
+            lax.cond(
+                i + stages <= steps,
+                lambda: ops.wait_for_copies(self.target, newer),
+                lambda: ops.wait_for_copies(self.target, 0),
+            )
+        return self._start(i), self._at(self.smem.k, i), self._at(self.smem.v, i)
+
+    def _rewrite(self, src: Ref, dst: Ref, start: Array | None = None) -> None:
+        """Copies a block, widened. Given ``start``, zeroes it outside ``[lo, hi)``.
+
+        A weight of 0 does not cancel a stale NaN in V.
+        """
+        keys, dim = src.shape
+        width = min(dim, 128 if keys < 64 else 64 * 2 // src.dtype.itemsize)  # Few live registers.
+        layout = plgpu.Layout.MMA_ACC(dst.dtype, m_warps=min(4, keys // 16))
+        for column in range(0, dim, width):
+            columns = pl.ds(column, width)
+            strip = ops.load_as(src.at[:, columns], layout, dst.dtype)
+            if start is not None:
+                position = start + ops.iota(strip.shape, 0, layout)
+                used = (position >= self.lo) & (position < self.hi)
+                strip = jnp.where(used, strip, jnp.zeros_like(strip))
+            dst[:, columns] = strip
+        ops.fence(self.target)  # wgmma reads it next, and TMA overwrites it later.

@@ -1,0 +1,80 @@
+"""Turns a ragged batch into work for the attention kernels, on the device.
+
+This is plain JAX on ``Rows`` alone, so XLA can share it between the layers of a step.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.operands import Rows
+from pallas_kernels.xla.ragged import spans
+
+_ALIGN = 256  # A multiple of every page and block size.
+
+
+class Work(NamedTuple):
+    """Positions count from a multiple of 256 near the row's origin, so that none overflows."""
+
+    first_token: Array  # [rows]
+    count: Array  # [rows], 0 if refused.
+    entry: Array  # [rows], where position 0's page would be in `page_indices`.
+    refused: Array  # [rows]
+    row: Array  # [tokens]
+    live: Array  # [tokens], false for padding and for refused rows.
+    lo: Array  # [tokens], which see positions lo:hi.
+    hi: Array
+
+
+def plan(rows: Rows, tokens: int, pool: Array, window: int | None, one_query: bool) -> Work:
+    pages, _, page_size, _ = pool.shape
+    span = spans(rows, tokens, page_size)
+    row, nth, live = find_owners(span.first_token, span.count, tokens)
+    hi = span.start[row] + nth + 1
+    oldest = span.origin * page_size
+    lo = oldest[row]
+    if rows.first_visible is not None:
+        lo = jnp.clip(rows.first_visible, lo, hi)
+    elif window is not None:
+        lo = jnp.maximum(lo, hi - window)
+
+    entry = span.first_entry - span.origin
+    bad = (rows.page_indices < 0) | (rows.page_indices >= pages)
+    bad_before = jnp.pad(jnp.cumsum(bad, dtype=jnp.int32), (1, 0))
+    first = entry + take(lo, span.first_token) // page_size
+    last = entry + (rows.kv_lens - 1) // page_size
+    refused = (span.count > 0) & (take(bad_before, last + 1) > take(bad_before, first))
+    refused |= span.malformed | ((span.count > 1) & one_query)
+
+    zero = oldest // _ALIGN * _ALIGN
+    return Work(
+        first_token=span.first_token,
+        count=jnp.where(refused, 0, span.count),
+        entry=entry + zero // page_size,
+        refused=refused,
+        row=row,
+        live=live & ~refused[row],
+        lo=lo - zero[row],
+        hi=hi - zero[row],
+    )
+
+
+def find_owners(first: Array, count: Array, size: int) -> tuple[Array, Array, Array]:
+    """For each index below ``size``: which range holds it, where in it, and whether any does."""
+    index = jnp.arange(size, dtype=jnp.int32)
+    nth = index[:, None] - first
+    owners = jnp.arange(len(first), dtype=jnp.int32)
+    found = jnp.where((nth >= 0) & (nth < count), owners, -1).max(axis=1)
+    owner = jnp.maximum(found, 0)
+    return owner, index - first[owner], found >= 0
+
+
+def pack(count: Array) -> Array:
+    """Where ranges of these sizes start, laid end to end."""
+    return jnp.cumsum(count, dtype=jnp.int32) - count
+
+
+def take(x: Array, index: Array | tuple[Array, ...]) -> Array:
+    """Gathers at indices that are garbage wherever the result goes unused."""
+    return x.at[index].get(mode="clip")
