@@ -29,7 +29,7 @@ def render_chat(
 
 
 def _plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Checks the messages, and copies them as JSON, so that a template can call no method of ours."""
+    """Checks the messages, and copies them as JSON so that a template reaches no live object."""
     example = "such as {'role': 'user', 'content': 'Hello'}"
     if not isinstance(messages, list | tuple):
         raise TypeError(f"messages must be a list of dicts {example}")

@@ -31,13 +31,22 @@ def load_model(
     dtype = resolve_dtype(dtype)
     files = Files(path)
     config = _read_config(files, overrides)
-    if files.json("config.json").get("quantization_config"):
+    if scheme := files.json("config.json").get("quantization_config"):
+        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
         raise CheckpointError(
-            f"{files.name} is quantised (its config has quantization_config): "
+            f"{files.name} is quantised as {method!r}, says its quantization_config: "
             "use the model's bfloat16, float16 or float32 checkpoint"
         )
     text = read_text_assets(files, overrides or {})
-    return load_decoder(config, SafetensorsSource(files), text, dtype)
+    source = SafetensorsSource(files)
+    depth = len(config.layers)
+    is_deeper = f"layers.{depth}.input_layernorm.weight" in source.shapes
+    if is_deeper and "num_hidden_layers" not in (overrides or {}):
+        raise CheckpointError(
+            f"{files.name} has weights for more layers than the {depth} of its config: "
+            "correct num_hidden_layers, or override it to run only the first layers"
+        )
+    return load_decoder(config, source, text, dtype)
 
 
 def load_config(

@@ -54,12 +54,21 @@ class Files:
             )
         return path
 
+    def needs_network(self, name: str) -> bool:
+        return self.hub is not None and not self.hub.is_cached(name)
+
     def require(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise CheckpointError(
-            f"{self.name} has no {name!r}: check the path, or download the checkpoint again"
-        )
+        raise self.missing(f"no {name!r}", "check the path, or download the checkpoint again")
+
+    def missing(self, what: str, remedy: str) -> CheckpointError:
+        if self.hub and self.hub.unreachable:
+            return CheckpointError(
+                f"the cached {self.name} has {what}, and the hub cannot be reached: "
+                "check the connection and HF_HUB_OFFLINE"
+            )
+        return CheckpointError(f"{self.name} has {what}: {remedy}")
 
     def text(self, name: str) -> str | None:
         path = self.find(name)

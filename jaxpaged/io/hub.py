@@ -14,9 +14,14 @@ class HubRepo:
     def __init__(self, repo_id: str) -> None:
         self.repo_id = repo_id
         self.revision: str | None = None
+        self.unreachable = False
         # A snapshot's folder is named after its commit. Every other file comes from the same one.
         if config := self.fetch("config.json"):
             self.revision = config.parent.name
+
+    def is_cached(self, name: str) -> bool:
+        found = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+        return isinstance(found, str)
 
     def fetch(self, name: str) -> Path | None:
         """The file's place in the cache, or None if the model has no such file."""
@@ -25,6 +30,8 @@ class HubRepo:
             cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=self.revision)
             if cached is not None:  # a path, or a note that there is no such file
                 return Path(cached) if isinstance(cached, str) else None
+            if self.unreachable:  # One wait for a timeout is enough.
+                return None
             return Path(huggingface_hub.hf_hub_download(repo, name, revision=self.revision))
         except errors.GatedRepoError as error:
             raise CheckpointError(
@@ -38,6 +45,7 @@ class HubRepo:
             ) from error
         except errors.LocalEntryNotFoundError as error:
             # Offline, a cached model is whatever the cache holds of it.
+            self.unreachable = True
             if self.revision is not None:
                 return None
             raise CheckpointError(

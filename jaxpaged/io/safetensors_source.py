@@ -50,9 +50,8 @@ def _shards(files: Files) -> list[Path]:
     if single := files.find(_SINGLE):
         return [single]
     if not files.find(_INDEX):
-        raise CheckpointError(
-            f"{files.name} has neither {_SINGLE} nor {_INDEX}: "
-            "download the weights, in the safetensors format"
+        raise files.missing(
+            f"neither {_SINGLE} nor {_INDEX}", "download the weights, in the safetensors format"
         )
     places = files.json(_INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):

@@ -61,6 +61,7 @@ def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read_tokenizer(files: Files) -> Tokenizer | None:
+    first_load = files.needs_network("tokenizer.json")
     definition = files.text("tokenizer.json")
     if definition is None:
         return None
@@ -72,7 +73,10 @@ def _read_tokenizer(files: Files) -> Tokenizer | None:
         content = token.get("content") if isinstance(token, dict) else token
         if name.endswith("_token") and isinstance(content, str):
             special_tokens[name] = content
-    template = files.text("chat_template.jinja") or _default_template(files, config)
+    template = _default_template(files, config)
+    # The file wins. But a cached model that has a template does not ask the hub for it again.
+    if first_load or template is None or not files.needs_network("chat_template.jinja"):
+        template = files.text("chat_template.jinja") or template
     try:
         return Tokenizer(definition, special_tokens, template)
     except ValueError as error:

@@ -1,6 +1,8 @@
 """Text to ids and back."""
 
 import hashlib
+import itertools
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import tokenizers
 
 _REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _CHARACTER_BYTES = 4  # at most, in UTF-8
+_LONGEST_WAIT = 32  # tokens that a stream holds while none of them ends a character
 
 
 class Tokenizer:
@@ -28,7 +31,8 @@ class Tokenizer:
         self.chat_template = chat_template
         extras = repr((sorted(self.special_tokens.items()), chat_template))
         self._digest = hashlib.sha256((definition + extras).encode()).digest()
-        self._backend = _compile(definition)
+        self._backend, added = _compile(definition)
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
         self.bos_token_id = self._special_id("bos_token")
         self.eos_token_id = self._special_id("eos_token")
 
@@ -55,8 +59,15 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens."""
-        return self._backend.decode(list(map(int, ids)), skip_special_tokens=True)
+        """Leaves out the tokens that have no text."""
+        return self._backend.decode([int(index) for index in ids if self.has_text(index)])
+
+    def has_text(self, token_id: int) -> bool:
+        """Special tokens have none, nor have the ids that only pad a model's vocabulary."""
+        index = int(token_id)
+        if not 0 <= index < 2**32:
+            raise ValueError(f"{index} is not a token id: ids count from 0")
+        return index not in self._special_ids and self._backend.id_to_token(index) is not None
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A conversation, up to where the assistant's next reply starts."""
@@ -80,29 +91,60 @@ class Tokenizer:
 
 
 class TextStream:
+    """Incremental text. The pieces join to what decoding everything adds to the prompt's text.
+
+    A token's text depends on those before it: it may finish their character, and the first of
+    all may lose its space. So each is decoded behind a few earlier ones, and the difference shown.
+    """
+
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        self._ids = list(prompt_ids[-4:])
-        self._shown = len(self._decode(self._ids))
+        self._decode, self._has_text = tokenizer.decode, tokenizer.has_text
+        recent = itertools.islice(filter(self._has_text, reversed(prompt_ids)), _CHARACTER_BYTES)
+        self._restart(list(recent)[::-1])
 
     def push(self, token_id: int) -> str:
+        """The text that this token completes, which may be none."""
+        if not self._has_text(token_id):
+            return ""
         self._ids.append(token_id)
-        return "" if self._decode(self._ids).endswith(_REPLACEMENT) else self.flush()
-
-    def flush(self) -> str:
-        piece = self._decode(self._ids)[self._shown :]
-        self._shown += len(piece)
+        text = self._decode(self._ids)
+        if not text.endswith(_REPLACEMENT):
+            return self._show(text)
+        if len(self._ids) < _LONGEST_WAIT:
+            return ""
+        # Only the last character can still change, and a push must not get slower and slower.
+        piece = self._show(text[:-1])
+        self._shown = self._shown[:-1]
         return piece
 
+    def flush(self) -> str:
+        """What was held back: replacement characters, if the last character is unfinished."""
+        return self._show(self._decode(self._ids))
 
-def _compile(definition: str) -> Any:
+    def _show(self, text: str) -> str:
+        same = os.path.commonprefix([self._shown, text])  # noqa: RUF071  (not paths)
+        self._restart(self._ids)
+        return text.removeprefix(same)
+
+    def _restart(self, ids: list[int]) -> None:
+        """Keeps the fewest last ids that are whole characters, or else enough to finish one."""
+        for count in range(1, _CHARACTER_BYTES + 1):
+            self._ids = ids[-count:]
+            self._shown = self._decode(self._ids)
+            if _REPLACEMENT not in self._shown:
+                return
+
+
+def _compile(definition: str) -> tuple[Any, Mapping[int, Any]]:
+    """The library's tokenizer, neither truncating nor padding, and its added tokens by id."""
     try:
         backend: Any = tokenizers.Tokenizer.from_str(definition)
         if hasattr(backend, "compile"):  # since tokenizers 1.0
             backend.truncation = backend.padding = None
-            return backend.compile()
+            backend = backend.compile()
+            return backend, backend.added_tokens
     except Exception as error:  # The library raises nothing narrower.
         raise ValueError(f"not a tokenizer definition: {error}") from error
     backend.no_truncation()
     backend.no_padding()
-    return backend
+    return backend, backend.get_added_tokens_decoder()

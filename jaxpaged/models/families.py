@@ -49,6 +49,8 @@ def qwen3(s: Settings) -> ModelConfig:
 def _qwen_layers(s: Settings) -> list[LayerSpec]:
     s.default(max_position_embeddings=32768, num_key_value_heads=32, sliding_window=4096)
     slides = s.has("sliding_window") and s.flag("use_sliding_window")
+    if not slides and s.overrides.get("sliding_window"):
+        raise ValueError("sliding_window needs use_sliding_window and max_window_layers set too")
     first = s.size("max_window_layers", 28, least=0, most=MAX_LAYERS)
     return [_layer(s, kind if slides else FULL) for kind in _kinds(s, lambda i: i >= first)]
 
@@ -115,18 +117,22 @@ def _gemma4_layers(s: Settings) -> list[LayerSpec]:
 
 def _gemma4_heads(s: Settings, index: int, kind: str) -> dict[str, Any]:
     """The settings in which layer ``index`` differs from the rest, in either spelling."""
-    if s.has("per_layer_config"):
+    changes: dict[str, Any] = {}
+    if listed := s.has("per_layer_config"):
         table = s.section("per_layer_config")
         key = next((k for k in table.values if str(k).zfill(8) == f"{index:08}"), "")
         changes = table.section(key).values
         if unknown := changes.keys() - {"head_dim", "num_key_value_heads"}:
             raise ValueError(f"per_layer_config may change only head shapes, not {sorted(unknown)}")
-        return changes
-    if kind == SLIDING:
-        return {}
-    changes = {"head_dim": s.size("global_head_dim", 512, most=MAX_HEAD_DIM)}
-    if s.has("num_global_key_value_heads") and s.flag("attention_k_eq_v"):
-        changes["num_key_value_heads"] = s.size("num_global_key_value_heads", most=MAX_HEADS)
+
+    def applies(key: str) -> bool:
+        return kind == FULL and (not listed or key in s.overrides)
+
+    if applies("global_head_dim"):
+        changes["head_dim"] = s.size("global_head_dim", 512, most=MAX_HEAD_DIM)
+    heads = "num_global_key_value_heads"
+    if applies(heads) and s.has(heads) and s.flag("attention_k_eq_v"):
+        changes["num_key_value_heads"] = s.size(heads, most=MAX_HEADS)
     return changes
 
 
@@ -208,6 +214,8 @@ def _kinds(s: Settings, slides: Callable[[int], bool]) -> list[str]:
         )
 
     default = [SLIDING if slides(index) else FULL for index in range(depth)]
+    if s.overrides.keys() & {"sliding_window_pattern", "max_window_layers"}:
+        s = s.changed({"layer_types": s.overrides.get("layer_types")})
     return list(s.get("layer_types", default, valid, f"{depth} of {SLIDING} or {FULL}")[:depth])
 
 

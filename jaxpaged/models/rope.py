@@ -37,6 +37,13 @@ def _default(powers: np.ndarray, settings: Settings, theta: float, max_positions
 
 
 def _linear(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    return 1 / powers / settings.number("factor"), 1.0
+
+
+def _proportional(
+    powers: np.ndarray, settings: Settings, theta: float, max_positions: int
+) -> Scaled:
+    """``make_rope`` then keeps the first ``partial_rotary_factor`` of the pairs."""
     return 1 / powers / settings.number("factor", 1.0), 1.0
 
 
@@ -81,6 +88,6 @@ _SCALINGS = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
-    "proportional": _linear,  # over the pairs that partial_rotary_factor leaves
+    "proportional": _proportional,
     "yarn": _yarn,
 }

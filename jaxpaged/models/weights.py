@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """``fetch(name, shape)`` gives a parameter by its path, such as ``layers.0.mlp.up_proj.weight``.
+    """``fetch(name, shape)`` gives a parameter by its path, like ``layers.0.mlp.up_proj.weight``.
 
     ``weights / "mlp"`` is the part under that name.
     """
