@@ -1,0 +1,60 @@
+"""Tiny checkpoints, copies of them to edit, and a way to run them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxpaged as jp
+
+DATA = Path(__file__).parents[1] / "data"
+GEMMA4 = ["gemma4-dense", "gemma4-edge", "gemma4-moe"]
+CHECKPOINTS = [*GEMMA4, "gemma3", "llama", "mistral", "qwen2", "qwen3"]
+
+_step = jax.jit(lambda model, kv, batch: jp.step(model, kv, batch, all_logits=True))
+
+
+def golden(name):
+    return np.load(DATA / name / "golden.npz")
+
+
+def config_of(name, without=(), **changes):
+    config = json.loads((DATA / name / "config.json").read_text())
+    return {key: value for key, value in config.items() if key not in without} | changes
+
+
+def copy_of(name, folder, without=(), **changes):
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(DATA / name / "model.safetensors", folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config_of(name, without, **changes)))
+    return folder
+
+
+def dense(model):
+    return jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=128, dtype=model.dtype)
+
+
+def paged(model):
+    return jp.PagedKV.create(
+        model.kv_spec, num_pages=8, max_seqs=1, max_len=128, dtype=model.dtype, backend="xla"
+    )
+
+
+def run(model, tokens, chunks=None, cache=dense, padded_to=100):
+    """Every token's logits. Chunks are padded to one length, so they share one compilation."""
+    kv, rows = cache(model), []
+    for chunk in np.split(tokens, np.cumsum(chunks or [len(tokens)])[:-1]):
+        padded = np.pad(chunk, (0, padded_to - len(chunk)))
+        batch = jp.Batch(np.zeros(1, np.int32), padded, np.array([len(chunk)], np.int32))
+        logits, kv, status = _step(model, kv, batch)
+        assert not np.any(status)
+        rows.append(np.asarray(logits)[: len(chunk)])
+    return np.concatenate(rows)
+
+
+def assert_same_model(one, other):
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    for left, right in zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True):
+        np.testing.assert_array_equal(left, right, strict=True)

@@ -1,0 +1,83 @@
+"""Every family against transformers."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxpaged.io.checkpoint import load_model
+from tests.models.helpers import CHECKPOINTS, DATA, copy_of, dense, golden, paged, run
+
+VARIANTS = json.loads((DATA / "variants.json").read_text())
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+def assert_matches(name, chunks, cache, **options):
+    tokens, expected = (golden(name)[key][: sum(chunks)] for key in ("tokens", "logits"))
+    logits = run(load_model(DATA / name, dtype="float32"), tokens, chunks, cache, **options)
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    np.testing.assert_array_equal(logits.argmax(-1), expected.argmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"),
+    [slow_unless(name == "gemma4-edge", name, paged) for name in CHECKPOINTS]
+    + [slow_unless(name != "gemma4-edge", name, dense) for name in CHECKPOINTS],
+)
+def test_logits_match_whole_and_in_chunks(name, cache):
+    """30 + 10 is where a layer that borrows KV would read its donor's length too late."""
+    assert_matches(name, [100], cache)
+    assert_matches(name, [30, 10, 1, 1, 58], cache)
+
+
+@pytest.mark.parametrize("name", [slow_unless(name == "llama", name) for name in CHECKPOINTS])
+def test_logits_match_one_token_at_a_time(name):
+    assert_matches(name, [1] * 100, paged, padded_to=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_greedy_decoding_matches(name):
+    model, expected = load_model(DATA / name, dtype="float32"), golden(name)
+    prompt = expected["tokens"][: expected["greedy_prompt_len"]]
+    # If every token is the top one after those before it, then greedy decoding gives them all.
+    tokens = np.concatenate([prompt, expected["greedy"][:-1]])
+    logits = run(model, tokens, [1] * len(tokens), paged, padded_to=1)
+    np.testing.assert_array_equal(logits[len(prompt) - 1 :].argmax(-1), expected["greedy"])
+
+
+@pytest.mark.parametrize("name", [slow_unless(name == "qwen2-yarn", name) for name in VARIANTS])
+def test_config_variants_match(name, tmp_path):
+    case = VARIANTS[name]
+    folder = copy_of(case["base"], tmp_path, case["removed"], **case["changes"])
+    logits = run(load_model(folder, dtype="float32"), golden(case["base"])["tokens"])
+    np.testing.assert_allclose(logits[-1, :32], case["logits"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4-edge", "gemma4-moe", "gemma3", "qwen2"])
+def test_bfloat16_is_as_close_as_that_of_transformers(name):
+    """transformers in bfloat16 is off by 0.05 to 0.11, and keeps 90% or more of the top tokens."""
+    expected = golden(name)
+    logits = run(load_model(DATA / name, dtype="bfloat16"), expected["tokens"])
+    assert logits.dtype == np.float32
+    assert np.abs(logits - expected["logits"]).mean() < 0.15
+    assert np.mean(logits.argmax(-1) == expected["logits"].argmax(-1)) >= 0.88
+
+
+def test_llama_loads_and_adds_all_its_biases(tmp_path):
+    folder = copy_of("llama", tmp_path, attention_bias=True, mlp_bias=True)
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in list(tensors.items()):
+        if "_proj" in name:
+            tensors[name.replace("weight", "bias")] = np.arange(len(weight), dtype=np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    model = load_model(folder, dtype="float32")
+    assert len(jax.tree.leaves(model)) == len(tensors)
+    output = model.layers[0].mlp.down_proj(np.zeros((1, 128), np.float32))
+    np.testing.assert_array_equal(output, [np.arange(64)])
