@@ -17,6 +17,9 @@ import jax
 from jax._src import config as jax_config
 from jax.experimental import topologies
 
+# Importing Mosaic sets an environment variable, which must outlive `compile_for`'s own.
+from jax.experimental.pallas import mosaic_gpu  # noqa: F401
+
 from pallas_kernels.mosaic.target import Target, assume
 
 _CORES = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}  # Of a typical card.
@@ -79,9 +82,7 @@ def _capture_stdout(into: list[str]) -> Iterator[None]:
             into.append(file.read())
 
 
-def compile_for(
-    sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[int] = ()
-) -> Build:
+def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[int] = ()) -> Build:
     """Compiles ``fn`` to a cubin for ``sm``. Only shapes and dtypes are read.
 
     Inside ``fn``, ``backend="pallas"`` builds for that card.
@@ -95,9 +96,7 @@ def compile_for(
         f"sm_{sm}", "cuda", target_config=target, topology="1x1x1"
     ).devices[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("gpu",)), jax.P())
-    specs = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args
-    )
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     dumps = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_RESOURCES": "1"}
     output: list[str] = []
     with (

@@ -130,7 +130,7 @@ def head_layout(heads: int, width: int) -> Layout:
 
     Arrays in this layout can be cut and joined at multiples of ``width`` columns.
     """
-    warps = 4 if heads % 4 == 0 else 2 if heads % 2 == 0 else 1
+    warps = 4 if heads % 4 == 0 else 1
     lanes = min(width // 2, 32)
     vector = min(width // lanes, 8)
     return plgpu.Layout.TILED(

@@ -205,12 +205,12 @@ def _kernel(
 
     @pl.when((lo < hi) & (warpgroup < 2))
     def _() -> None:
-        plgpu.set_max_registers(232, action="increase")
+        plgpu.set_max_registers(240, action="increase")
         attend(warpgroup)
 
     @pl.when((lo < hi) & (warpgroup == 2))
     def _() -> None:
-        plgpu.set_max_registers(40, action="decrease")
+        plgpu.set_max_registers(24, action="decrease")
         open_stream().produce()
 
 

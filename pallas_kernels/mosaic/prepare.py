@@ -76,7 +76,9 @@ def prep(
 
         def step(token: Array, row: _Row) -> _Row:
             index = inputs.token_rows[token]
-            row = lax.cond(index == row.index, lambda: row, lambda: judge(inputs.rows, index, token, sound_out))
+            row = lax.cond(
+                index == row.index, lambda: row, lambda: judge(inputs.rows, index, token, sound_out)
+            )
             lax.cond(
                 row.sound == 1,
                 lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, pools),
@@ -213,10 +215,10 @@ def _clear(q_out: Ref) -> None:
 
 
 def _pieces(heads: int, dim: int) -> Iterator[tuple[pl.Slice, Layout]]:
-    """Cuts heads into runs that divide among the four warps, then the last 2 and 1."""
+    """Cuts heads into runs that divide among the four warps, and a remainder that cannot."""
     at = 0
     while left := heads - at:
-        size = min(left // 4 * 4, _MAX_PIECE // dim) or min(left, 2)
+        size = min(left // 4 * 4, _MAX_PIECE // dim) or left
         yield pl.ds(at, size), ops.head_layout(size, dim // 2)
         at += size
 
