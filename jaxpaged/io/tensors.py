@@ -1,7 +1,6 @@
 """Moves a model's weights from any source of tensors to the device, one at a time."""
 
 import math
-from collections.abc import Mapping
 from typing import Protocol
 
 import jax
@@ -24,7 +23,7 @@ class TensorSource(Protocol):
     """Tensors under the decoder's parameter paths, such as ``layers.0.mlp.up_proj.weight``."""
 
     name: str
-    shapes: Mapping[str, Shape]
+    shapes: dict[str, Shape]
 
     def read(self, name: str, rows: slice) -> np.ndarray:
         """A range of the first axis, in any floating-point dtype."""

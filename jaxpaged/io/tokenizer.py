@@ -99,6 +99,8 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
         self._decode, self._has_text = tokenizer.decode, tokenizer.has_text
+        self._ids: list[int] = []
+        self._shown = ""  # the part of their text that is not new
         recent = itertools.islice(filter(self._has_text, reversed(prompt_ids)), _CHARACTER_BYTES)
         self._restart(list(recent)[::-1])
 

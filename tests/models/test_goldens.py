@@ -8,9 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpaged.io.checkpoint import load_model
-from tests.models.helpers import CHECKPOINTS, DATA, copy_of, dense, golden, paged, run
+from tests.models.helpers import CHECKPOINTS, DATA, GEMMA4, copy_of, dense, golden, paged, run
 
 VARIANTS = json.loads((DATA / "variants.json").read_text())
+# Llama and Qwen2 have a quick test further down, and Mistral computes nothing of its own.
+QUICK = [*GEMMA4, "gemma3", "qwen3"]
 
 
 def slow_unless(quick, *values):
@@ -26,8 +28,8 @@ def assert_matches(name, chunks, cache, **options):
 
 @pytest.mark.parametrize(
     ("name", "cache"),
-    [slow_unless(name == "gemma4-edge", name, paged) for name in CHECKPOINTS]
-    + [slow_unless(name != "gemma4-edge", name, dense) for name in CHECKPOINTS],
+    [pytest.param(name, paged, marks=pytest.mark.slow) for name in CHECKPOINTS]
+    + [slow_unless(name in QUICK, name, dense) for name in CHECKPOINTS],
 )
 def test_logits_match_whole_and_in_chunks(name, cache):
     """30 + 10 is where a layer that borrows KV would read its donor's length too late."""
