@@ -46,9 +46,14 @@ def _card(sm: int) -> Target:
     return Target(sm, _CORES[sm])
 
 
+def targeting(sm: int) -> contextlib.AbstractContextManager[Any]:
+    """Within this, ``backend="pallas"`` and its guards see that card. Nothing can run on it."""
+    return assume(_card(sm))
+
+
 def lower(fn: Callable[..., Any], *args: Any) -> str:
     """Lowers for sm_90 with plain ``jax``, which catches errors of layout and of size."""
-    with assume(_card(90)):
+    with targeting(90):
         return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -103,7 +108,7 @@ def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[in
         mock.patch.dict(os.environ, dumps),
         _capture_stdout(output),
         jax.default_device(device),
-        assume(card),
+        targeting(sm),
         jax_config.enable_compilation_cache(False),  # A cached kernel prints no report.
     ):
         jitted = jax.jit(lambda *a: fn(*a), donate_argnums=tuple(donate))

@@ -1,0 +1,70 @@
+"""Compiles programs to cubins with no GPU. A process binds to one card, so each gets its own.
+
+A *factory* is a module-level function that returns a ``Program``. ``assert_builds`` calls it in
+the subprocess, where ``backend="pallas"`` works.
+"""
+
+import json
+import math
+import os
+import re
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+POOL_PAGES = 4099  # Unlike any other size, so that a pool stands out in the HLO.
+_FREE_OPS = {"parameter", "get-tuple-element", "bitcast", "custom-call"}
+
+
+class Program(NamedTuple):
+    """``fn(*args)``. The pools are the leaves of ``args`` with a first axis of POOL_PAGES."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]  # Arrays or ShapeDtypeStructs.
+    donate: Sequence[int] = ()  # The arguments whose pools must be updated in place.
+
+
+def assert_builds(sm: int, factory: Callable[..., Program], *cases: dict[str, Any]) -> None:
+    """Asserts that ``factory(**case)`` spills no register and copies no pool, for each case."""
+    request = json.dumps([sm, factory.__code__.co_filename, factory.__name__, cases or [{}]])
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+    command = [sys.executable, "-m", "tests.kernels.builds", request]
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    print(result.stdout)
+    assert result.returncode == 0, result.stdout[-1000:] + result.stderr[-4000:]
+
+
+def _pool_bytes(tree: Any) -> list[int]:
+    pools = [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] == POOL_PAGES]
+    return [math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in pools]
+
+
+def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> None:
+    from pallas_kernels import offline
+
+    with offline.targeting(sm):
+        fn, args, donate = factory(**case)
+    assert _pool_bytes(args), f"no argument is a pool of {POOL_PAGES} pages"
+    build = offline.compile_for(sm, fn, *args, donate=donate)
+    print(f"sm_{sm} {case}: {build.registers} registers, {build.smem_bytes} B SMEM", flush=True)
+    assert build.spill_bytes == 0, f"{case} spills {build.spill_bytes} bytes"
+    assert "Performance Loss" not in build.log, build.log  # Serialised wgmma, and the like.
+    makers = set(re.findall(rf"= \w+\[{POOL_PAGES},\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo))
+    assert makers <= _FREE_OPS, f"{case} copies a pool: {makers - _FREE_OPS}"
+    assert build.temp_bytes < min(_pool_bytes(args)), f"{case} has a pool's worth of scratch"
+    donated = sum(_pool_bytes([args[i] for i in donate]))
+    assert build.aliased_bytes >= donated, f"{case} does not update its pools in place"
+
+
+if __name__ == "__main__":
+    card, path, name, all_cases = json.loads(sys.argv[1])
+    function = runpy.run_path(path)[name]
+    for one_case in all_cases:
+        _check(card, function, one_case)

@@ -1,0 +1,69 @@
+"""Every kernel compiles for real cards, with no spill and no copy of a pool."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import Norms, RopeTable, Rows, attention, offline, prep
+from tests.kernels.builds import POOL_PAGES, Program, assert_builds
+
+FP8 = "float8_e4m3fn"
+LLAMA_SMALL = {"dim": 64, "q_heads": 9, "kv_heads": 3}
+GEMMA_SLIDING = {"dim": 256, "q_heads": 16, "kv_heads": 8}
+GEMMA_GLOBAL = {"dim": 512, "q_heads": 16, "kv_heads": 1, "k_is_v": True}
+OTHERS = [
+    {"dim": 32, "q_heads": 20, "kv_heads": 1, "dtype": "float16"},
+    {"dim": 128, "q_heads": 32, "kv_heads": 8, "page_size": 128},
+]
+
+
+def layers(dim, q_heads, kv_heads, page_size=16, dtype="bfloat16", kv_dtype=None, k_is_v=False):
+    """A loop of prep, decode and prefill over the same pools."""
+
+    def run(k_pool, v_pool, q, k, rows, table, weight):
+        def layer(_, carry):
+            q, *pools = carry
+            options = {"rope": RopeTable(table, -table), "norms": Norms(weight, weight, v=True)}
+            v = None if k_is_v else -k
+            q, *pools, _ = prep(q, k, v, *pools, rows, **options, backend="pallas")
+            return attention(q, *pools, rows, scale=0.1, window=1024, backend="pallas")[0], *pools
+
+        return jax.lax.fori_loop(0, 4, layer, (q, k_pool, v_pool))
+
+    spec = jax.ShapeDtypeStruct
+    pool = spec((POOL_PAGES, kv_heads, page_size, dim), kv_dtype or dtype)
+    q, k = (spec((32, heads, dim), dtype) for heads in (q_heads, kv_heads))
+    rows = Rows(*(spec((size,), jnp.int32) for size in (3, 2, 3, 512, 2)))
+    args = pool, pool, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
+    return Program(run, args, donate=(0, 1))
+
+
+def test_lowering_needs_no_cuda_plugin():
+    fn, args, _ = layers(**LLAMA_SMALL)
+    text = offline.lower(fn, *args)
+    assert all(f"paged_{name}" in text for name in ("prep", "decode", "prefill"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [80, 90])
+def test_every_head_dim_builds(sm):
+    assert_builds(sm, layers, LLAMA_SMALL, GEMMA_SLIDING, GEMMA_GLOBAL, *OTHERS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [89, 90])
+def test_fp8_pools_build(sm):
+    assert_builds(sm, layers, {**GEMMA_GLOBAL, "kv_dtype": FP8})
+
+
+def undonated():
+    def run(k_pool, v_pool, q, k, rows, *_):
+        return prep(q, k, k, k_pool, v_pool, rows, backend="pallas")
+
+    return Program(run, layers(**LLAMA_SMALL).args)
+
+
+@pytest.mark.slow
+def test_a_copied_pool_is_noticed():
+    with pytest.raises(AssertionError, match="copies a pool"):
+        assert_builds(80, undonated)
