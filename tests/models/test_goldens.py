@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpaged.io.checkpoint import load_model
-from tests.models.helpers import CHECKPOINTS, DATA, GEMMA4, copy_of, dense, golden, paged, run
+from tests.models.helpers import CHECKPOINTS, DATA, copy_of, dense, golden, paged, run
 
 VARIANTS = json.loads((DATA / "variants.json").read_text())
-# Llama and Qwen2 have a quick test further down, and Mistral computes nothing of its own.
-QUICK = [*GEMMA4, "gemma3", "qwen3"]
+# Llama, Qwen2 and the experts have quick tests of their own.
+QUICK = ["gemma4-dense", "gemma4-edge", "gemma3"]
 
 
 def slow_unless(quick, *values):
