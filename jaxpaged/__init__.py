@@ -5,11 +5,20 @@ from jaxpaged.cache.dense import DenseKV
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.retention import KeepAll, KeepWindow
 from jaxpaged.cache.status import Status
+from jaxpaged.engine.llm import LLM
+from jaxpaged.engine.outputs import CompletionOutput, RequestOutput
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.forward import step
 from jaxpaged.io.checkpoint import load_model
+from jaxpaged.params import SamplingParams
+from jaxpaged.sampling import sample
 
 __all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "sample",
     "Batch",
     "CheckpointError",
     "DenseKV",

@@ -1,0 +1,80 @@
+"""Finds a sequence that can be cut to a prefix of a prompt, in time that follows the prompt alone."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+Entry = TypeVar("Entry", bound=Hashable)
+Tokens = tuple[int, ...]
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Node:
+    """A prefix of whole pages."""
+
+    users: int = 0
+    children: dict[Tokens, "_Node"] = dataclasses.field(default_factory=dict)
+    # The entries that can be cut to this prefix plus less than a page, by those last tokens.
+    cuts: dict[Tokens, dict] = dataclasses.field(default_factory=dict)
+
+
+class Match(NamedTuple, Generic[Entry]):
+    entry: Entry | None
+    length: int  # What `entry` can give.
+    seen: int  # The longest prefix of whole pages that any entry starts with, resident or not.
+
+
+class PrefixIndex(Generic[Entry]):
+    """A trie of pages. A sliding sequence has lost its front, so it offers only its last cuts."""
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._root = _Node()
+        self._entries: dict[Entry, tuple[list[Tokens], list[tuple[_Node, Tokens]]]] = {}
+
+    def add(self, entry: Entry, tokens: Sequence[int], floor: int) -> None:
+        """Offers ``tokens`` at each page boundary from ``floor`` on, and at their very end."""
+        self.remove(entry)
+        size, length = self._page_size, len(tokens)
+        pages = [tuple(tokens[end - size : end]) for end in range(size, length + 1, size)]
+        path = [self._root]
+        for page in pages:
+            path.append(path[-1].children.setdefault(page, _Node()))
+            path[-1].users += 1
+        # A repeat of the same prompt replays its last token, and a longer one goes on from there.
+        lengths = {*range(-(-floor // size) * size, length, size), length - 1, length}
+        cuts = [
+            (path[n // size], tuple(tokens[n - n % size : n]))
+            for n in lengths
+            if n >= max(floor, 1)
+        ]
+        for node, tail in cuts:
+            node.cuts.setdefault(tail, {})[entry] = None
+        self._entries[entry] = pages, cuts
+
+    def remove(self, entry: Entry) -> None:
+        pages, cuts = self._entries.pop(entry, ([], []))
+        for node, tail in cuts:
+            del node.cuts[tail][entry]
+            if not node.cuts[tail]:
+                del node.cuts[tail]
+        node = self._root
+        for page in pages:
+            parent, node = node, node.children[page]
+            node.users -= 1
+            if not node.users:
+                del parent.children[page]
+
+    def find(self, tokens: Sequence[int], limit: int) -> Match[Entry]:
+        """The longest offer that is a prefix of ``tokens[:limit]``."""
+        size, path = self._page_size, [self._root]
+        for end in range(size, limit + 1, size):
+            if (child := path[-1].children.get(tuple(tokens[end - size : end]))) is None:
+                break
+            path.append(child)
+        seen = (len(path) - 1) * size
+        for start, node in zip(range(seen, -1, -size), reversed(path), strict=True):
+            for end in range(min(start + size - 1, limit), start - 1, -1) if node.cuts else ():
+                if entries := node.cuts.get(tuple(tokens[start:end])):
+                    return Match(next(reversed(entries)), end, seen)
+        return Match(None, 0, seen)

@@ -1,0 +1,160 @@
+"""Owns the cache on the device, and pads the engine's work to a few compiled shapes."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpaged.batch import Batch
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.engine import programs
+from jaxpaged.engine.programs import FlatModel, Ledger, Result
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.params import SamplingParams
+from jaxpaged.sampling import Draws
+
+Draw = tuple[SamplingParams, int, int, int]  # As `Draws.of` takes it.
+NO_DRAW: Draw = (SamplingParams(temperature=0), 0, 0, 0)
+
+
+class Runner:
+    def __init__(self, model: FlatModel, sizes: Sizes, backend: str, deterministic: bool) -> None:
+        self.model, self.sizes, self.deterministic = model, sizes, deterministic
+        on_cpu = jax.default_backend() == "cpu"
+        if deterministic:
+            # XLA orders its sums by shape, so only one shape for everything gives equal bits.
+            self.token_buckets, self.head_buckets = ([32], [8]) if on_cpu else ([256], [64])
+            self.decode_buckets = []
+            self.seats = self.token_buckets[0]
+        else:
+            self.token_buckets = _ladder(32, 4 if on_cpu else 2, sizes.chunk_size)
+            self.head_buckets = [1, 8, 64]
+            self.decode_buckets = sorted({1, *_ladder(8, 2, sizes.max_seqs)})
+            self.seats = sizes.max_seqs
+        # Each running prompt may leave a root behind, for its samples to fork from.
+        self.slots = sizes.max_contexts + 2 * sizes.max_seqs
+        needs = sizes.needs
+        self._create = functools.partial(
+            PagedKV.create,
+            needs.spec,
+            num_pages=sizes.num_pages,
+            max_seqs=self.slots,
+            max_len=sizes.max_len,
+            page_size=needs.page_size,
+            dtype=needs.dtype,
+            retention=needs.policies,
+            chunk_size=self.token_buckets[-1],
+        )
+        self.backend = backend
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again with empty pools."""
+        self.close()
+        self.kv = self._create(backend=self.backend)
+        self.backend = self.kv.backend
+        zeros = dict.fromkeys(self.sizes.num_pages, np.zeros(self.slots, np.int32))
+        self._ledger = Ledger(self.sizes.num_pages, zeros, zeros, np.zeros(self.slots, np.int32))
+        self._ledger_is_here = True
+
+    def close(self) -> None:
+        self.__dict__.pop("kv", None)
+
+    @property
+    def ledger(self) -> Ledger:
+        """The table after all that has been launched. Reading it waits for the device."""
+        if not self._ledger_is_here:
+            self._ledger, self._ledger_is_here = jax.device_get(self._ledger), True
+        return self._ledger
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        table, self._ledger, status = programs.share(
+            self.kv.table, np.array([source, slot, length], np.int32)
+        )
+        self.kv, self._ledger_is_here = self.kv.replace(table=table), False
+        if np.asarray(status).any():
+            raise RuntimeError(f"the page table refused a cut to {length} that it had allowed")
+
+    def forward(
+        self, slots: Sequence[int], chunks: Sequence[Sequence[int]], size: int | None = None
+    ) -> tuple[Result, jax.Array]:
+        """Launches a step. Returns its result, and every token's output before the head."""
+        tokens = [token for chunk in chunks for token in chunk]
+        size = size or bucket(self.token_buckets, len(tokens))
+        rows, counts = min(size, self.seats), [len(chunk) for chunk in chunks]
+        batch = Batch(_padded(slots, rows), _padded(tokens, size), _padded(counts, rows))
+        return self._step(programs.forward, batch, "invariant" if self.deterministic else "mixed")
+
+    def decode(
+        self,
+        slots: Sequence[int],
+        tokens: Sequence[int] | jax.Array,
+        draws: Sequence[Draw],
+        size: int | None = None,
+    ) -> tuple[Result, jax.Array]:
+        """As ``forward``, with a draw. ``tokens`` may be the last step's, still on the device."""
+        size = size or bucket(self.decode_buckets, len(slots))
+        if not isinstance(tokens, jax.Array):
+            tokens = jax.device_put(_padded(tokens, size))
+        batch = Batch(_padded(slots, size), tokens, _padded([1] * len(slots), size))
+        drawing = np.bool_(any(draw is not NO_DRAW for draw in draws))
+        return self._step(programs.decode, batch, _draws(draws, size), drawing)
+
+    def _step(self, program: Callable[..., Any], *arguments: Any) -> tuple[Result, jax.Array]:
+        self.kv, self._ledger, result, states = program(self.model, self.kv, *arguments)
+        self._ledger_is_here = False
+        return result, states
+
+    def logits(self, hidden: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.asarray(x)[: n.stop - n.start] for n, x in self._heads(hidden)])
+
+    def score(self, hidden: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
+        """The log-probability of the token that follows each output."""
+        parts = [programs.score(x, _padded(tokens[n], len(x))) for n, x in self._heads(hidden)]
+        return np.concatenate(jax.device_get(parts))[: len(hidden)]
+
+    def draw(self, hidden: np.ndarray, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        """A token after each output, and its log-probability."""
+        parts = [programs.draw(x, _draws(draws[n], len(x))) for n, x in self._heads(hidden)]
+        tokens, logprobs = (np.concatenate(x).tolist() for x in zip(*parts, strict=True))
+        return list(zip(tokens, logprobs, strict=True))[: len(hidden)]
+
+    def _heads(self, hidden: np.ndarray) -> Iterator[tuple[slice, jax.Array]]:
+        """Logits, a bucket of rows at a time. Only the last bucket has padding."""
+        for start in range(0, len(hidden), self.head_buckets[-1]):
+            part = hidden[start : start + self.head_buckets[-1]]
+            padding = bucket(self.head_buckets, len(part)) - len(part)
+            logits = programs.head(self.model, np.pad(part, ((0, padding), (0, 0))))
+            yield slice(start, start + len(part)), logits
+
+    def warmup(self) -> None:
+        """Runs every program at every shape, on idle rows."""
+        for size in self.decode_buckets:
+            self.decode([], [], [], size)
+        for size in self.token_buckets:
+            result, _ = self.forward([], [], size)
+        for size in self.head_buckets:
+            hidden = np.zeros((size, result.last.shape[1]), result.last.dtype)
+            self.draw(hidden, [NO_DRAW] * size)
+            self.score(hidden, [0] * size)
+        self.share(0, 0, int(np.asarray(self.kv.lengths)[0]))
+
+
+def bucket(sizes: Sequence[int], needed: int) -> int:
+    return next(size for size in sizes if size >= needed)
+
+
+def _ladder(first: int, ratio: int, top: int) -> list[int]:
+    return [first * ratio**i for i in range(top.bit_length()) if first * ratio**i < top] + [top]
+
+
+def _padded(values: Sequence[int], size: int) -> Any:
+    array = np.zeros(size, np.int32)
+    array[: len(values)] = values
+    return array
+
+
+def _draws(draws: Sequence[Draw], size: int) -> Draws:
+    return Draws.of([*draws, *[NO_DRAW] * (size - len(draws))])
