@@ -88,7 +88,7 @@ def make_case(
     fields = np.cumsum([0, *new]), lengths, np.cumsum([0, *pages]), ids, origin if window else None
     rows = Rows(*jax.tree.map(np.int32, fields))
     pools = np.full((2, len(ids) + 1, kv_heads, page_size, dim), np.nan, np.float32)
-    for row in np.flatnonzero(new):
+    for row in np.flatnonzero(new).tolist():
         page, slot = reference.locate(rows, row, np.arange(oldest[row], lengths[row]), page_size)
         pools[:, page, :, slot] = rng.standard_normal((len(page), 2, kv_heads, dim))
     q = np.full((new.sum() + padding, q_heads, dim), np.nan, np.float32)

@@ -51,11 +51,11 @@ class MosaicBackend(NamedTuple):
     ) -> tuple[Array, Array, Array]:
         plan = work.plan(rows, len(q), k_pool, window, one_query=mode == "decode")
         if mode == "decode" or (mode == "mixed" and len(q) == 1):
-            passes = [(decode, plan.count == 1)]
-        elif mode == "invariant" or len(plan.count) == 1:
-            passes = [(prefill, plan.count > 0)]
+            passes = [(decode, plan.size == 1)]
+        elif mode == "invariant" or len(plan.size) == 1:
+            passes = [(prefill, plan.size > 0)]
         else:
-            passes = [(decode, plan.count == 1), (prefill, plan.count > 1)]
+            passes = [(decode, plan.size == 1), (prefill, plan.size > 1)]
 
         out, lse = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
         for kernel, chosen in passes:

@@ -148,7 +148,7 @@ def _kernel(
         return state._replace(acc=ops.mma(target, state.acc, p_smem, v, m_warps=1))
 
     @pl.when(lo < hi)
-    def _() -> None:
+    def attend() -> None:
         # The tile's spare rows hold the next heads. They are computed and never stored.
         first_head = (splits.token[split] * kv_heads + head) * group + part * heads
         q_smem[...] = ops.load(q.at[pl.ds(first_head, _M)], layout)

@@ -48,7 +48,10 @@ def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike, max_swizzle: int = 128)
     """Shared memory in the tiled, swizzled form that matmul operands need."""
     size = jnp.dtype(dtype).itemsize
     swizzle = min(max_swizzle, shape[-1] * size)
-    transforms = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // size)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -103,13 +103,13 @@ def prefill(
 def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Array]:
     """Returns the tiles, of which the unused have ``lo >= hi``, and each row's first tile."""
     tokens = len(work.row)
-    count = jnp.where(chosen, -(-work.count * group // size), 0)
+    count = jnp.where(chosen, -(-work.size * group // size), 0)
     first_tile = pack(count)
     most = (tokens * group + min(tokens, len(chosen)) * (size - 1)) // size
     row, nth, live = find_owners(first_tile, count, most)
     line = work.first_token[row] * group + nth * size
     first = line // group
-    last = jnp.minimum((line + size - 1) // group, (work.first_token + work.count)[row] - 1)
+    last = jnp.minimum((line + size - 1) // group, (work.first_token + work.size)[row] - 1)
     tiles = _Tiles(
         line=line,
         entry=work.entry[row],
@@ -204,12 +204,12 @@ def _kernel(
     warpgroup = lax.axis_index("warpgroup")
 
     @pl.when((lo < hi) & (warpgroup < 2))
-    def _() -> None:
+    def compute() -> None:
         plgpu.set_max_registers(240, action="increase")
         attend(warpgroup)
 
     @pl.when((lo < hi) & (warpgroup == 2))
-    def _() -> None:
+    def fetch() -> None:
         plgpu.set_max_registers(24, action="decrease")
         open_stream().produce()
 

@@ -35,7 +35,7 @@ class _Inputs(NamedTuple):
 class _Row(NamedTuple):
     """What the kernel has found out about a row."""
 
-    index: Array
+    number: Array
     sound: Array  # 0 or 1.
     shift: Array  # A token's position less its index.
     entry: Array  # Where position 0's page would be in `page_indices`.
@@ -77,7 +77,9 @@ def prep(
         def step(token: Array, row: _Row) -> _Row:
             index = inputs.token_rows[token]
             row = lax.cond(
-                index == row.index, lambda: row, lambda: judge(inputs.rows, index, token, sound_out)
+                index == row.number,
+                lambda: row,
+                lambda: judge(inputs.rows, index, token, sound_out),
             )
             lax.cond(
                 row.sound == 1,
@@ -159,7 +161,7 @@ def _judge(
     verdict = sound.astype(jnp.int32)
 
     @pl.when((index >= 0) & (token == first_token))
-    def _() -> None:
+    def report() -> None:
         sound_out[row] = verdict
 
     return _Row(index, verdict, length - end_token, first_entry - origin)
@@ -211,7 +213,8 @@ def _prepare(
 
 def _clear(q_out: Ref) -> None:
     for heads, layout in _pieces(*q_out.shape):
-        _write(q_out.at[heads], ops.full((heads.size, q_out.shape[1]), 0, layout))
+        piece = q_out.at[heads]
+        _write(piece, ops.full(piece.shape, 0, layout))
 
 
 def _pieces(heads: int, dim: int) -> Iterator[tuple[pl.Slice, Layout]]:

@@ -27,7 +27,7 @@ class Buffers(NamedTuple):
     wide_v: Ref | None
     landed: Ref | None  # TMA's barriers. Older cards use cp.async, which has none.
     freed: Ref | None  # These two only when two warpgroups share the blocks.
-    cleared: Ref | None
+    cleared: Ref
 
 
 def buffers(

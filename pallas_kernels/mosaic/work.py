@@ -18,7 +18,7 @@ class Work(NamedTuple):
     """Positions count from a multiple of 256 near the row's origin, so that none overflows."""
 
     first_token: Array  # [rows]
-    count: Array  # [rows], 0 if refused.
+    size: Array  # [rows], its queries; 0 if refused.
     entry: Array  # [rows], where position 0's page would be in `page_indices`.
     refused: Array  # [rows]
     row: Array  # [tokens]
@@ -30,7 +30,7 @@ class Work(NamedTuple):
 def plan(rows: Rows, tokens: int, pool: Array, window: int | None, one_query: bool) -> Work:
     pages, _, page_size, _ = pool.shape
     span = spans(rows, tokens, page_size)
-    row, nth, live = find_owners(span.first_token, span.count, tokens)
+    row, nth, live = find_owners(span.first_token, span.size, tokens)
     hi = span.start[row] + nth + 1
     oldest = span.origin * page_size
     lo = oldest[row]
@@ -44,13 +44,13 @@ def plan(rows: Rows, tokens: int, pool: Array, window: int | None, one_query: bo
     bad_before = jnp.pad(jnp.cumsum(bad, dtype=jnp.int32), (1, 0))
     first = entry + take(lo, span.first_token) // page_size
     last = entry + (rows.kv_lens - 1) // page_size
-    refused = (span.count > 0) & (take(bad_before, last + 1) > take(bad_before, first))
-    refused |= span.malformed | ((span.count > 1) & one_query)
+    refused = (span.size > 0) & (take(bad_before, last + 1) > take(bad_before, first))
+    refused |= span.malformed | ((span.size > 1) & one_query)
 
     zero = oldest // _ALIGN * _ALIGN
     return Work(
         first_token=span.first_token,
-        count=jnp.where(refused, 0, span.count),
+        size=jnp.where(refused, 0, span.size),
         entry=entry + zero // page_size,
         refused=refused,
         row=row,
