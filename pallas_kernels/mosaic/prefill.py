@@ -53,7 +53,7 @@ def prefill(
     # On Hopper one warpgroup fetches for two, which divide the lines or, at 512, V's columns.
     # Elsewhere a warpgroup is alone, and V's columns are divided over the grid.
     wgmma = target.sm == 90
-    shared = wgmma and not fp8
+    shared = wgmma and not (fp8 or target.one_warpgroup)
     size = 2 * _M if shared and dim <= _MAX_COLUMNS else _M
     v_width = dim if shared else min(dim, _MAX_COLUMNS)
     tiles, first_tile = _cut(work, chosen, group, size)

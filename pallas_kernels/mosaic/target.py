@@ -9,6 +9,7 @@ class Target(NamedTuple):
     sm: int  # Compute capability: 90 is an H100.
     cores: int  # Streaming multiprocessors.
     interpreted: bool = False
+    one_warpgroup: bool = False
 
     @property
     def smem_bytes(self) -> int:
@@ -17,7 +18,8 @@ class Target(NamedTuple):
 
 
 # The interpreter models Hopper. Few cores keep its grids small, and still split long rows.
-INTERPRETED = Target(sm=90, cores=1, interpreted=True)
+# Interpreted warpgroups wait for each other on XLA's CPU threads, and deadlock if those are few.
+INTERPRETED = Target(sm=90, cores=1, interpreted=True, one_warpgroup=True)
 
 # `with assume(Target(...))` overrides the card. Unlike a ContextVar, it is part of jit's cache key.
 assume = jax.make_user_context(None)
