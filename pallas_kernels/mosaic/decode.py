@@ -143,7 +143,7 @@ def _kernel(
         position = start + ops.iota(scores.shape, 1, layout)
         visible = (position >= lo) & (position < hi)
         scores = jnp.where(visible, scores * (scale * softmax.LOG2E), -jnp.inf)
-        weights, state = softmax.weigh(scores, state, layout)
+        weights, state = softmax.weigh(target, scores, state, layout)
         p_smem[...] = weights.astype(q.dtype)  # Every warp needs all the columns.
         return state._replace(acc=ops.mma(target, state.acc, p_smem, v, m_warps=1))
 

@@ -99,6 +99,15 @@ def _dot(acc: Array, a: Array, b: Array) -> Array:
     return acc + jnp.dot(a, b, preferred_element_type=acc.dtype)
 
 
+def row_sum(target: Target, x: Array) -> Array:
+    """Adds up every row in the same order, as a GPU does and XLA on a CPU does not."""
+    if not target.interpreted:
+        return x.sum(axis=1)
+    while x.shape[1] > 1:
+        x = jnp.add(*jnp.split(x, 2, axis=1))
+    return x[:, 0]
+
+
 def copy(target: Target, src: Ref, dst: Ref, barrier: Ref | None) -> None:
     """Starts a copy to shared memory: TMA if there is a barrier, else cp.async."""
     if barrier is not None:

@@ -179,7 +179,7 @@ def _kernel(
             scores *= scale * softmax.LOG2E
             edge = (start < inner_lo) | (start + keys > inner_hi)
             scores = lax.cond(edge, lambda: mask(start, scores), lambda: scores)
-            weights, state = softmax.weigh(scores, state, _LAYOUT)
+            weights, state = softmax.weigh(target, scores, state, _LAYOUT)
             weights = weights.astype(q.dtype)
             if p_smem is not None:  # Only wgmma takes this layout as its left operand.
                 p_smem[...] = weights

@@ -8,6 +8,7 @@ from jax import Array
 
 from pallas_kernels.mosaic import ops
 from pallas_kernels.mosaic.ops import Layout
+from pallas_kernels.mosaic.target import Target
 
 LOG2E = math.log2(math.e)
 FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
@@ -28,13 +29,13 @@ def start(rows: int, dim: int, layout: Layout) -> State:
     )
 
 
-def weigh(scores: Array, state: State, layout: Layout) -> tuple[Array, State]:
+def weigh(target: Target, scores: Array, state: State, layout: Layout) -> tuple[Array, State]:
     """Returns a block's weights, and the state rescaled to take them."""
     top = jnp.maximum(state.top, scores.max(axis=1))
     weights = jnp.exp2(scores - ops.spread(top, 0, scores, layout))
     decay = jnp.exp2(state.top - top)
     acc = state.acc * ops.spread(decay, 0, state.acc, layout)
-    return weights, State(acc, top, state.total * decay + weights.sum(axis=1))
+    return weights, State(acc, top, state.total * decay + ops.row_sum(target, weights))
 
 
 def finish(state: State, layout: Layout) -> tuple[Array, Array]:
