@@ -16,9 +16,7 @@ def main() -> None:
     results = llm.chat(chats, jp.SamplingParams(temperature=0, max_tokens=60))
     for question, result in zip(QUESTIONS, results, strict=True):
         print(f"\n> {question}\n{result.outputs[0].text}")
-        print(
-            f"[{result.num_cached_tokens} of {len(result.prompt_token_ids)} prompt tokens were cached]"
-        )
+        print(f"[{result.num_cached_tokens} of {len(result.prompt_token_ids)} tokens were cached]")
     print(f"\n{llm.stats()}")
 
 

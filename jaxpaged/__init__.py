@@ -15,18 +15,18 @@ from jaxpaged.sampling import sample
 
 __all__ = [
     "LLM",
-    "CompletionOutput",
-    "RequestOutput",
-    "SamplingParams",
-    "sample",
     "Batch",
     "CheckpointError",
+    "CompletionOutput",
     "DenseKV",
     "KeepAll",
     "KeepWindow",
     "OutOfPages",
     "PagedKV",
+    "RequestOutput",
+    "SamplingParams",
     "Status",
     "load_model",
+    "sample",
     "step",
 ]

@@ -1,4 +1,4 @@
-"""The contiguous twin of the paged cache. It shares no kernel or table with it, so it is an oracle."""
+"""The contiguous twin of the paged cache. An oracle, since they share no kernel or table."""
 
 from typing import Annotated, Self
 
@@ -131,7 +131,7 @@ def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positio
     y = x.astype(jnp.float32) if weight is None else unit(x, eps) * weight
     if spec.rope is not None:
         turning, half = len(spec.rope.frequencies), spec.head_dim // 2
-        angles = positions[:, None, None] * np.float32(spec.rope.frequencies)
+        angles = positions[:, None, None] * np.array(spec.rope.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * spec.rope.magnitude, jnp.sin(angles) * spec.rope.magnitude
         a, b = y[..., :turning], y[..., half : half + turning]
         parts = a * cos - b * sin, y[..., turning:half], b * cos + a * sin, y[..., half + turning :]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxpaged.cache.allocator import NOWHERE, Allocator
 from jaxpaged.cache.retention import KeepAll, Pages, Retention
@@ -21,7 +21,7 @@ class Held(NamedTuple):
 
     pages: Array  # [rows, width]: ids in the pool.
     logical: Array  # [rows, width]: which page of its sequence each one is.
-    count: Array
+    size: Array
     floor: Array  # The shortest length, other than 0, that the sequence can be cut to.
     state: Any  # The policy's.
 
@@ -39,18 +39,31 @@ class Held(NamedTuple):
         pages, logical = (
             jnp.full_like(x, NOWHERE).at[row, place].set(x, mode="drop") for x in self[:2]
         )
-        kept = self._replace(pages=pages, logical=logical, count=wanted.sum(1, dtype=jnp.int32))
+        kept = self._replace(pages=pages, logical=logical, size=wanted.sum(1, dtype=jnp.int32))
         return kept, jnp.where(wanted, NOWHERE, self.pages)
 
     @property
     def last_page(self) -> Array:
-        return self.pages[jnp.arange(len(self.count)), jnp.maximum(self.count - 1, 0)]
+        return self.pages[jnp.arange(len(self.size)), jnp.maximum(self.size - 1, 0)]
+
+
+class Tails(NamedTuple):
+    """Each row's last page, and how many others hold it if it is partly filled."""
+
+    page: Array
+    others: Array
+
+    def must_copy(self, lengths: Array, writing: Array) -> Array:
+        """Which rows copy their last page. Of all its holders, the last to write may keep it."""
+        earlier = jnp.tril((self.page[:, None] == self.page) & writing, -1)
+        # A longer holder gets the page back if a kernel refuses it, so its tokens must survive.
+        left = (earlier & (lengths <= lengths[:, None])).sum(axis=1)
+        return writing & (self.others > left)
 
 
 class Growth(NamedTuple):
     """An append that has its pages but is not in the table yet, since a kernel may refuse it."""
 
-    before: Held
     after: Held
     taken: Array  # The new pages of all rows,
     taker: Array  # and the row of each.
@@ -102,17 +115,12 @@ class Group(struct.PyTreeNode):
     def empty(self, rows: int) -> Held:
         return _empty(rows, self.width, self.policy)
 
-    def shares_tail(self, rows: Held, lengths: Array) -> Array:
-        """How many others hold each row's partly filled last page."""
-        others = self.allocator.refs.at[rows.last_page].get(mode="clip") - 1
-        return jnp.where(lengths % self.page_size != 0, others, 0)
-
-    def must_copy(self, rows: Held, lengths: Array, writing: Array) -> Array:
-        """Which rows copy their last page. Of all its holders, the last to write may keep it."""
-        earlier = jnp.tril((rows.last_page[:, None] == rows.last_page) & writing, -1)
-        # A longer holder gets the page back if a kernel refuses it, so its tokens must survive.
-        left = (earlier & (lengths <= lengths[:, None])).sum(axis=1)
-        return writing & (self.shares_tail(rows, lengths) > left)
+    def tails(self, rows: Held, lengths: Array) -> Tails:
+        # If XLA fuses this read into later work, it copies all the counts to keep them readable.
+        others = (
+            lax.optimization_barrier(self.allocator.refs.at[rows.last_page].get(mode="clip")) - 1
+        )
+        return Tails(rows.last_page, jnp.where(lengths % self.page_size != 0, others, 0))
 
     def grow(
         self, rows: Held, lengths: Array, fresh: Array, copies: Array, most: int
@@ -123,29 +131,27 @@ class Group(struct.PyTreeNode):
         allocator, taken = self.allocator.take(ends[-1], most)
         taker = jnp.minimum((jnp.arange(most)[:, None] >= ends).sum(axis=1), len(need) - 1)
         nth = jnp.arange(most) - (ends - fresh)[taker]  # -1 is the copy.
-        place = taker, jnp.where(taken == NOWHERE, NOWHERE, rows.count[taker] + nth)
+        place = taker, jnp.where(taken == NOWHERE, NOWHERE, rows.size[taker] + nth)
         logical = -(-lengths // self.page_size)[taker] + nth
         after = rows._replace(
             pages=rows.pages.at[place].set(taken, mode="drop"),
             logical=rows.logical.at[place].set(logical, mode="drop"),
-            count=rows.count + fresh,
+            size=rows.size + fresh,
         )
         copy_from = jnp.where(copies, rows.last_page, NOWHERE)
         copy_to = taken.at[ends - need].get(mode="clip")
-        return self.replace(allocator=allocator), Growth(
-            rows, after, taken, taker, copy_from, copy_to
-        )
+        return self.replace(allocator=allocator), Growth(after, taken, taker, copy_from, copy_to)
 
     def plan(self, rows: Held, lengths: Array, q_indptr: Array) -> Rows:
         """What the kernels read. Rows keep their padding, so their CSR form costs nothing."""
-        origin = -(-lengths // self.page_size) - rows.count
+        origin = -(-lengths // self.page_size) - rows.size
         page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
         return Rows(
             q_indptr, lengths, page_indptr, rows.pages.ravel(), origin if self.releases else None
         )
 
     def commit(self, slots: Array, growth: Growth, lengths: Array) -> "Group":
-        """Stores the appends and releases pages. A row at slot ``NOWHERE`` gives back what it took."""
+        """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took."""
         done = slots != NOWHERE
         rows = growth.after
         dropped = [

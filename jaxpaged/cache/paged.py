@@ -112,7 +112,7 @@ class PagedKV(struct.PyTreeNode):
     @property
     def pages(self) -> dict[str, Annotated[Array, "max_seqs"]]:
         """How many pages each sequence holds, shared ones included."""
-        return {name: self.table.groups[name].held.count for name in self.spec.windows}
+        return {name: self.table.groups[name].held.size for name in self.spec.windows}
 
     @property
     def dtype(self) -> np.dtype:
@@ -127,7 +127,7 @@ class PagedKV(struct.PyTreeNode):
         return self.replace(table=table), status
 
     def truncate(self, slot: ArrayLike, length: ArrayLike) -> tuple["PagedKV", Array]:
-        """Keeps the first ``length`` tokens, or gives ``NOT_RESIDENT`` if it needs a released page."""
+        """Keeps the first ``length`` tokens, unless that needs a released page."""
         table, status = rowwise(self.table.truncate, slot=slot, length=length)
         return self.replace(table=table), status
 
@@ -137,7 +137,7 @@ class PagedKV(struct.PyTreeNode):
         return self.replace(table=self.table.free(slots))
 
     def check(self) -> None:
-        """Raises ``AssertionError`` naming the first broken invariant. Not for use under ``jit``."""
+        """Raises ``AssertionError`` naming the first broken invariant. Not under ``jit``."""
         check_table(self.table)
 
 
@@ -171,5 +171,5 @@ _create_group = jax.jit(Group.create, static_argnums=range(6))
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _rope_table(rope: Rope, positions: int) -> RopeTable:
-    angles = jnp.arange(positions, dtype=jnp.float32)[:, None] * np.float32(rope.frequencies)
+    angles = jnp.arange(positions, dtype=jnp.float32)[:, None] * jnp.array(rope.frequencies)
     return RopeTable(jnp.cos(angles) * rope.magnitude, jnp.sin(angles) * rope.magnitude)

@@ -31,7 +31,8 @@ class PagedStep(Attending):
         cls, kv: PagedKV, slots: Array, counts: Array, status: Array, tokens: int, mode: Mode
     ) -> Self:
         table, append = kv.table.reserve(slots, counts, status, tokens)
-        pools, plans = {}, {}
+        pools: dict[int, Pool] = {}
+        plans = {}
         for name, group in table.groups.items():
             growth = append.growth[name]
             pools |= _copy_on_write({i: kv.pools[i] for i in kv.spec.owners(name)}, growth)
@@ -56,7 +57,7 @@ class PagedStep(Attending):
         q, k, v = jax.tree.map(lambda x: x.astype(dtype), (q, k, v))
         q, keys, values, unwritten = pallas_kernels.prep(
             q, k, v, *kv.pools[owner], rows,
-            rope=spec.rope and rope.get(spec.rope), norms=norms, backend=kv.backend,
+            rope=rope.get(spec.rope) if spec.rope else None, norms=norms, backend=kv.backend,
         )  # fmt: skip
         out, _, unread = pallas_kernels.attention(
             q, keys, values, rows,

@@ -32,15 +32,16 @@ class PageTable(struct.PyTreeNode):
     def reserve(
         self, slots: Array, counts: Array, status: Array, tokens: int
     ) -> tuple["PageTable", Append]:
-        """Takes the pages for ``counts`` more tokens in each row that ``status`` has not refused."""
+        """Takes pages for ``counts`` more tokens in each row that ``status`` has not refused."""
         before = self.lengths.at[slots].get(mode="clip")
         too_long = (counts > self.chunk_size) | (counts > self.max_len - before)
         status = refuse(status, too_long, Status.ROW_FULL)
         fresh = self._pages(before + counts) - self._pages(before)
         held = {name: group.get(slots) for name, group in self.groups.items()}
+        tails = {name: group.tails(held[name], before) for name, group in self.groups.items()}
 
         def copies(name: str, writing: Array) -> Array:
-            return self.groups[name].must_copy(held[name], before, writing)
+            return tails[name].must_copy(before, writing)
 
         def fits(writing: Array) -> Array:
             enough = [

@@ -30,7 +30,7 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """All of an ``LLM``'s mutable state. It changes only inside ``turn``, an ``atomic`` at a time."""
+    """All of an ``LLM``'s mutable state. It changes in a ``turn``, an ``atomic`` at a time."""
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.runner = runner

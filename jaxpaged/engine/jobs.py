@@ -1,4 +1,4 @@
-"""The kinds of work that the scheduler is given. Each brings a sequence's cache up to its tokens."""
+"""The scheduler's kinds of work. Each brings a sequence's cache up to its tokens."""
 
 import dataclasses
 from collections.abc import Callable
@@ -75,7 +75,7 @@ class Prompt(Job):
 
     def branch(self) -> list["Reply"]:
         for index in range(self.params.n):
-            stream = self.tokenizer and self.tokenizer.stream(self.tokens)
+            stream = self.tokenizer.stream(self.tokens) if self.tokenizer else None
             reply = Reply(
                 call=self.call,
                 seq=Seq(list(self.tokens), hidden=self.seq.hidden),
@@ -83,7 +83,7 @@ class Prompt(Job):
                 source=self.seq,
                 prompt=self,
                 sample=self.params.first_sample + index,
-                transcript=stream and Transcript(stream, self.params.stop),
+                transcript=Transcript(stream, self.params.stop) if stream else None,
             )
             self.replies.append(reply)
         return self.replies

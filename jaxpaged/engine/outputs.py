@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class CompletionOutput:
-    """``token_ids`` and ``logprobs`` include the token that ended the reply, and ``text`` does not."""
+    """``token_ids`` and ``logprobs`` include the token that ended the reply; ``text`` does not."""
 
     text: str | None  # None if the model has no tokenizer.
     token_ids: list[int]

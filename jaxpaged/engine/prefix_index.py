@@ -1,4 +1,4 @@
-"""Finds a sequence that can be cut to a prefix of a prompt, in time that follows the prompt alone."""
+"""Finds a sequence that can be cut to a prompt's prefix, in time that follows the prompt alone."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence

@@ -57,8 +57,8 @@ class Ledger(NamedTuple):
         groups = table.groups.items()
         return cls(
             {name: g.allocator.free for name, g in groups},
-            {name: g.held.count + 0 for name, g in groups},
-            {name: g.shares_tail(g.held, table.lengths) > 0 for name, g in groups},
+            {name: g.held.size for name, g in groups},
+            {name: g.tails(g.held, table.lengths).others > 0 for name, g in groups},
             table.floors,
         )
 

@@ -96,9 +96,8 @@ class Runner:
     ) -> tuple[Result, jax.Array]:
         """As ``forward``, with a draw. ``tokens`` may be the last step's, still on the device."""
         size = size or bucket(self.decode_buckets, len(slots))
-        if not isinstance(tokens, jax.Array):
-            tokens = jax.device_put(_padded(tokens, size))
-        batch = Batch(_padded(slots, size), tokens, _padded([1] * len(slots), size))
+        fed = tokens if isinstance(tokens, jax.Array) else jax.device_put(_padded(tokens, size))
+        batch = Batch(_padded(slots, size), fed, _padded([1] * len(slots), size))
         drawing = np.bool_(any(draw is not NO_DRAW for draw in draws))
         return self._step(programs.decode, batch, _draws(draws, size), drawing)
 

@@ -181,7 +181,7 @@ class Scheduler:
 
     def _leave_root(self, job: Job) -> None:
         root, job.source = job.source, None
-        if root in self._roots:
+        if root is not None and root in self._roots:
             self._roots[root] -= 1
             if not self._roots[root]:
                 del self._roots[root]

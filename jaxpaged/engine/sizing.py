@@ -155,7 +155,7 @@ def _capacity(needs: Needs, pages: Mapping[str, int]) -> int:
 def _split(
     needs: Needs, memory: int, seqs: int, max_len: int, chunk: int, promised: bool
 ) -> dict[str, int]:
-    """Divides memory so that the groups fill up together, under ``seqs`` sequences of one length."""
+    """Divides memory so that the groups fill together under ``seqs`` sequences of one length."""
     # First, room for one sequence: a whole window, and all of a `max_len` that was asked for.
     least = {g: needs.pages(g, max_len) if needs.bound(g) else 1 for g in needs.policies}
     if promised and needs.bytes(one := needs.pools(1, max_len, 0)) <= memory:

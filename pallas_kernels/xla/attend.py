@@ -50,18 +50,18 @@ def attention(
 ) -> tuple[Array, Array, Array]:
     """See ``pallas_kernels.attention``."""
     span = spans(rows, len(q), k_pool.shape[2])
-    decode = _DECODE._replace(tiles=min(_DECODE.tiles, len(span.count)))
+    decode = _DECODE._replace(tiles=min(_DECODE.tiles, len(span.size)))
     prefill = _PREFILL._replace(queries=min(_PREFILL.queries, len(q)))
     if mode == "invariant":
-        passes = [(_INVARIANT, span.count > 0)]
+        passes = [(_INVARIANT, span.size > 0)]
     elif mode == "decode":
-        passes = [(decode, span.count == 1)]
-    elif len(span.count) == 1:
-        passes = [(prefill, span.count > 0)]
+        passes = [(decode, span.size == 1)]
+    elif len(span.size) == 1:
+        passes = [(prefill, span.size > 0)]
     else:
-        passes = [(decode, span.count == 1), (prefill, span.count > 1)]
+        passes = [(decode, span.size == 1), (prefill, span.size > 1)]
 
-    refused = span.malformed | ((span.count > 1) & (mode == "decode"))
+    refused = span.malformed | ((span.size > 1) & (mode == "decode"))
     result = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32), refused
     for tiling, chosen in passes:
         tiles, count = _cut(rows, span, chosen, tiling, len(q), k_pool.shape[2], window)
@@ -84,11 +84,11 @@ def _cut(
     """Cuts the chosen rows into ``[rounds, tiles]`` tiles, and counts the rounds in use."""
     most = len(chosen) + (tokens // tiling.queries if tiling.queries > 1 else 0)
     tile = jnp.arange(-(-most // tiling.tiles) * tiling.tiles)
-    tiles_of_row = jnp.where(chosen, -(-span.count // tiling.queries), 0)
+    tiles_of_row = jnp.where(chosen, -(-span.size // tiling.queries), 0)
     ends = jnp.cumsum(tiles_of_row)
     row = jnp.minimum((tile[:, None] >= ends).sum(axis=1), len(chosen) - 1)
     nth = (tile - (ends - tiles_of_row)[row])[:, None] * tiling.queries + jnp.arange(tiling.queries)
-    live = (tile < ends[-1])[:, None] & (nth < span.count[row, None])
+    live = (tile < ends[-1])[:, None] & (nth < span.size[row, None])
     token = span.first_token[row, None] + nth
     hi = span.start[row, None] + nth + 1
     lo = span.origin[row, None] * page_size

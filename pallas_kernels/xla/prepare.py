@@ -43,7 +43,7 @@ def _prep(
     span = spans(rows, len(q), page_size)
     token = jnp.arange(len(q))
     nth = token[:, None] - span.first_token
-    member = (nth >= 0) & (nth < span.count)  # [tokens, rows]
+    member = (nth >= 0) & (nth < span.size)  # [tokens, rows]
     row = member.argmax(axis=1)
     position = span.start[row] + token - span.first_token[row]
     entry = span.first_entry[row] + position // page_size - span.origin[row]
@@ -51,7 +51,7 @@ def _prep(
 
     refused = span.malformed | (member & ((page < 0) | (page >= num_pages))[:, None]).any(axis=0)
     if rope is not None:
-        refused |= (span.count > 0) & (rows.kv_lens > len(rope.cos))
+        refused |= (span.size > 0) & (rows.kv_lens > len(rope.cos))
     live = (member & ~refused).any(axis=1)
 
     def norm_rope(x: Array, weight: Array | None) -> Array:

@@ -14,7 +14,7 @@ class Spans(NamedTuple):
     """One value a row."""
 
     first_token: Array
-    count: Array  # 0 for a malformed row.
+    size: Array  # 0 for a malformed row.
     start: Array  # The position of the first token.
     origin: Array
     first_entry: Array  # The row's offset in `page_indices`.

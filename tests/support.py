@@ -1,0 +1,135 @@
+"""What many tests share. Compiling takes seconds, so they keep to a few shapes."""
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxpaged as jp
+
+DATA = Path(__file__).parent / "data"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, TOKENS = 4, 64
+
+
+@functools.cache
+def tiny(name="gemma4-dense", dtype="float32", **overrides):
+    return jp.load_model(DATA / name, dtype=dtype, overrides=overrides)
+
+
+@functools.cache
+def golden(name="gemma4-dense"):
+    return dict(np.load(DATA / name / "golden.npz"))
+
+
+def cases(name):
+    return json.loads((DATA / f"{name}.json").read_text())["cases"]
+
+
+def ids(seed, count):
+    return np.random.default_rng(seed).integers(3, 256, count).tolist()
+
+
+def padded_batch(appends, tokens=TOKENS, rows=ROWS):
+    """``Batch.pack`` at a fixed shape. ``appends`` is a dict, or a list of (slot, ids)."""
+    pairs = list(appends.items()) if isinstance(appends, dict) else appends
+    fields = [[s for s, _ in pairs], [t for _, x in pairs for t in x], [len(x) for _, x in pairs]]
+    sizes = zip(fields, (rows, tokens, rows), strict=True)
+    return jp.Batch(*(np.pad(np.array(x, np.int32), (0, size - len(x))) for x, size in sizes))
+
+
+class Driver:
+    """Steps a cache, and checks its invariants after each step."""
+
+    def __init__(self, model, kv, tokens=TOKENS):
+        self.model, self.kv, self.tokens = model, kv, tokens
+
+    def step(self, appends):
+        """Returns each row's logits for all of its tokens, and the statuses."""
+        batch = padded_batch(appends, self.tokens)
+        logits, self.kv, status = jp.step(self.model, self.kv, batch, all_logits=True)
+        if isinstance(self.kv, jp.PagedKV):
+            self.kv.check()
+        rows = np.split(np.asarray(logits), np.cumsum(batch.counts))
+        return rows[: len(appends)], status.tolist()[: len(appends)]
+
+    def feed(self, slot, tokens, chunk=None):
+        parts, chunk = [], chunk or self.tokens
+        for start in range(0, len(tokens), chunk):
+            [logits], status = self.step({slot: tokens[start : start + chunk]})
+            assert status == [jp.Status.OK]
+            parts.append(logits)
+        return np.concatenate(parts)
+
+    def pages(self, slot):
+        return {group: int(counts[slot]) for group, counts in self.kv.pages.items()}
+
+    @property
+    def free(self):
+        return {group: int(count) for group, count in self.kv.free_pages.items()}
+
+
+def paged(model=None, **options):
+    """By default gemma4-dense, whose window is 24, releasing each page at the earliest step."""
+    model = model or tiny()
+    defaults = {
+        "num_pages": {"sliding": 12, "global": 24},
+        "max_seqs": 6,
+        "max_len": 256,
+        "chunk_size": TOKENS,
+        "retention": jp.KeepWindow(rewind=0),
+        "dtype": model.dtype,
+        "backend": "xla",
+    }
+    return Driver(model, jp.PagedKV.create(model.kv_spec, **defaults | options))
+
+
+def fresh(tokens, model=None):
+    """The logits at every position, from the dense oracle with nothing else in it."""
+    model = model or tiny()
+    kv = jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=384, dtype=model.dtype)
+    return Driver(model, kv).feed(0, list(tokens))
+
+
+def assert_logits(got, want, atol=1e-3):
+    np.testing.assert_allclose(got, want, rtol=0, atol=atol)
+    np.testing.assert_array_equal(np.argmax(got, -1), np.argmax(want, -1))
+
+
+def assert_same_tree(got, want):
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+def assert_follows_oracle(prompt, output, model=None, greedy=False):
+    """A completion's logprobs are those of a fresh dense run over the same tokens."""
+    logits = fresh([*prompt, *output.token_ids], model)[len(prompt) - 1 : -1]
+    logprobs = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), output.token_ids]
+    np.testing.assert_allclose(output.logprobs, logprobs, rtol=0, atol=1e-3)
+    if greedy:
+        assert output.token_ids == logits.argmax(axis=1).tolist()
+
+
+def engine(model=None, **options):
+    """An ``LLM`` with two step shapes and pools that a few requests fill."""
+    defaults = {
+        "num_pages": {"sliding": 12, "global": 24},
+        "max_seqs": 4,
+        "max_contexts": 16,
+        "chunk_size": 32,
+        "dtype": "float32",
+        "backend": "xla",
+    }
+    return jp.LLM(model or tiny(), **defaults | options)
+
+
+def greedy(max_tokens, **options):
+    return jp.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **options)
+
+
+def assert_no_page_lost(llm):
+    llm.clear_cache()
+    stats = llm.stats()
+    assert stats.free_pages == stats.total_pages
+    llm._engine.runner.kv.check()

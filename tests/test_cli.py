@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jaxpaged.cli import main
+from tests.io.test_text import SPECIAL, definition
+from tests.support import DATA, SMOLLM, cases, fresh
+
+# The same shapes as `support.engine`, so nothing new compiles.
+SIZES = ["--num-pages", '{"sliding": 12, "global": 24}', "--max-seqs", "4"]
+SIZES += ["--max-contexts", "16", "--chunk-size", "32"]
+LETTERS = [chr(0x100 + index) for index in range(254)]  # Token i + 2 is letter i.
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_bytes((DATA / "gemma4-dense" / name).read_bytes())
+    (tmp_path / "tokenizer.json").write_text(definition(LETTERS, decoder={"type": "Fuse"}))
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}" + LETTERS[9]
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(SPECIAL | {"chat_template": template})
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(("flags", "tokens"), [(["--raw"], [0, 5, 6]), ([], [0, 5, 6, 11])])
+def test_generate_prints_the_reply(folder, capsys, flags, tokens):
+    for _ in range(3):
+        tokens = [*tokens, int(fresh(tokens)[-1].argmax())]
+    options = ["--model", str(folder), "--temperature", "0", "--max-tokens", "3", *SIZES, *flags]
+    assert main(["generate", LETTERS[3] + LETTERS[4], *options]) == 0
+    assert capsys.readouterr().out == "".join(LETTERS[x - 2] for x in tokens[-3:]) + "\n"
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "damage", "message"),
+    [
+        ([""], None, "prompt is empty"),
+        (["a", "--temperature", "nan"], None, "temperature is nan"),
+        (["a", "--temperature", "-1"], None, "temperature is -1"),
+        ([LETTERS[0] * 50, "--max-len", "20"], None, "max_len is 20"),
+        ([LETTERS[0] * 500], None, "the pool has 24"),
+        (["a"], truncate, "model.safetensors"),
+        (["a"], lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
+        (["a"], lambda folder: (folder / "config.json").write_text('{"model_type": "t5"}'), "t5"),
+    ],
+)
+def test_bad_input_is_one_line_and_a_failing_status(folder, capsys, arguments, damage, message):
+    if damage:
+        damage(folder)
+    assert main(["generate", *arguments, "--model", str(folder), *SIZES]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_command_answers_with_a_real_model():
+    case = cases("smollm2-135m-instruct")[0]
+    command = [sys.executable, "-m", "jaxpaged", "generate", case["messages"][0]["content"]]
+    flags = ["--model", SMOLLM, "--temperature", "0", "--max-tokens", "32"]
+    flags += ["--max-seqs", "4", "--chunk-size", "32", "--num-pages", "256"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
+    assert result.stdout == case["greedy_text"] + "\n"
