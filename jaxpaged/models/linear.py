@@ -2,8 +2,11 @@
 
 from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+_FEW_TOKENS = 64
 
 
 def project(
@@ -12,6 +15,11 @@ def project(
     """``x @ weight.T``, accumulated and returned in float32."""
     # A GPU would otherwise multiply float32 with ten bits of mantissa.
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum(
-        "ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32
-    )
+
+    def product(a: Array, b: Array) -> Array:
+        return jnp.einsum("ai,bi->ab", a, b, precision=precision, preferred_element_type="float32")
+
+    if len(x) <= _FEW_TOKENS and jax.default_backend() == "cpu":
+        # XLA repacks the right operand on every call, so that should be the small one.
+        return lax.optimization_barrier(product(weight, x)).T
+    return product(x, weight)
