@@ -90,7 +90,8 @@ def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
 
 def wgmma(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
     """``acc + a @ b`` on sm_90. ``a`` may be in registers."""
-    if target.interpreted and jax.__version_info__ < (0, 12):  # It lacks run_state.
+    # The interpreter's own wgmma rounds differently from row to row, and needs JAX 0.12.
+    if target.interpreted and (target.one_warpgroup or jax.__version_info__ < (0, 12)):
         return _dot(acc, a[...], b[...])
     return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
 
