@@ -203,15 +203,15 @@ def _kernel(
         return
     warpgroup = lax.axis_index("warpgroup")
 
-    @pl.when((lo < hi) & (warpgroup < 2))
     def compute() -> None:
         plgpu.set_max_registers(240, action="increase")
         attend(warpgroup)
 
-    @pl.when((lo < hi) & (warpgroup == 2))
     def fetch() -> None:
         plgpu.set_max_registers(24, action="decrease")
         open_stream().produce()
+
+    pl.when(lo < hi)(lambda: lax.cond(warpgroup < 2, compute, fetch))
 
 
 def _matmul(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
