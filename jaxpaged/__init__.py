@@ -5,11 +5,13 @@ from jaxpaged.cache.dense import DenseKV
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.retention import KeepAll, KeepWindow
 from jaxpaged.cache.status import Status
+from jaxpaged.engine.context import Context
 from jaxpaged.engine.llm import LLM
 from jaxpaged.engine.outputs import CompletionOutput, RequestOutput
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.forward import step
 from jaxpaged.io.checkpoint import load_model
+from jaxpaged.models.decoder import init_model
 from jaxpaged.params import SamplingParams
 from jaxpaged.sampling import sample
 
@@ -18,6 +20,7 @@ __all__ = [
     "Batch",
     "CheckpointError",
     "CompletionOutput",
+    "Context",
     "DenseKV",
     "KeepAll",
     "KeepWindow",
@@ -26,6 +29,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Status",
+    "init_model",
     "load_model",
     "sample",
     "step",

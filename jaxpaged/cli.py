@@ -95,8 +95,13 @@ def _generate(arguments: argparse.Namespace) -> None:
     llm = LLM(arguments.model, **options)
     params = llm.default_params(**sampling)
     messages = [{"role": "user", "content": arguments.prompt}]
-    [result] = llm.generate(llm.encode(arguments.prompt if arguments.raw else messages), params)
-    print(*(output.text for output in result.outputs), sep="\n\n")
+    prompt = llm.encode(arguments.prompt if arguments.raw else messages)
+    if params.n > 1:
+        print(*(output.text for output in llm.generate(prompt, params)[0].outputs), sep="\n\n")
+        return
+    for piece in llm.stream(prompt, params):
+        print(piece, end="", flush=True)
+    print()
 
 
 def _use_compilation_cache() -> None:

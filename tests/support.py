@@ -8,10 +8,12 @@ import jax
 import numpy as np
 
 import jaxpaged as jp
+from tests.io.test_text import SPECIAL, definition
 
 DATA = Path(__file__).parent / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, TOKENS = 4, 64
+LETTERS = [chr(0x100 + index) for index in range(254)]  # Token i + 2 is letter i.
 
 
 @functools.cache
@@ -22,6 +24,17 @@ def tiny(name="gemma4-dense", dtype="float32", **overrides):
 @functools.cache
 def golden(name="gemma4-dense"):
     return dict(np.load(DATA / name / "golden.npz"))
+
+
+def with_letters(folder, tokenizer=None):
+    """gemma4-dense with a tokenizer, by default of one letter a token, and a chat template."""
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_bytes((DATA / "gemma4-dense" / name).read_bytes())
+    tokenizer = tokenizer or definition(LETTERS, decoder={"type": "Fuse"})
+    (folder / "tokenizer.json").write_text(tokenizer)
+    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}" + LETTERS[9]
+    (folder / "tokenizer_config.json").write_text(json.dumps(SPECIAL | {"chat_template": template}))
+    return folder
 
 
 def cases(name):

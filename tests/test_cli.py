@@ -1,29 +1,19 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 from jaxpaged.cli import main
-from tests.io.test_text import SPECIAL, definition
-from tests.support import DATA, SMOLLM, cases, fresh
+from tests.support import LETTERS, SMOLLM, cases, fresh, with_letters
 
 # The same shapes as `support.engine`, so nothing new compiles.
 SIZES = ["--num-pages", '{"sliding": 12, "global": 24}', "--max-seqs", "4"]
 SIZES += ["--max-contexts", "16", "--chunk-size", "32"]
-LETTERS = [chr(0x100 + index) for index in range(254)]  # Token i + 2 is letter i.
 
 
 @pytest.fixture
 def folder(tmp_path):
-    for name in ("config.json", "model.safetensors"):
-        (tmp_path / name).write_bytes((DATA / "gemma4-dense" / name).read_bytes())
-    (tmp_path / "tokenizer.json").write_text(definition(LETTERS, decoder={"type": "Fuse"}))
-    template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}" + LETTERS[9]
-    (tmp_path / "tokenizer_config.json").write_text(
-        json.dumps(SPECIAL | {"chat_template": template})
-    )
-    return tmp_path
+    return with_letters(tmp_path)
 
 
 @pytest.mark.parametrize(("flags", "tokens"), [(["--raw"], [0, 5, 6]), ([], [0, 5, 6, 11])])

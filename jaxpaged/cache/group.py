@@ -159,22 +159,23 @@ class Group(struct.PyTreeNode):
             jnp.where(done[growth.taker], NOWHERE, growth.taken),
         ]
         if self.releases:
-            rows, released = self._release(rows, lengths)
+            rows, released = self.release(rows, lengths)
             dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
         return self.put(slots, rows, jnp.concatenate(dropped))
 
-    def _release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
-        def decide(row: Held, length: Array) -> tuple[Array, Array, Any]:
-            resident = row.pages != NOWHERE
-            starts = jnp.where(resident, row.logical, 0) * self.page_size
-            pages = Pages(length, starts, resident, self.page_size, self.window)
-            wanted, state = self.policy.update(row.state, pages)
-            wanted |= pages.visible()
-            gone_until = jnp.where(resident & ~wanted, pages.ends + (self.window or 1) - 1, 0)
-            return wanted, jnp.maximum(row.floor, gone_until.max()), state
-
-        wanted, floor, state = jax.vmap(decide)(rows, lengths)
+    def release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
+        """Returns what the policy keeps of these rows, and the ids of the other pages."""
+        wanted, floor, state = jax.vmap(self._decide)(rows, lengths)
         return rows._replace(floor=floor, state=state).keep(wanted)
+
+    def _decide(self, row: Held, length: Array) -> tuple[Array, Array, Any]:
+        resident = row.logical != NOWHERE
+        starts = jnp.where(resident, row.logical, 0) * self.page_size
+        pages = Pages(length, starts, resident, self.page_size, self.window)
+        wanted, state = self.policy.update(row.state, pages)
+        wanted |= pages.visible()
+        gone_until = jnp.where(resident & ~wanted, pages.ends + (self.window or 1) - 1, 0)
+        return wanted, jnp.maximum(row.floor, gone_until.max()), state
 
 
 def _empty(rows: int, width: int, policy: Retention) -> Held:

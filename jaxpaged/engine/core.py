@@ -17,6 +17,7 @@ from jaxpaged.engine.programs import Result
 from jaxpaged.engine.runner import NO_DRAW, Runner
 from jaxpaged.engine.scheduler import Row, Scheduler
 from jaxpaged.engine.store import Seq, Store
+from jaxpaged.errors import OutOfPages
 
 
 class _Flight(NamedTuple):
@@ -91,6 +92,15 @@ class Engine:
             with self.atomic():
                 self._tidy()
             raise
+
+    def check_room(self, new_contexts: int) -> None:
+        """Cached prefixes give way to contexts, but other contexts do not."""
+        held, most = len(self.store.contexts), self.runner.sizes.max_contexts
+        if held + new_contexts > most:
+            raise OutOfPages(
+                f"{held:,} contexts are open and {new_contexts:,} more are needed, but "
+                f"max_contexts is {most:,}: close some, or raise max_contexts"
+            )
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self.atomic():
@@ -201,7 +211,10 @@ class Engine:
             elif isinstance(job, Reply) and job.prompt.keep:
                 job.call.opened.append(job.seq)
                 self.store.open(job.seq)
-            elif not job.in_place:
+                self.store.offer(job.seq)
+            elif job.in_place:
+                self.store.offer(job.seq)
+            else:
                 self.store.park(job.seq)
         self._branch(prompts)
 

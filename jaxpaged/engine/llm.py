@@ -1,24 +1,24 @@
 """Text in, text out."""
 
 import functools
-import numbers
 import os
-import secrets
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxpaged import validate
 from jaxpaged.cache.backend import check_name
 from jaxpaged.cache.retention import Retention
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.engine import saving, steering
+from jaxpaged.engine.context import Context
 from jaxpaged.engine.core import Engine
-from jaxpaged.engine.jobs import Call, Prompt, Reply
+from jaxpaged.engine.inputs import Inputs, Tokens, listed, names
+from jaxpaged.engine.jobs import Call, Prompt, Read
 from jaxpaged.engine.outputs import CompletionOutput, RequestOutput, Stats
 from jaxpaged.engine.programs import FlatModel
 from jaxpaged.engine.runner import Runner
@@ -31,7 +31,7 @@ from jaxpaged.models.text import TextAssets
 from jaxpaged.params import SamplingParams
 
 Messages = Sequence[Mapping[str, Any]]
-PromptLike = str | Sequence[int] | np.ndarray | jax.Array
+PromptLike = Tokens | Context
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
@@ -69,8 +69,7 @@ class LLM:
         else:
             weights = self._snapshot(model)
             self.model = model
-        self._text: TextAssets = getattr(module, "text", TextAssets())
-        self._sizes = choose_sizes(
+        sizes = choose_sizes(
             module.kv_spec,
             weight_bytes=sum(leaf.nbytes for leaf in weights.leaves),
             kv_dtype=kv_dtype,
@@ -83,7 +82,8 @@ class LLM:
             chunk_size=chunk_size,
             retention=retention,
         )
-        self._engine = Engine(Runner(weights, self._sizes, backend, deterministic), prefix_cache)
+        self._inputs = Inputs(getattr(module, "text", TextAssets()), sizes)
+        self._engine = Engine(Runner(weights, sizes, backend, deterministic), prefix_cache)
 
     @functools.cached_property
     def model(self) -> Any:
@@ -92,7 +92,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._text.tokenizer
+        return self._inputs.text.tokenizer
 
     @property
     def backend(self) -> str:
@@ -100,32 +100,23 @@ class LLM:
 
     def default_params(self, **changes: Any) -> SamplingParams:
         """What ``params=None`` means: the checkpoint's generation config, here with ``changes``."""
-        return SamplingParams(**self._text.sampling_defaults | changes)
+        return SamplingParams(**self._inputs.text.sampling_defaults | changes)
 
     def encode(self, text_or_messages: str | Messages) -> list[int]:
         """The ids that ``generate`` or ``chat`` would use."""
-        if self.tokenizer is None:
-            raise ValueError("this model has no tokenizer: give it lists of token ids")
         if isinstance(text_or_messages, str):
-            return self.tokenizer.encode(text_or_messages)
-        return self.tokenizer.encode_chat(text_or_messages)
+            return self._inputs.tokenizer.encode(text_or_messages)
+        return self._inputs.tokenizer.encode_chat(text_or_messages)
 
     def generate(
-        self, prompts: PromptLike | Sequence[PromptLike], params: Params = None
+        self, prompts: PromptLike | Sequence[PromptLike], params: Params = None, keep: bool = False
     ) -> list[RequestOutput]:
-        """Continues one prompt or a list, each text or ids. ``params`` is one, or one for each."""
-        listed = _listed(prompts)
-        each = params if isinstance(params, Sequence) else [params] * len(listed)
-        if len(each) != len(listed):
-            raise ValueError(
-                f"there are {len(each)} params for {len(listed)} prompts: give one, or one for each"
-            )
+        """Continues one prompt or a list. Each is text, ids, or a context, which is left as it was.
+
+        ``params`` is one value or one for each prompt. With ``keep``, replies have a ``.context``.
+        """
         with self._engine.turn(), self._engine.call() as call:
-            jobs = [
-                self._request(call, f"prompt {i}" if len(listed) > 1 else "the prompt", *pair)
-                for i, pair in enumerate(zip(listed, each, strict=True))
-            ]
-            self._engine.submit(jobs)
+            jobs = self._submit(call, listed(prompts), params, keep)
             self._engine.run(call)
             return [self._output(job) for job in jobs]
 
@@ -141,13 +132,93 @@ class LLM:
         conversations: Any = messages if many else [messages]
         return self.generate([self.encode(x) for x in conversations], params)
 
+    def stream(self, prompt: PromptLike, params: SamplingParams | None = None) -> Iterator[str]:
+        """The text of one reply, piece by piece. Dropping the iterator frees its pages."""
+        pieces = self._pieces(prompt, params)
+        next(pieces)  # So bad arguments raise here, and a stream that is never read is still freed.
+        return pieces
+
+    def _pieces(self, prompt: PromptLike, params: SamplingParams | None) -> Iterator[str]:
+        if self._inputs.params(params).n != 1 or self.tokenizer is None:
+            raise ValueError("stream needs n=1 and a model with a tokenizer: use generate instead")
+        engine, call, shown = self._engine, Call(), 0
+
+        def settled() -> str:
+            transcript = job.replies[0].transcript if job.replies else None
+            return transcript.text[shown : transcript.settled] if transcript else ""
+
+        try:
+            with engine.turn():
+                [job] = self._submit(call, [prompt], params, keep=False)
+            yield ""
+            while True:
+                with engine.turn(settle=False):
+                    engine.run(call, until=lambda: bool(settled()))
+                    if not (piece := settled()):
+                        return
+                shown += len(piece)
+                yield piece
+        finally:
+            engine.abandoned.append(call)
+
+    def score(
+        self, prompts: PromptLike | Sequence[PromptLike]
+    ) -> list[Annotated[np.ndarray, "length-1"]]:
+        """For each prompt, the float32 log-probability of each token but the first."""
+
+        def logprobs(tokens: list[int], states: np.ndarray, start: int) -> np.ndarray:
+            targets = tokens[start + 1 : start + 1 + len(states)]
+            return self._engine.runner.score(states, targets)[: len(targets)]
+
+        with self._engine.turn(), self._engine.call() as call:
+            jobs, each = [], listed(prompts)
+            for what, prompt in zip(names("prompt", len(each)), each, strict=True):
+                tokens = self._ids(what, prompt)
+                convert = functools.partial(logprobs, tokens)
+                jobs.append(Read(call=call, seq=Seq(tokens), first=0, convert=convert))
+            self._engine.submit(jobs)
+            self._engine.run(call)
+            return [np.concatenate(job.parts) for job in jobs]
+
+    def context(self, prompt: PromptLike) -> Context:
+        """Computes a prompt, and keeps it for you to extend, fork, rewind and save."""
+        with self._engine.turn():
+            tokens = self._ids("the prompt", prompt)
+            with steering.opening(self._engine) as seq:
+                seq.tokens = tokens
+                steering.refresh(self._engine, [seq])
+                return Context(self, seq)
+
+    def extend(
+        self, contexts: Sequence[Context], tokens: Sequence[Tokens], all_logits: bool = False
+    ) -> list[np.ndarray]:
+        """``Context.extend`` for many contexts in one batch. If it fails, none is changed."""
+        if isinstance(contexts, Context) or isinstance(tokens, str) or len(contexts) != len(tokens):
+            raise ValueError("extend takes a list of contexts, and a list with tokens for each")
+        with self._engine.turn():
+            appends: dict[Seq, list[int]] = {}
+            for what, context, new in zip(
+                names("extension", len(tokens)), contexts, tokens, strict=True
+            ):
+                if (seq := self._own(context)) in appends:
+                    raise ValueError("a context is listed twice: fork it, or join its tokens")
+                appends[seq] = self._inputs.ids(what, new, after=len(seq.tokens))
+            return steering.extend(self._engine, appends, all_logits) if appends else []
+
+    def restore(self, path: str | os.PathLike[str]) -> Context:
+        """Opens what ``Context.save`` wrote, in this process or another."""
+        with self._engine.turn(), steering.opening(self._engine) as seq:
+            saving.restore(self._engine, seq, path)
+            steering.refresh(self._engine, [seq])
+            return Context(self, seq)
+
     def stats(self) -> Stats:
         engine = self._engine
         with engine.turn():
             free = engine.runner.ledger.free
             return Stats(
-                free_pages={group: int(free[group]) for group in self._sizes.num_pages},
-                total_pages=dict(self._sizes.num_pages),
+                free_pages={group: int(free[group]) for group in self._inputs.sizes.num_pages},
+                total_pages=dict(self._inputs.sizes.num_pages),
                 prefill_tokens=engine.prefill_tokens,
                 preemptions=engine.scheduler.preemptions,
                 compiles=engine.compiles,
@@ -156,13 +227,17 @@ class LLM:
     def warmup(self) -> None:
         """Compiles every shape now, so that nothing compiles later."""
         with self._engine.turn(), self._engine.atomic():
-            self._engine.runner.warmup()
+            self._engine.runner.warmup(self._engine.store.free_slots[-1])
 
     def clear_cache(self) -> None:
         """Drops the cached prefixes. Open contexts stay."""
         with self._engine.turn(), self._engine.atomic():
             while self._engine.store.evict():
                 pass
+
+    def close(self) -> None:
+        """Gives back the pools. Neither the LLM nor its contexts can be used again."""
+        self._engine.close()
 
     def _snapshot(self, model: Any) -> FlatModel:
         if not isinstance(getattr(model, "kv_spec", None), KVSpec):
@@ -177,62 +252,45 @@ class LLM:
 
         return FlatModel.of(jax.tree.map(copy, model))
 
-    def _ids(self, what: str, prompt: Any) -> list[int]:
-        """Checks text or ids, and gives ids."""
-        text = isinstance(prompt, str)
-        ids = validate.token_ids(
-            what, self.encode(prompt) if text and prompt else [] if text else prompt
-        )
-        if not len(ids):
-            raise ValueError(f"{what} is empty: give it at least one token")
-        self._check_vocabulary(what, ids)
-        return ids.tolist()
+    def _own(self, context: Context) -> Seq:
+        if not isinstance(context, Context):
+            raise TypeError(f"expected a Context, from llm.context, not {type(context).__name__}")
+        if context._llm is not self:
+            raise ValueError("this context belongs to another LLM: save it, and restore it here")
+        return context._seq
 
-    def _check_vocabulary(self, what: str, ids: np.ndarray) -> None:
-        vocab = self._sizes.needs.spec.vocab_size
-        if (outside := (ids < 0) | (ids >= vocab)).any():
+    def _ids(self, what: str, prompt: PromptLike) -> list[int]:
+        return self._inputs.ids(
+            what, self._own(prompt).tokens if isinstance(prompt, Context) else prompt
+        )
+
+    def _submit(self, call: Call, prompts: list[Any], params: Params, keep: bool) -> list[Prompt]:
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
             raise ValueError(
-                f"{what} has the token id {ids[outside][0]}, which is outside the vocabulary: "
-                f"use ids from 0 to {vocab - 1}"
+                f"{len(each)} params for {len(prompts)} prompts: give one, or one each"
             )
-
-    def _request(self, call: Call, what: str, prompt: Any, params: Any) -> Prompt:
-        if params is None:
-            params = self.default_params()
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
-        if params.stop and self.tokenizer is None:
-            raise ValueError("stop strings need a tokenizer: use stop_token_ids with this model")
-        self._check_vocabulary("stop_token_ids", np.array(params.stop_token_ids))
-        tokens = self._ids(what, prompt)
-        self._sizes.check_fits(what, len(tokens))
-        ends = () if params.ignore_eos else self._text.end_tokens
-        return Prompt(
-            call=call,
-            seq=Seq(tokens),
-            tokens=list(tokens),
-            params=params,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
-            max_tokens=min(params.max_tokens, max(self._sizes.longest - len(tokens), 1)),
-            end_tokens=frozenset((*ends, *params.stop_token_ids)),
-            tokenizer=self.tokenizer,
-            keep=False,
-        )
+        prompts = [self._own(x) if isinstance(x, Context) else x for x in prompts]
+        jobs = [
+            self._inputs.request(call, *request, keep)
+            for request in zip(names("prompt", len(prompts)), prompts, each, strict=True)
+        ]
+        self._engine.check_room(sum(job.params.n for job in jobs) if keep else 0)
+        steering.refresh(self._engine, [job.seq for job in jobs if job.in_place], hidden=True)
+        self._engine.submit(jobs)
+        return jobs
 
     def _output(self, job: Prompt) -> RequestOutput:
-        return RequestOutput(job.tokens, job.cached or 0, list(map(self._completion, job.replies)))
-
-    def _completion(self, reply: Reply) -> CompletionOutput:
-        assert reply.finish_reason is not None
-        text = reply.transcript.text if reply.transcript else None
-        return CompletionOutput(text, reply.token_ids, reply.logprobs, reply.finish_reason)
-
-
-def _listed(prompts: Any) -> list[Any]:
-    """One prompt or many, as many."""
-    if isinstance(prompts, np.ndarray | jax.Array):
-        return list(np.asarray(prompts)) if prompts.ndim == 2 else [prompts]
-    if not isinstance(prompts, list | tuple) or not prompts:
-        return [prompts]
-    is_id = isinstance(prompts[0], numbers.Number) or getattr(prompts[0], "ndim", 1) == 0
-    return [prompts] if is_id else list(prompts)
+        outputs = []
+        for reply in job.replies:
+            assert reply.finish_reason is not None
+            outputs.append(
+                CompletionOutput(
+                    reply.transcript.text if reply.transcript else None,
+                    reply.token_ids,
+                    reply.logprobs,
+                    reply.finish_reason,
+                    Context(self, reply.seq) if job.keep else None,
+                )
+            )
+        return RequestOutput(job.tokens, job.cached or 0, outputs)

@@ -1,7 +1,10 @@
 """What ``LLM`` returns."""
 
 import dataclasses
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from jaxpaged.engine.context import Context
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,6 +15,7 @@ class CompletionOutput:
     token_ids: list[int]
     logprobs: list[float]  # Before temperature and filters.
     finish_reason: Literal["stop", "length"]
+    context: "Context | None" = dataclasses.field(default=None, compare=False)  # With `keep`.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from jaxpaged import sampling
 from jaxpaged.batch import Batch
+from jaxpaged.cache import transfer
+from jaxpaged.cache.group import Held
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.table import PageTable
 from jaxpaged.forward import Model, advance
@@ -117,3 +119,17 @@ def share(table: PageTable, edit: Array) -> tuple[PageTable, Ledger, Array]:
     table, _ = table.fork(source, slot)
     table, status = table.truncate(slot, length)
     return table, Ledger.of(table), status
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def adopt(
+    table: PageTable, slot: Array, length: Array, rows: dict[str, Held]
+) -> tuple[PageTable, Ledger]:
+    table = transfer.adopt(table, slot, length, rows)
+    return table, Ledger.of(table)
+
+
+held_by = jax.jit(transfer.held_by)
+fresh_rows = jax.jit(transfer.fresh_rows)
+read_block = jax.jit(transfer.read_block, static_argnums=1)
+write_block = jax.jit(transfer.write_block, static_argnums=1, donate_argnums=0)

@@ -8,10 +8,13 @@ import jax
 import numpy as np
 
 from jaxpaged.batch import Batch
-from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.group import Held
+from jaxpaged.cache.paged import PagedKV, Pool
+from jaxpaged.cache.transfer import BLOCK
 from jaxpaged.engine import programs
 from jaxpaged.engine.programs import FlatModel, Ledger, Result
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.io.fingerprint import fingerprint
 from jaxpaged.params import SamplingParams
 from jaxpaged.sampling import Draws
 
@@ -59,6 +62,10 @@ class Runner:
         self._ledger = Ledger(self.sizes.num_pages, zeros, zeros, np.zeros(self.slots, np.int32))
         self._ledger_is_here = True
 
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self.model.build())
+
     def close(self) -> None:
         self.__dict__.pop("kv", None)
 
@@ -76,6 +83,29 @@ class Runner:
         self.kv, self._ledger_is_here = self.kv.replace(table=table), False
         if np.asarray(status).any():
             raise RuntimeError(f"the page table refused a cut to {length} that it had allowed")
+
+    def unload(self, slot: int) -> tuple[dict[str, Held], dict[int, Pool]]:
+        """A sequence's rows, and each layer's resident pages, on the host."""
+        rows = jax.device_get(programs.held_by(self.kv.table, slot))
+        pages: dict[int, Pool] = {}
+        for group, row in rows.items():
+            firsts = range(0, max(int(row.size), 1), BLOCK)
+            blocks = [jax.device_get(programs.read_block(self.kv, group, slot, x)) for x in firsts]
+            pages |= jax.tree.map(lambda *x, size=row.size: np.concatenate(x)[:size], *blocks)
+        return rows, pages
+
+    def load(self, slot: int, length: int, rows: dict[str, Held], pages: dict[int, Pool]) -> None:
+        """The inverse of ``unload``, into an empty slot."""
+        table, self._ledger = programs.adopt(self.kv.table, slot, length, rows)
+        self.kv, self._ledger_is_here = self.kv.replace(table=table), False
+        for group, row in rows.items():
+            layers = {layer: pages[layer] for layer in self.kv.spec.owners(group)}
+            for first in range(0, max(int(row.size), 1), BLOCK):
+                block = jax.tree.map(lambda x, at=first: _padded_rows(x[at:], BLOCK), layers)
+                self.kv = programs.write_block(self.kv, group, slot, first, block)
+
+    def fresh_rows(self, length: int) -> dict[str, Held]:
+        return jax.device_get(programs.fresh_rows(self.kv.table, length))
 
     def forward(
         self, slots: Sequence[int], chunks: Sequence[Sequence[int]], size: int | None = None
@@ -124,11 +154,12 @@ class Runner:
         """Logits, a bucket of rows at a time. Only the last bucket has padding."""
         for start in range(0, len(hidden), self.head_buckets[-1]):
             part = hidden[start : start + self.head_buckets[-1]]
-            padding = bucket(self.head_buckets, len(part)) - len(part)
-            logits = programs.head(self.model, np.pad(part, ((0, padding), (0, 0))))
+            logits = programs.head(
+                self.model, _padded_rows(part, bucket(self.head_buckets, len(part)))
+            )
             yield slice(start, start + len(part)), logits
 
-    def warmup(self) -> None:
+    def warmup(self, empty_slot: int) -> None:
         """Runs every program at every shape, on idle rows."""
         for size in self.decode_buckets:
             self.decode([], [], [], size)
@@ -138,7 +169,9 @@ class Runner:
             hidden = np.zeros((size, result.last.shape[1]), result.last.dtype)
             self.draw(hidden, [NO_DRAW] * size)
             self.score(hidden, [0] * size)
-        self.share(0, 0, int(np.asarray(self.kv.lengths)[0]))
+        self.load(empty_slot, 0, self.fresh_rows(0), self.unload(empty_slot)[1])
+        self.share(empty_slot, empty_slot, 0)
+        _ = self.fingerprint
 
 
 def bucket(sizes: Sequence[int], needed: int) -> int:
@@ -153,6 +186,12 @@ def _padded(values: Sequence[int], size: int) -> Any:
     array = np.zeros(size, np.int32)
     array[: len(values)] = values
     return array
+
+
+def _padded_rows(array: np.ndarray, size: int) -> np.ndarray:
+    padded = np.zeros((size, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array[:size]
+    return padded
 
 
 def _draws(draws: Sequence[Draw], size: int) -> Draws:

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxpaged.engine.prefix_index import Match, PrefixIndex
 from jaxpaged.engine.runner import Runner
-from jaxpaged.errors import OutOfPages
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,17 +93,14 @@ class Store:
 
     def park(self, seq: Seq) -> None:
         """Takes over a sequence that nothing else needs."""
-        twin = self.find(seq.tokens, seq.length, None) if self.prefix_cache else None
-        if (
-            twin is None
-            or not seq.length
-            or (twin.entry in self._parked and twin.entry.length == twin.length == seq.length)
-        ):
+        twin, length, _ = self.find(seq.tokens, seq.length, None)
+        repeated = twin is not None and twin in self._parked and twin.length == length == seq.length
+        if self.prefix_cache and seq.length and not repeated:
+            self._parked[seq] = None
+            self.offer(seq)
+            self._trim()
+        else:
             self.release(seq)
-            return
-        self._parked[seq] = None
-        self.offer(seq)
-        self.make_room(0)
 
     def evict(self, spare: Seq | None = None) -> bool:
         """Frees the least recently used cached prefix, if there is one."""
@@ -113,20 +109,14 @@ class Store:
             self.release(victim)
         return victim is not None
 
-    def make_room(self, new_contexts: int) -> None:
-        most = self.runner.sizes.max_contexts
-        if len(self.contexts) + new_contexts > most:
-            raise OutOfPages(
-                f"{len(self.contexts):,} contexts are open and {new_contexts:,} more are needed, "
-                f"but max_contexts is {most:,}: close some, or raise max_contexts"
-            )
-        while len(self.contexts) + len(self._parked) + new_contexts > most:
-            self.evict()
-
     def open(self, seq: Seq) -> None:
         """Makes ``seq`` a context, which is never evicted."""
-        self.make_room(1)
         self.contexts.add(seq)
+        self._trim()
+
+    def _trim(self) -> None:
+        for _ in range(len(self.contexts) + len(self._parked) - self.runner.sizes.max_contexts):
+            self.evict()
 
     def close(self, seq: Seq) -> None:
         self.contexts.discard(seq)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.operands import Rows
-from pallas_kernels.xla.ragged import spans
+from pallas_kernels.ragged import spans
 
 _ALIGN = 256  # A multiple of every page and block size.
 

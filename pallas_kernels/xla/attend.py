@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.operands import Mode, Rows
-from pallas_kernels.xla.ragged import NOWHERE, Spans, spans
+from pallas_kernels.ragged import NOWHERE, Spans, spans
 
 _FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
 

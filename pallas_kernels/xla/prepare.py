@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.operands import Norms, RopeTable, Rows
-from pallas_kernels.xla.ragged import NOWHERE, spans
+from pallas_kernels.ragged import NOWHERE, spans
 
 
 def prep(

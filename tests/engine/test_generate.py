@@ -21,13 +21,6 @@ PROMPT = golden()["tokens"][: golden()["greedy_prompt_len"]].tolist()
 REPLY = golden()["greedy"].tolist()
 
 
-@pytest.fixture
-def llm():
-    llm = engine()
-    yield llm
-    assert_no_page_lost(llm)
-
-
 def test_greedy_matches_transformers(llm):
     [result] = llm.generate(PROMPT, greedy(24))
     [output] = result.outputs
@@ -113,6 +106,7 @@ def test_a_sliding_pool_too_small_to_decode_is_refused_up_front(window, least):
         engine(num_pages={"sliding": least - 1, "global": 16}, **options)
 
 
+@pytest.mark.slow
 def test_sliding_layers_are_not_charged_for_the_whole_prompt():
     llm = engine(num_pages={"sliding": 4, "global": 16}, chunk_size=16)
     prompt = ids(0, 200)
@@ -130,6 +124,7 @@ def test_steps_shrink_to_the_smallest_sliding_pool():
     assert_no_page_lost(llm)
 
 
+@pytest.mark.slow
 def test_a_kernels_refusal_raises_and_loses_no_page(llm):
     runner = llm._engine.runner
     sound = jax.device_get(runner.kv.ropes)

@@ -1,0 +1,78 @@
+"""Streams and stop strings."""
+
+import pytest
+
+import jaxpaged as jp
+from jaxpaged.engine.transcript import Transcript
+from jaxpaged.io.tokenizer import Tokenizer
+from tests.io.test_text import EMOJI, SPECIAL, byte_ids, sentencepiece
+from tests.support import LETTERS, assert_no_page_lost, engine, ids, with_letters
+
+PROMPT = ids(0, 20)
+
+
+def params(**options):
+    return jp.SamplingParams(seed=0, temperature=5, max_tokens=30, ignore_eos=True, **options)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return jp.load_model(with_letters(tmp_path_factory.mktemp("letters")))
+
+
+@pytest.fixture
+def llm(model):
+    yield (llm := engine(model))
+    assert_no_page_lost(llm)
+
+
+def test_a_stream_joins_to_the_reply_while_other_calls_go_on(llm):
+    [whole] = llm.generate(PROMPT, params())[0].outputs
+    assert whole.text == "".join(LETTERS[token - 2] for token in whole.token_ids)
+    stream = llm.stream(PROMPT, params())
+    pieces = [next(stream), next(stream)]
+    assert pieces == list(whole.text[:2])
+    llm.context(ids(1, 40)).fork().rewind(3)
+    assert "".join([*pieces, *stream]) == whole.text
+
+
+@pytest.mark.parametrize("read", [0, 3])
+def test_a_dropped_stream_frees_its_pages(llm, read):
+    stream = llm.stream(PROMPT, params())
+    for _ in range(read):
+        next(stream)
+    del stream
+    assert_no_page_lost(llm)
+
+
+def test_a_stream_checks_its_arguments_at_once(llm):
+    with pytest.raises(ValueError, match="empty"):
+        llm.stream("")
+    with pytest.raises(ValueError, match="n=1"):
+        llm.stream(PROMPT, params(n=2))
+
+
+def test_a_stop_string_across_tokens(llm):
+    [whole] = llm.generate(PROMPT, params())[0].outputs
+    text = whole.text
+    stopping = params(stop=[text[20:22], text[9:11], text[8:11], text[3:5] + "never"])
+    [output] = llm.generate(PROMPT, stopping, keep=True)[0].outputs
+    assert (output.text, output.finish_reason) == (text[:8], "stop")
+    assert output.token_ids == whole.token_ids[:11]
+    with output.context as context:
+        assert context.token_ids == PROMPT + whole.token_ids[:11]
+    assert "".join(llm.stream(PROMPT, stopping)) == text[:8]
+    assert "".join(llm.stream(PROMPT, params(stop=text[-2:] + "never"))) == text
+
+
+def test_only_the_first_text_of_a_context_gets_a_bos(llm):
+    with llm.context(LETTERS[5]) as ctx:
+        ctx.extend(LETTERS[6])
+        assert ctx.token_ids == [0, 7, 8]
+
+
+def test_a_stop_string_that_is_split_inside_a_character():
+    transcript = Transcript(Tokenizer(sentencepiece(), SPECIAL).stream([]), ["b😀"])
+    tokens = byte_ids(b"a" + EMOJI + b"b" + EMOJI)
+    seen = [(transcript.push(token), transcript.text[: transcript.settled]) for token in tokens]
+    assert seen == [(False, "a")] * 4 + [(False, "a😀")] * 5 + [(True, "a😀")]
