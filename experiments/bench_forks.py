@@ -1,4 +1,4 @@
-"""What forking saves over the reset loop, and that forks and look-ups do not slow with the cache."""
+"""What forking saves over the reset loop, and how forks and look-ups scale with the cache."""
 
 import dataclasses
 import functools
@@ -22,15 +22,13 @@ def against_the_reset_loop() -> None:
         forks=timed(lambda: llm.generate(prompt, PARAMS)),
         reset=timed(lambda: [llm.generate(prompt, params) for params in each]),
     )
-    report(
-        "8 samples of 32 tokens from 512: reset loop over forks", seconds["reset"], seconds["forks"]
-    )
+    report("8 samples: the reset loop over forks", seconds["reset"], seconds["forks"])
     with llm.context(prompt[:500]) as root:
         free = llm.stats().free_pages["global"]
         forks = [root.fork() for _ in range(8)]
         llm.extend(forks, [[5]] * 8)
         print(
-            "pages that 8 forks add with their first token:",
+            "pages that 8 forks add:",
             free - llm.stats().free_pages["global"],
         )
 

@@ -90,7 +90,7 @@ class Prompt(Job):
 
     @property
     def finished(self) -> bool:
-        return bool(self.replies) and self.call.open.isdisjoint(self.replies)
+        return bool(self.replies) and all(reply.finish_reason for reply in self.replies)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

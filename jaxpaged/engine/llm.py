@@ -1,8 +1,9 @@
 """Text in, text out."""
 
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
 from jaxpaged.engine import saving, steering
 from jaxpaged.engine.context import Context
 from jaxpaged.engine.core import Engine
+from jaxpaged.engine.guard import deferred_interrupt
 from jaxpaged.engine.inputs import Inputs, Tokens, listed, names
 from jaxpaged.engine.jobs import Call, Prompt, Read
 from jaxpaged.engine.outputs import CompletionOutput, RequestOutput, Stats
@@ -119,6 +121,29 @@ class LLM:
             jobs = self._submit(call, listed(prompts), params, keep)
             self._engine.run(call)
             return [self._output(job) for job in jobs]
+
+    def _generate_each(
+        self,
+        prompts: Iterable[Tokens],
+        params: SamplingParams,
+        deliver: Callable[[int, RequestOutput], None],
+    ) -> None:
+        """Reads prompts as they are needed, and delivers each result as it ends, even on Ctrl-C."""
+        engine, numbered = self._engine, enumerate(prompts)
+        jobs: dict[int, Prompt] = {}
+        with engine.turn(), engine.call() as call:
+            while True:
+                room = 2 * engine.scheduler.seats - len(jobs)
+                for index, prompt in itertools.islice(numbered, room):
+                    [jobs[index]] = self._submit(call, [prompt], params, keep=False)
+                if not jobs:
+                    return
+                try:
+                    engine.run(call, until=lambda: any(job.finished for job in jobs.values()))
+                finally:
+                    with deferred_interrupt():
+                        for index in [index for index, job in jobs.items() if job.finished]:
+                            deliver(index, self._output(jobs.pop(index)))
 
     def chat(
         self, messages: Messages | Sequence[Messages], params: Params = None

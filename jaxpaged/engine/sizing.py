@@ -110,7 +110,7 @@ def choose_sizes(
             "it, or pass overrides={'max_position_embeddings': ...}"
         )
     seqs = (64 if on_cpu else 256) if max_seqs is None else validate.integer("max_seqs", max_seqs)
-    chunk = (512 if on_cpu else 2048) if chunk_size is None else chunk_size
+    chunk = default_chunk_size() if chunk_size is None else chunk_size
     chunk = validate.integer("chunk_size", chunk, most=2**20)
     contexts = validate.integer("max_contexts", max_contexts, least=0, most=2**20)
 
@@ -144,6 +144,10 @@ def choose_sizes(
     seqs = min(seqs, chunk, *(pages.values() if max_seqs is None else ()))
     asked = max_len is not None
     return Sizes(needs, pages, length if asked else reachable, asked, seqs, contexts, chunk)
+
+
+def default_chunk_size() -> int:
+    return 512 if jax.default_backend() == "cpu" else 2048
 
 
 def _capacity(needs: Needs, pages: Mapping[str, int]) -> int:

@@ -132,9 +132,7 @@ def test_contexts_that_leave_too_few_pages_are_unharmed(llm):
 
 @pytest.fixture
 def ctrl_c():
-    before = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job ignores it.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     yield lambda: signal.raise_signal(signal.SIGINT)
     signal.signal(signal.SIGINT, before)
 

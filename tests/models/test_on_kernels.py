@@ -11,20 +11,20 @@ from tests.kernels.backends import KERNELS
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds
 from tests.support import Driver, golden, padded_batch, paged, tiny
 
-LENGTH = 72
+LENGTH = 56
 
 
 @functools.cache
 def errors(name, backend, **overrides):
     """The mean error and the top-1 agreement in bfloat16, over chunks and then decode steps."""
     model, tokens = tiny(name, "bfloat16", **overrides), golden(name)["tokens"][:LENGTH]
-    run = Driver(model, paged(model, num_pages=6, backend=backend).kv, tokens=34)
-    rows = list(run.feed(0, tokens[:68]))
-    for token in tokens[68:]:
+    run = Driver(model, paged(model, num_pages=6, backend=backend).kv, tokens=27)
+    rows = list(run.feed(0, tokens[:54]))
+    for token in tokens[54:]:
         logits, run.kv, status = jp.step(model, run.kv, jp.Batch.pack({0: [token]}))
         assert not status.any()
         rows.append(logits[0])
-    assert run.pages(0) == {"sliding": 2, "global": 5}
+    assert run.pages(0) == {"sliding": 2, "global": 4}
     got, want = np.stack(rows), golden(name)["logits"][:LENGTH]
     return np.abs(got - want).mean(), (got.argmax(axis=1) == want.argmax(axis=1)).mean()
 
@@ -36,8 +36,9 @@ def as_close_as_xla(name, error, agreement):
 
 
 @pytest.mark.slow
-def test_gemma4_runs_across_released_pages():
-    assert as_close_as_xla("gemma4-dense", *errors("gemma4-dense", KERNELS)) == (True, True)
+@pytest.mark.parametrize("name", ["gemma4-dense", "gemma4-edge", "gemma4-moe"])
+def test_gemma4_runs_across_released_pages(name):
+    assert as_close_as_xla(name, *errors(name, KERNELS)) == (True, True)
 
 
 @pytest.mark.slow
