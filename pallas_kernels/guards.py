@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.target import find_target
-from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows
+from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one array: offsets into it are int32."""
@@ -106,7 +106,14 @@ def check_prep(
 
 
 def check_attention(
-    q: Array, k_pool: Array, v_pool: Array, rows: Rows, window: int | None, mode: str, backend: str
+    q: Array,
+    k_pool: Array,
+    v_pool: Array,
+    rows: Rows,
+    window: int | None,
+    mode: str,
+    shared: Shared | None,
+    backend: str,
 ) -> None:
     """Checks the operands of ``attention``."""
     _check_batch(q, k_pool, v_pool, rows, backend)
@@ -114,6 +121,11 @@ def check_attention(
         raise ValueError(f"unknown mode {mode!r}; choose one of {get_args(Mode)}")
     if window is not None and not 1 <= window <= MAX_ELEMENTS:
         raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
+    if shared is not None:
+        if mode != "decode" or window is not None or rows.first_visible is not None:
+            raise ValueError("shared pages need mode='decode', no window and no first_visible")
+        for name, field in shared._asdict().items():
+            _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
 
 
 def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:

@@ -6,12 +6,13 @@ from jax import Array
 
 Backend = Literal["pallas", "interpret", "xla"]
 
-Mode = Literal["mixed", "decode", "invariant"]
+Mode = Literal["mixed", "decode", "invariant", "prefix"]
 """What attention may assume, and what it must promise.
 
 ``"decode"``: no row has more than one query. ``"mixed"``: rows have any number.
 ``"invariant"``: as mixed, and a query's bits depend on nothing but its position and the keys that
 it sees, so one routine serves all rows and KV blocks are aligned to absolute positions.
+``"prefix"``: the queries come after their row's ``kv_lens`` keys, so each sees up to the last.
 """
 
 
@@ -35,6 +36,13 @@ class Rows(NamedTuple):
     page_origin: Annotated[Array, "rows"] | None = None
     # Each query's first visible position, in place of the window. Never falls along a row.
     first_visible: Annotated[Array, "tokens"] | None = None
+
+
+class Shared(NamedTuple):
+    """Rows with one ``leader`` have the same first ``pages`` pages, all before their queries."""
+
+    leader: Annotated[Array, "rows"]
+    pages: Annotated[Array, "rows"]  # Equal within a group; 0 for a row that shares nothing.
 
 
 class RopeTable(NamedTuple):

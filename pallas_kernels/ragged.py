@@ -19,24 +19,28 @@ class Spans(NamedTuple):
     origin: Array
     first_entry: Array  # The row's offset in `page_indices`.
     malformed: Array
+    stride: int  # From one query's position to the next.
 
 
-def spans(rows: Rows, tokens: int, page_size: int) -> Spans:
+def spans(rows: Rows, tokens: int, page_size: int, causal: bool = True) -> Spans:
     first_token, end_token = rows.q_indptr[:-1], rows.q_indptr[1:]
     first_entry, end_entry = rows.page_indptr[:-1], rows.page_indptr[1:]
     origin = jnp.zeros_like(rows.kv_lens) if rows.page_origin is None else rows.page_origin
     count = end_token - first_token
-    start = rows.kv_lens - count
+    own = count if causal else 1  # Outside the cache, every query stands at the last key.
+    start = rows.kv_lens - own
     sound = (
         owns_tokens(rows.q_indptr, tokens)
         & _ordered(first_entry, end_entry, len(rows.page_indices))
-        & (rows.kv_lens >= count)
+        & (rows.kv_lens >= own)
         & (origin >= 0)
         & (start // page_size >= origin)
         & ((rows.kv_lens - 1) // page_size - origin < end_entry - first_entry)
     )
     malformed = ~sound & (count != 0)
-    return Spans(first_token, jnp.where(sound, count, 0), start, origin, first_entry, malformed)
+    return Spans(
+        first_token, jnp.where(sound, count, 0), start, origin, first_entry, malformed, int(causal)
+    )
 
 
 def owns_tokens(q_indptr: Array, tokens: int) -> Array:

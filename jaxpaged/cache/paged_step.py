@@ -15,7 +15,8 @@ from jaxpaged.cache.group import Growth
 from jaxpaged.cache.paged import PagedKV, Pool
 from jaxpaged.cache.ragged import indptr, locate
 from jaxpaged.cache.table import Append
-from pallas_kernels import Norms, Rows
+from pallas_kernels import Norms, Rows, Shared
+from pallas_kernels.cascade import find_shared
 from pallas_kernels.operands import Mode
 
 
@@ -23,6 +24,7 @@ class PagedStep(Attending):
     kv: PagedKV
     append: Append
     plans: dict[str, Rows]  # Built once a group, and shared by its layers.
+    shared: dict[str, Shared]  # Where forks decode together, their common pages are read once.
     refused: Array  # By a kernel.
     mode: Mode = struct.field(pytree_node=False)
 
@@ -32,16 +34,19 @@ class PagedStep(Attending):
     ) -> Self:
         table, append = kv.table.reserve(slots, counts, status, tokens)
         pools: dict[int, Pool] = {}
-        plans = {}
+        plans, shared = {}, {}
         for name, group in table.groups.items():
             growth = append.growth[name]
             pools |= _copy_on_write({i: kv.pools[i] for i in kv.spec.owners(name)}, growth)
             plans[name] = group.plan(growth.after, append.lengths, indptr(append.counts))
+            if mode == "decode" and group.window is None and len(slots) > 1:
+                full = jnp.where(append.counts > 0, growth.after.size - 1, 0)
+                shared[name] = find_shared(growth.after.pages, full)
         row, nth, live = locate(append.counts, tokens)
         positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
         kv = kv.replace(table=table, pools=pools)
         refused = jnp.zeros(len(slots), bool)
-        return cls(positions, kv.spec, frozenset(), kv, append, plans, refused, mode)
+        return cls(positions, kv.spec, frozenset(), kv, append, plans, shared, refused, mode)
 
     @property
     def counts(self) -> Array:
@@ -61,7 +66,8 @@ class PagedStep(Attending):
         )  # fmt: skip
         out, _, unread = pallas_kernels.attention(
             q, keys, values, rows,
-            scale=scale, window=spec.window, mode=self.mode, backend=kv.backend,
+            scale=scale, window=spec.window, mode=self.mode,
+            shared=self.shared.get(spec.group), backend=kv.backend,
         )  # fmt: skip
         kv = kv.replace(pools=kv.pools | {owner: Pool(keys, values)})
         return out, self.replace(kv=kv, refused=self.refused | unwritten | unread)

@@ -37,6 +37,10 @@ class MosaicBackend(NamedTuple):
     ) -> tuple[Array, Array, Array, Array]:
         return prepare.prep(self.target, q, k, v, k_pool, v_pool, rows, rope, *norms)
 
+    def prefix_splits(self, q: Array) -> int:
+        """Enough parts of a shared prefix for prefill's tiles to fill the card twice."""
+        return min(max(2 * self.target.cores * 64 // (q.shape[0] * q.shape[1]), 2), len(q), 16)
+
     @functools.partial(jax.jit, static_argnames=("self", "scale", "window", "mode"))
     def attention(
         self,
@@ -49,10 +53,10 @@ class MosaicBackend(NamedTuple):
         window: int | None,
         mode: Mode,
     ) -> tuple[Array, Array, Array]:
-        plan = work.plan(rows, len(q), k_pool, window, one_query=mode == "decode")
+        plan = work.plan(rows, len(q), k_pool, window, mode)
         if mode == "decode" or (mode == "mixed" and len(q) == 1):
             passes = [(decode, plan.size == 1)]
-        elif mode == "invariant" or len(plan.size) == 1:
+        elif mode in ("invariant", "prefix") or len(plan.size) == 1:
             passes = [(prefill, plan.size > 0)]
         else:
             passes = [(decode, plan.size == 1), (prefill, plan.size > 1)]

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.cascade import merge
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
@@ -73,7 +74,7 @@ def decode(
     )
     out = out.reshape(len(out), kv_heads, -1, dim)[:, :, :group].reshape(-1, q_heads, dim)
     lse = lse[..., :heads].reshape(len(lse), kv_heads, -1)[:, :, :group].reshape(-1, q_heads)
-    out, lse = _merge(out[index], lse[index], used)
+    out, lse = merge(out[index], lse[index], used)
     return out.astype(q.dtype)[work.row], lse[work.row]
 
 
@@ -103,16 +104,6 @@ def _split(
     )
     used = jnp.arange(most) < count[:, None]
     return splits, jnp.where(used, offset[:, None] + jnp.arange(most), 0), used
-
-
-def _merge(out: Array, lse: Array, used: Array) -> tuple[Array, Array]:
-    """Combines [rows, splits, ...] partial results. Unused ones may hold anything."""
-    lse = jnp.where(used[..., None], lse, -jnp.inf)
-    top = jnp.maximum(lse.max(axis=1), softmax.FLOOR)
-    weights = jnp.exp(lse - top[:, None])
-    total = weights.sum(axis=1)
-    out = jnp.where(used[..., None, None], out * weights[..., None], 0).sum(axis=1)
-    return out / jnp.maximum(total, 1e-30)[..., None], top + jnp.log(total)
 
 
 def _kernel(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.operands import Rows
+from pallas_kernels.operands import Mode, Rows
 from pallas_kernels.ragged import spans
 
 _ALIGN = 256  # A multiple of every page and block size.
@@ -27,11 +27,11 @@ class Work(NamedTuple):
     hi: Array
 
 
-def plan(rows: Rows, tokens: int, pool: Array, window: int | None, one_query: bool) -> Work:
+def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -> Work:
     pages, _, page_size, _ = pool.shape
-    span = spans(rows, tokens, page_size)
+    span = spans(rows, tokens, page_size, causal=mode != "prefix")
     row, nth, live = find_owners(span.first_token, span.size, tokens)
-    hi = span.start[row] + nth + 1
+    hi = span.start[row] + nth * span.stride + 1
     oldest = span.origin * page_size
     lo = oldest[row]
     if rows.first_visible is not None:
@@ -45,7 +45,7 @@ def plan(rows: Rows, tokens: int, pool: Array, window: int | None, one_query: bo
     first = entry + take(lo, span.first_token) // page_size
     last = entry + (rows.kv_lens - 1) // page_size
     refused = (span.size > 0) & (take(bad_before, last + 1) > take(bad_before, first))
-    refused |= span.malformed | ((span.size > 1) & one_query)
+    refused |= span.malformed | ((span.size > 1) & (mode == "decode"))
 
     zero = oldest // _ALIGN * _ALIGN
     return Work(

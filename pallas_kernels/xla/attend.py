@@ -49,14 +49,14 @@ def attention(
     mode: Mode,
 ) -> tuple[Array, Array, Array]:
     """See ``pallas_kernels.attention``."""
-    span = spans(rows, len(q), k_pool.shape[2])
+    span = spans(rows, len(q), k_pool.shape[2], causal=mode != "prefix")
     decode = _DECODE._replace(tiles=min(_DECODE.tiles, len(span.size)))
     prefill = _PREFILL._replace(queries=min(_PREFILL.queries, len(q)))
     if mode == "invariant":
         passes = [(_INVARIANT, span.size > 0)]
     elif mode == "decode":
         passes = [(decode, span.size == 1)]
-    elif len(span.size) == 1:
+    elif mode == "prefix" or len(span.size) == 1:
         passes = [(prefill, span.size > 0)]
     else:
         passes = [(decode, span.size == 1), (prefill, span.size > 1)]
@@ -70,6 +70,11 @@ def attention(
         )
         result = _sweep(attend, tiles, count, result)
     return result
+
+
+def prefix_splits(q: Array) -> int:
+    """Tiles run one after another here, so cutting a shared prefix gains nothing."""
+    return 1
 
 
 def _cut(
@@ -90,7 +95,7 @@ def _cut(
     nth = (tile - (ends - tiles_of_row)[row])[:, None] * tiling.queries + jnp.arange(tiling.queries)
     live = (tile < ends[-1])[:, None] & (nth < span.size[row, None])
     token = span.first_token[row, None] + nth
-    hi = span.start[row, None] + nth + 1
+    hi = span.start[row, None] + nth * span.stride + 1
     lo = span.origin[row, None] * page_size
     if rows.first_visible is not None:
         lo = jnp.maximum(lo, rows.first_visible.at[token].get(mode="clip"))

@@ -156,3 +156,9 @@ def test_deterministic_bits_survive_neighbours_hits_and_preemption():
     assert (roomy.stats().preemptions, tight.stats().preemptions > 0) == (0, True)
     assert any(result.num_cached_tokens for result in results)
     assert_no_page_lost(tight)
+
+
+def test_forks_of_a_long_prompt_decode_over_their_shared_pages(llm):
+    prompt = ids(0, 200)
+    for output in llm.generate(prompt, THREE)[0].outputs:
+        assert_follows_oracle(prompt, output)
