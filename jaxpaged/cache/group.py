@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxpaged.cache.allocator import NOWHERE, Allocator
-from jaxpaged.cache.retention import KeepAll, Pages, Retention
+from jaxpaged.cache.retention import Pages, Retention, releases
 from pallas_kernels import Rows
 
 
@@ -96,7 +96,7 @@ class Group(struct.PyTreeNode):
 
     @property
     def releases(self) -> bool:
-        return self.window is not None and not isinstance(self.policy, KeepAll)
+        return releases(self.policy, self.window)
 
     def get(self, slots: Array) -> Held:
         return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.held)

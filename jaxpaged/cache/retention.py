@@ -72,3 +72,8 @@ class KeepWindow(Retention):
     def max_pages(self, window: int | None, page_size: int) -> int | None:
         # The kept positions and the new one may straddle a page boundary at each end.
         return None if window is None else -(-(window - 1 + self.rewind) // page_size) + 1
+
+
+def releases(policy: Retention, window: int | None) -> bool:
+    """Whether a group can ever give up a page of a live sequence."""
+    return window is not None and not isinstance(policy, KeepAll)

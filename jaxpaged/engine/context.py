@@ -1,6 +1,5 @@
 """One sequence that the user steers."""
 
-import dataclasses
 import os
 import weakref
 from typing import TYPE_CHECKING, Annotated, Self
@@ -10,6 +9,7 @@ import numpy as np
 from jaxpaged import validate
 from jaxpaged.engine import saving, steering
 from jaxpaged.engine.inputs import Tokens
+from jaxpaged.engine.jobs import Call
 from jaxpaged.engine.outputs import CompletionOutput
 from jaxpaged.engine.store import Seq
 from jaxpaged.params import SamplingParams
@@ -22,11 +22,7 @@ class Context:
     """Tokens and their KV, from ``llm.context``. Whatever is done to it, it equals a fresh run."""
 
     def __init__(self, llm: "LLM", seq: Seq) -> None:
-        self._llm, self._engine = llm, llm._engine
-        self._hold(seq)
-
-    def _hold(self, seq: Seq) -> None:
-        self._held = seq
+        self._llm, self._engine, self._held = llm, llm._engine, seq
         self._release = weakref.finalize(self, self._engine.abandoned.append, seq)
 
     @property
@@ -71,13 +67,9 @@ class Context:
         if isinstance(params, SamplingParams) and params.n != 1:
             raise ValueError("a context takes one reply: use llm.generate(context, params) for n")
         with self._engine.turn():
-            [output] = self._llm.generate(self, params, keep=True)[0].outputs
-            assert output.context is not None
-            with self._engine.atomic():
-                self._release()
-                output.context._release.detach()
-                self._hold(output.context._held)
-        return dataclasses.replace(output, context=None)
+            prompt = self._llm._inputs.request(Call(), "the context", self._seq, params, keep=True)
+            steering.append_reply(self._engine, prompt)
+            return prompt.replies[0].output()
 
     def fork(self) -> "Context":
         """An independent context that shares every page, copy on write."""

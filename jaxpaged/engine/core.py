@@ -208,11 +208,11 @@ class Engine:
             self.scheduler.finish(job)
             if isinstance(job, Prompt):
                 prompts.append(job)
+            elif job.in_place:
+                continue
             elif isinstance(job, Reply) and job.prompt.keep:
                 job.call.opened.append(job.seq)
                 self.store.open(job.seq)
-                self.store.offer(job.seq)
-            elif job.in_place:
                 self.store.offer(job.seq)
             else:
                 self.store.park(job.seq)

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from jaxpaged.engine.outputs import CompletionOutput
 from jaxpaged.engine.runner import Draw
 from jaxpaged.engine.store import Seq
 from jaxpaged.engine.transcript import Transcript
@@ -19,6 +20,7 @@ class Call:
 
     open: set["Job"] = dataclasses.field(default_factory=set)
     opened: list[Seq] = dataclasses.field(default_factory=list)  # Contexts to close on failure.
+    backups: dict[Seq, Seq] = dataclasses.field(default_factory=dict)  # Of contexts that it edits.
     error: Exception | None = None
 
 
@@ -39,6 +41,11 @@ class Job:
     def reusable(self) -> int:
         """The longest prefix that it can take from another sequence."""
         return len(self.seq.tokens) - 1
+
+    @property
+    def to_come(self) -> int:
+        """The most tokens that it may still append."""
+        return self.seq.pending
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -70,6 +77,7 @@ class Prompt(Job):
     end_tokens: frozenset[int]
     tokenizer: Tokenizer | None
     keep: bool
+    appends: bool = False  # The one reply goes into `seq` itself, not into a fork.
     tokens: list[int]
     replies: list["Reply"] = dataclasses.field(default_factory=list)
 
@@ -78,7 +86,8 @@ class Prompt(Job):
             stream = self.tokenizer.stream(self.tokens) if self.tokenizer else None
             reply = Reply(
                 call=self.call,
-                seq=Seq(list(self.tokens), hidden=self.seq.hidden),
+                seq=self.seq if self.appends else Seq(list(self.tokens), hidden=self.seq.hidden),
+                in_place=self.appends,
                 age=(self.age[0], index),
                 source=self.seq,
                 prompt=self,
@@ -102,6 +111,10 @@ class Reply(Job):
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
 
+    @property
+    def to_come(self) -> int:
+        return self.seq.pending + self.prompt.max_tokens - len(self.token_ids)
+
     def draw(self, position: int) -> Draw:
         return self.prompt.params, self.prompt.seed, self.sample, position
 
@@ -121,3 +134,8 @@ class Reply(Job):
     def complete(self) -> bool:
         """One that is kept as a context has its last token computed too."""
         return self.finish_reason is not None and not (self.prompt.keep and self.seq.pending)
+
+    def output(self) -> CompletionOutput:
+        assert self.finish_reason is not None
+        text = self.transcript.text if self.transcript else None
+        return CompletionOutput(text, self.token_ids, self.logprobs, self.finish_reason)

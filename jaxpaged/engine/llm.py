@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -21,7 +22,7 @@ from jaxpaged.engine.core import Engine
 from jaxpaged.engine.guard import deferred_interrupt
 from jaxpaged.engine.inputs import Inputs, Tokens, listed, names
 from jaxpaged.engine.jobs import Call, Prompt, Read
-from jaxpaged.engine.outputs import CompletionOutput, RequestOutput, Stats
+from jaxpaged.engine.outputs import RequestOutput, Stats
 from jaxpaged.engine.programs import FlatModel
 from jaxpaged.engine.runner import Runner
 from jaxpaged.engine.sizing import choose_sizes
@@ -251,8 +252,11 @@ class LLM:
 
     def warmup(self) -> None:
         """Compiles every shape now, so that nothing compiles later."""
-        with self._engine.turn(), self._engine.atomic():
-            self._engine.runner.warmup(self._engine.store.free_slots[-1])
+        with self._engine.turn():
+            programs, more = self._engine.runner.warmup(self._engine.store.free_slots[-1]), True
+            while more:
+                with self._engine.atomic():
+                    more = next(programs, False)
 
     def clear_cache(self) -> None:
         """Drops the cached prefixes. Open contexts stay."""
@@ -306,16 +310,8 @@ class LLM:
         return jobs
 
     def _output(self, job: Prompt) -> RequestOutput:
-        outputs = []
-        for reply in job.replies:
-            assert reply.finish_reason is not None
-            outputs.append(
-                CompletionOutput(
-                    reply.transcript.text if reply.transcript else None,
-                    reply.token_ids,
-                    reply.logprobs,
-                    reply.finish_reason,
-                    Context(self, reply.seq) if job.keep else None,
-                )
-            )
+        outputs = [
+            dataclasses.replace(x.output(), context=Context(self, x.seq) if job.keep else None)
+            for x in job.replies
+        ]
         return RequestOutput(job.tokens, job.cached or 0, outputs)

@@ -129,6 +129,15 @@ def adopt(
     return table, Ledger.of(table)
 
 
+@jax.jit
+def unshared(table: PageTable, slot: Array) -> dict[str, Array]:
+    """The pages that freeing this slot would give back."""
+    return {
+        name: (g.allocator.refs.at[g.get(slot).pages].get(mode="fill", fill_value=0) == 1).sum()
+        for name, g in table.groups.items()
+    }
+
+
 held_by = jax.jit(transfer.held_by)
 fresh_rows = jax.jit(transfer.fresh_rows)
 read_block = jax.jit(transfer.read_block, static_argnums=1)

@@ -36,9 +36,9 @@ class Runner:
             self.head_buckets = [1, 8, 64]
             self.decode_buckets = sorted({1, *_ladder(8, 2, sizes.max_seqs)})
             self.seats = sizes.max_seqs
-        # Each running prompt may leave a root behind, for its samples to fork from.
-        self.slots = sizes.max_contexts + 2 * sizes.max_seqs
         needs = sizes.needs
+        # A context may have a backup, and a running prompt may leave a root for its replies.
+        self.slots = sizes.max_contexts * (2 if needs.releases else 1) + 2 * sizes.max_seqs
         self._create = functools.partial(
             PagedKV.create,
             needs.spec,
@@ -83,6 +83,9 @@ class Runner:
         self.kv, self._ledger_is_here = self.kv.replace(table=table), False
         if np.asarray(status).any():
             raise RuntimeError(f"the page table refused a cut to {length} that it had allowed")
+
+    def unshared(self, slot: int) -> dict[str, int]:
+        return jax.tree.map(int, programs.unshared(self.kv.table, slot))
 
     def unload(self, slot: int) -> tuple[dict[str, Held], dict[int, Pool]]:
         """A sequence's rows, and each layer's resident pages, on the host."""
@@ -159,18 +162,22 @@ class Runner:
             )
             yield slice(start, start + len(part)), logits
 
-    def warmup(self, empty_slot: int) -> None:
-        """Runs every program at every shape, on idle rows."""
+    def warmup(self, empty_slot: int) -> Iterator[bool]:
+        """Runs every program at every shape on idle rows, and pauses after each."""
         for size in self.decode_buckets:
             self.decode([], [], [], size)
+            yield True
         for size in self.token_buckets:
             result, _ = self.forward([], [], size)
+            yield True
         for size in self.head_buckets:
             hidden = np.zeros((size, result.last.shape[1]), result.last.dtype)
             self.draw(hidden, [NO_DRAW] * size)
             self.score(hidden, [0] * size)
+            yield True
         self.load(empty_slot, 0, self.fresh_rows(0), self.unload(empty_slot)[1])
         self.share(empty_slot, empty_slot, 0)
+        self.unshared(empty_slot)
         _ = self.fingerprint
 
 

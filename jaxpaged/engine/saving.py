@@ -84,8 +84,7 @@ def _tokens(runner: Runner, archive: Archive) -> list[int]:
 def _make_room(engine: Engine, archive: Archive, sizes: dict[str, int]) -> None:
     for group, size in sizes.items():
         with engine.atomic():
-            while size > engine.runner.ledger.free[group] and engine.store.evict():
-                pass
+            engine.scheduler.make_room(group, size)
         if size > (free := engine.runner.ledger.free[group]):
             raise OutOfPages(
                 f"{archive.folder} needs {size:,} {group} pages, but only {free:,} are free: "

@@ -58,6 +58,13 @@ class Scheduler:
         self.running = [job for job in self.running if job.call is not call]
         self.waiting = sorted(job for job in self.waiting if job.call is not call)
 
+    def make_room(self, group: str, pages: int) -> None:
+        """Frees that many pages between steps, if anything but contexts holds them."""
+        while self.runner.ledger.free[group] < pages and (
+            self.store.evict() or self._preempt(self.running) or self._drop_root()
+        ):
+            pass
+
     def plan(self) -> list[Row]:
         self._reserved = dict.fromkeys(self.sizes.num_pages, 0)
         rows: list[Row] = []
@@ -106,7 +113,10 @@ class Scheduler:
         job, seq = self.waiting[0], self.waiting[0].seq
         source, length, seen = None, seq.length, 0
         if seq.slot is None:
-            source, length, seen = self.store.find(seq.tokens, job.reusable, job.source)
+            # A fork of a running sequence would cost it a copy that it has not reserved.
+            idle = all(other.seq is not job.source for other in self.running)
+            source = job.source if idle else None
+            source, length, seen = self.store.find(seq.tokens, job.reusable, source)
             if self._is_coming(job, length):
                 return False
         needs, pages = self.sizes.needs, -(-len(seq.tokens) // self.page_size)
@@ -143,12 +153,11 @@ class Scheduler:
         )
         while self._room(seq) < worth_evicting and self.store.evict():
             pass
-        while not self._room(seq) and (self._preempt_for(job) or self._drop_root(job)):
+        while not self._room(seq) and self._relieve(job):
             pass
         if count := min(wanted, self._room(seq)):
-            new = -(-(seq.length + count) // self.page_size) + -seq.length // self.page_size
             for group in self._reserved:
-                self._reserved[group] += new + self._copies(group, seq)
+                self._reserved[group] += self._new_pages(seq, count) + self._copies(group, seq)
         return count
 
     def _room(self, seq: Seq) -> int:
@@ -162,9 +171,15 @@ class Scheduler:
     def _copies(self, group: str, seq: Seq) -> int:
         return int(self.runner.ledger.shares_tail[group][seq.slot])
 
-    def _preempt_for(self, job: Job) -> bool:
-        later = self.running[self.running.index(job) + 1 :]
-        victim = next((x for x in reversed(later) if not x.in_place), None)
+    def _relieve(self, job: Job) -> bool:
+        """Frees something for a job that has no page. Only the oldest may use the last resorts."""
+        turn = self.running.index(job)
+        return self._preempt(self.running[turn + 1 :]) or (
+            turn == 0 and (self._drop_root() or self._spend_backups(job))
+        )
+
+    def _preempt(self, jobs: list[Job]) -> bool:
+        victim = next((job for job in reversed(jobs) if not job.in_place), None)
         if victim is not None:
             self.store.release(victim.seq)
             self.running.remove(victim)
@@ -172,16 +187,33 @@ class Scheduler:
             self.preemptions += 1
         return victim is not None
 
-    def _drop_root(self, job: Job) -> bool:
-        """The last resort, for the oldest job alone: waiting replies will compute their prompt."""
-        if not self._roots or job is not self.running[0]:
+    def _drop_root(self) -> bool:
+        """Replies that have not forked yet will compute their prompt themselves."""
+        if not self._roots:
             return False
         self.store.release(self._roots.popitem()[0])
         return True
 
+    def _spend_backups(self, job: Job) -> bool:
+        """Gives up the means to undo a call, but only if the call can then be expected to fit."""
+        backups = [x for x in job.call.backups.values() if x.slot is not None]
+        freed = [self.runner.unshared(x.slot) for x in backups if x.slot is not None]
+        growth = sum(self._new_pages(x.seq, x.to_come) for x in job.call.open)
+        for group in self._reserved:
+            unbounded = self.sizes.needs.bound(group) is None
+            need = growth if unbounded else self._new_pages(job.seq, 1)
+            if self._available(group) + sum(pages[group] for pages in freed) < need:
+                return False
+        for backup in backups:
+            self.store.release(backup)
+        return bool(backups)
+
+    def _new_pages(self, seq: Seq, count: int) -> int:
+        return -(-(seq.length + count) // self.page_size) + -seq.length // self.page_size
+
     def _leave_root(self, job: Job) -> None:
-        root, job.source = job.source, None
-        if root is not None and root in self._roots:
+        if (root := job.source) is not None and root in self._roots:
+            job.source = None
             self._roots[root] -= 1
             if not self._roots[root]:
                 del self._roots[root]
@@ -193,7 +225,7 @@ class Scheduler:
             for group, total in self.sizes.num_pages.items()
         )
         return OutOfPages(
-            f"a sequence of {job.seq.length:,} tokens needs another page, but with "
+            f"a sequence of {len(job.seq.tokens):,} tokens needs another page, but with "
             f"{len(self.store.contexts):,} contexts open only {free} pages are free: "
             "close some contexts, or raise kv_memory or num_pages"
         )

@@ -11,7 +11,7 @@ import psutil
 
 from jaxpaged import validate
 from jaxpaged.cache.paged import pages_by_group, policies_by_group
-from jaxpaged.cache.retention import Retention
+from jaxpaged.cache.retention import Retention, releases
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.errors import OutOfPages
 from pallas_kernels.guards import MAX_ELEMENTS
@@ -31,6 +31,10 @@ class Needs:
     page_size: int
     dtype: np.dtype
     policies: dict[str, Retention]
+
+    @property
+    def releases(self) -> bool:
+        return any(releases(x, self.spec.windows[group]) for group, x in self.policies.items())
 
     def bound(self, group: str) -> int | None:
         return self.policies[group].max_pages(self.spec.windows[group], self.page_size)

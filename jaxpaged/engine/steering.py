@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxpaged.engine.core import Engine
-from jaxpaged.engine.jobs import Job, Read
+from jaxpaged.engine.jobs import Call, Job, Prompt, Read
 from jaxpaged.engine.store import Seq
-from jaxpaged.errors import OutOfPages
 
 
 @contextlib.contextmanager
@@ -24,22 +23,20 @@ def opening(engine: Engine) -> Iterator[Seq]:
 
 def refresh(engine: Engine, seqs: Sequence[Seq], hidden: bool = False) -> None:
     """Computes whatever these contexts lack: KV and, if asked, the output after the last token."""
-    with engine.call() as call:
-        with engine.atomic():
-            for seq in seqs:
-                if hidden and seq.hidden is None and not seq.pending:
-                    engine.store.cut(seq, seq.length - 1)
-        lacking = dict.fromkeys(seq for seq in seqs if seq.pending)
-        _run(engine, [Job(call=call, seq=seq, in_place=True) for seq in lacking])
+    lacking = [seq for seq in dict.fromkeys(seqs) if seq.pending or (hidden and seq.hidden is None)]
+    if lacking:
+        with _editing(engine, lacking) as call:
+            with engine.atomic():
+                for seq in lacking:
+                    engine.store.cut(seq, len(seq.tokens) - 1)
+            _run(engine, [Job(call=call, seq=seq, in_place=True) for seq in lacking])
 
 
 def extend(engine: Engine, appends: dict[Seq, list[int]], all_logits: bool) -> list[np.ndarray]:
-    """Appends to each context, or to none if that fails."""
-
     def logits(states: np.ndarray, _: int) -> np.ndarray:
         return engine.runner.logits(states)
 
-    with _restoring(engine, list(appends)), engine.call() as call:
+    with _editing(engine, list(appends)) as call:
         jobs = [
             Read(call=call, seq=seq, in_place=True, first=len(seq.tokens), convert=logits)
             for seq in appends
@@ -53,35 +50,55 @@ def extend(engine: Engine, appends: dict[Seq, list[int]], all_logits: bool) -> l
         return list(engine.runner.logits(np.array([seq.hidden for seq in appends])))
 
 
+def append_reply(engine: Engine, prompt: Prompt) -> None:
+    refresh(engine, [prompt.seq], hidden=True)
+    with _editing(engine, [prompt.seq]) as prompt.call:
+        prompt.appends = True
+        _run(engine, [prompt])
+
+
 def rewind(engine: Engine, seq: Seq, length: int) -> None:
-    with _restoring(engine, [seq]):
+    with _editing(engine, [seq]) as call:
         with engine.atomic():
             engine.store.cut(seq, length)
             seq.tokens, seq.hidden = seq.tokens[:length], None
-            engine.store.offer(seq)
-        refresh(engine, [seq])
+        _run(engine, [Job(call=call, seq=seq, in_place=True)])
 
 
 def _run(engine: Engine, jobs: Sequence[Job]) -> None:
-    if jobs:
-        engine.submit(jobs)
-        engine.run(jobs[0].call)
+    engine.submit(jobs)
+    engine.run(jobs[0].call)
 
 
 @contextlib.contextmanager
-def _restoring(engine: Engine, seqs: list[Seq]) -> Iterator[None]:
-    """If the block fails, contexts that it lengthened or shortened get their tokens back."""
-    before = [(seq, seq.tokens, seq.hidden) for seq in seqs]
+def _editing(engine: Engine, seqs: list[Seq]) -> Iterator[Call]:
+    """Lets the block lengthen or shorten these contexts. If it fails, they are as they were.
+
+    A window that has moved on cannot be cut back, so each such context has a fork as its backup.
+    If the scheduler has had to spend the backup, what is lost is recomputed on the next use.
+    """
+    store, backups, failed = engine.store, dict[Seq, Seq](), True
+    before = [(seq, seq.tokens, seq.length, seq.hidden) for seq in seqs]
     try:
-        yield
-    except BaseException as error:
+        with engine.call() as call:
+            with engine.atomic():
+                call.backups = backups
+                for seq in seqs:
+                    store.withdraw(seq)
+                    if seq.length and engine.runner.sizes.needs.releases:
+                        backups[seq] = Seq(seq.tokens)
+                        store.seat(backups[seq], seq, seq.length)
+                    seq.tokens = list(seq.tokens)
+            yield call
+        failed = False
+    finally:
         with engine.atomic():
-            for seq, tokens, hidden in before:
-                engine.store.cut(seq, len(tokens))
-                seq.tokens, seq.hidden = tokens, None if seq.length < len(tokens) else hidden
-                engine.store.offer(seq)
-        # A window that has moved on cannot be cut back. After Ctrl-C, it waits for its next use.
-        if isinstance(error, OutOfPages):
-            with contextlib.suppress(OutOfPages):
-                refresh(engine, seqs)
-        raise
+            for seq, tokens, length, hidden in before:
+                backup = backups.get(seq, Seq([]))
+                if failed:
+                    store.cut(seq, 0 if backup.length else length)
+                    if backup.length:
+                        store.seat(seq, backup, length)
+                    seq.tokens, seq.hidden = tokens, hidden if seq.length == length else None
+                store.release(backup)
+                store.offer(seq)

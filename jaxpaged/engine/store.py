@@ -56,7 +56,7 @@ class Store:
         return slot
 
     def release(self, seq: Seq) -> None:
-        self._index.remove(seq)
+        self.withdraw(seq)
         self._parked.pop(seq, None)
         if seq.slot is not None:
             self.runner.share(seq.slot, seq.slot, 0)
@@ -66,7 +66,6 @@ class Store:
 
     def cut(self, seq: Seq, length: int) -> None:
         """Leaves at most ``length`` tokens in the cache: none, if that cut is not resident."""
-        self._index.remove(seq)
         if seq.slot is None or length >= seq.length:
             return
         if length < max(self.floor(seq), 1):
@@ -76,9 +75,13 @@ class Store:
             seq.length = length
 
     def offer(self, seq: Seq) -> None:
-        """Lets later prompts reuse what ``seq`` holds, until it is cut or released."""
+        """Lets later prompts reuse what ``seq`` holds, until it is withdrawn or released."""
         if self.prefix_cache and seq.length:
             self._index.add(seq, seq.tokens[: seq.length], self.floor(seq))
+
+    def withdraw(self, seq: Seq) -> None:
+        """Ends the offer, which would go stale as ``seq`` grows."""
+        self._index.remove(seq)
 
     def find(self, tokens: list[int], limit: int, source: Seq | None) -> Match[Seq]:
         """The best start for ``tokens``, up to ``limit``: from ``source``, or else the cache."""

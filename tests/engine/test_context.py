@@ -183,3 +183,57 @@ def test_a_context_collected_in_the_middle_of_a_step(llm, monkeypatch):
     [result] = llm.generate(TOKENS[:45], greedy(30))
     assert result.num_cached_tokens == 40
     assert_follows_oracle(TOKENS[:45], result.outputs[0], greedy=True)
+
+
+@pytest.mark.parametrize("edit", ["extend", "rewind", "generate", "interrupt"])
+def test_a_failed_edit_leaves_a_fork_its_shared_pages(llm, monkeypatch, ctrl_c, edit):
+    first = llm.context(ids(0, 200))
+    second = first.fork()
+    first.extend(ids(1, 40))
+    before = llm.stats()
+    if edit == "interrupt":
+        after_calls(monkeypatch, "forward", 2, ctrl_c)
+    with pytest.raises(KeyboardInterrupt if edit == "interrupt" else jp.OutOfPages):
+        {
+            "extend": lambda: second.extend(ids(2, 180)),
+            "rewind": lambda: second.rewind(170),
+            "generate": lambda: second.generate(greedy(180)),
+            "interrupt": lambda: second.extend(ids(2, 90)),
+        }[edit]()
+    after = llm.stats()
+    assert after.free_pages == before.free_pages
+    assert_logits(second.extend([5]), fresh([*ids(0, 200), 5])[-1])
+    assert llm.stats().prefill_tokens == after.prefill_tokens + 1
+
+
+def test_edits_fit_wherever_their_results_do(llm):
+    with llm.context(ids(0, 380)) as ctx:
+        ctx.rewind(300)  # The old and the new pages do not fit side by side.
+        assert_logits(ctx.logits, fresh(ids(0, 300))[-1])
+    contexts = [llm.context(ids(seed, 40)) for seed in range(5)]
+    assert_follows_oracle(ids(0, 40), contexts[0].generate(greedy(40)), greedy=True)
+
+
+def test_a_context_is_not_reused_while_it_grows(llm):
+    first = llm.context(TOKENS[:90])
+    second = first.fork()
+    second.rewind(0)
+    _, logits = llm.extend([first, second], [ids(1, 80), TOKENS])
+    assert_logits(logits, LOGITS[-1])
+
+
+def test_a_preempted_reply_forks_from_its_context_again():
+    llm = engine(prefix_cache=False)
+    [result] = llm.generate(llm.context(ids(0, 200)), greedy(60, n=4))
+    assert llm.stats().preemptions > 0
+    for output in result.outputs:
+        assert_follows_oracle(ids(0, 200), output, greedy=True)
+
+
+@pytest.mark.slow
+def test_one_seat_and_one_context():
+    llm = engine(max_seqs=1, max_contexts=1)
+    ctx = llm.context(TOKENS[:30])
+    for output in llm.generate(TOKENS[:40], greedy(9, n=2))[0].outputs:
+        assert_follows_oracle(TOKENS[:40], output, greedy=True)
+    assert_follows_oracle(TOKENS[:30], ctx.generate(greedy(9)), greedy=True)

@@ -76,3 +76,13 @@ def test_a_stop_string_that_is_split_inside_a_character():
     tokens = byte_ids(b"a" + EMOJI + b"b" + EMOJI)
     seen = [(transcript.push(token), transcript.text[: transcript.settled]) for token in tokens]
     assert seen == [(False, "a")] * 4 + [(False, "a😀")] * 5 + [(True, "a😀")]
+
+
+def test_a_paused_stream_gives_way_to_a_restore(llm, tmp_path):
+    with llm.context(ids(0, 200)) as ctx:
+        ctx.save(tmp_path)
+    whole = llm.generate(ids(1, 200), params())[0].outputs[0].text
+    stream = llm.stream(ids(1, 200), params())
+    first = next(stream)
+    llm.restore(tmp_path).close()
+    assert first + "".join(stream) == whole
