@@ -1,10 +1,16 @@
 """Times one peer, in the peers' own environment. Reads jobs and writes seconds, a line each."""
 
 import json
+import os
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from experiments.timing import MODEL
+
+Prompts = list[list[int]]
+clock = time.perf_counter
 
 
 class Transformers:
@@ -12,37 +18,116 @@ class Transformers:
         import torch
         import transformers
 
+        transformers.logging.disable_progress_bar()
         self.torch = torch
         self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        self.about = f"transformers {transformers.__version__}, torch {torch.__version__}"
+        self.about = f"transformers {transformers.__version__} on torch {torch.__version__}"
 
-    def run(self, kind: str, prompts: list[list[int]], steps: int, samples: int) -> float:
-        stamps = []
+    def prefill(self, prompts: Prompts) -> float:
+        start = clock()
+        return self._generate(prompts, 1)[-1] - start
 
-        def stamp(_, scores):
-            stamps.append(time.perf_counter())
-            return scores
+    def decode(self, prompts: Prompts, steps: int) -> float:
+        stamps = self._generate(prompts, steps + 1)
+        return stamps[-1] - stamps[0]
 
-        tokens = self.torch.tensor(prompts)
-        new = steps + (kind != "fork")
-        start = time.perf_counter()
+    def fork(self, prompts: Prompts, steps: int, samples: int) -> float:
+        start, sampling = clock(), {"do_sample": True, "temperature": 0.8, "top_k": 40}
+        return self._generate(prompts, steps, num_return_sequences=samples, **sampling)[-1] - start
+
+    def _generate(self, prompts: Prompts, count: int, **options: object) -> list[float]:
+        """Returns the time at which each token's logits were ready."""
+        stamps, tokens = [], self.torch.tensor(prompts)
         self.model.generate(
             tokens,
             attention_mask=self.torch.ones_like(tokens),
-            min_new_tokens=new,
-            max_new_tokens=new,
-            logits_processor=[stamp],
-            num_return_sequences=samples,
-            **({"do_sample": True, "temperature": 0.8, "top_k": 40} if kind == "fork" else {}),
+            min_new_tokens=count,
+            max_new_tokens=count,
+            logits_processor=[lambda _, scores: stamps.append(clock()) or scores],
+            **options,
         )
-        return stamps[-1] - (stamps[0] if kind == "decode" else start)
+        return stamps
+
+
+class LlamaCpp:
+    """Through its C interface, with its own defaults but for the sizes. It does not sample."""
+
+    def __init__(self, quant: str) -> None:
+        import huggingface_hub
+        import llama_cpp
+
+        from experiments.write_gguf import write_gguf
+
+        self.api, self._contexts = llama_cpp, {}
+        llama_cpp._logger.set_verbose(False)
+        llama_cpp.llama_backend_init()
+        features = llama_cpp.llama_print_system_info().decode()
+        if os.uname().machine == "x86_64" and "AVX2 = 1" not in features:
+            raise SystemExit(f"this llama.cpp has no AVX2, which would flatter us: {features}")
+        self.about = f"llama-cpp-python {llama_cpp.__version__} in {quant}, {features}"
+        checkpoint = huggingface_hub.snapshot_download(
+            MODEL, allow_patterns=["*.json", "*.safetensors"]
+        )
+        self._folder = tempfile.TemporaryDirectory()
+        write_gguf(checkpoint, path := Path(self._folder.name) / "model.gguf", quant)
+        defaults = llama_cpp.llama_model_default_params()
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
+        self.batch = llama_cpp.llama_batch_init(512, 0, 1)
+
+    def prefill(self, prompts: Prompts) -> float:
+        self._open(1, 1024, unified=False)
+        start = clock()
+        self._feed([(0, at, token) for at, token in enumerate(prompts[0])], every=False)
+        return clock() - start
+
+    def decode(self, prompts: Prompts, steps: int) -> float:
+        self._open(len(prompts), 256 * len(prompts), unified=False)
+        for seq, prompt in enumerate(prompts):
+            self._feed([(seq, at, token) for at, token in enumerate(prompt)], every=False)
+        start = clock()
+        self._steps(len(prompts), len(prompts[0]), steps)
+        return clock() - start
+
+    def fork(self, prompts: Prompts, steps: int, samples: int) -> float:
+        self._open(samples, 1024, unified=True)  # So that a copy shares its cells.
+        start = clock()
+        self._feed([(0, at, token) for at, token in enumerate(prompts[0])], every=False)
+        for seq in range(1, samples):
+            self.api.llama_memory_seq_cp(self.api.llama_get_memory(self.context), 0, seq, -1, -1)
+        self._steps(samples, len(prompts[0]), steps - 1)
+        return clock() - start
+
+    def _open(self, seqs: int, cells: int, unified: bool) -> None:
+        if (key := (seqs, cells, unified)) not in self._contexts:
+            params = self.api.llama_context_default_params()
+            params.n_seq_max, params.n_ctx, params.kv_unified = key
+            params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+            self._contexts[key] = self.api.llama_init_from_model(self.model, params)
+        self.context = self._contexts[key]
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
+
+    def _steps(self, seqs: int, first: int, steps: int) -> None:
+        for at in range(first, first + steps):
+            self._feed([(seq, at, 1000 + at) for seq in range(seqs)], every=True)
+
+    def _feed(self, tokens: list[tuple[int, int, int]], every: bool) -> None:
+        batch = self.batch
+        batch.n_tokens = len(tokens)
+        for i, (seq, at, token) in enumerate(tokens):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = token, at, 1, seq
+            batch.logits[i] = every or i == len(tokens) - 1
+        if status := self.api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        self.api.llama_synchronize(self.context)
 
 
 def main() -> None:
-    peer = Transformers()
-    print(json.dumps(peer.about), flush=True)
+    name = sys.argv[1]
+    peer = Transformers() if name == "transformers" else LlamaCpp(name.split()[-1])
+    print(peer.about, flush=True)
     for line in sys.stdin:
-        print(peer.run(**json.loads(line)), flush=True)
+        kind, arguments = json.loads(line)
+        print(getattr(peer, kind)(**arguments), flush=True)
 
 
 if __name__ == "__main__":
