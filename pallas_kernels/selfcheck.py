@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from pallas_kernels import api, guards, reference
-from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows
+from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
 
 
 class KernelMismatchError(RuntimeError):
@@ -38,7 +38,7 @@ def check_kernels(
     dtype: DTypeLike,
     kv_dtype: DTypeLike,
 ) -> None:
-    """Raises, with the reason, unless prep, decode and prefill match the reference.
+    """Raises, with the reason, unless prep, decode, prefill and cascade match the reference.
 
     Safe to call while a ``jit`` is tracing.
     """
@@ -54,8 +54,10 @@ def check_kernels(
         # Long enough to refill every pipeline and to split, and past the window if that is cheap.
         long = 400 + (window if window is not None and window <= 4096 else 0)
         _check_prep(backend, case((page_size - 2, 3), (0, 0), (long, 1)))
-        _check_attention(backend, "decode", case((long, 1), (0, 0), (4, 1)), window)
-        _check_attention(backend, "invariant", case((long, 5), (0, 0), (0, 3)), window)
+        check_attention(backend, "decode", case((long, 1), (0, 0), (4, 1)), window)
+        check_attention(backend, "invariant", case((long, 5), (0, 0), (0, 3)), window)
+        if window is None:
+            _check_cascade(backend, case((long, 1), (long + 20, 1), (0, 0), (4, 1)))
 
     # A new thread is outside the caller's trace, and outside any mesh that it has set.
     with ThreadPoolExecutor(1) as thread:
@@ -140,10 +142,23 @@ def _check_prep(backend: Backend, case: Case) -> None:
         compare_rounded(f"prep's {name}", x, y)
 
 
-def _check_attention(backend: Backend, mode: Mode, case: Case, window: int | None) -> None:
-    name, scale = "decode" if mode == "decode" else "prefill", case.q.shape[2] ** -0.5
+def _check_cascade(backend: Backend, case: Case) -> None:
+    """Makes the second row a fork of the first."""
+    rows, page_size = case.rows, case.k_pool.shape[2]
+    pages, ids = (int(rows.kv_lens[0]) - 1) // page_size, np.array(rows.page_indices)
+    ids[rows.page_indptr[1] :][:pages] = ids[:pages]
+    forked = case._replace(rows=rows._replace(page_indices=jnp.asarray(ids)))
+    shared = Shared(jnp.int32([0, 0, 2, 3]), jnp.int32([pages, pages, 0, 0]))
+    check_attention(backend, "decode", forked, None, shared)
+
+
+def check_attention(
+    backend: Backend, mode: Mode, case: Case, window: int | None, shared: Shared | None = None
+) -> None:
+    name = "cascade" if shared else "decode" if mode == "decode" else "prefill"
+    scale = case.q.shape[2] ** -0.5
     *got, refused = api.attention(
-        *jax.device_put(case), scale=scale, window=window, mode=mode, backend=backend
+        *jax.device_put(case), scale=scale, window=window, mode=mode, shared=shared, backend=backend
     )
     _expect_no_refusal(name, refused)
     compare_attention(name, got, reference.attention(*case, scale=scale, window=window))

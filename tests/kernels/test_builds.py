@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, attention, offline, prep
+from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, offline, prep
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds
 
 FP8 = "float8_e4m3fn"
@@ -54,6 +54,22 @@ def test_every_head_dim_builds(sm):
 @pytest.mark.parametrize("sm", [89, 90])
 def test_fp8_pools_build(sm):
     assert_builds(sm, layers, {**GEMMA_GLOBAL, "kv_dtype": FP8})
+
+
+def forks():
+    def run(k_pool, v_pool, q, rows, shared):
+        options = {"scale": 0.1, "mode": "decode", "backend": "pallas"}
+        return attention(q, k_pool, v_pool, rows, shared=shared, **options)
+
+    k_pool, v_pool, q, *_ = layers(**GEMMA_GLOBAL).args
+    *rows, each = (jax.ShapeDtypeStruct((size,), jnp.int32) for size in (33, 32, 33, 8192, 32))
+    return Program(run, (k_pool, v_pool, q, Rows(*rows), Shared(each, each)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [80, 90])
+def test_cascade_builds(sm):
+    assert_builds(sm, forks)
 
 
 def undonated():

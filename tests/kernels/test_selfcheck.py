@@ -39,6 +39,20 @@ def test_names_a_kernel_whose_window_is_off_by_one(monkeypatch, mode, name):
         check_kernels("xla", **LAYER)
 
 
+def test_names_a_cascade_that_drops_the_shared_pages(monkeypatch):
+    layer = LAYER | {"window": None}
+    check_kernels("xla", **layer)
+
+    def broken(q, k, v, rows, *, shared, **options):
+        if shared is not None:
+            rows = rows._replace(first_visible=shared.pages * 16)
+        return attention(q, k, v, rows, **options)
+
+    monkeypatch.setattr(api, "attention", broken)
+    with pytest.raises(KernelMismatchError, match="cascade's output differs"):
+        check_kernels("xla", **layer)
+
+
 def test_names_a_prep_that_skips_the_rotation(monkeypatch):
     monkeypatch.setattr(api, "prep", lambda *args, rope, **options: prep(*args, **options))
     with pytest.raises(KernelMismatchError, match="prep's Q differs"):
