@@ -14,7 +14,7 @@ def plan(capsys, model, *flags):
 
 
 def test_plan_needs_only_the_config(tmp_path, capsys):
-    shutil.copy(DATA / "gemma4-12b.config.json", tmp_path / "config.json")
+    shutil.copy(DATA.parents[1] / "experiments/gemma4-12b.config.json", tmp_path / "config.json")
     flags = ["--max-len", "32768", "--max-seqs", "8", "--dtype", "bfloat16", "--chunk-size", "512"]
     rows = plan(capsys, tmp_path, *flags)
     assert rows["weights"][4].startswith("11,90")  # The published 11.91 B.

@@ -17,7 +17,8 @@ def test_both_spellings_of_gemma4_are_one_config(name):
 
 
 def test_gemma4_12b():
-    config = parse_config(json.loads((DATA / "gemma4-12b.config.json").read_text()))
+    path = DATA.parents[1] / "experiments/gemma4-12b.config.json"
+    config = parse_config(json.loads(path.read_text()))
     shapes = [(x.q_heads, x.kv_heads, x.head_dim, x.window) for x in config.layers]
     assert shapes == ([(16, 8, 256, 1024)] * 5 + [(16, 1, 512, None)]) * 8
     # 64 pairs turn, and the exponent still divides by all 512 dims.

@@ -1,0 +1,70 @@
+"""Checks and times the kernels and a whole model beside their peers. Writes JSON and a plot."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import json
+import platform
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from experiments.bench_gpu import card, cascade, decode, model, prefill
+from experiments.bench_gpu.plot import plot
+from experiments.bench_gpu.race import Result
+from experiments.bench_gpu.sizes import FULL, SMALL
+
+PARTS = {
+    "card": card.run,
+    "decode": decode.run,
+    "prefill": prefill.run,
+    "cascade": cascade.run,
+    "model": model.run,
+    "model-xla": model.run_xla,
+}
+
+
+def show(result: Result) -> None:
+    verdict = {None: "", True: "met", False: "missed"}[result.met]
+    print(f"{result.job}, {result.unit}" + (verdict and f": target {result.target} {verdict}"))
+    for name, x in result.scores.items():
+        print(f"  {name}: {statistics.median(x):.4g} ({min(x):.4g} to {max(x):.4g})")
+    for name, reason in result.skipped.items():
+        print(f"  {name} did not run: {reason}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m experiments.bench_gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; or all")
+    parser.add_argument("--small", action="store_true", help="tiny sizes, which a CPU can run")
+    parser.add_argument("--out", type=Path, default=Path("results/gpu"))
+    arguments, device = parser.parse_args(argv), jax.devices()[0]
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}: choose from {', '.join(PARTS)}")
+    if device.platform != "gpu" and not arguments.small:
+        parser.error("JAX finds no GPU: pass --small to try the benchmark on a CPU")
+
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")}
+    versions |= {"python": platform.python_version(), "platform": device.client.platform_version}
+    setting = {"device": device.device_kind, "small": arguments.small, "versions": versions}
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for part in arguments.parts or PARTS:
+        path = arguments.out / f"{part}.json"
+        path.unlink(missing_ok=True)  # A part that fails must not leave older figures behind.
+        results: list[dict[str, Any]] = []
+        for result in PARTS[part](SMALL if arguments.small else FULL):
+            show(result)
+            results.append(dataclasses.asdict(result) | {"met": result.met})
+        path.write_text(json.dumps(setting | {"results": results}, indent=1) + "\n")
+
+    # Parts from earlier runs join the plot, if they are comparable.
+    paths = [arguments.out / f"{part}.json" for part in PARTS]
+    reports = [json.loads(path.read_text()) for path in paths if path.exists()]
+    plot([x for x in reports if setting.items() <= x.items()], arguments.out / "plot.png")
+
+
+if __name__ == "__main__":
+    main()
