@@ -10,6 +10,7 @@ class Target(NamedTuple):
     cores: int  # Streaming multiprocessors.
     interpreted: bool = False
     one_warpgroup: bool = False
+    blocks: tuple[int, int] | None = None  # Keys and stages to try, in place of the table's.
 
     @property
     def smem_bytes(self) -> int:

@@ -1,8 +1,17 @@
-"""Block sizes by card and head dim. They are chosen to fit without spills, and are untimed."""
+"""Block sizes by card and head dim, from ``blocks.json``. The first row that matches wins.
 
-from typing import NamedTuple
+A row's card is an architecture, or else "small" for 99 KiB of shared memory and "large" for more.
+Where ``timed_on`` is null, the sizes are untimed, and only chosen to fit without spills.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pallas_kernels.mosaic.target import Target
+
+PATH = Path(__file__).with_name("blocks.json")
+TABLE: list[dict[str, Any]] = json.loads(PATH.read_text())
 
 
 class Blocks(NamedTuple):
@@ -10,30 +19,22 @@ class Blocks(NamedTuple):
     stages: int  # Blocks of keys in flight.
 
 
-# Each row is head dims 32, 64, 128, 256 and 512. "small" cards have 99 KiB of shared memory.
-_TABLE = {
-    ("decode", "large"): ((64, 3), (64, 3), (64, 2), (32, 2), (32, 2)),
-    ("decode", "small"): ((64, 3), (64, 2), (32, 2), (32, 2), (32, 1)),
-    ("prefill", "hopper"): ((128, 3), (128, 3), (64, 3), (64, 2), (32, 2)),
-    ("prefill", "large"): ((64, 2), (32, 2), (32, 2), (16, 2), (16, 2)),
-    ("prefill", "small"): ((64, 2), (32, 2), (32, 2), (16, 2), (16, 1)),
-}
-# An fp8 pool also needs room for a widened block.
-_FP8_TABLE = {
-    **_TABLE,
-    ("prefill", "hopper"): ((64, 2), (64, 2), (64, 2), (32, 2), (32, 2)),
-}
-
 DECODE_BLOCKS_PER_CORE = 4  # Thread blocks that splitting aims to give each core.
 MIN_SPLIT_BLOCKS = 4  # A shorter split would not pay for its partial result.
 MAX_SPLITS = 64
 
 
 def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
-    card = "large" if target.smem_bytes > 99 * 1024 else "small"
-    if kernel == "prefill" and target.sm == 90:
-        card = "hopper"
-    return Blocks(*(_FP8_TABLE if fp8 else _TABLE)[kernel, card][dim.bit_length() - 6])
+    if target.blocks is not None:
+        return Blocks(*target.blocks)
+    cards = f"sm_{target.sm}", "large" if target.smem_bytes > 99 * 1024 else "small"
+    return next(
+        Blocks(row["keys"], row["stages"])
+        for row in TABLE
+        if (row["kernel"], row["dim"]) == (kernel, dim)
+        and row["card"] in cards
+        and (8 if fp8 else 16) in row["pool_bits"]
+    )
 
 
 def prep_tokens(target: Target, tokens: int) -> int:
