@@ -2,19 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from jax.typing import DTypeLike
 
 from jaxpaged.dtypes import resolve_dtype
 from jaxpaged.errors import CheckpointError
+from jaxpaged.io.archive import MANIFEST
 from jaxpaged.io.files import Files
 from jaxpaged.io.safetensors_source import SafetensorsSource
+from jaxpaged.io.saved_model import SavedModel
 from jaxpaged.io.tensors import load_decoder
 from jaxpaged.io.text_assets import read_text_assets
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.families import parse_config
+
+if TYPE_CHECKING:
+    from jaxpaged.io.gguf_checkpoint import GGUFCheckpoint
 
 
 def load_model(
@@ -23,12 +29,15 @@ def load_model(
     dtype: DTypeLike | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """The text model of a hub id or a folder, with its tokenizer and end tokens in ``.text``.
+    """The text model of a hub id, a folder or a GGUF file, with its tokenizer in ``.text``.
 
     ``dtype`` is float32 on a CPU and bfloat16 elsewhere, whatever the files store.
     ``overrides`` replaces values of config.json, such as ``{"sliding_window": 64}``.
     """
     dtype = resolve_dtype(dtype)
+    _check_overrides(overrides)
+    if stored := _open_saved(path, overrides) or _open_gguf(path, overrides):
+        return stored.load(dtype)
     files = Files(path)
     config = _read_config(files, overrides)
     if scheme := files.json("config.json").get("quantization_config"):
@@ -52,13 +61,44 @@ def load_model(
 def load_config(
     path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None
 ) -> ModelConfig:
-    """What ``load_model(path).config`` would be. It reads config.json and nothing else."""
-    return _read_config(Files(path), overrides)
+    """What ``load_model(path).config`` would be. It reads only config.json or a GGUF header."""
+    _check_overrides(overrides)
+    stored = _open_saved(path, overrides) or _open_gguf(path, overrides)
+    return stored.config if stored else _read_config(Files(path), overrides)
+
+
+def _check_overrides(overrides: object) -> None:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(f"overrides must be a dict of config values, not {overrides!r}")
+
+
+def _open_saved(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+) -> SavedModel | None:
+    """None if the path is not one that ``save_model`` wrote."""
+    is_saved = os.path.isfile(Path(path).expanduser() / MANIFEST)
+    return SavedModel(path, overrides or {}) if is_saved else None
+
+
+def _open_gguf(
+    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+) -> "GGUFCheckpoint | None":
+    """None if the path does not name a GGUF file."""
+    file = Path(path).expanduser()
+    if file.suffix.lower() != ".gguf" or os.path.isdir(file):
+        return None
+    if not os.path.isfile(file):
+        raise CheckpointError(f"there is no file {file}: check the path, or download it first")
+    try:
+        from jaxpaged.io.gguf_checkpoint import GGUFCheckpoint
+    except ModuleNotFoundError as error:
+        raise CheckpointError(
+            f"reading {file} needs the {error.name} package: run pip install gguf"
+        ) from error
+    return GGUFCheckpoint(file, overrides or {})
 
 
 def _read_config(files: Files, overrides: Mapping[str, Any] | None) -> ModelConfig:
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"overrides must be a dict of config values, not {overrides!r}")
     files.require("config.json")
     raw = files.json("config.json")
     try:

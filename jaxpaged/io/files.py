@@ -22,7 +22,9 @@ class Files:
         if self.name and os.path.isdir(self.folder):
             return
         if os.path.exists(self.name):
-            raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json")
+            raise CheckpointError(
+                f"{self.name} is a file: give the folder that holds config.json, or a .gguf file"
+            )
         if not _HUB_ID.fullmatch(self.name):
             raise CheckpointError(
                 f"there is no folder {self.name!r}: give a checkpoint folder, "
@@ -41,17 +43,7 @@ class Files:
         path = self.hub.fetch(name) if self.hub else self.folder / name
         if path is None or not os.path.isfile(path):
             return None
-        try:
-            with path.open("rb") as file:
-                start = file.read(len(_LFS_POINTER))
-        except OSError as error:
-            raise CheckpointError(
-                f"cannot read {path} ({error.strerror}): check its permissions"
-            ) from error
-        if start == _LFS_POINTER:
-            raise CheckpointError(
-                f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
-            )
+        check_readable(path)
         return path
 
     def needs_network(self, name: str) -> bool:
@@ -87,6 +79,20 @@ class Files:
         if not isinstance(value, dict):
             raise damaged(f"{self.name}/{name}", "it must hold a JSON object")
         return value
+
+
+def check_readable(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read {path} ({error.strerror}): check its permissions"
+        ) from error
+    if start == _LFS_POINTER:
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
+        )
 
 
 def damaged(file: object, cause: object) -> CheckpointError:

@@ -1,6 +1,8 @@
 """Reads a checkpoint's tokenizer, chat template, end tokens and sampling defaults."""
 
+import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,16 +26,37 @@ def read_text_assets(files: Files, overrides: Mapping[str, Any]) -> TextAssets:
     tokenizer = _read_tokenizer(files)
     try:
         end_tokens = _end_tokens(config, config.get("text_config") or {}, generation)
-        sampling_defaults = _sampling_defaults(generation)
+        defaults = sampling_defaults(generation)
     except ValueError as error:
         raise CheckpointError(
             f"in the config or generation config of {files.name}, {error}: correct the file"
         ) from None
     if tokenizer and tokenizer.eos_token_id is not None:
         end_tokens |= {tokenizer.eos_token_id}
-    if "eos_token_id" in overrides:
-        end_tokens = _end_tokens(overrides)
-    return TextAssets(tokenizer, end_tokens, sampling_defaults)
+    return with_overrides(TextAssets(tokenizer, end_tokens, defaults), overrides)
+
+
+def with_overrides(text: TextAssets, overrides: Mapping[str, Any]) -> TextAssets:
+    if "eos_token_id" not in overrides:
+        return text
+    return dataclasses.replace(text, end_tokens=_end_tokens(overrides))
+
+
+def with_tokenizer(text: TextAssets, source: Any) -> TextAssets:
+    """``source`` is our tokenizer, one of the ``tokenizers`` package, a hub id or a folder."""
+    if isinstance(source, str | os.PathLike):
+        files = Files(source)
+        files.require("tokenizer.json")
+        source = _read_tokenizer(files)
+    elif hasattr(source, "to_str"):
+        source = Tokenizer(source.to_str())
+    if not isinstance(source, Tokenizer):
+        raise TypeError(
+            "tokenizer must be a hub id, a folder, another LLM's tokenizer or a "
+            f"tokenizers.Tokenizer, not {type(source).__name__}"
+        )
+    ends = text.end_tokens | ({source.eos_token_id} if source.eos_token_id is not None else set())
+    return dataclasses.replace(text, tokenizer=source, end_tokens=ends)
 
 
 def _end_tokens(*configs: Mapping[str, Any]) -> frozenset[int]:
@@ -47,7 +70,7 @@ def _end_tokens(*configs: Mapping[str, Any]) -> frozenset[int]:
     return frozenset(found)
 
 
-def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {}
     for key, (name, kind, least, most) in _SAMPLING.items():
         if (value := generation.get(key)) is None:

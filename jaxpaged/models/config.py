@@ -1,4 +1,4 @@
-"""What the decoder computes, with no trace of how a checkpoint spells it."""
+"""What the decoder computes, however a checkpoint spells it."""
 
 import dataclasses
 import functools
@@ -58,6 +58,9 @@ class ModelConfig:
 
     per_layer_width: int = 0  # of the per-layer embeddings; 0 turns them off
     experts: ExpertsConfig | None = None
+
+    # The values that it was read from, as JSON, for `save_model`.
+    source: str = dataclasses.field(default="", repr=False, compare=False)
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:

@@ -4,6 +4,7 @@ Where a key is missing, the default is that of transformers.
 """
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -291,4 +292,6 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
             f"overrides has {unknown}, unknown to a {config.model_type} model: "
             f"its settings are {', '.join(sorted(s.asked))}"
         )
-    return config
+    read = {key: value for key, value in s.values.items() if key != "text_config"}
+    source = json.dumps(read, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    return dataclasses.replace(config, source=source)

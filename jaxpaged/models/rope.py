@@ -5,6 +5,7 @@ the last bit of a frequency already shows in the logits.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,17 @@ def _proportional(
     return 1 / powers / settings.number("factor", 1.0), 1.0
 
 
+def _divided(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    """A divisor for each pair, which is how GGUF stores Llama 3's scaling."""
+
+    def valid(values: Any) -> bool:
+        fits = isinstance(values, list) and len(values) == len(powers)
+        return fits and all(isinstance(x, int | float) and 1e-30 <= x <= 1e30 for x in values)
+
+    divisors = settings.get("divisors", None, valid, f"{len(powers)} positive numbers")
+    return 1 / powers / np.array(divisors, np.float32), 1.0
+
+
 def _llama3(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
     factor = settings.number("factor")
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
@@ -86,6 +98,7 @@ def _yarn(powers: np.ndarray, settings: Settings, theta: float, max_positions: i
 
 _SCALINGS = {
     "default": _default,
+    "divided": _divided,
     "linear": _linear,
     "llama3": _llama3,
     "proportional": _proportional,

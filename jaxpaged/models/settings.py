@@ -76,6 +76,11 @@ class Settings:
         values = self.get(key, {}, lambda value: isinstance(value, Mapping), "an object")
         return Settings(values, path=f"{self.path}{key}.")
 
+    def under(self, prefix: str) -> "Settings":
+        """The keys that start with ``prefix``, without it, for formats whose keys are flat."""
+        values = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+        return Settings(values, path=self.path + prefix)
+
 
 def _is(value: Any, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,6 +30,15 @@ class Weights:
 
     def param(self, name: str, *shape: int) -> nnx.Param:
         return nnx.Param(self.fetch(self.prefix + name, shape))
+
+
+def named_weights(model: Any) -> dict[str, Array]:
+    """Every array of a Flax module, by its path."""
+    return {
+        ".".join(map(str, path)): array
+        for path, leaf in nnx.to_flat_state(nnx.state(model))
+        for array in jax.tree.leaves(leaf)
+    }
 
 
 def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
