@@ -25,7 +25,8 @@ KV = TypeVar("KV", PagedKV, DenseKV)
 class Model(Protocol):
     """A Flax module whose layers each call ``kv.attend`` once."""
 
-    kv_spec: KVSpec
+    @property
+    def kv_spec(self) -> KVSpec: ...
 
     def __call__(
         self, tokens: Annotated[Array, "tokens"], kv: Any

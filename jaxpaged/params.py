@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxpaged import validate
@@ -32,6 +32,8 @@ class SamplingParams:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    # A pure JAX function (generated_ids, count, logits) -> logits, which runs before temperature.
+    logits_processor: Callable[[Any, Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -47,6 +49,8 @@ class SamplingParams:
         }
         if self.seed is not None:
             checked["seed"] = validate.integer("seed", self.seed, least=0, most=2**64 - 1)
+        if not (self.logits_processor is None or callable(self.logits_processor)):
+            raise TypeError("logits_processor must be one function (generated_ids, count, logits)")
         if self.top_p == 0:
             raise ValueError("top_p=0 would leave no token: use temperature=0 for greedy decoding")
         for name, value in checked.items():

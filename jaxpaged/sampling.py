@@ -63,6 +63,8 @@ def sample(
         raise ValueError(f"there are {len(each)} params for {rows} rows: give one, or one a row")
     if any(p.seed is None and p.temperature > 0 for p, _ in each):
         raise ValueError("sample is a pure function, so it needs SamplingParams(seed=...)")
+    if any(p.logits_processor for p, _ in each):
+        raise ValueError("sample has no generated ids for a logits_processor: apply it yourself")
     draws = Draws.of([(p, p.seed or 0, index, 0) for p, index in each])
     draws = draws._replace(position=jnp.broadcast_to(validate.int32s("positions", positions), rows))
     if samples is not None:

@@ -46,6 +46,14 @@ def token_ids(name: str, value: Any) -> np.ndarray:
     return ids
 
 
+def in_vocabulary(name: str, ids: np.ndarray, vocab_size: int) -> None:
+    if (outside := (ids < 0) | (ids >= vocab_size)).any():
+        raise ValueError(
+            f"{name} has the token id {ids[outside][0]}, which is outside the vocabulary: "
+            f"use ids from 0 to {vocab_size - 1}"
+        )
+
+
 def slots(value: Any, max_seqs: int) -> Any:
     """One slot or many, as a flat array. Traced ones cannot be checked."""
     flat = int32s("slot", value).ravel()

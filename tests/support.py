@@ -102,7 +102,7 @@ def paged(model=None, **options):
 def fresh(tokens, model=None):
     """The logits at every position, from the dense oracle with nothing else in it."""
     model = model or tiny()
-    kv = jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=384, dtype=model.dtype)
+    kv = jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=384, dtype="float32")
     return Driver(model, kv).feed(0, list(tokens))
 
 

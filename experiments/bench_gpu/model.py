@@ -61,7 +61,7 @@ def _open(config: ModelConfig, backend: str, sizes: Sizes) -> jp.LLM:
     gc.collect()  # Modules have cycles, and an earlier one may still hold its weights.
     model: Any = random_model(config)
     llm = jp.LLM(model, dtype="bfloat16", backend=backend, prefix_cache=False, **options)
-    del model, llm.model  # The engine has its own copy of the weights.
+    del model  # The engine has its own copy of the weights.
     gc.collect()
     return llm
 

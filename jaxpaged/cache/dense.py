@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.picture import describe_lengths
 from jaxpaged.cache.ragged import locate
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
@@ -52,6 +53,9 @@ class DenseKV(struct.PyTreeNode):
 
     def free(self, slot: ArrayLike) -> "DenseKV":
         return self.truncate(validate.slots(slot, len(self.lengths)), 0)[0]
+
+    def __repr__(self) -> str:
+        return f"DenseKV({describe_lengths(self.lengths)}, max_len={self.max_len})"
 
     @jax.jit
     def _fork(self, sources: Array, destinations: Array) -> tuple["DenseKV", Array]:

@@ -1,5 +1,6 @@
 """The page table of one group of layers, which share a window, a policy and their page ids."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ from flax import struct
 from jax import Array, lax
 
 from jaxpaged.cache.allocator import NOWHERE, Allocator
-from jaxpaged.cache.retention import Pages, Retention, releases
+from jaxpaged.cache.pages import Pages, Probe
+from jaxpaged.cache.retention import Retention, releases
 from pallas_kernels import Rows
 
 
@@ -142,15 +144,26 @@ class Group(struct.PyTreeNode):
         copy_to = taken.at[ends - need].get(mode="clip")
         return self.replace(allocator=allocator), Growth(after, taken, taker, copy_from, copy_to)
 
-    def plan(self, rows: Held, lengths: Array, q_indptr: Array) -> Rows:
-        """What the kernels read. Rows keep their padding, so their CSR form costs nothing."""
+    def plan(self, rows: Held, lengths: Array, q_indptr: Array, row: Array, at: Array) -> Rows:
+        """What the kernels read, for tokens of these ``row``s ``at`` these positions.
+
+        Rows keep their padding, so their CSR form costs nothing. The origin counts every missing
+        page, holes too. That closes the holes up, and leaves the new tokens where they belong.
+        """
         origin = -(-lengths // self.page_size) - rows.size
         page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
-        return Rows(
-            q_indptr, lengths, page_indptr, rows.pages.ravel(), origin if self.releases else None
-        )
+        plan = Rows(q_indptr, lengths, page_indptr, rows.pages.ravel())
+        if self.window is not None and self.policy.interval is not None:
+            # Old keys stay in order, so only the window's edge has to be moved with them.
+            page, offset = jnp.divmod(jnp.maximum(at - self.window + 1, 0), self.page_size)
+            before = (rows.logical[row] < page[:, None]).sum(axis=1)
+            offset *= (rows.logical[row] == page[:, None]).any(axis=1)
+            plan = plan._replace(first_visible=(origin[row] + before) * self.page_size + offset)
+        return plan._replace(page_origin=origin) if self.releases else plan
 
-    def commit(self, slots: Array, growth: Growth, lengths: Array) -> "Group":
+    def commit(
+        self, slots: Array, growth: Growth, lengths: Array, probes: Mapping[int, Probe]
+    ) -> "Group":
         """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took."""
         done = slots != NOWHERE
         rows = growth.after
@@ -158,24 +171,63 @@ class Group(struct.PyTreeNode):
             jnp.where(done, growth.copy_from, NOWHERE),
             jnp.where(done[growth.taker], NOWHERE, growth.taken),
         ]
-        if self.releases:
+        if self.policy.interval is not None:
+            due = done & (lengths % self.policy.interval == 0)
+            rows, released = self.evict(rows, lengths, due, probes)
+        elif self.releases:
             rows, released = self.release(rows, lengths)
+        if self.releases:
             dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
         return self.put(slots, rows, jnp.concatenate(dropped))
 
     def release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
-        """Returns what the policy keeps of these rows, and the ids of the other pages."""
-        wanted, floor, state = jax.vmap(self._decide)(rows, lengths)
+        """Returns what an exact policy keeps of these rows, and the ids of the other pages."""
+
+        def decide(index: Array) -> tuple[Array, Array, Any]:
+            pages, wanted, state = self._ask(rows, lengths, index, {})
+            wanted |= pages.visible()
+            gone = pages.resident & ~wanted
+            return wanted, jnp.where(gone, pages.ends + (self.window or 1) - 1, 0).max(), state
+
+        wanted, floor, state = jax.vmap(decide)(jnp.arange(len(lengths)))
+        return rows._replace(floor=jnp.maximum(rows.floor, floor), state=state).keep(wanted)
+
+    def evict(
+        self, rows: Held, lengths: Array, due: Array, probes: Mapping[int, Probe]
+    ) -> tuple[Held, Array]:
+        """As ``release``, for a lossy policy. A loop, since in most steps no row is ``due``."""
+
+        def decide(nth: Array, decided: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            index = (jnp.cumsum(due) <= nth).sum()
+            pages, wanted, state = self._ask(rows, lengths, index, probes)
+            wanted |= pages.ends >= pages.length
+            changed = (pages.resident & ~wanted).any() | bool(jax.tree.leaves(state))
+            new = wanted, jnp.where(changed, pages.length, rows.floor[index]), state
+            return jax.tree.map(lambda x, value: x.at[index].set(value), decided, new)
+
+        undecided = jnp.ones(rows.pages.shape, bool), rows.floor, rows.state
+        wanted, floor, state = lax.fori_loop(0, due.sum(), decide, undecided)
         return rows._replace(floor=floor, state=state).keep(wanted)
 
-    def _decide(self, row: Held, length: Array) -> tuple[Array, Array, Any]:
+    def _ask(
+        self, rows: Held, lengths: Array, index: Array, probes: Mapping[int, Probe]
+    ) -> tuple[Pages, Array, Any]:
+        row = jax.tree.map(lambda x: x[index], rows)
         resident = row.logical != NOWHERE
         starts = jnp.where(resident, row.logical, 0) * self.page_size
-        pages = Pages(length, starts, resident, self.page_size, self.window)
+        pages = Pages(
+            lengths[index], starts, resident, self.page_size, self.window, row.pages, index, probes
+        )
         wanted, state = self.policy.update(row.state, pages)
-        wanted |= pages.visible()
-        gone_until = jnp.where(resident & ~wanted, pages.ends + (self.window or 1) - 1, 0)
-        return wanted, jnp.maximum(row.floor, gone_until.max()), state
+        got, want = (jax.tree.map(_type_of, x) for x in ((wanted, state), (resident, row.state)))
+        if got != want:
+            name = type(self.policy).__name__
+            raise ValueError(f"{name}.update must return a mask and a state like {want}: got {got}")
+        return pages, wanted, state
+
+
+def _type_of(x: Any) -> str:
+    return f"{jnp.result_type(x)}{list(jnp.shape(x))}"
 
 
 def _empty(rows: int, width: int, policy: Retention) -> Held:

@@ -22,6 +22,8 @@ def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
     used = np.arange(group.width) < count[:, None]
     end = -(-lengths // group.page_size)
     oldest = np.maximum(lengths - group.window + 1, 0) if group.window else 0 * lengths
+    if group.policy.interval is not None:
+        oldest = np.maximum(lengths - 1, 0)  # A lossy policy owes only the newest page.
     first = oldest // group.page_size
     for holds, broken in (
         (((pages != NOWHERE) == used) & ((logical != NOWHERE) == used), "a row is not left-packed"),

@@ -15,19 +15,26 @@ from jaxpaged import validate
 from jaxpaged.cache.backend import choose_backend
 from jaxpaged.cache.group import Group
 from jaxpaged.cache.invariants import check_table
+from jaxpaged.cache.pages import Pool, Probe
+from jaxpaged.cache.picture import describe_table, picture_of, unreadable
 from jaxpaged.cache.retention import KeepWindow, Retention
-from jaxpaged.cache.spec import KVSpec, Rope
+from jaxpaged.cache.spec import KVSpec, LayerSpec, Rope
 from jaxpaged.cache.status import rowwise
 from jaxpaged.cache.table import PageTable
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.viz.figure import plot
+from jaxpaged.viz.svg import to_svg
 from pallas_kernels import RopeTable
 from pallas_kernels.guards import check_extent
 from pallas_kernels.operands import Backend
 
 
-class Pool(NamedTuple):
-    keys: Annotated[Array, "pages kv_heads page_size dim"]
-    values: Annotated[Array, "pages kv_heads page_size dim"]
+class Resident(NamedTuple):
+    """One layer's cached tokens, oldest first. Keys are normed and rotated."""
+
+    keys: Annotated[Array, "tokens kv_heads dim"]
+    values: Annotated[Array, "tokens kv_heads dim"]
+    positions: Annotated[Array, "tokens"]
 
 
 class PagedKV(struct.PyTreeNode):
@@ -74,7 +81,9 @@ class PagedKV(struct.PyTreeNode):
         for name, window in spec.windows.items():
             width = -(-max_len // page_size)
             if (bound := policies[name].max_pages(window, page_size)) is not None:
-                width = min(width, bound + -(-(chunk_size - 1) // page_size))
+                # A lossy policy's bound already covers all that it lets a step append.
+                extra = 0 if policies[name].interval else -(-(chunk_size - 1) // page_size)
+                width = min(width, validate.integer("a policy's max_pages", bound) + extra)
             check_extent(f"the {name} page table", (max_seqs, width))
             groups[name] = max_seqs, width, sizes[name], page_size, window, policies[name]
             for index in spec.owners(name):
@@ -93,6 +102,8 @@ class PagedKV(struct.PyTreeNode):
             max_len,
             chunk_size,
         )
+        for name, group in table.groups.items():
+            _try_policy(group, {i: x for i, x in enumerate(spec.layers) if x.group == name}, dtype)
         pools = {i: Pool(jnp.zeros(x, dtype), jnp.zeros(x, dtype)) for i, x in shapes.items()}
         ropes = tuple(_rope_table(rope, positions) for rope in spec.ropes)
         return cls(table, pools, ropes, spec, chosen)
@@ -136,9 +147,26 @@ class PagedKV(struct.PyTreeNode):
         slots = validate.slots(slot, len(self.lengths))
         return self.replace(table=self.table.free(slots))
 
+    def read(self, slot: ArrayLike, layer: int) -> Resident:
+        """A layer's resident tokens, padded to a fixed number with zeros at position -1."""
+        layer = validate.integer("layer", layer, least=0, most=len(self.spec.layers) - 1)
+        spec, [index] = self.spec.layers[layer], validate.slots(slot, len(self.lengths))
+        pool = self.pools[layer if spec.donor is None else spec.donor]
+        return _read(self.table.groups[spec.group], pool, self.lengths, index)
+
     def check(self) -> None:
         """Raises ``AssertionError`` naming the first broken invariant. Not under ``jit``."""
         check_table(self.table)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the pages with matplotlib, and returns the axes. Not under ``jit``."""
+        return plot(picture_of(self.table), ax)
+
+    def _repr_html_(self) -> str | None:
+        return None if unreadable(self.lengths) else to_svg(picture_of(self.table))
+
+    def __repr__(self) -> str:
+        return f"PagedKV({describe_table(self.table)}, backend={self.backend!r})"
 
 
 def pages_by_group(spec: KVSpec, num_pages: int | Mapping[str, int]) -> dict[str, int]:
@@ -164,6 +192,38 @@ def _by_group(spec: KVSpec, name: str, value: Any, default: Any) -> dict[str, An
     if missing or value.keys() - {"sliding", "global"}:
         raise ValueError(f"{name} names {list(value)}, but the groups are {list(spec.windows)}")
     return {group: value.get(group, default) for group in spec.windows}
+
+
+def _try_policy(group: Group, layers: dict[int, LayerSpec], dtype: np.dtype) -> None:
+    """Traces a policy, so that a wrong shape is refused now and not in the middle of a run."""
+
+    def trace() -> None:
+        rows, one, probes = group.empty(1), jnp.ones(1, jnp.int32), {}
+        for index, x in layers.items():
+            pool = jnp.zeros((1, x.kv_heads, group.page_size, x.head_dim), dtype)
+            probes[index] = Probe(Pool(pool, pool), jnp.zeros((1, x.q_heads, x.head_dim)))
+        group.evict(rows, one, one > 0, probes)
+
+    if group.policy.interval is not None:
+        validate.integer("a policy's interval", group.policy.interval)
+        jax.eval_shape(trace)
+
+
+@jax.jit
+def _read(group: Group, pool: Pool, lengths: Array, slot: Array) -> Resident:
+    row = group.get(slot)
+    resident = jnp.arange(group.width) < row.size
+    starts = jnp.where(resident, row.logical, 0) * group.page_size
+    positions = starts[:, None] + jnp.arange(group.page_size)
+    filled = (resident[:, None] & (positions < lengths[slot])).ravel()
+
+    def tokens(x: Array) -> Array:
+        x = x.at[row.pages].get(mode="clip").swapaxes(1, 2).reshape(len(filled), x.shape[1], -1)
+        return jnp.where(filled[:, None, None], x, jnp.zeros_like(x))
+
+    return Resident(
+        tokens(pool.keys), tokens(pool.values), jnp.where(filled, positions.ravel(), -1)
+    )
 
 
 _create_group = jax.jit(Group.create, static_argnums=range(6))

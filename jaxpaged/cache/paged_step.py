@@ -12,7 +12,8 @@ from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.backend import kernel_dtype
 from jaxpaged.cache.group import Growth
-from jaxpaged.cache.paged import PagedKV, Pool
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.pages import Pool, Probe
 from jaxpaged.cache.ragged import indptr, locate
 from jaxpaged.cache.table import Append
 from pallas_kernels import Norms, Rows, Shared
@@ -25,6 +26,7 @@ class PagedStep(Attending):
     append: Append
     plans: dict[str, Rows]  # Built once a group, and shared by its layers.
     shared: dict[str, Shared]  # Where forks decode together, their common pages are read once.
+    probes: dict[str, dict[int, Probe]]  # For the groups with a lossy policy.
     refused: Array  # By a kernel.
     mode: Mode = struct.field(pytree_node=False)
 
@@ -33,20 +35,25 @@ class PagedStep(Attending):
         cls, kv: PagedKV, slots: Array, counts: Array, status: Array, tokens: int, mode: Mode
     ) -> Self:
         table, append = kv.table.reserve(slots, counts, status, tokens)
+        row, nth, live = locate(append.counts, tokens)
+        positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
         pools: dict[int, Pool] = {}
         plans, shared = {}, {}
         for name, group in table.groups.items():
             growth = append.growth[name]
             pools |= _copy_on_write({i: kv.pools[i] for i in kv.spec.owners(name)}, growth)
-            plans[name] = group.plan(growth.after, append.lengths, indptr(append.counts))
+            plans[name] = group.plan(
+                growth.after, append.lengths, indptr(append.counts), row, positions
+            )
             if mode == "decode" and group.window is None and len(slots) > 1:
                 full = jnp.where(append.counts > 0, growth.after.size - 1, 0)
                 shared[name] = find_shared(growth.after.pages, full)
-        row, nth, live = locate(append.counts, tokens)
-        positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
         kv = kv.replace(table=table, pools=pools)
+        probes: dict = {n: {} for n, g in table.groups.items() if g.policy.interval is not None}
         refused = jnp.zeros(len(slots), bool)
-        return cls(positions, kv.spec, frozenset(), kv, append, plans, shared, refused, mode)
+        return cls(
+            positions, kv.spec, frozenset(), kv, append, plans, shared, probes, refused, mode
+        )
 
     @property
     def counts(self) -> Array:
@@ -70,10 +77,14 @@ class PagedStep(Attending):
             shared=self.shared.get(spec.group), backend=kv.backend,
         )  # fmt: skip
         kv = kv.replace(pools=kv.pools | {owner: Pool(keys, values)})
-        return out, self.replace(kv=kv, refused=self.refused | unwritten | unread)
+        probes = dict(self.probes)
+        if spec.group in probes:
+            newest = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
+            probes[spec.group] = probes[spec.group] | {layer: Probe(kv.pools[owner], newest)}
+        return out, self.replace(kv=kv, probes=probes, refused=self.refused | unwritten | unread)
 
     def finish(self) -> tuple[PagedKV, Array]:
-        table, status = self.kv.table.commit(self.append, self.refused)
+        table, status = self.kv.table.commit(self.append, self.refused, self.probes)
         return self.kv.replace(table=table), status
 
 

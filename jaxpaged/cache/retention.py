@@ -7,31 +7,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged import validate
-
-
-@dataclasses.dataclass(frozen=True)
-class Pages:
-    """One sequence's resident pages in one group, oldest first, padded to a fixed number."""
-
-    length: Annotated[Array, ""]
-    starts: Annotated[Array, "pages"]  # The position of each page's first token.
-    resident: Annotated[Array, "pages"]  # False on padding.
-    page_size: int
-    window: int | None
-
-    @property
-    def ends(self) -> Annotated[Array, "pages"]:
-        return self.starts + self.page_size
-
-    def visible(self, rewind: int = 0) -> Annotated[Array, "pages"]:
-        """The pages that a query could still see after going back ``rewind`` tokens."""
-        if self.window is None:
-            return self.resident
-        return self.resident & (self.ends > self.length - rewind - self.window + 1)
+from jaxpaged.cache.pages import Pages
 
 
 class Retention:
-    """A policy: an initial state, and a pure update that says which pages to keep."""
+    """A policy: an initial state, and a pure update that says which pages to keep.
+
+    ``update`` runs whenever a sequence's length reaches a multiple of ``interval``, so its result
+    depends on neither chunks nor neighbours. The newest page always stays. An ``interval`` of None
+    makes a policy exact: it runs after every step, and no page that a query can see is released.
+    """
+
+    interval: int | None = 64
 
     def init(self) -> Any:
         """One sequence's state, as a pytree of arrays."""
@@ -50,6 +37,8 @@ class Retention:
 class KeepAll(Retention):
     """Keeps every page, so that any rewind or prefix can be reused. The mask is unchanged."""
 
+    interval = None
+
     def update(self, state: Any, pages: Pages) -> tuple[Annotated[Array, "pages"], Any]:
         return jnp.ones_like(pages.resident), state
 
@@ -62,6 +51,7 @@ class KeepWindow(Retention):
     """
 
     rewind: int = 1
+    interval = None
 
     def __post_init__(self) -> None:
         validate.integer("rewind", self.rewind, least=0, most=2**30)
@@ -76,4 +66,6 @@ class KeepWindow(Retention):
 
 def releases(policy: Retention, window: int | None) -> bool:
     """Whether a group can ever give up a page of a live sequence."""
+    if policy.interval is not None:
+        return True
     return window is not None and not isinstance(policy, KeepAll)

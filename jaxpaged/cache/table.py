@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Group, Growth
+from jaxpaged.cache.pages import Probe
 from jaxpaged.cache.status import Status, check_slots, refuse
 
 
@@ -38,6 +39,11 @@ class PageTable(struct.PyTreeNode):
         status = refuse(status, too_long, Status.ROW_FULL)
         fresh = self._pages(before + counts) - self._pages(before)
         held = {name: group.get(slots) for name, group in self.groups.items()}
+        for name, group in self.groups.items():
+            if (interval := group.policy.interval) is not None:
+                status = refuse(status, counts > interval - before % interval, Status.BAD_BATCH)
+            too_wide = (counts > 0) & (held[name].size + fresh > group.width)
+            status = refuse(status, too_wide, Status.ROW_FULL)
         tails = {name: group.tails(held[name], before) for name, group in self.groups.items()}
 
         def copies(name: str, writing: Array) -> Array:
@@ -69,11 +75,13 @@ class PageTable(struct.PyTreeNode):
         counts *= writing
         return self.replace(groups=groups), Append(slots, counts, before + counts, status, growth)
 
-    def commit(self, append: Append, refused: Array) -> tuple["PageTable", Array]:
+    def commit(
+        self, append: Append, refused: Array, probes: dict[str, dict[int, Probe]]
+    ) -> tuple["PageTable", Array]:
         """Ends a step. Release comes only now, since every layer needed the old window."""
         slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
         groups = {
-            name: group.commit(slots, append.growth[name], append.lengths)
+            name: group.commit(slots, append.growth[name], append.lengths, probes.get(name, {}))
             for name, group in self.groups.items()
         }
         status = refuse(append.status, refused, Status.BAD_BATCH)

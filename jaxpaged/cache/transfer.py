@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Held
-from jaxpaged.cache.paged import PagedKV, Pool
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.table import PageTable
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
@@ -22,6 +23,8 @@ def fresh_rows(table: PageTable, length: Array) -> dict[str, Held]:
     logical = jnp.where(every * table.page_size < length, every, NOWHERE)
     rows = {}
     for name, group in table.groups.items():
+        if group.policy.interval is not None:
+            continue
         whole = group.empty(1)._replace(pages=logical[None], logical=logical[None])
         kept, _ = group.release(whole, length[None])
         row = jax.tree.map(lambda x: x[0], kept)

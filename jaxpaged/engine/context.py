@@ -2,17 +2,22 @@
 
 import os
 import weakref
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
+import jax
 import numpy as np
 
 from jaxpaged import validate
+from jaxpaged.cache.paged import Resident
 from jaxpaged.engine import saving, steering
 from jaxpaged.engine.inputs import Tokens
 from jaxpaged.engine.jobs import Call
 from jaxpaged.engine.outputs import CompletionOutput
+from jaxpaged.engine.picture import engine_picture
 from jaxpaged.engine.store import Seq
 from jaxpaged.params import SamplingParams
+from jaxpaged.viz.figure import plot
+from jaxpaged.viz.svg import to_svg
 
 if TYPE_CHECKING:
     from jaxpaged.engine.llm import LLM
@@ -90,11 +95,23 @@ class Context:
             if length < len(self):
                 steering.rewind(self._engine, self._seq, length)
 
+    def read(self, layer: int) -> Resident:
+        """That layer's resident keys and values, with their absolute positions."""
+        with self._engine.turn():
+            steering.refresh(self._engine, [seq := self._seq])
+            padded = jax.device_get(self._engine.runner.kv.read(seq.slot or 0, layer))
+            filled = (padded.positions >= 0) & (seq.slot is not None)
+            return Resident(*(x[filled] for x in padded))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for ``llm.restore``. An earlier save there is replaced atomically."""
         with self._engine.turn():
             steering.refresh(self._engine, [self._seq])
             saving.save(self._engine.runner, self._seq, path)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws its pages with matplotlib, and returns the axes."""
+        return plot(engine_picture(self._engine, self._llm.tokenizer, self._seq), ax)
 
     def close(self) -> None:
         """Frees its pages, as do ``with`` and garbage collection."""
@@ -108,6 +125,11 @@ class Context:
 
     def __reduce__(self) -> str:
         raise TypeError("a Context cannot be copied or pickled: use its fork() or save()")
+
+    def _repr_html_(self) -> str | None:
+        if self._engine.closed or not self._release.alive:
+            return None
+        return to_svg(engine_picture(self._engine, self._llm.tokenizer, self._seq))
 
     def __repr__(self) -> str:
         return f"Context({len(self):,} tokens)" if self._release.alive else "Context(closed)"

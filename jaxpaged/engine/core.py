@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxpaged.cache.status import Status
-from jaxpaged.engine import guard
+from jaxpaged.engine import guard, processing
 from jaxpaged.engine.jobs import Call, Job, Prompt, Read, Reply
 from jaxpaged.engine.programs import Result
 from jaxpaged.engine.runner import NO_DRAW, Runner
@@ -149,8 +149,10 @@ class Engine:
             ends.append(seq.length)
             newest = isinstance(job, Reply) and seq.pending <= 0
             self.prefill_tokens += count - newest
-            drawing = decoding and isinstance(job, Reply) and newest and not job.finish_reason
-            draws.append(job.draw(seq.length) if drawing and isinstance(job, Reply) else NO_DRAW)
+            if decoding and newest and isinstance(job, Reply) and job.draws_in_step:
+                draws.append(job.draw(seq.length))
+            else:
+                draws.append(NO_DRAW)
         if decoding:
             fed = [chunk[0] for chunk in chunks] if tokens is None else tokens
             result, states = self.runner.decode(slots, fed, draws)
@@ -183,16 +185,33 @@ class Engine:
         self._draw(undrawn)
 
     def _draw(self, replies: list[Reply]) -> None:
-        if replies:
+        for reply in replies:
+            if reply.prompt.params.logits_processor:
+                self._draw_processed(reply)
+        if replies := [x for x in replies if not x.prompt.params.logits_processor]:
             hidden = np.array([reply.seq.hidden for reply in replies])
             drawn = self.runner.draw(hidden, [x.draw(len(x.seq.tokens)) for x in replies])
             for reply, (token, logprob) in zip(replies, drawn, strict=True):
                 reply.accept(token, logprob)
 
+    def _draw_processed(self, reply: Reply) -> None:
+        [logits] = self.runner.logits(np.array([reply.seq.hidden]))
+        try:
+            processed = processing.process(
+                reply.prompt.params, reply.token_ids, logits, self.runner.sizes.max_len
+            )
+        except Exception as error:  # The user's function fails the user's call, not the engine.
+            reply.call.error = error
+            return
+        draw = reply.draw(len(reply.seq.tokens))
+        reply.accept(*self.runner.draw_processed(logits, processed, draw))
+
     def _branch(self, prompts: list[Prompt]) -> None:
         self._draw([reply for prompt in prompts for reply in prompt.branch()])
         for prompt in prompts:
             self.scheduler.branch(prompt)
+        for call in {prompt.call for prompt in prompts if prompt.call.error}:
+            self.scheduler.cancel(call)
 
     def _settle(self) -> None:
         """Waits for the step ahead, and retires the jobs that have failed or are complete."""

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxpaged import validate
+from jaxpaged.engine import processing
 from jaxpaged.engine.jobs import Call, Prompt
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.store import Seq
@@ -53,7 +54,7 @@ class Inputs:
         ids = validate.token_ids(what, tokens)
         if not len(ids):
             raise ValueError(f"{what} is empty: give it at least one token")
-        self._check_vocabulary(what, ids)
+        validate.in_vocabulary(what, ids, self.sizes.needs.spec.vocab_size)
         self.sizes.check_fits(f"with {what}, the context" if after else what, after + len(ids))
         return ids.tolist()
 
@@ -64,7 +65,10 @@ class Inputs:
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
         if params.stop and self.text.tokenizer is None:
             raise ValueError("stop strings need a tokenizer: use stop_token_ids with this model")
-        self._check_vocabulary("stop_token_ids", np.array(params.stop_token_ids))
+        vocab_size = self.sizes.needs.spec.vocab_size
+        validate.in_vocabulary("stop_token_ids", np.array(params.stop_token_ids), vocab_size)
+        if params.logits_processor:
+            processing.check(params, vocab_size, self.sizes.max_len)
         return params
 
     def request(self, call: Call, what: str, prompt: Any, params: Any, keep: bool) -> Prompt:
@@ -89,11 +93,3 @@ class Inputs:
             tokenizer=self.text.tokenizer,
             keep=keep,
         )
-
-    def _check_vocabulary(self, what: str, ids: np.ndarray) -> None:
-        vocab = self.sizes.needs.spec.vocab_size
-        if (outside := (ids < 0) | (ids >= vocab)).any():
-            raise ValueError(
-                f"{what} has the token id {ids[outside][0]}, which is outside the vocabulary: "
-                f"use ids from 0 to {vocab - 1}"
-            )

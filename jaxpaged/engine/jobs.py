@@ -115,6 +115,10 @@ class Reply(Job):
     def to_come(self) -> int:
         return self.seq.pending + self.prompt.max_tokens - len(self.token_ids)
 
+    @property
+    def draws_in_step(self) -> bool:
+        return not self.finish_reason and not self.prompt.params.logits_processor
+
     def draw(self, position: int) -> Draw:
         return self.prompt.params, self.prompt.seed, self.sample, position
 

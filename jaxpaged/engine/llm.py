@@ -4,17 +4,15 @@ import dataclasses
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxpaged.cache.backend import check_name
 from jaxpaged.cache.retention import Retention
-from jaxpaged.cache.spec import KVSpec
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
 from jaxpaged.engine import saving, steering
 from jaxpaged.engine.context import Context
@@ -23,15 +21,20 @@ from jaxpaged.engine.guard import deferred_interrupt
 from jaxpaged.engine.inputs import Inputs, Tokens, listed, names
 from jaxpaged.engine.jobs import Call, Prompt, Read
 from jaxpaged.engine.outputs import RequestOutput, Stats
+from jaxpaged.engine.picture import engine_picture
 from jaxpaged.engine.programs import FlatModel
 from jaxpaged.engine.runner import Runner
 from jaxpaged.engine.sizing import choose_sizes
+from jaxpaged.engine.snapshot import snapshot, snapshot_like
 from jaxpaged.engine.store import Seq
 from jaxpaged.forward import Model
 from jaxpaged.io.checkpoint import load_model
+from jaxpaged.io.text_assets import with_tokenizer
 from jaxpaged.io.tokenizer import Tokenizer
 from jaxpaged.models.text import TextAssets
 from jaxpaged.params import SamplingParams
+from jaxpaged.viz.figure import plot
+from jaxpaged.viz.svg import to_svg
 
 Messages = Sequence[Mapping[str, Any]]
 PromptLike = Tokens | Context
@@ -59,19 +62,23 @@ class LLM:
         prefix_cache: bool = True,
         deterministic: bool = False,
         overrides: Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
     ) -> None:
         check_name(backend)
         self._dtype = resolve_dtype(dtype, backend)
         kv_dtype = resolve_kv_dtype(self._dtype if kv_dtype is None else kv_dtype)
         module: Any = model
+        self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
         if isinstance(model, str | os.PathLike):
             module = load_model(model, dtype=self._dtype, overrides=overrides)
             weights = FlatModel.of(module)
         elif overrides:
             raise ValueError("a loaded model cannot take overrides: pass them to load_model")
         else:
-            weights = self._snapshot(model)
-            self.model = model
+            weights = snapshot(model, self._dtype)
+            self._given = weakref.ref(model)
+        text = getattr(module, "text", None)
+        text = text if isinstance(text, TextAssets) else TextAssets()
         sizes = choose_sizes(
             module.kv_spec,
             weight_bytes=sum(leaf.nbytes for leaf in weights.leaves),
@@ -85,13 +92,17 @@ class LLM:
             chunk_size=chunk_size,
             retention=retention,
         )
-        self._inputs = Inputs(getattr(module, "text", TextAssets()), sizes)
+        self._inputs = Inputs(text if tokenizer is None else with_tokenizer(text, tokenizer), sizes)
         self._engine = Engine(Runner(weights, sizes, backend, deterministic), prefix_cache)
 
-    @functools.cached_property
+    @property
     def model(self) -> Any:
         """The Flax module. It has weights of its own, so training it cannot disturb the engine."""
-        return self._snapshot(self._engine.runner.model.build()).build()
+        return self._given() or self._copy
+
+    @functools.cached_property
+    def _copy(self) -> Any:
+        return snapshot(self._engine.runner.model.build(), self._dtype).build()
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -268,18 +279,33 @@ class LLM:
         """Gives back the pools. Neither the LLM nor its contexts can be used again."""
         self._engine.close()
 
-    def _snapshot(self, model: Any) -> FlatModel:
-        if not isinstance(getattr(model, "kv_spec", None), KVSpec):
-            raise TypeError(
-                "model must be a hub id, a path, or a Flax module with a kv_spec, "
-                f"not {type(model).__name__}"
-            )
+    def update_weights(self, model: Model) -> None:
+        """Serves a copy of these weights from now on, with no recompile.
 
-        def copy(x: jax.Array) -> jax.Array:
-            floating = jnp.issubdtype(x.dtype, jnp.floating)
-            return jnp.array(x, self._dtype if floating else x.dtype, copy=True)
+        Cached prefixes are dropped, open contexts recompute when next used, and streams raise.
+        """
+        engine = self._engine
+        with engine.turn():
+            weights = snapshot_like(model, engine.runner.model)
+            with engine.atomic():
+                engine.runner.swap(weights)
+                engine.rebuild(RuntimeError("the weights changed during this stream: start again"))
+                self._given = weakref.ref(model)
+                if self.__dict__.get("_copy") is not model:
+                    self.__dict__.pop("_copy", None)
 
-        return FlatModel.of(jax.tree.map(copy, model))
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the pages of every sequence with matplotlib, and returns the axes."""
+        return plot(engine_picture(self._engine, self.tokenizer), ax)
+
+    def _repr_html_(self) -> str | None:
+        return None if self._engine.closed else to_svg(engine_picture(self._engine, self.tokenizer))
+
+    def __repr__(self) -> str:
+        sizes = self._inputs.sizes  # Only what is fixed, so that a debugger can ask during a step.
+        pools = f"num_pages={sizes.num_pages}, max_len={sizes.max_len}"
+        settings = f"{self._dtype}, {pools}, backend={self.backend!r}"
+        return f"LLM({'closed' if self._engine.closed else settings})"
 
     def _own(self, context: Context) -> Seq:
         if not isinstance(context, Context):

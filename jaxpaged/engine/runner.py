@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxpaged.batch import Batch
 from jaxpaged.cache.group import Held
-from jaxpaged.cache.paged import PagedKV, Pool
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.transfer import BLOCK
 from jaxpaged.engine import programs
 from jaxpaged.engine.programs import FlatModel, Ledger, Result
@@ -33,6 +34,9 @@ class Runner:
             self.seats = self.token_buckets[0]
         else:
             self.token_buckets = _ladder(32, 4 if on_cpu else 2, sizes.chunk_size)
+            # A lossy policy ends a row's chunk at each multiple of its interval.
+            short = [x for x in sizes.needs.intervals if 32 < x < sizes.chunk_size]
+            self.token_buckets = sorted({*self.token_buckets, *short})
             self.head_buckets = [1, 8, 64]
             self.decode_buckets = sorted({1, *_ladder(8, 2, sizes.max_seqs)})
             self.seats = sizes.max_seqs
@@ -142,6 +146,17 @@ class Runner:
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         return np.concatenate([np.asarray(x)[: n.stop - n.start] for n, x in self._heads(hidden)])
 
+    def draw_processed(
+        self, logits: np.ndarray, processed: np.ndarray, draw: Draw
+    ) -> tuple[int, float]:
+        """A token from one row of processed logits, and its log-probability before processing."""
+        token, _ = programs.draw(processed[None], _draws([draw], 1))
+        return np.asarray(token).item(), np.asarray(programs.score(logits[None], token)).item()
+
+    def swap(self, model: FlatModel) -> None:
+        self.model = model
+        self.__dict__.pop("fingerprint", None)
+
     def score(self, hidden: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
         """The log-probability of the token that follows each output."""
         parts = [programs.score(x, _padded(tokens[n], len(x))) for n, x in self._heads(hidden)]
@@ -175,7 +190,8 @@ class Runner:
             self.draw(hidden, [NO_DRAW] * size)
             self.score(hidden, [0] * size)
             yield True
-        self.load(empty_slot, 0, self.fresh_rows(0), self.unload(empty_slot)[1])
+        self.fresh_rows(0)
+        self.load(empty_slot, 0, *self.unload(empty_slot))
         self.share(empty_slot, empty_slot, 0)
         self.unshared(empty_slot)
         _ = self.fingerprint

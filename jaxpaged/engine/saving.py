@@ -3,16 +3,18 @@
 import os
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Held
-from jaxpaged.cache.paged import Pool
+from jaxpaged.cache.pages import Pool
 from jaxpaged.engine.core import Engine
 from jaxpaged.engine.runner import Runner
 from jaxpaged.engine.store import Seq
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.archive import Archive, damaged, open_archive, write_archive
-from jaxpaged.io.fingerprint import difference
+from jaxpaged.io.fingerprint import describe_policy, difference
 
 
 def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
@@ -22,6 +24,9 @@ def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
         rows, pages = runner.unload(seq.slot)
         for name, row in rows.items():
             groups[name] = {"pages": row.logical[: row.size].tolist(), "floor": int(row.floor)}
+            for index, leaf in enumerate(jax.tree.leaves(row.state)):
+                if leaf.size:
+                    arrays[f"state_{name}_{index}"] = leaf
         for layer, pool in pages.items():
             for part, array in pool._asdict().items():
                 # The rest of the last page is what some other sequence left there.
@@ -29,6 +34,7 @@ def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
                 if len(array):
                     arrays[f"{part}_{layer}"] = array
     contents = {"tokens": seq.tokens, "model": runner.fingerprint, "groups": groups}
+    contents["lossy"] = _lossy(runner)
     write_archive(path, "context", contents | _layout(runner), arrays)
 
 
@@ -38,9 +44,11 @@ def restore(engine: Engine, seq: Seq, path: str | os.PathLike[str]) -> None:
     try:
         _check_match(runner, archive)
         tokens = _tokens(runner, archive)
-        rows = runner.fresh_rows(len(tokens))
+        arrays, rows = archive.arrays(), runner.fresh_rows(len(tokens))
+        for group in _lossy(runner) if tokens else ():
+            rows[group] = _saved_row(runner, archive, arrays, group)
         _make_room(engine, archive, {name: int(row.size) for name, row in rows.items()})
-        pages = _pages(runner, archive, rows)
+        pages = _pages(runner, archive, arrays, rows)
     except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
         raise damaged(archive.folder, repr(error)) from error
     with engine.atomic():
@@ -56,11 +64,35 @@ def _layout(runner: Runner) -> dict[str, Any]:
     return {"page_size": needs.page_size, "kv_dtype": needs.dtype.name}
 
 
+def _lossy(runner: Runner) -> dict[str, str]:
+    policies = runner.sizes.needs.policies.items()
+    return {group: describe_policy(policy) for group, policy in policies if policy.interval}
+
+
+def _saved_row(runner: Runner, archive: Archive, arrays: dict[str, Any], group: str) -> Held:
+    """What a lossy policy held. Unlike an exact one's, it does not follow from the length."""
+    saved, table = archive.contents["groups"][group], runner.kv.table.groups[group]
+    logical: Any = np.full(table.width, NOWHERE, np.int32)
+    logical[: len(saved["pages"])] = saved["pages"]
+    leaves, tree = jax.tree.flatten(table.held.state)
+    state = [
+        np.reshape(arrays[f"state_{group}_{i}"] if x.size else [], x.shape[1:]).astype(x.dtype)
+        for i, x in enumerate(leaves)
+    ]
+    size, floor = np.array([len(saved["pages"]), saved["floor"]], np.int32)
+    return Held(logical, logical, size, floor, jax.tree.unflatten(tree, state))
+
+
 def _check_match(runner: Runner, archive: Archive) -> None:
     if cause := difference(archive.contents["model"], runner.fingerprint):
         raise CheckpointError(
             f"{archive.folder} was saved from another model: {cause}. Restore it with the model, "
             "dtype and overrides that saved it"
+        )
+    if (theirs := archive.contents.get("lossy", {})) != _lossy(runner):
+        raise CheckpointError(
+            f"{archive.folder} was saved under the retention {theirs or 'of an exact policy'}, but "
+            f"this LLM has {_lossy(runner) or 'an exact one'}: restore it under the same policy"
         )
     for name, ours in _layout(runner).items():
         if (saved := archive.contents[name]) != ours:
@@ -92,9 +124,11 @@ def _make_room(engine: Engine, archive: Archive, sizes: dict[str, int]) -> None:
             )
 
 
-def _pages(runner: Runner, archive: Archive, rows: dict[str, Held]) -> dict[int, Pool] | None:
+def _pages(
+    runner: Runner, archive: Archive, arrays: dict[str, Any], rows: dict[str, Held]
+) -> dict[int, Pool] | None:
     """The pages that ``rows`` list, or None if the file lacks one."""
-    arrays, pages = archive.arrays(), {}
+    pages = {}
     for group, row in rows.items():
         saved = archive.contents["groups"].get(group, {"pages": []})["pages"]
         place = {page: index for index, page in enumerate(saved)}

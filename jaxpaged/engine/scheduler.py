@@ -144,7 +144,8 @@ class Scheduler:
     def _serve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can have."""
         seq = job.seq
-        wanted = min(seq.pending, budget)
+        boundaries = (each - seq.length % each for each in self.sizes.needs.intervals)
+        wanted = min(seq.pending, budget, *boundaries)
         if job.park_at > seq.length:
             wanted = min(wanted, job.park_at - seq.length)
         # A smaller step is better than an empty cache, up to a point.
@@ -200,7 +201,7 @@ class Scheduler:
         freed = [self.runner.unshared(x.slot) for x in backups if x.slot is not None]
         growth = sum(self._new_pages(x.seq, x.to_come) for x in job.call.open)
         for group in self._reserved:
-            unbounded = self.sizes.needs.bound(group) is None
+            unbounded = self.sizes.needs.keeps_everything(group)
             need = growth if unbounded else self._new_pages(job.seq, 1)
             if self._available(group) + sum(pages[group] for pages in freed) < need:
                 return False

@@ -36,6 +36,13 @@ class Needs:
     def releases(self) -> bool:
         return any(releases(x, self.spec.windows[group]) for group, x in self.policies.items())
 
+    @property
+    def intervals(self) -> list[int]:
+        return [policy.interval for policy in self.policies.values() if policy.interval]
+
+    def keeps_everything(self, group: str) -> bool:
+        return self.bound(group) is None and self.policies[group].interval is None
+
     def bound(self, group: str) -> int | None:
         return self.policies[group].max_pages(self.spec.windows[group], self.page_size)
 
@@ -140,7 +147,7 @@ def choose_sizes(
 
     reachable = min(length, _capacity(needs, pages))
     for group, count in pages.items():
-        if count < (least := needs.pages(group, reachable)):
+        if needs.bound(group) and count < (least := needs.pages(group, reachable)):
             raise ValueError(
                 f"one sequence needs up to {least:,} {group} pages, but the pool has {count:,}: "
                 "raise kv_memory or num_pages, or lower max_len"
@@ -156,7 +163,7 @@ def default_chunk_size() -> int:
 
 def _capacity(needs: Needs, pages: Mapping[str, int]) -> int:
     """The longest sequence that the groups which keep everything can hold."""
-    full = [count * needs.page_size for g, count in pages.items() if needs.bound(g) is None]
+    full = [count * needs.page_size for g, count in pages.items() if needs.keeps_everything(g)]
     return min(full, default=validate.INT32_MAX)
 
 

@@ -1,26 +1,26 @@
 """What makes a model's KV its own. Saved contexts store this, so it must mean the same for ever."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import re
+import types
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
+from jaxpaged.cache.retention import Retention
 from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.weights import named_weights
 
 
 def fingerprint(model: Any) -> dict[str, Any]:
     spec = model.kv_spec
-    weights = {
-        ".".join(map(str, path)): (array.shape, array.dtype.name, _checksum(array))
-        for path, leaf in nnx.to_flat_state(nnx.state(model))
-        for array in jax.tree.leaves(leaf)
-    }
+    weights = {k: (x.shape, x.dtype.name, _checksum(x)) for k, x in named_weights(model).items()}
     listed = sorted((name, *rest, int(checksum)) for name, (*rest, checksum) in weights.items())
     described = {
         "window": spec.windows.get("sliding"),
@@ -44,6 +44,28 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     return None
 
 
+def describe_policy(value: Any) -> str:
+    """A policy's class and settings. A function is known by its code and what it closes over."""
+    if isinstance(value, types.FunctionType):
+        closed = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__code__, value.__defaults__, [x for x in closed if x is not value]]
+        return (
+            f"{value.__name__}#{hashlib.sha256(describe_policy(parts).encode()).hexdigest()[:12]}"
+        )
+    if isinstance(value, types.CodeType):
+        return describe_policy([value.co_code, value.co_names, value.co_consts])
+    if isinstance(value, functools.partial):
+        return describe_policy([value.func, value.args, sorted(value.keywords.items())])
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe_policy, value))}]"
+    if isinstance(value, Retention):
+        settings = sorted((vars(value) | {"interval": value.interval}).items())
+        return (
+            f"{type(value).__name__}({', '.join(f'{k}={describe_policy(v)}' for k, v in settings)})"
+        )
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
 def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:
     """Machines round a power differently in its last bit."""
     return list(map(len, saved)) == list(map(len, ours)) and all(
@@ -59,7 +81,8 @@ def _settings(config: Any) -> dict[str, Any]:
     return {
         field.name: values[field.name]
         for field in dataclasses.fields(config)
-        if field.name not in ("model_type", "kv_spec") and values[field.name] != field.default
+        if field.name not in ("model_type", "kv_spec", "source")
+        and values[field.name] != field.default
     }
 
 

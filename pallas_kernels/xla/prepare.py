@@ -90,4 +90,14 @@ def _write(pool: Array, slot: Array, values: Array) -> Array:
         values = jnp.clip(values, -largest, largest)
     # One index into the leading axis: for any other form XLA transposes the whole pool.
     flat = pool.reshape(-1, pool.shape[-1])
-    return flat.at[slot].set(values.astype(pool.dtype), mode="drop").reshape(pool.shape)
+    slot, values = slot.ravel(), values.astype(pool.dtype).reshape(slot.size, -1)
+    if pool.dtype == jnp.float32 or jax.default_backend() != "cpu":
+        return flat.at[slot].set(values, mode="drop").reshape(pool.shape)
+
+    # On a CPU, XLA widens a whole pool of a narrow type in order to scatter into it.
+    [written] = jnp.nonzero(slot != NOWHERE, size=len(slot))
+
+    def write(nth: Array, flat: Array) -> Array:
+        return lax.dynamic_update_index_in_dim(flat, values[written[nth]], slot[written[nth]], 0)
+
+    return lax.fori_loop(0, (slot != NOWHERE).sum(), write, flat).reshape(pool.shape)

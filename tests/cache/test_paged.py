@@ -21,6 +21,7 @@ from tests.support import (
 )
 
 WHOLE = {"sliding": 12, "global": 24}
+NARROW = ["bfloat16", "float8_e4m3fn"]
 TOKENS, LOGITS = golden()["tokens"].tolist(), golden()["logits"]
 
 
@@ -183,11 +184,13 @@ def test_a_step_does_not_consume_its_cache():
     np.testing.assert_array_equal(run.feed(0, TOKENS[:9]), first)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in NARROW)]
+)
 def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
-    model, scratch = tiny("llama", dtype), []
+    model, scratch = tiny("llama"), []
     for pages in (64, 4096):
-        kv = paged(model, num_pages=pages).kv
+        kv = paged(model, num_pages=pages, dtype=dtype).kv
         step = jax.jit(jp.step, donate_argnums=1).lower(model, kv, jp.Batch.decode([0], [5]))
         compiled = step.compile()
         scratch.append(compiled.memory_analysis().temp_size_in_bytes)

@@ -1,0 +1,56 @@
+"""Draws a picture with matplotlib, which is imported only when it is needed."""
+
+from typing import Any
+
+from jaxpaged.viz.layout import FILLS, OUTLINE, lay_out
+from jaxpaged.viz.picture import Kind, Picture
+
+_PIXELS_PER_INCH, _POINTS_PER_INCH, _MARGIN = 96, 72, 8
+
+
+def plot(picture: Picture, ax: Any = None) -> Any:
+    """Fits the picture into ``ax``, or into a new figure of its own size. Returns the axes."""
+    try:
+        from matplotlib import collections, patches, pyplot
+    except ImportError as error:
+        raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+
+    layout = lay_out(picture)
+    width, height = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
+    if ax is None:
+        figure = pyplot.figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH))
+        ax = figure.add_axes((0, 0, 1, 1))
+    elif not isinstance(ax, pyplot.Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}")
+    ax.set(xlim=(-_MARGIN, width - _MARGIN), ylim=(height - _MARGIN, -_MARGIN), aspect="equal")
+    ax.set_axis_off()
+    # Fonts and lines are sized in points, so they have to be scaled to the axes by hand.
+    points = min(ax.bbox.width / width, ax.bbox.height / height) * _POINTS_PER_INCH / ax.figure.dpi
+
+    for kind in Kind:
+        boxes = [patches.Rectangle((x, y), w, h) for k, x, y, w, h in layout.boxes if k is kind]
+        ax.add_collection(
+            collections.PatchCollection(
+                boxes,
+                gid=kind.name.lower(),
+                facecolor=FILLS.get(kind, "none"),
+                edgecolor="none" if kind in FILLS else OUTLINE,
+                linewidth=points,
+                linestyle=(0, (2, 2)),
+            ),
+            autolim=False,
+        )
+    for text in layout.texts:
+        ax.text(
+            text.x,
+            text.y,
+            text.text,
+            size=text.size * points,
+            horizontalalignment=text.align,
+            weight="bold" if text.bold else "normal",
+            color=text.color,
+            family="monospace",
+            parse_math=False,
+            usetex=False,
+        )
+    return ax

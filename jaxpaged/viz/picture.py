@@ -1,0 +1,40 @@
+"""What a picture of a cache says, whatever draws it."""
+
+import enum
+from typing import NamedTuple
+
+
+class Kind(enum.Enum):
+    """What has become of a page. The values are the legend's words."""
+
+    OWN = "held by one"
+    SHARED = "shared"
+    RELEASED = "released"
+    FREE = "free"
+
+
+class Cell(NamedTuple):
+    kind: Kind
+    page: int | None = None  # Its id in the pool, if the cell is one resident page.
+
+
+class Row(NamedTuple):
+    """One sequence in one group, oldest page first."""
+
+    label: str
+    length: int
+    cells: list[Cell]
+
+
+class Panel(NamedTuple):
+    """One group of layers."""
+
+    title: str
+    rows: list[Row]
+    pool: dict[Kind, int]  # Of the whole pool, whichever rows are drawn.
+
+
+class Picture(NamedTuple):
+    panels: list[Panel]
+    cell_tokens: int
+    notes: list[str]  # What was merged or left out.
