@@ -138,10 +138,10 @@ def test_a_missing_file(tmp_path):
     assert_refused(tmp_path / "absent.gguf", "there is no file")
 
 
-def test_without_the_package_the_error_names_the_extra(tmp_path, monkeypatch):
+def test_without_the_package_the_error_says_to_install_it(tmp_path, monkeypatch):
     path = written(tmp_path)
     for name in [x for x in sys.modules if x.startswith("jaxpaged.io.gguf_")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(CheckpointError, match=r"jaxpaged\[gguf\]"):
+    with pytest.raises(CheckpointError, match="pip install gguf"):
         load_model(path)
