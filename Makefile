@@ -3,26 +3,55 @@ PYTHON ?= $(shell sh .ci/find-python)
 # Two environments, since the CUDA compiler that the tests use makes JAX warn when it finds no card.
 USER_ENV := .venv
 TEST_ENV := .venv-test
+PEER_ENV := .venv-peers
+ON_CPU := JAX_PLATFORMS=cpu $(TEST_ENV)/bin/python
 PYTEST := $(TEST_ENV)/bin/python -m pytest -n 2 --dist worksteal
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null)
 CUDA := $(if $(HAS_GPU),cuda)
 
-.PHONY: demo test test-slow gpu-check lint
+.PHONY: demo notebooks ablations test test-slow soak lint gpu-check gpu-bench bench
 
 demo: $(USER_ENV)/.ready
 	$(USER_ENV)/bin/python -m experiments.demo
 
+notebooks: $(USER_ENV)/.ready
+	$(USER_ENV)/bin/pip install --quiet --editable ".[notebooks]"
+	$(USER_ENV)/bin/jupyter lab notebooks
+
+ablations: $(TEST_ENV)/.ready
+	$(ON_CPU) -m experiments.ablations --small
+
 test: $(TEST_ENV)/.ready
 	$(PYTEST) -m "not slow"
 
+# Some of them: make test-slow TESTS=tests/engine
 test-slow: $(TEST_ENV)/.ready
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(TESTS)
+
+soak: $(TEST_ENV)/.ready
+	$(ON_CPU) -m tests.soak
+
+bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built
+	$(ON_CPU) -m experiments.bench_cpu --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.bench_scaling
+	$(ON_CPU) -m experiments.bench_forks
+	$(ON_CPU) -m experiments.bench_startup --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.bench_loading
 
 # On a machine that has its own JAX and no network: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(TEST_ENV)/bin/python
-gpu-check: $(if $(filter $(TEST_ENV)/%,$(GPU_PYTHON)),$(TEST_ENV)/.ready)
-	@test -n "$(HAS_GPU)" || { echo "gpu-check needs an NVIDIA GPU, and nvidia-smi lists none"; exit 1; }
-	JAX_PLATFORMS=cuda,cpu $(GPU_PYTHON) -m pytest -m "not hub" tests/kernels tests/models
+GPU_READY := $(if $(filter $(TEST_ENV)/%,$(GPU_PYTHON)),$(TEST_ENV)/.ready)
+NEEDS_GPU := @test -n "$(HAS_GPU)" || { echo "this needs an NVIDIA GPU, and nvidia-smi lists none"; exit 1; }
+PARTS ?= card decode prefill cascade model model-xla
+
+gpu-check: $(GPU_READY)
+	$(NEEDS_GPU)
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models)
+
+gpu-bench: $(GPU_READY)
+	$(NEEDS_GPU)
+	set -e; for part in $(PARTS); do $(GPU_PYTHON) -m experiments.bench_gpu $$part; done
 
 lint: $(TEST_ENV)/.ready
 	$(TEST_ENV)/bin/ruff check .
@@ -35,4 +64,10 @@ $(TEST_ENV)/.ready: EXTRAS = test,lint,$(or $(CUDA),cubin)
 	@test -n "$(PYTHON)" || { echo "no working Python 3.12 or later: install one, or set PYTHON"; exit 1; }
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
+	touch $@
+
+# llama-cpp-python compiles llama.cpp for this CPU, which takes some minutes.
+$(PEER_ENV)/.built:
+	python3 -m venv $(PEER_ENV)
+	$(PEER_ENV)/bin/pip install --quiet torch==2.13.0 transformers llama-cpp-python gguf ml_dtypes
 	touch $@

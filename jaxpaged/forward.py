@@ -17,6 +17,7 @@ from jaxpaged.cache.paged_step import PagedStep
 from jaxpaged.cache.ragged import indptr, locate
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import Status, check_slots, refuse
+from jaxpaged.sharding import replicated
 from pallas_kernels.operands import Mode
 
 KV = TypeVar("KV", PagedKV, DenseKV)
@@ -100,6 +101,7 @@ def advance(model: Model, kv: KV, batch: Batch, mode: Mode) -> tuple[Hidden, KV,
     row, nth, live = locate(run.counts, size)
     states, run = model(jnp.where(live, batch.tokens[starts[row] + nth], 0), run)
     run.check_complete()
+    states = replicated(states, kv.spec.mesh)
     kv, status = run.finish()
 
     done, bounds = (status == Status.OK) & (given > 0), indptr(run.counts)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxpaged import validate
 
-MAX_SAMPLES = 65_536
+MAX_SAMPLES = 16_384
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4_096
 

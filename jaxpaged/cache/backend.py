@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.cache.spec import KVSpec
+from jaxpaged.sharding import devices
 from pallas_kernels.guards import check_supported
 from pallas_kernels.operands import Backend
 
@@ -44,11 +45,12 @@ def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) 
 
     try:
         _check_supported(backend, spec, page_size, kv_dtype)
-        for layer in {layer for layer in spec.layers if layer.donor is None}:
+        owners = {x: spec.pool_heads(i) for i, x in enumerate(spec.layers) if x.donor is None}
+        for layer, kv_heads in owners.items():
             check_kernels(
                 backend,
-                q_heads=layer.q_heads,
-                kv_heads=layer.kv_heads,
+                q_heads=layer.q_heads // devices(spec.mesh),
+                kv_heads=kv_heads,
                 head_dim=layer.head_dim,
                 window=layer.window,
                 page_size=page_size,

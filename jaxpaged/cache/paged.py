@@ -1,6 +1,7 @@
 """The paged cache: a page table and its pools, as one pytree."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
@@ -22,6 +23,8 @@ from jaxpaged.cache.spec import KVSpec, LayerSpec, Rope
 from jaxpaged.cache.status import rowwise
 from jaxpaged.cache.table import PageTable
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.memory import format_bytes, free_memory
+from jaxpaged.sharding import devices, replicated, sharding
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
 from pallas_kernels import RopeTable
@@ -87,12 +90,23 @@ class PagedKV(struct.PyTreeNode):
             check_extent(f"the {name} page table", (max_seqs, width))
             groups[name] = max_seqs, width, sizes[name], page_size, window, policies[name]
             for index in spec.owners(name):
-                layer = spec.layers[index]
-                shapes[index] = sizes[name], layer.kv_heads, page_size, layer.head_dim
-                check_extent(f"each {name} pool", shapes[index])
+                heads, dim = spec.pool_heads(index), spec.layers[index].head_dim
+                check_extent(f"each {name} pool", (sizes[name], heads, page_size, dim))
+                shapes[index] = sizes[name], heads * devices(spec.mesh), page_size, dim
         positions = min(max_len, spec.max_positions)
         for rope in spec.ropes:
             check_extent("the RoPE table", (positions, len(rope.frequencies)))
+        pool_bytes = (
+            sum(2 * math.prod(x) for x in shapes.values()) * dtype.itemsize // devices(spec.mesh)
+        )
+        entries = sum(slots * width + pages for slots, width, pages, *_ in groups.values())
+        table_bytes = 8 * (entries + positions * sum(len(x.frequencies) for x in spec.ropes))
+        if pool_bytes + table_bytes > (free := free_memory(spec.mesh)):
+            raise ValueError(
+                f"pools of {sizes} pages take {format_bytes(pool_bytes)}, and the page and RoPE "
+                f"tables {format_bytes(table_bytes)}, but the device has {format_bytes(free)} "
+                "free: ask for fewer pages, less kv_memory or a shorter max_len"
+            )
         chosen = choose_backend(backend, spec, page_size, dtype)
 
         table = PageTable(
@@ -104,8 +118,10 @@ class PagedKV(struct.PyTreeNode):
         )
         for name, group in table.groups.items():
             _try_policy(group, {i: x for i, x in enumerate(spec.layers) if x.group == name}, dtype)
-        pools = {i: Pool(jnp.zeros(x, dtype), jnp.zeros(x, dtype)) for i, x in shapes.items()}
+        zeros = functools.partial(jnp.zeros, dtype=dtype, device=sharding(spec.mesh, axis=1))
+        pools = {i: Pool(zeros(shape), zeros(shape)) for i, shape in shapes.items()}
         ropes = tuple(_rope_table(rope, positions) for rope in spec.ropes)
+        table, ropes = replicated((table, ropes), spec.mesh)
         return cls(table, pools, ropes, spec, chosen)
 
     @property
@@ -152,7 +168,9 @@ class PagedKV(struct.PyTreeNode):
         layer = validate.integer("layer", layer, least=0, most=len(self.spec.layers) - 1)
         spec, [index] = self.spec.layers[layer], validate.slots(slot, len(self.lengths))
         pool = self.pools[layer if spec.donor is None else spec.donor]
-        return _read(self.table.groups[spec.group], pool, self.lengths, index)
+        return _read(
+            self.table.groups[spec.group], pool, self.lengths, index, self.spec.copies(layer)
+        )
 
     def check(self) -> None:
         """Raises ``AssertionError`` naming the first broken invariant. Not under ``jit``."""
@@ -209,8 +227,8 @@ def _try_policy(group: Group, layers: dict[int, LayerSpec], dtype: np.dtype) -> 
         jax.eval_shape(trace)
 
 
-@jax.jit
-def _read(group: Group, pool: Pool, lengths: Array, slot: Array) -> Resident:
+@functools.partial(jax.jit, static_argnums=4)
+def _read(group: Group, pool: Pool, lengths: Array, slot: Array, copies: int) -> Resident:
     row = group.get(slot)
     resident = jnp.arange(group.width) < row.size
     starts = jnp.where(resident, row.logical, 0) * group.page_size
@@ -218,7 +236,8 @@ def _read(group: Group, pool: Pool, lengths: Array, slot: Array) -> Resident:
     filled = (resident[:, None] & (positions < lengths[slot])).ravel()
 
     def tokens(x: Array) -> Array:
-        x = x.at[row.pages].get(mode="clip").swapaxes(1, 2).reshape(len(filled), x.shape[1], -1)
+        x = x.at[row.pages].get(mode="clip")[:, ::copies].swapaxes(1, 2)
+        x = x.reshape(len(filled), *x.shape[2:])
         return jnp.where(filled[:, None, None], x, jnp.zeros_like(x))
 
     return Resident(

@@ -1,6 +1,6 @@
 """One step on a paged cache: append, plan, the layers, release."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pages import Pool, Probe
 from jaxpaged.cache.ragged import indptr, locate
 from jaxpaged.cache.table import Append
+from jaxpaged.sharding import along, split
 from pallas_kernels import Norms, Rows, Shared
 from pallas_kernels.cascade import find_shared
 from pallas_kernels.operands import Mode
@@ -64,24 +65,36 @@ class PagedStep(Attending):
     ) -> tuple[Array, Self]:
         kv, spec = self.kv, self.spec.layers[layer]
         owner = layer if spec.donor is None else spec.donor
-        rows, rope = self.plans[spec.group], dict(zip(kv.spec.ropes, kv.ropes, strict=True))
+        rows, copies = self.plans[spec.group], kv.spec.copies(layer)
+        rope = kv.ropes[kv.spec.ropes.index(spec.rope)] if spec.rope in kv.spec.ropes else None
         dtype = q.dtype if kv.backend == "xla" else kernel_dtype(kv.dtype)
-        q, k, v = jax.tree.map(lambda x: x.astype(dtype), (q, k, v))
-        q, keys, values, unwritten = pallas_kernels.prep(
-            q, k, v, *kv.pools[owner], rows,
-            rope=rope.get(spec.rope) if spec.rope else None, norms=norms, backend=kv.backend,
-        )  # fmt: skip
-        out, _, unread = pallas_kernels.attention(
-            q, keys, values, rows,
-            scale=scale, window=spec.window, mode=self.mode,
-            shared=self.shared.get(spec.group), backend=kv.backend,
-        )  # fmt: skip
-        kv = kv.replace(pools=kv.pools | {owner: Pool(keys, values)})
+        if copies > 1:
+            k, v = jax.tree.map(lambda x: x.repeat(copies, axis=1), (k, v))
+
+        def kernels(by_head: Any, common: Any) -> tuple[tuple[Array, Array, Pool], Array]:
+            (qkv, pool), (rows, rope, shared, q_norm, k_norm) = by_head, common
+            q, k, v = jax.tree.map(lambda x: x.astype(dtype), qkv)
+            q, keys, values, unwritten = pallas_kernels.prep(
+                q, k, v, pool.keys, pool.values, rows,
+                rope=rope, norms=norms._replace(q=q_norm, k=k_norm), backend=kv.backend,
+            )  # fmt: skip
+            out, _, unread = pallas_kernels.attention(
+                q, keys, values, rows,
+                scale=scale, window=spec.window, mode=self.mode, shared=shared, backend=kv.backend,
+            )  # fmt: skip
+            return (out, q, Pool(keys, values)), unwritten | unread
+
+        layout = along(1), along(None)
+        (out, q, pool), refused = split(kernels, kv.spec.mesh, layout, layout)(
+            ((q, k, v), kv.pools[owner]),
+            (rows, rope, self.shared.get(spec.group), norms.q, norms.k),
+        )
+        kv = kv.replace(pools=kv.pools | {owner: pool})
         probes = dict(self.probes)
         if spec.group in probes:
             newest = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
-            probes[spec.group] = probes[spec.group] | {layer: Probe(kv.pools[owner], newest)}
-        return out, self.replace(kv=kv, probes=probes, refused=self.refused | unwritten | unread)
+            probes[spec.group] = probes[spec.group] | {layer: Probe(pool, newest, copies)}
+        return out, self.replace(kv=kv, probes=probes, refused=self.refused | refused)
 
     def finish(self) -> tuple[PagedKV, Array]:
         table, status = self.kv.table.commit(self.append, self.refused, self.probes)

@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 
@@ -14,11 +15,12 @@ class Pool(NamedTuple):
     values: Annotated[Array, "pages kv_heads page_size dim"]
 
 
-class Probe(NamedTuple):
+class Probe(struct.PyTreeNode):
     """A layer's pool, and the newest query of each row, prepared and scaled."""
 
     pool: Pool
     queries: Annotated[Array, "rows heads dim"]
+    copies: int = struct.field(pytree_node=False, default=1)  # Of each KV head, on a mesh.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +61,17 @@ class Pages:
     @property
     def keys(self) -> dict[int, Annotated[Array, "pages kv_heads page_size dim"]]:
         """By layer, normed and rotated, in float32. Zero where not ``filled``."""
-        return {layer: self._read(probe.pool.keys) for layer, probe in self._layers.items()}
+        return {
+            layer: self._read(probe.pool.keys, probe.copies)
+            for layer, probe in self._layers.items()
+        }
 
     @property
     def values(self) -> dict[int, Annotated[Array, "pages kv_heads page_size dim"]]:
-        return {layer: self._read(probe.pool.values) for layer, probe in self._layers.items()}
+        return {
+            layer: self._read(probe.pool.values, probe.copies)
+            for layer, probe in self._layers.items()
+        }
 
     @property
     def attention(self) -> Annotated[Array, "pages"]:
@@ -83,6 +91,6 @@ class Pages:
             raise ValueError("only a policy with an interval can read keys, values or attention")
         return self._probes
 
-    def _read(self, pool: Array) -> Array:
-        pages = pool.at[self._ids].get(mode="clip").astype(jnp.float32)
+    def _read(self, pool: Array, copies: int) -> Array:
+        pages = pool.at[self._ids].get(mode="clip")[:, ::copies].astype(jnp.float32)
         return jnp.where(self.filled[:, None, :, None], pages, 0)

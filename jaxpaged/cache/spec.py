@@ -1,6 +1,11 @@
 """What a model asks of its cache. All of it is static and hashable."""
 
 import dataclasses
+import math
+
+from jax.sharding import AbstractMesh, Mesh
+
+from jaxpaged.sharding import AXIS, devices
 
 SLIDING, GLOBAL = "sliding", "global"
 
@@ -54,6 +59,7 @@ class KVSpec:
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     max_positions: int
+    mesh: Mesh | None = None  # Its "model" axis splits the heads.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))
@@ -72,6 +78,31 @@ class KVSpec:
                     "layer of the same shape with a pool of its own"
                 )
 
+        if self.mesh is not None:
+            object.__setattr__(self, "mesh", self._checked_mesh(self.mesh))
+
+    def _checked_mesh(self, mesh: Mesh) -> Mesh:
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
+        heads = math.gcd(*(layer.q_heads for layer in self.layers))
+        if AXIS not in mesh.shape or heads % devices(mesh):
+            sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+            raise ValueError(
+                f"the mesh is {dict(mesh.shape)}, but needs a {AXIS!r} axis that divides "
+                f"the {heads} query heads: its size can be {sizes}"
+            )
+        # `jax.make_mesh` gives explicit axes, under which each reshape would need a sharding.
+        return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
+
+    def copies(self, layer: int) -> int:
+        """How often a pool repeats each KV head, so that each device has those of its queries."""
+        heads = self.layers[layer].kv_heads
+        return math.lcm(heads, devices(self.mesh)) // heads
+
+    def pool_heads(self, layer: int) -> int:
+        """The KV heads on each device."""
+        return self.layers[layer].kv_heads * self.copies(layer) // devices(self.mesh)
+
     @property
     def windows(self) -> dict[str, int | None]:
         """Each group's window, sliding first."""
@@ -88,7 +119,5 @@ class KVSpec:
         return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
 
     def token_size(self, group: str) -> int:
-        """The elements of K and V that one token takes in ``group``."""
-        return sum(
-            2 * self.layers[i].kv_heads * self.layers[i].head_dim for i in self.owners(group)
-        )
+        """The elements of K and V that one token takes in ``group``, on each device."""
+        return sum(2 * self.pool_heads(i) * self.layers[i].head_dim for i in self.owners(group))

@@ -9,6 +9,7 @@ from jaxpaged.cache.group import Held
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.table import PageTable
+from jaxpaged.sharding import replicated
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
 
@@ -48,14 +49,18 @@ def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, Held]) -
 def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> dict[int, Pool]:
     """Each layer's ``BLOCK`` pages from the slot's ``first`` resident one on."""
     pages = _page_ids(kv, group, slot, first)
-    pools = {layer: kv.pools[layer] for layer in kv.spec.owners(group)}
-    return jax.tree.map(lambda pool: pool.at[pages].get(mode="clip"), pools)
+    block = {
+        i: Pool(*(pool.at[pages].get(mode="clip")[:, :: kv.spec.copies(i)] for pool in kv.pools[i]))
+        for i in kv.spec.owners(group)
+    }
+    return replicated(block, kv.spec.mesh)
 
 
 def write_block(
     kv: PagedKV, group: str, slot: Array, first: Array, block: dict[int, Pool]
 ) -> PagedKV:
     pages = _page_ids(kv, group, slot, first)
+    block = {i: Pool(*(x.repeat(kv.spec.copies(i), axis=1) for x in block[i])) for i in block}
 
     def write(nth: Array, pools: dict[int, Pool]) -> dict[int, Pool]:
         return jax.tree.map(

@@ -16,6 +16,7 @@ from jaxpaged.engine.outputs import CompletionOutput
 from jaxpaged.engine.picture import engine_picture
 from jaxpaged.engine.store import Seq
 from jaxpaged.params import SamplingParams
+from jaxpaged.sharding import to_host
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
 
@@ -99,7 +100,7 @@ class Context:
         """That layer's resident keys and values, with their absolute positions."""
         with self._engine.turn():
             steering.refresh(self._engine, [seq := self._seq])
-            padded = jax.device_get(self._engine.runner.kv.read(seq.slot or 0, layer))
+            padded = jax.tree.map(to_host, self._engine.runner.kv.read(seq.slot or 0, layer))
             filled = (padded.positions >= 0) & (seq.slot is not None)
             return Resident(*(x[filled] for x in padded))
 

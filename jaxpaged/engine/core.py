@@ -18,6 +18,7 @@ from jaxpaged.engine.runner import NO_DRAW, Runner
 from jaxpaged.engine.scheduler import Row, Scheduler
 from jaxpaged.engine.store import Seq, Store
 from jaxpaged.errors import OutOfPages
+from jaxpaged.sharding import from_each_host
 
 
 class _Flight(NamedTuple):
@@ -42,6 +43,8 @@ class Engine:
         # Finalizers can run anywhere, even in the middle of a step, so they only add to this.
         self.abandoned: collections.deque[Seq | Call] = collections.deque()
         self._lock = threading.RLock()
+        self._mesh = runner.sizes.needs.spec.mesh
+        self._has_peers = self._mesh is not None and self._mesh.is_multi_process
         self._ages = itertools.count()
         self._ahead: _Flight | None = None
 
@@ -51,7 +54,7 @@ class Engine:
         with self._lock, guard.on_compile(self._count_compile):
             if self.closed:
                 raise ValueError("this LLM is closed: create another")
-            if self.abandoned or (settle and self._ahead):
+            if self.abandoned or self._has_peers or (settle and self._ahead):
                 with self.atomic():
                     self._tidy()
             yield
@@ -88,9 +91,9 @@ class Engine:
         try:
             yield call
         except BaseException:
-            self.abandoned.append(call)
             with self.atomic():
-                self._tidy()
+                self._settle()
+                self.scheduler.cancel(call)
             raise
 
     def check_room(self, new_contexts: int) -> None:
@@ -118,7 +121,7 @@ class Engine:
         """Steps until the call's jobs are done. Those of a paused stream go along."""
         while call.open and not call.error and not until():
             with self.atomic():
-                if self.abandoned:
+                if self.abandoned and not self._has_peers:
                     self._tidy()
                 self._tick()
         if call.error:
@@ -210,7 +213,7 @@ class Engine:
         self._draw([reply for prompt in prompts for reply in prompt.branch()])
         for prompt in prompts:
             self.scheduler.branch(prompt)
-        for call in {prompt.call for prompt in prompts if prompt.call.error}:
+        for call in dict.fromkeys(prompt.call for prompt in prompts if prompt.call.error):
             self.scheduler.cancel(call)
 
     def _settle(self) -> None:
@@ -218,7 +221,7 @@ class Engine:
         flight, self._ahead = self._ahead, None
         if flight:
             self._record(flight)
-        for call in {job.call for job in self.scheduler.running if job.call.error}:
+        for call in dict.fromkeys(job.call for job in self.scheduler.running if job.call.error):
             self.scheduler.cancel(call)
         prompts = []
         for job in list(self.scheduler.running):
@@ -239,12 +242,25 @@ class Engine:
 
     def _tidy(self) -> None:
         self._settle()
-        while self.abandoned:
-            item = self.abandoned.popleft()
+        items = [self.abandoned.popleft() for _ in range(len(self.abandoned))]
+        for item in self._agree_on(items) if self._has_peers else items:
             if isinstance(item, Call):
                 self.scheduler.cancel(item)
             else:
                 self.store.close(item)
+
+    def _agree_on(self, abandoned: list[Seq | Call]) -> list[Seq | Call]:
+        """Hosts collect garbage at different times. What not all have dropped yet must wait."""
+        jobs = (*self.scheduler.running, *self.scheduler.waiting)
+        alive: list[Seq | Call] = [*self.store.contexts, *dict.fromkeys(job.call for job in jobs)]
+        ours, votes = (
+            set(abandoned),
+            np.zeros(self.runner.slots * (len(alive) // self.runner.slots + 1), bool),
+        )
+        votes[: len(alive)] = [item in ours for item in alive]
+        agreed = dict(zip(alive, from_each_host(votes, self._mesh).all(axis=0), strict=False))
+        self.abandoned.extend(item for item in alive if item in ours and not agreed[item])
+        return [item for item in alive if agreed[item]]
 
     def _count_compile(self) -> None:
         self.compiles += 1

@@ -2,12 +2,14 @@
 
 import dataclasses
 import numbers
+import random
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxpaged import validate
 from jaxpaged.engine import processing
@@ -17,6 +19,7 @@ from jaxpaged.engine.store import Seq
 from jaxpaged.io.tokenizer import Tokenizer
 from jaxpaged.models.text import TextAssets
 from jaxpaged.params import SamplingParams
+from jaxpaged.sharding import from_each_host
 
 Tokens = str | Sequence[int] | np.ndarray | jax.Array
 
@@ -36,10 +39,17 @@ def names(noun: str, count: int) -> list[str]:
     return [f"the {noun}"] if count == 1 else [f"{noun} {index}" for index in range(count)]
 
 
+def seed_source(mesh: Mesh | None) -> random.Random:
+    """For requests with no seed: fresh in each run, and the same on each host."""
+    entropy = np.frombuffer(secrets.token_bytes(16), np.uint8)
+    return random.Random(from_each_host(entropy, mesh)[0].tobytes())
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     text: TextAssets
     sizes: Sizes
+    seeds: random.Random
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -87,7 +97,7 @@ class Inputs:
             cached=len(seq.tokens) if is_context else None,
             tokens=list(seq.tokens),
             params=params,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            seed=self.seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=min(params.max_tokens, max(self.sizes.longest - len(seq.tokens), 1)),
             end_tokens=frozenset((*ends, *params.stop_token_ids)),
             tokenizer=self.text.tokenizer,

@@ -18,7 +18,9 @@ from jaxpaged.params import SamplingParams
 class Call:
     """The jobs of one call from the user, which fail together."""
 
-    open: set["Job"] = dataclasses.field(default_factory=set)
+    open: dict["Job", None] = dataclasses.field(
+        default_factory=dict
+    )  # Ordered, as hosts must agree.
     opened: list[Seq] = dataclasses.field(default_factory=list)  # Contexts to close on failure.
     backups: dict[Seq, Seq] = dataclasses.field(default_factory=dict)  # Of contexts that it edits.
     error: Exception | None = None

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.cache.backend import check_name
@@ -18,7 +19,7 @@ from jaxpaged.engine import saving, steering
 from jaxpaged.engine.context import Context
 from jaxpaged.engine.core import Engine
 from jaxpaged.engine.guard import deferred_interrupt
-from jaxpaged.engine.inputs import Inputs, Tokens, listed, names
+from jaxpaged.engine.inputs import Inputs, Tokens, listed, names, seed_source
 from jaxpaged.engine.jobs import Call, Prompt, Read
 from jaxpaged.engine.outputs import RequestOutput, Stats
 from jaxpaged.engine.picture import engine_picture
@@ -62,6 +63,7 @@ class LLM:
         prefix_cache: bool = True,
         deterministic: bool = False,
         overrides: Mapping[str, Any] | None = None,
+        mesh: Mesh | None = None,
         tokenizer: Any = None,
     ) -> None:
         check_name(backend)
@@ -70,17 +72,17 @@ class LLM:
         module: Any = model
         self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
         if isinstance(model, str | os.PathLike):
-            module = load_model(model, dtype=self._dtype, overrides=overrides)
+            module = load_model(model, dtype=self._dtype, overrides=overrides, mesh=mesh)
             weights = FlatModel.of(module)
         elif overrides:
             raise ValueError("a loaded model cannot take overrides: pass them to load_model")
         else:
-            weights = snapshot(model, self._dtype)
+            weights = snapshot(model, self._dtype, mesh)
             self._given = weakref.ref(model)
         text = getattr(module, "text", None)
         text = text if isinstance(text, TextAssets) else TextAssets()
         sizes = choose_sizes(
-            module.kv_spec,
+            spec := weights.build().kv_spec,
             weight_bytes=sum(leaf.nbytes for leaf in weights.leaves),
             kv_dtype=kv_dtype,
             page_size=page_size,
@@ -92,7 +94,8 @@ class LLM:
             chunk_size=chunk_size,
             retention=retention,
         )
-        self._inputs = Inputs(text if tokenizer is None else with_tokenizer(text, tokenizer), sizes)
+        text = text if tokenizer is None else with_tokenizer(text, tokenizer)
+        self._inputs = Inputs(text, sizes, seed_source(spec.mesh))
         self._engine = Engine(Runner(weights, sizes, backend, deterministic), prefix_cache)
 
     @property

@@ -18,6 +18,7 @@ from jaxpaged.engine.sizing import Sizes
 from jaxpaged.io.fingerprint import fingerprint
 from jaxpaged.params import SamplingParams
 from jaxpaged.sampling import Draws
+from jaxpaged.sharding import place
 
 Draw = tuple[SamplingParams, int, int, int]  # As `Draws.of` takes it.
 NO_DRAW: Draw = (SamplingParams(temperature=0), 0, 0, 0)
@@ -133,7 +134,8 @@ class Runner:
     ) -> tuple[Result, jax.Array]:
         """As ``forward``, with a draw. ``tokens`` may be the last step's, still on the device."""
         size = size or bucket(self.decode_buckets, len(slots))
-        fed = tokens if isinstance(tokens, jax.Array) else jax.device_put(_padded(tokens, size))
+        mesh = self.kv.spec.mesh
+        fed = tokens if isinstance(tokens, jax.Array) else place(_padded(tokens, size), mesh)
         batch = Batch(_padded(slots, size), fed, _padded([1] * len(slots), size))
         drawing = np.bool_(any(draw is not NO_DRAW for draw in draws))
         return self._step(programs.decode, batch, _draws(draws, size), drawing)

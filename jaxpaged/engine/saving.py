@@ -15,6 +15,7 @@ from jaxpaged.engine.store import Seq
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.archive import Archive, damaged, open_archive, write_archive
 from jaxpaged.io.fingerprint import describe_policy, difference
+from jaxpaged.sharding import devices
 
 
 def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
@@ -35,7 +36,7 @@ def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
                     arrays[f"{part}_{layer}"] = array
     contents = {"tokens": seq.tokens, "model": runner.fingerprint, "groups": groups}
     contents["lossy"] = _lossy(runner)
-    write_archive(path, "context", contents | _layout(runner), arrays)
+    write_archive(path, "context", contents | _layout(runner), arrays, runner.kv.spec.mesh)
 
 
 def restore(engine: Engine, seq: Seq, path: str | os.PathLike[str]) -> None:
@@ -44,7 +45,10 @@ def restore(engine: Engine, seq: Seq, path: str | os.PathLike[str]) -> None:
     try:
         _check_match(runner, archive)
         tokens = _tokens(runner, archive)
-        arrays, rows = archive.arrays(), runner.fresh_rows(len(tokens))
+        arrays, rows = (
+            archive.arrays(_most_bytes(runner, len(tokens))),
+            runner.fresh_rows(len(tokens)),
+        )
         for group in _lossy(runner) if tokens else ():
             rows[group] = _saved_row(runner, archive, arrays, group)
         _make_room(engine, archive, {name: int(row.size) for name, row in rows.items()})
@@ -57,6 +61,14 @@ def restore(engine: Engine, seq: Seq, path: str | os.PathLike[str]) -> None:
             runner.load(engine.store.seat(seq), len(tokens), rows, pages)
             seq.length = len(tokens)
             engine.store.offer(seq)
+
+
+def _most_bytes(runner: Runner, length: int) -> int:
+    """Every page of every group, and the policies' states."""
+    needs, groups = runner.sizes.needs, runner.kv.table.groups
+    states = sum(x.nbytes for g in groups.values() for x in jax.tree.leaves(g.held.state))
+    pages = dict.fromkeys(groups, -(-length // needs.page_size))
+    return needs.bytes(pages) * devices(needs.spec.mesh) + states
 
 
 def _layout(runner: Runner) -> dict[str, Any]:
@@ -136,10 +148,10 @@ def _pages(
         if -1 in wanted:
             return None
         for layer in runner.kv.spec.owners(group):
-            like = runner.kv.pools[layer].keys
-            empty = np.zeros((0, *like.shape[1:]), like.dtype)
+            spec, needs = runner.kv.spec.layers[layer], runner.sizes.needs
+            empty = np.zeros((0, spec.kv_heads, needs.page_size, spec.head_dim), needs.dtype)
             parts: list[Any] = [arrays.pop(f"{x}_{layer}", empty)[wanted] for x in Pool._fields]
-            if any((x.shape[1:], x.dtype) != (like.shape[1:], like.dtype) for x in parts):
+            if any((x.shape[1:], x.dtype) != (empty.shape[1:], empty.dtype) for x in parts):
                 raise ValueError(f"layer {layer} has the wrong shape or dtype")
             pages[layer] = Pool(*parts)
     return pages

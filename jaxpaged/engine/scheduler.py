@@ -29,7 +29,7 @@ class Scheduler:
         self._spare = 0
 
     def add(self, job: Job) -> None:
-        job.call.open.add(job)
+        job.call.open[job] = None
         heapq.heappush(self.waiting, job)
 
     def branch(self, prompt: Prompt) -> None:
@@ -44,7 +44,7 @@ class Scheduler:
 
     def finish(self, job: Job) -> None:
         self.running.remove(job)
-        job.call.open.remove(job)
+        del job.call.open[job]
 
     def cancel(self, call: Call) -> None:
         """Frees all that the call took, but for the growth of contexts that were already open."""

@@ -2,25 +2,18 @@
 
 import bisect
 import dataclasses
-import re
 from collections.abc import Mapping
 
 import jax
 import numpy as np
-import psutil
 
 from jaxpaged import validate
 from jaxpaged.cache.paged import pages_by_group, policies_by_group
 from jaxpaged.cache.retention import Retention, releases
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.errors import OutOfPages
+from jaxpaged.memory import format_bytes, free_memory, parse_bytes
 from pallas_kernels.guards import MAX_ELEMENTS
-
-_UNITS = {"": 1} | {
-    prefix + infix: base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for infix, base in (("", 1000), ("i", 1024))
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +48,12 @@ class Needs:
         """Pages for ``seqs`` sequences of ``length``, one of which is taking in a chunk."""
         whole, chunk = -(-length // self.page_size), -(-chunk_size // self.page_size)
         return {g: min(seqs * self.pages(g, length) + chunk, seqs * whole) for g in self.policies}
+
+    def most_pages(self, group: str) -> int:
+        """As many as int32 offsets can reach."""
+        spec = self.spec
+        widest = max(spec.pool_heads(i) * spec.layers[i].head_dim for i in spec.owners(group))
+        return MAX_ELEMENTS // (widest * self.page_size)
 
     def page_bytes(self, group: str) -> int:
         return self.spec.token_size(group) * self.page_size * self.dtype.itemsize
@@ -132,18 +131,14 @@ def choose_sizes(
     else:
         if kv_memory is None:
             memory = min(
-                free_memory() // 4, needs.bytes(needs.pools(seqs + contexts, length, chunk))
+                free_memory(spec.mesh) // 4,
+                needs.bytes(needs.pools(seqs + contexts, length, chunk)),
             )
             # A CPU fills its pools with zeros at about a second a gigabyte.
             memory = min(memory, max(2 * weight_bytes, 2**28)) if on_cpu else memory
         else:
             memory = parse_bytes(kv_memory)
         pages = _split(needs, memory, seqs, length, chunk, max_len is not None)
-    if (total := needs.bytes(pages)) > (free := free_memory()):
-        raise ValueError(
-            f"pools of {pages} pages take {format_bytes(total)}, but only {format_bytes(free)} "
-            "is free: lower kv_memory or num_pages"
-        )
 
     reachable = min(length, _capacity(needs, pages))
     for group, count in pages.items():
@@ -188,27 +183,4 @@ def _split(
 
     pages = at(bisect.bisect_right(range(1, max_len + 1), memory, key=lambda n: needs.bytes(at(n))))
     used = needs.bytes(pages)
-    widest = max(x.kv_heads * x.head_dim for x in needs.spec.layers) * needs.page_size
-    return {g: min(count * memory // used, MAX_ELEMENTS // widest) for g, count in pages.items()}
-
-
-def free_memory() -> int:
-    """The bytes that the default device can still allocate."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return psutil.virtual_memory().available
-
-
-def parse_bytes(size: int | str) -> int:
-    if not isinstance(size, str):
-        whole = isinstance(size, float) and size.is_integer()
-        return validate.integer("kv_memory, in bytes,", int(size) if whole else size, most=2**62)
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", size.strip().lower())
-    if match is None:
-        raise ValueError(f"kv_memory is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
-
-
-def format_bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} bytes"
+    return {g: min(count * memory // used, needs.most_pages(g)) for g, count in pages.items()}

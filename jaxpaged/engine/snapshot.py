@@ -5,14 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.engine.programs import FlatModel
+from jaxpaged.models.decoder import on_mesh
 from jaxpaged.models.weights import named_weights
 
 
-def snapshot(model: Any, dtype: np.dtype) -> FlatModel:
+def snapshot(model: Any, dtype: np.dtype, mesh: Mesh | None = None) -> FlatModel:
     _check_module(model)
+    model = model if mesh is None else on_mesh(model, mesh)
 
     def copy(x: jax.Array) -> jax.Array:
         return jnp.array(x, dtype if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype, copy=True)
@@ -31,6 +34,7 @@ def snapshot_like(model: Any, old: FlatModel) -> FlatModel:
                 f"weight {name} has shape {theirs.get(name)}, not {ours.get(name)}: "
                 "create a new LLM for another architecture"
             )
+    model = on_mesh(model, served.kv_spec.mesh)
     if any(getattr(model, x, None) != getattr(served, x, None) for x in ("kv_spec", "config")):
         raise ValueError("this model's config differs from the engine's: create a new LLM for it")
 

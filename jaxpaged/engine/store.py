@@ -27,7 +27,7 @@ class Store:
 
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.runner, self.prefix_cache = runner, prefix_cache
-        self.contexts: set[Seq] = set()
+        self.contexts: dict[Seq, None] = {}
         self._seated: dict[int, Seq] = {}
         self.reset()
 
@@ -114,7 +114,7 @@ class Store:
 
     def open(self, seq: Seq) -> None:
         """Makes ``seq`` a context, which is never evicted."""
-        self.contexts.add(seq)
+        self.contexts[seq] = None
         self._trim()
 
     def _trim(self) -> None:
@@ -122,5 +122,5 @@ class Store:
             self.evict()
 
     def close(self, seq: Seq) -> None:
-        self.contexts.discard(seq)
+        self.contexts.pop(seq, None)
         self.release(seq)

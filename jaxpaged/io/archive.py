@@ -7,6 +7,7 @@ bits. So each save gets a subfolder of its own, and becomes current when one man
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import re
 import secrets
@@ -15,9 +16,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxpaged.errors import CheckpointError
+from jaxpaged.sharding import from_each_host
 
 MANIFEST = "jaxpaged.json"
 VERSION = 1
@@ -32,9 +36,9 @@ class Archive:
     _arrays: str
     _files: dict[str, str]
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self, most_bytes: int) -> dict[str, np.ndarray]:
         """Reads every array, once each file has passed its checksum."""
-        import orbax.checkpoint as ocp  # Slow to import.
+        import orbax.checkpoint as ocp
 
         if not self._files:
             return {}
@@ -42,8 +46,14 @@ class Archive:
         try:
             if _checksums(folder) != self._files:
                 raise ValueError("a file is missing, cut short or changed")
-            with ocp.PyTreeCheckpointer() as checkpointer:
-                names = checkpointer.metadata(folder).item_metadata.keys()
+            with _checkpointer() as checkpointer:
+                names = checkpointer.metadata(folder).item_metadata.tree
+                claimed = sum(math.prod(x.shape) * x.dtype.itemsize for x in names.values())
+                if claimed > most_bytes:
+                    raise CheckpointError(
+                        f"{self.folder} claims {claimed:,} bytes of arrays, over the limit of "
+                        f"{most_bytes:,}: use another copy, or a machine with more memory"
+                    )
                 on_host = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
                 return checkpointer.restore(folder, restore_args=on_host)
         except (OSError, ValueError) as error:
@@ -51,10 +61,37 @@ class Archive:
 
 
 def write_archive(
+    path: str | os.PathLike[str],
+    kind: str,
+    contents: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    mesh: Mesh | None,
+) -> None:
+    """If ``mesh`` spans hosts, they all call this. The first writes, and the others wait for it."""
+    written = False
+    try:
+        if mesh is None or mesh.devices.flat[0].process_index == jax.process_index():
+            _write(path, kind, contents, arrays)
+        written = True
+    finally:
+        everywhere = from_each_host(written, mesh).all()
+    if not everywhere:
+        raise CheckpointError(f"the first host could not save {path}: see its error")
+
+
+def _checkpointer() -> Any:
+    """One that waits for no other host."""
+    import orbax.checkpoint as ocp  # Slow to import.
+
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _write(
     path: str | os.PathLike[str], kind: str, contents: Mapping[str, Any], arrays: Mapping[str, Any]
 ) -> None:
-    import orbax.checkpoint as ocp
-
     folder = Path(path).expanduser().resolve()
     _check_replaceable(folder, kind)
     folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +99,7 @@ def write_archive(
     try:
         data.mkdir()
         if arrays:
-            with ocp.PyTreeCheckpointer() as checkpointer:
+            with _checkpointer() as checkpointer:
                 checkpointer.save(data / "orbax", dict(arrays))
         body = {"arrays": data.name, "files": _checksums(data / "orbax"), "contents": contents}
         manifest = {"format": f"jaxpaged {kind}", "version": VERSION, **body}

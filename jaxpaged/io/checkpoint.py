@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.dtypes import resolve_dtype
@@ -28,18 +29,21 @@ def load_model(
     *,
     dtype: DTypeLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """The text model of a hub id, a folder or a GGUF file, with its tokenizer in ``.text``.
 
     ``dtype`` is float32 on a CPU and bfloat16 elsewhere, whatever the files store.
     ``overrides`` replaces values of config.json, such as ``{"sliding_window": 64}``.
+    On a ``mesh``, each weight goes from the host straight into its shards.
     """
     dtype = resolve_dtype(dtype)
     _check_overrides(overrides)
     if stored := _open_saved(path, overrides) or _open_gguf(path, overrides):
+        stored.config = stored.config.on_mesh(mesh)
         return stored.load(dtype)
     files = Files(path)
-    config = _read_config(files, overrides)
+    config = _read_config(files, overrides).on_mesh(mesh)
     if scheme := files.json("config.json").get("quantization_config"):
         method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
         raise CheckpointError(

@@ -77,7 +77,7 @@ def _settings(config: Any) -> dict[str, Any]:
     """Leaves out defaults, so that a setting which a later release adds changes nothing."""
     if not isinstance(config, ModelConfig):
         return {}
-    values = dataclasses.asdict(config)
+    values = dataclasses.asdict(config.on_mesh(None))
     return {
         field.name: values[field.name]
         for field in dataclasses.fields(config)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MAX_LINE_LENGTH = 2**24  # Characters: several times the longest context of any model here.
+from jaxpaged.io.tokenizer import MAX_TEXT_LENGTH
+
 MAX_NESTING = 32
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -17,14 +18,14 @@ def read_prompts(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise ValueError(f"{path} is not a file: give the path of a saved text or JSON Lines file")
     not_utf8 = f"{path} is not UTF-8 text: save it as UTF-8"
     with path.open(encoding="utf-8-sig") as file:
-        lines = iter(functools.partial(file.readline, MAX_LINE_LENGTH + 1), "")
+        lines = iter(functools.partial(file.readline, MAX_TEXT_LENGTH + 1), "")
         try:
             for number, line in enumerate(lines, start=1):
                 where, line = f"{path}, line {number}", line.removesuffix("\n")
                 if "\0" in line:  # As in UTF-16, which can decode without an error.
                     raise ValueError(not_utf8)
-                if len(line) > MAX_LINE_LENGTH:
-                    raise ValueError(f"{where} is over the limit of {MAX_LINE_LENGTH:,} characters")
+                if len(line) > MAX_TEXT_LENGTH:
+                    raise ValueError(f"{where} is over the limit of {MAX_TEXT_LENGTH:,} characters")
                 if line.strip():
                     is_json = path.suffix.lower() in _JSON_SUFFIXES
                     yield where, _parse(where, line) if is_json else {"prompt": line}

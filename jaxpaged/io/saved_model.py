@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import psutil
 from jax.typing import DTypeLike
 
 from jaxpaged.io.archive import damaged, open_archive, write_archive
@@ -18,6 +19,7 @@ from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights import Shape, named_weights
+from jaxpaged.sharding import to_host
 
 
 def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
@@ -27,7 +29,7 @@ def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
             "save_model stores the built-in families: use Orbax for a model of your own"
         )
     config, text = json.loads(model.config.source or "{}"), model.text
-    if not config or parse_config(config) != model.config:
+    if not config or parse_config(config) != model.config.on_mesh(None):
         raise ValueError("this config was edited by hand, so it cannot be saved: use overrides")
     parts = ("definition", "special_tokens", "chat_template")
     contents = {
@@ -36,8 +38,8 @@ def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
         "end_tokens": sorted(text.end_tokens),
         "sampling_defaults": text.sampling_defaults,
     }
-    weights = {name: np.asarray(array) for name, array in named_weights(model).items()}
-    write_archive(path, "model", contents, weights)
+    weights = {name: to_host(array) for name, array in named_weights(model).items()}
+    write_archive(path, "model", contents, weights, model.kv_spec.mesh)
 
 
 class SavedModel:
@@ -54,7 +56,7 @@ class SavedModel:
         self.config: ModelConfig = parse_config(contents["config"], overrides)
 
     def load(self, dtype: DTypeLike) -> Decoder:
-        arrays = self._archive.arrays()
+        arrays = self._archive.arrays(psutil.virtual_memory().available)
         source = _Source(str(self._archive.folder), {k: v.shape for k, v in arrays.items()}, arrays)
         return load_decoder(self.config, source, with_overrides(self._text, self._overrides), dtype)
 

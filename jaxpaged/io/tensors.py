@@ -3,7 +3,6 @@
 import math
 from typing import Protocol
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
@@ -13,7 +12,7 @@ from jaxpaged.errors import CheckpointError
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Shape, Weights
+from jaxpaged.models.weights import Shape, Weights, place_weight
 
 _SLAB = 2**23  # elements read and converted at once
 _ALIGNMENT = 64  # bytes; XLA on a CPU adopts a buffer so aligned, and copies any other
@@ -40,7 +39,7 @@ def load_decoder(
 
         def fetch(name: str, shape: Shape) -> Array:
             _check(source, name, shape)
-            tensor = jax.device_put(_read(source, name, np.dtype(dtype)), may_alias=True)
+            tensor = place_weight(name, _read(source, name, np.dtype(dtype)), config.kv_spec.mesh)
             progress.update(tensor.size)
             return tensor.block_until_ready()  # or host copies would queue up
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest context of any model here
 _REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _CHARACTER_BYTES = 4  # at most, in UTF-8
 _LONGEST_WAIT = 32  # tokens that a stream holds while none of them ends a character
@@ -52,6 +53,10 @@ class Tokenizer:
         """With ``add_special_tokens``, a text that starts with a BOS does not get a second."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {type(text).__name__}")
+        if len(text) > MAX_TEXT_LENGTH:
+            raise ValueError(
+                f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it"
+            )
         text.encode()  # A lone surrogate raises a ValueError here, which names its position.
         encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         ids = list(map(int, encoding.ids))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+from jax.sharding import Mesh
 
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 
@@ -61,6 +62,9 @@ class ModelConfig:
 
     # The values that it was read from, as JSON, for `save_model`.
     source: str = dataclasses.field(default="", repr=False, compare=False)
+
+    def on_mesh(self, mesh: Mesh | None) -> "ModelConfig":
+        return dataclasses.replace(self, kv_spec=dataclasses.replace(self.kv_spec, mesh=mesh))
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:

@@ -1,11 +1,13 @@
 """The one decoder. Every family is a ``ModelConfig`` of it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.cache.spec import KVSpec
@@ -14,9 +16,10 @@ from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.experts import Experts, Router
 from jaxpaged.models.families import parse_config
 from jaxpaged.models.layers import MLP, Attention, Embedding, Hidden, Linear, Norm
-from jaxpaged.models.linear import project
+from jaxpaged.models.layout import split_project
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Weights, random_weights
+from jaxpaged.models.weights import Weights, named_weights, place_weight, random_weights
+from jaxpaged.sharding import replicated, to_host
 
 
 class Layer(nnx.Module):
@@ -84,6 +87,7 @@ class Decoder(nnx.Module):
     ) -> None:
         self.config = nnx.static(config)
         self.text = nnx.static(text or TextAssets())
+        weights = dataclasses.replace(weights, mesh=config.kv_spec.mesh)
         vocab, hidden, depth = config.vocab_size, config.hidden_size, len(config.layers)
         # The largest tensors come first, while there is room for a loader's temporary copies.
         if width := config.per_layer_width:
@@ -122,7 +126,9 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]:
         """In float32, whatever the model's dtype."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        logits = project(hidden, head.weight[...])
+        logits = replicated(
+            split_project(hidden, head.weight[...], head.mesh, head.axis), head.mesh
+        )
         cap = self.config.logit_softcap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -135,12 +141,31 @@ class Decoder(nnx.Module):
         return (looked_up + self.per_layer_projection_norm(projected.reshape(shape))) * 2**-0.5
 
 
+def on_mesh(model: Any, mesh: Mesh | None) -> Any:
+    """The model with its weights laid out for ``mesh``."""
+    if dataclasses.replace(model.kv_spec, mesh=mesh) == model.kv_spec:
+        return model
+    if not isinstance(model, Decoder):
+        raise ValueError("a model of your own lays itself out: give the mesh to its KVSpec")
+    config, weights = model.config.on_mesh(mesh), named_weights(model)
+
+    def fetch(name: str, _: object) -> Array:
+        return place_weight(name, to_host(weights[name]), config.kv_spec.mesh)
+
+    return Decoder(config, Weights(fetch), model.text)
+
+
 def init_model(
-    config: Mapping[str, Any] | ModelConfig, seed: int = 0, *, dtype: DTypeLike | None = None
+    config: Mapping[str, Any] | ModelConfig,
+    seed: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Decoder:
     """A model with random weights, from the contents of a config.json or a ``model.config``."""
     if isinstance(config, Mapping):
         config = parse_config(config)
     if not isinstance(config, ModelConfig):
         raise TypeError(f"config must be a dict as in config.json, not {type(config).__name__}")
+    config = config if mesh is None else config.on_mesh(mesh)
     return Decoder(config, random_weights(config, seed, resolve_dtype(dtype)))

@@ -15,8 +15,10 @@ from jaxpaged.models.config import ACTIVATIONS, ExpertsConfig, ModelConfig
 from jaxpaged.models.layers import Hidden, Linear, unit
 from jaxpaged.models.linear import project
 from jaxpaged.models.weights import Weights
+from jaxpaged.sharding import AXIS, along, split
 
 Choices = Annotated[Array, "tokens used"]
+Routing = tuple[Hidden, Choices, Choices]  # The tokens, their experts, and those experts' shares.
 
 
 class Router(nnx.Module):
@@ -40,11 +42,22 @@ class Experts(nnx.Module):
         self.gate_up_proj = weights.param("gate_up_proj", count, 2 * width, hidden)
         self.down_proj = weights.param("down_proj", count, hidden, width)
         self.activation = config.activation
+        self.mesh, self.axis = weights.mesh, weights.axis("down_proj", count, hidden, width)
 
     def __call__(self, x: Hidden, chosen: Choices, shares: Choices) -> Hidden:
-        gate_up_proj, down_proj = self.gate_up_proj[...], self.down_proj[...]
-        count = len(down_proj)
-        tile, row, owners, height = _deal(chosen, count)
+        def share(routing: Routing, own: tuple[Array, Array]) -> Array:
+            return lax.psum(self._mix(routing, own, lax.axis_index(AXIS) * len(own[0])), AXIS)
+
+        routing, weights = (x, chosen, shares), (self.gate_up_proj[...], self.down_proj[...])
+        if self.axis is None:
+            return self._mix(routing, weights, 0).astype(x.dtype)
+        layout = along(None), along(0)
+        return split(share, self.mesh, layout, along(None))(routing, weights).astype(x.dtype)
+
+    def _mix(self, routing: Routing, weights: tuple[Array, Array], first: Array | int) -> Hidden:
+        """What these experts, numbered from ``first``, add to each token."""
+        (x, chosen, shares), (gate_up_proj, down_proj) = routing, weights
+        tile, row, owners, height = _deal(chosen, self.down_proj.shape[0])
         tiles = jnp.zeros((len(owners), height, x.shape[-1]), x.dtype).at[tile, row].set(x[:, None])
 
         def expert(rows: Array, owner: Array) -> Array:
@@ -55,10 +68,11 @@ class Experts(nnx.Module):
         @jax.checkpoint  # or a gradient would keep a copy of an expert for every tile
         def visit(job: tuple[Array, Array]) -> Array:
             rows, owner = job
-            return lax.cond(owner < count, expert, lambda rows, _: rows, rows, owner)
+            here = (owner >= 0) & (owner < len(down_proj))
+            return lax.cond(here, expert, lambda rows, _: jnp.zeros_like(rows), rows, owner)
 
-        outputs = lax.map(visit, (tiles, owners))[tile, row]
-        return jnp.sum(outputs * shares[..., None], axis=1).astype(x.dtype)
+        outputs = lax.map(visit, (tiles, owners - first))[tile, row]
+        return jnp.sum(outputs * shares[..., None], axis=1)
 
 
 def _deal(chosen: Choices, count: int) -> tuple[Choices, Choices, Annotated[Array, "tiles"], int]:

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.linear import project
+from jaxpaged.models.layout import split_look_up, split_project
 from jaxpaged.models.weights import Weights
 
 Hidden = Annotated[Array, "tokens hidden"]
@@ -23,19 +23,21 @@ class Linear(nnx.Module):
     def __init__(self, weights: Weights, inputs: int, outputs: int, bias: bool = False) -> None:
         self.weight = weights.param("weight", outputs, inputs)
         self.bias = weights.param("bias", outputs) if bias else None
+        self.mesh, self.axis = weights.mesh, weights.axis("weight", outputs, inputs)
 
     def __call__(self, x: Annotated[Array, "tokens in"]) -> Annotated[Array, "tokens out"]:
-        y = project(x, self.weight[...])
+        y = split_project(x, self.weight[...], self.mesh, self.axis)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
 class Embedding(nnx.Module):
     def __init__(self, weights: Weights, vocab_size: int, width: int, scale: float) -> None:
         self.weight = weights.param("weight", vocab_size, width)
+        self.mesh, self.axis = weights.mesh, weights.axis("weight", vocab_size, width)
         self.scale = scale
 
     def __call__(self, tokens: Annotated[Array, "tokens"]) -> Annotated[Array, "tokens width"]:
-        rows = self.weight[...][tokens]
+        rows = split_look_up(tokens, self.weight[...], self.mesh, self.axis)
         # Gemma was trained with the scale rounded to the model's dtype.
         return rows * jnp.asarray(self.scale, rows.dtype)
 

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.layout import split_axis
+from jaxpaged.sharding import place
 
 Shape = tuple[int, ...]
 
@@ -23,13 +26,22 @@ class Weights:
     """
 
     fetch: Callable[[str, Shape], Array]
+    mesh: Mesh | None = None
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self.fetch, f"{self.prefix}{name}.")
+        return Weights(self.fetch, self.mesh, f"{self.prefix}{name}.")
+
+    def axis(self, name: str, *shape: int) -> int | None:
+        """The axis along which the mesh splits this parameter, if any."""
+        return split_axis(self.prefix + name, shape, self.mesh)
 
     def param(self, name: str, *shape: int) -> nnx.Param:
         return nnx.Param(self.fetch(self.prefix + name, shape))
+
+
+def place_weight(name: str, values: np.ndarray, mesh: Mesh | None) -> Array:
+    return place(values, mesh, split_axis(name, values.shape, mesh))
 
 
 def named_weights(model: Any) -> dict[str, Array]:
@@ -55,6 +67,6 @@ def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
         else:
             offset = config.norm_offset if name.endswith(".weight") else 0
             values = np.full(shape, 1 - offset, np.float32)
-        return jax.device_put(values.astype(dtype, copy=False))
+        return place_weight(name, values.astype(dtype, copy=False), config.kv_spec.mesh)
 
     return Weights(fetch)

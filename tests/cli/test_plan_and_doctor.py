@@ -22,6 +22,13 @@ def test_plan_needs_only_the_config(tmp_path, capsys):
     assert rows["sliding pool"][:5] == ["2.7", "GiB", "80.0", "GiB", "552"]
     assert rows["global pool"][:5] == ["4.0", "GiB", "4.0", "GiB", "16,384"]
     assert rows["total"] == ["28.9", "GiB", "106.2", "GiB"]
+    # On 4 devices the 8 sliding KV heads are split, and the one global head is on each.
+    rows = plan(capsys, tmp_path, *flags, "--devices", "4")
+    assert [rows[name][0] for name in ("weights", "sliding pool", "global pool")] == [
+        "5.5",
+        "690.0",
+        "4.0",
+    ]
 
 
 def test_layers_that_share_kv_take_no_pool(capsys):

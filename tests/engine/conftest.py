@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 
@@ -11,3 +12,10 @@ def llm():
     yield llm
     gc.collect()  # Tracebacks hold on to contexts.
     assert_no_page_lost(llm)
+
+
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)

@@ -1,6 +1,5 @@
 import copy
 import gc
-import signal
 
 import jax
 import numpy as np
@@ -128,13 +127,6 @@ def test_contexts_that_leave_too_few_pages_are_unharmed(llm):
         assert llm.stats().free_pages == before
     assert_logits(small.extend(TOKENS[50:]), LOGITS[-1])
     assert_logits(large.extend([5]), fresh([*ids(0, 250), 5])[-1])
-
-
-@pytest.fixture
-def ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, before)
 
 
 def after_calls(monkeypatch, name, count, act):

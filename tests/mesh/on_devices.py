@@ -1,0 +1,152 @@
+"""What test_mesh.py runs in processes that have several CPU devices."""
+
+import gc
+import math
+import re
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxpaged as jp
+from jaxpaged.models.weights import named_weights
+from pallas_kernels import offline
+from tests.models.helpers import config_of
+from tests.support import (
+    DATA,
+    assert_logits,
+    assert_no_page_lost,
+    engine,
+    golden,
+    greedy,
+    ids,
+    padded_batch,
+    paged,
+    tiny,
+)
+
+
+def mesh_of(count, explicit=False):
+    devices = jax.devices()[:count]
+    if explicit:
+        return jax.make_mesh((count,), ("model",), devices=devices)
+    return jax.sharding.Mesh(np.array(devices), ("model",))
+
+
+def check_step(name, mesh):
+    """The goldens, each device's share of the bytes, and what the compiled step gathers."""
+    model = jp.load_model(DATA / name, mesh=mesh)
+    kv, tokens = paged(model, num_pages=53).kv, golden(name)["tokens"]
+    step = jax.jit(lambda *a: jp.step(*a, all_logits=True), donate_argnums=1)
+    step = step.lower(model, kv, padded_batch({0: [5]})).compile()
+    for start in (0, 50):
+        logits, kv, _ = step(model, kv, padded_batch({1: tokens[start : start + 50]}))
+        assert_logits(np.asarray(logits)[:50], golden(name)["logits"][start : start + 50])
+    kv.check()
+
+    matrices = [x for x in named_weights(model).values() if x.ndim > 1]
+    held = sum(x.addressable_shards[0].data.nbytes for x in matrices) / sum(
+        x.nbytes for x in matrices
+    )
+    assert held <= 1.4 / mesh.size, held
+    for layer, pool in kv.pools.items():
+        heads = model.kv_spec.layers[layer].kv_heads
+        assert pool.keys.addressable_shards[0].data.shape[1] == max(heads // mesh.size, 1)
+    # Only activations are gathered: each has a row for each of the 64 tokens.
+    gathered = re.findall(r"= \w+\[([\d,]+)\]\S* all-gather", step.as_text())
+    hlo = [line for line in step.as_text().splitlines() if " all-gather" in line]
+    assert gathered, "the logits are gathered, so this pattern must find something"
+    assert all(shape.startswith("64,") for shape in gathered), gathered
+    assert not [line for line in hlo if re.search(r"all-gather\(%?param", line)], hlo
+
+
+def check_engine(mesh, folder):
+    """Restores what one device saved, and saves what a later run restores on one device."""
+    tokens, logits = golden()["tokens"].tolist(), golden()["logits"]
+    llm = engine(DATA / "gemma4-dense", mesh=mesh, max_seqs=1)
+    ctx = llm.restore(DATA / "context-v1")
+    assert_logits(ctx.extend(tokens[28:60]), logits[59])
+    assert ctx.read(1).keys.shape == (60, 1, 512)
+    ctx.save(folder)
+    length = int(golden()["greedy_prompt_len"])
+    assert (
+        llm.generate(tokens[:length], greedy(24))[0].outputs[0].token_ids
+        == golden()["greedy"].tolist()
+    )
+
+    # One host collects a context long before the other does.
+    compiles, late = llm.stats().compiles, ctx.fork()
+    late.extend(ids(0, 20))
+    if jax.process_index() == 0:
+        del late
+    llm.update_weights(tiny())
+    unseeded = llm.generate(ctx, jp.SamplingParams(max_tokens=9, temperature=9, n=2))
+    assert llm.stats().compiles == compiles
+    late = ctx = None
+    gc.collect()
+    assert_no_page_lost(llm)
+    print("drawn", [output.token_ids for output in unseeded[0].outputs])
+
+
+def check_odd_sizes(mesh):
+    """Nothing but the query heads divides by 4."""
+    sizes = {
+        "vocab_size": 255,
+        "intermediate_size": 66,
+        "num_experts": 6,
+        "num_attention_heads": 12,
+    }
+    config = config_of("gemma4-moe", num_key_value_heads=3, **sizes)
+    tokens = np.array([ids(0, 40)]) % 255
+    want, got = (
+        jax.jit(jax.value_and_grad(lambda m: jp.logprobs(m, tokens, [40]).sum()))(
+            jp.init_model(config, mesh=x)
+        )
+        for x in (None, mesh)
+    )
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
+    model = jp.init_model(config, mesh=mesh)
+    logits = jax.nn.log_softmax(paged(model).feed(0, tokens[0]))
+    assert math.isclose(logits[np.arange(39), tokens[0, 1:]].sum(), want[0], abs_tol=1e-3)
+
+
+def check_lowering(mesh):
+    model = jp.load_model(DATA / "gemma4-dense", dtype="bfloat16", mesh=mesh)
+    with offline.targeting(90):
+        kv = paged(model, backend="pallas").kv
+    text = offline.lower(jp.step, model, kv, padded_batch({0: [5]}))
+    assert all(f"paged_{kernel}" in text for kernel in ("prep", "decode", "prefill"))
+    assert "tensor<12x1x16x256xbf16>" in text  # One of the two KV heads.
+
+
+def main(case, *arguments):
+    if case == "hosts":
+        address, host, folder = arguments
+        jax.config.update("jax_num_cpu_devices", 1)
+        jax.distributed.initialize(
+            address,
+            2,
+            int(host),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+        )
+        for name in ("gemma4-dense", "gemma4-moe", "qwen3"):
+            check_step(name, mesh_of(2))
+        check_engine(mesh_of(2), Path(folder))
+        return
+    jax.config.update("jax_num_cpu_devices", 4)
+    if case == "step":
+        check_step(arguments[0], mesh_of(2))
+        check_step(arguments[0], mesh_of(4, explicit=True))
+    elif case == "engine":
+        check_engine(mesh_of(4, explicit=True), Path(arguments[0]))
+    else:
+        {"odd": check_odd_sizes, "lowering": check_lowering}[case](
+            mesh_of(4 if case == "odd" else 2)
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,45 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxpaged as jp
+from jaxpaged.io.files import Files
+from jaxpaged.io.text_assets import read_text_assets
+from tests.models.helpers import config_of
+from tests.support import SMOLLM
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.name}-{index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+@pytest.fixture(scope="module")
+def small_twin(tmp_path_factory):
+    """SmolLM2's tokenizer on one random layer, which compiles sooner."""
+    model = jp.init_model(config_of("llama", vocab_size=49152, num_hidden_layers=1))
+    model.text = read_text_assets(Files(SMOLLM), {})
+    jp.save_model(model, folder := tmp_path_factory.mktemp("twin"))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs(name, small_twin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(EXAMPLES[name].replace(SMOLLM, str(small_twin)), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_excerpts_are_current(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+    for file, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page.read_text(), re.S):
+        assert code in next(ROOT.glob(f"jaxpaged/**/{file}")).read_text()

@@ -1,0 +1,75 @@
+"""What a release promises. After adding to it: python -m tests.test_public_api"""
+
+import argparse
+import dataclasses
+import enum
+import inspect
+
+import jaxpaged
+import pallas_kernels
+from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.paged import Resident
+from jaxpaged.cli import make_parser
+from jaxpaged.engine.outputs import Stats
+from tests.support import DATA
+
+RECORD = DATA / "public_api.txt"
+RETURNED = [Attending, Resident, Stats]  # Users meet these, but never name them.
+NOT_CONSTRUCTED = {"Attending", "Context", "DenseKV", "PagedKV", "Pages"}
+INTERNAL = {
+    "Attending": {"attended", "check_complete", "replace", "spec"},
+    "DenseKV": {"keys", "max_len", "replace", "values"},
+    "KVSpec": {"copies", "owners", "pool_heads", "ropes", "token_size"},
+    "PagedKV": {"pools", "replace", "ropes", "table"},
+}
+
+
+def parameters(name, function):
+    for index, x in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if x.kind is x.KEYWORD_ONLY else f"position {index}"
+        if not x.name.startswith("_"):
+            yield f"{name}({x.name}) {place}, " + (
+                "required" if x.default is x.empty else repr(x.default)
+            )
+
+
+def describe(name, thing):
+    yield name
+    if isinstance(thing, enum.EnumType):
+        yield from (f"{name}.{member.name} = {member.value}" for member in thing)
+    elif inspect.isclass(thing):
+        if thing.__name__ not in NOT_CONSTRUCTED and not issubclass(thing, Exception):
+            yield from parameters(name, thing)
+        fields = (
+            [x.name for x in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        )
+        for member in {*vars(thing), *fields} - INTERNAL.get(thing.__name__, set()):
+            if not member.startswith("_"):
+                yield from describe(f"{name}.{member}", getattr(thing, member, None))
+    elif inspect.isfunction(thing) or inspect.ismethod(thing):
+        yield from parameters(name, thing)
+
+
+def public_api():
+    for package in (jaxpaged, pallas_kernels):
+        for name in package.__all__:
+            yield from describe(f"{package.__name__}.{name}", getattr(package, name))
+    for returned in RETURNED:
+        yield from describe(returned.__name__, returned)
+    [commands] = (x for x in make_parser()._actions if isinstance(x, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        for action in command._actions:
+            yield from (f"$ jaxpaged {name} {x}" for x in action.option_strings or [action.metavar])
+
+
+def test_nothing_that_was_released_has_changed():
+    assert set(RECORD.read_text().splitlines()) - set(public_api()) == set()
+
+
+def test_nothing_is_exported_by_accident():
+    assert set(public_api()) - set(RECORD.read_text().splitlines()) == set()
+
+
+if __name__ == "__main__":  # It only adds, so a break has to be made by hand.
+    lines = {*public_api(), *RECORD.read_text().splitlines()}
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(lines)))
