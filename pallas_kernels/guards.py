@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.fp8 import BYTES
 from pallas_kernels.mosaic.target import find_target
 from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
 
@@ -140,7 +141,8 @@ def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: st
     tokens, q_heads, dim = q.shape
     pages, kv_heads, page_size, _ = k_pool.shape
     _check_array("q", q, q.shape)
-    _check_array("k_pool", k_pool, (pages, kv_heads, page_size, dim))
+    as_bytes = BYTES if backend == "xla" and k_pool.dtype == BYTES else None
+    _check_array("k_pool", k_pool, (pages, kv_heads, page_size, dim), as_bytes)
     _check_array("v_pool", v_pool, k_pool.shape, k_pool.dtype)
     if q_heads % kv_heads or dim % 2:
         raise ValueError(

@@ -158,7 +158,7 @@ archive.write_archive(folder / "long", "context", contents | {"tokens": [1] * 10
 used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + 2**29,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (int(sum(resource.getrusage(0)[:2])) + 20,) * 2)
-endless = {"max_position_embeddings": 2**28, "rope_parameters": {"rope_theta": 1e4}}
+endless = tiny("llama", max_position_embeddings=2**28)
 for attempt, message in [
     (lambda: list(read_prompts(folder / "line.txt")), "line 1 is over the limit"),
     (lambda: list(read_prompts(folder / "deep.jsonl")), "nested more than"),
@@ -171,7 +171,7 @@ for attempt, message in [
     (lambda: llm.restore(folder / "big"), "claims 16,777,216 bytes"),
     (lambda: llm.restore(folder / "long"), "1,000,000 tokens"),
     (lambda: engine(num_pages=None, kv_memory="100TB", max_seqs=2**20, chunk_size=2**20), "free"),
-    (lambda: engine(tiny("llama", **endless), max_len=2**28, max_contexts=2**20), "int32"),
+    (lambda: engine(endless, max_len=2**28, max_contexts=2**20), "int32"),
 ]:
     with pytest.raises((ValueError, jp.CheckpointError, jp.OutOfPages), match=message):
         attempt()

@@ -20,6 +20,7 @@ INTERNAL = {
     "Attending": {"attended", "check_complete", "replace", "spec"},
     "DenseKV": {"keys", "max_len", "replace", "values"},
     "KVSpec": {"copies", "owners", "pool_heads", "ropes", "token_size"},
+    "Pages": {"replace"},
     "PagedKV": {"pools", "replace", "ropes", "table"},
 }
 

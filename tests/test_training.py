@@ -100,6 +100,7 @@ def test_update_weights_serves_nothing_stale_and_compiles_nothing(tmp_path):
     assert_logits(ctx.logits, golden()["logits"][49])
     compiles = llm.stats().compiles
     llm.update_weights(trained)
+    train(trained)
     oracle = jax.tree.map(lambda w: w * 1.05, tiny())
     with pytest.raises(RuntimeError, match="weights changed"):
         list(stream)

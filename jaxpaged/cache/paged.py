@@ -1,8 +1,9 @@
 """The paged cache: a page table and its pools, as one pytree."""
 
+import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -16,10 +17,11 @@ from jaxpaged import validate
 from jaxpaged.cache.backend import choose_backend
 from jaxpaged.cache.group import Group
 from jaxpaged.cache.invariants import check_table
-from jaxpaged.cache.pages import Pool, Probe
+from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.picture import describe_table, picture_of, unreadable
-from jaxpaged.cache.retention import KeepWindow, Retention
-from jaxpaged.cache.spec import KVSpec, LayerSpec, Rope
+from jaxpaged.cache.rehearsal import check_policy
+from jaxpaged.cache.retention import KeepWindow, Retention, releases
+from jaxpaged.cache.spec import KVSpec, Rope
 from jaxpaged.cache.status import rowwise
 from jaxpaged.cache.table import PageTable
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
@@ -28,6 +30,7 @@ from jaxpaged.sharding import devices, replicated, sharding
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
 from pallas_kernels import RopeTable
+from pallas_kernels.fp8 import BYTES, FP8, from_pool
 from pallas_kernels.guards import check_extent
 from pallas_kernels.operands import Backend
 
@@ -107,6 +110,9 @@ class PagedKV(struct.PyTreeNode):
                 f"tables {format_bytes(table_bytes)}, but the device has {format_bytes(free)} "
                 "free: ask for fewer pages, less kv_memory or a shorter max_len"
             )
+        for name, policy in policies.items():
+            if releases(policy, spec.windows[name]):
+                check_policy(policy, spec, name, page_size)
         chosen = choose_backend(backend, spec, page_size, dtype)
 
         table = PageTable(
@@ -116,9 +122,8 @@ class PagedKV(struct.PyTreeNode):
             max_len,
             chunk_size,
         )
-        for name, group in table.groups.items():
-            _try_policy(group, {i: x for i, x in enumerate(spec.layers) if x.group == name}, dtype)
-        zeros = functools.partial(jnp.zeros, dtype=dtype, device=sharding(spec.mesh, axis=1))
+        stored = BYTES if (chosen, dtype) == ("xla", FP8) else dtype
+        zeros = functools.partial(jnp.zeros, dtype=stored, device=sharding(spec.mesh, axis=1))
         pools = {i: Pool(zeros(shape), zeros(shape)) for i, shape in shapes.items()}
         ropes = tuple(_rope_table(rope, positions) for rope in spec.ropes)
         table, ropes = replicated((table, ropes), spec.mesh)
@@ -143,7 +148,8 @@ class PagedKV(struct.PyTreeNode):
 
     @property
     def dtype(self) -> np.dtype:
-        return next(iter(self.pools.values())).keys.dtype
+        stored = next(iter(self.pools.values())).keys.dtype
+        return FP8 if stored == BYTES else stored
 
     def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["PagedKV", Array]:
         """Makes each destination share its source's pages, copy on write.
@@ -200,7 +206,12 @@ def policies_by_group(
     for policy in policies.values():
         if not isinstance(policy, Retention):
             raise TypeError(f"retention must be a policy, such as KeepAll(), not {policy!r}")
-    return policies
+        if not isinstance(policy, Hashable):
+            raise TypeError(f"{type(policy).__name__} needs a hash: use @dataclass(frozen=True)")
+        if policy.interval is not None:
+            validate.integer("a policy's interval", policy.interval)
+    # Compiled steps are looked up by policy, so a later change to the caller's must not reach it.
+    return {group: copy.copy(policy) for group, policy in policies.items()}
 
 
 def _by_group(spec: KVSpec, name: str, value: Any, default: Any) -> dict[str, Any]:
@@ -212,21 +223,6 @@ def _by_group(spec: KVSpec, name: str, value: Any, default: Any) -> dict[str, An
     return {group: value.get(group, default) for group in spec.windows}
 
 
-def _try_policy(group: Group, layers: dict[int, LayerSpec], dtype: np.dtype) -> None:
-    """Traces a policy, so that a wrong shape is refused now and not in the middle of a run."""
-
-    def trace() -> None:
-        rows, one, probes = group.empty(1), jnp.ones(1, jnp.int32), {}
-        for index, x in layers.items():
-            pool = jnp.zeros((1, x.kv_heads, group.page_size, x.head_dim), dtype)
-            probes[index] = Probe(Pool(pool, pool), jnp.zeros((1, x.q_heads, x.head_dim)))
-        group.evict(rows, one, one > 0, probes)
-
-    if group.policy.interval is not None:
-        validate.integer("a policy's interval", group.policy.interval)
-        jax.eval_shape(trace)
-
-
 @functools.partial(jax.jit, static_argnums=4)
 def _read(group: Group, pool: Pool, lengths: Array, slot: Array, copies: int) -> Resident:
     row = group.get(slot)
@@ -236,7 +232,7 @@ def _read(group: Group, pool: Pool, lengths: Array, slot: Array, copies: int) ->
     filled = (resident[:, None] & (positions < lengths[slot])).ravel()
 
     def tokens(x: Array) -> Array:
-        x = x.at[row.pages].get(mode="clip")[:, ::copies].swapaxes(1, 2)
+        x = from_pool(x.at[row.pages].get(mode="clip"))[:, ::copies].swapaxes(1, 2)
         x = x.reshape(len(filled), *x.shape[2:])
         return jnp.where(filled[:, None, None], x, jnp.zeros_like(x))
 

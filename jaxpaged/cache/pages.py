@@ -1,6 +1,5 @@
 """What a retention policy sees of one sequence in one group."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
@@ -8,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+
+from pallas_kernels.fp8 import from_pool
 
 
 class Pool(NamedTuple):
@@ -23,8 +24,7 @@ class Probe(struct.PyTreeNode):
     copies: int = struct.field(pytree_node=False, default=1)  # Of each KV head, on a mesh.
 
 
-@dataclasses.dataclass(frozen=True)
-class Pages:
+class Pages(struct.PyTreeNode):
     """The resident pages, oldest first, padded to a fixed number.
 
     Keys, values and attention are computed when they are read, so a policy pays for no others.
@@ -33,8 +33,8 @@ class Pages:
     length: Annotated[Array, ""]
     starts: Annotated[Array, "pages"]  # The position of each page's first token.
     resident: Annotated[Array, "pages"]  # False on padding.
-    page_size: int
-    window: int | None
+    page_size: int = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
     _ids: Array
     _row: Array
     _probes: Mapping[int, Probe]
@@ -92,5 +92,5 @@ class Pages:
         return self._probes
 
     def _read(self, pool: Array, copies: int) -> Array:
-        pages = pool.at[self._ids].get(mode="clip")[:, ::copies].astype(jnp.float32)
+        pages = from_pool(pool.at[self._ids].get(mode="clip"))[:, ::copies].astype(jnp.float32)
         return jnp.where(self.filled[:, None, :, None], pages, 0)

@@ -1,6 +1,7 @@
 """What a cache keeps. What a layer may see is the model's mask, which no policy widens."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -31,6 +32,16 @@ class Retention:
     def max_pages(self, window: int | None, page_size: int) -> int | None:
         """The most pages that a sequence holds as it grows token by token; None for no bound."""
         return None
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _settings(other) == _settings(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), _settings(self)))
+
+
+def _settings(policy: object) -> tuple[Any, ...]:
+    return tuple((k, v if isinstance(v, Hashable) else id(v)) for k, v in vars(policy).items())
 
 
 @dataclasses.dataclass(frozen=True)

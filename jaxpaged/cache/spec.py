@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxpaged.sharding import AXIS, devices
@@ -91,6 +92,9 @@ class KVSpec:
                 f"the mesh is {dict(mesh.shape)}, but needs a {AXIS!r} axis that divides "
                 f"the {heads} query heads: its size can be {sizes}"
             )
+        hosts = {x.process_index for x in mesh.devices.flat} if isinstance(mesh, Mesh) else {0}
+        if 1 < len(hosts) < jax.process_count():
+            raise ValueError(f"the mesh spans {len(hosts)} hosts: use one, or all of them")
         # `jax.make_mesh` gives explicit axes, under which each reshape would need a sharding.
         return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
 

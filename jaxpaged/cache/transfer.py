@@ -10,6 +10,7 @@ from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.table import PageTable
 from jaxpaged.sharding import replicated
+from pallas_kernels.fp8 import from_pool, to_pool
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
 
@@ -53,7 +54,7 @@ def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> dict[int, 
         i: Pool(*(pool.at[pages].get(mode="clip")[:, :: kv.spec.copies(i)] for pool in kv.pools[i]))
         for i in kv.spec.owners(group)
     }
-    return replicated(block, kv.spec.mesh)
+    return replicated(jax.tree.map(from_pool, block), kv.spec.mesh)
 
 
 def write_block(
@@ -64,7 +65,9 @@ def write_block(
 
     def write(nth: Array, pools: dict[int, Pool]) -> dict[int, Pool]:
         return jax.tree.map(
-            lambda pool, new: lax.dynamic_update_index_in_dim(pool, new[nth], pages[nth], 0),
+            lambda pool, new: lax.dynamic_update_index_in_dim(
+                pool, to_pool(new[nth], pool.dtype), pages[nth], 0
+            ),
             pools,
             block,
         )

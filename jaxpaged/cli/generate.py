@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import jax
 from tqdm import tqdm
 
+from jaxpaged import validate
 from jaxpaged.cli import flags
 from jaxpaged.engine.guard import deferred_interrupt
 from jaxpaged.engine.llm import LLM
@@ -18,6 +20,7 @@ from jaxpaged.engine.outputs import RequestOutput
 from jaxpaged.errors import OutOfPages
 from jaxpaged.io.prompt_file import read_prompts
 from jaxpaged.params import SamplingParams
+from jaxpaged.sharding import AXIS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Record = dict[str, Any]
@@ -32,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, help="write JSON Lines here")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id, a folder or a .gguf file")
     parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
+    parser.add_argument("--devices", type=int, help="split the model over this many devices")
     flags.add(parser, "sampling", flags.SAMPLING)
     flags.add(parser, "engine", flags.ENGINE)
 
@@ -52,6 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         _check_output(arguments.output, arguments.input)
 
+    if arguments.devices is not None:
+        size = validate.integer("--devices", arguments.devices, most=jax.device_count())
+        options["mesh"] = jax.make_mesh((size,), (AXIS,), devices=jax.devices()[:size])
     llm = LLM(arguments.model, **options)
     params = llm._inputs.params(llm.default_params(**sampling))
     encode = functools.partial(_encode, llm, arguments.raw)

@@ -267,8 +267,9 @@ class Engine:
 
 
 def _refusal(status: Status, start: int, end: int) -> RuntimeError:
+    cause = "a position is outside the RoPE table, or the page table is damaged: create a new LLM"
+    if status == Status.ROW_FULL:
+        cause = "its retention policy holds more pages than its max_pages says: correct that"
     return RuntimeError(
-        f"the step refused positions {start}..{end - 1} of a sequence with {status.name}. A kernel "
-        "does that for a position outside the RoPE table or a damaged page table: if it happens "
-        "again, create a new LLM"
+        f"the step refused positions {start}..{end - 1} of a row with {status.name}, as {cause}"
     )

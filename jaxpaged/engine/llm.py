@@ -288,14 +288,13 @@ class LLM:
         Cached prefixes are dropped, open contexts recompute when next used, and streams raise.
         """
         engine = self._engine
-        with engine.turn():
-            weights = snapshot_like(model, engine.runner.model)
-            with engine.atomic():
-                engine.runner.swap(weights)
-                engine.rebuild(RuntimeError("the weights changed during this stream: start again"))
-                self._given = weakref.ref(model)
-                if self.__dict__.get("_copy") is not model:
-                    self.__dict__.pop("_copy", None)
+        weights = snapshot_like(model, engine.runner.model)
+        with engine.turn(), engine.atomic():
+            engine.runner.swap(weights)
+            engine.rebuild(RuntimeError("the weights changed during this stream: start again"))
+            self._given = weakref.ref(model)
+            if self.__dict__.get("_copy") is not model:
+                self.__dict__.pop("_copy", None)
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the pages of every sequence with matplotlib, and returns the axes."""

@@ -14,12 +14,12 @@ def engine_picture(engine: Engine, tokenizer: Tokenizer | None, only: Seq | None
     """Every sequence in the cache, or ``only`` one. It computes nothing that is missing."""
     with engine.turn():
         store = engine.store
-        seqs = {slot: seq for slot, seq in store._seated.items() if only in (None, seq)}
+        seqs = {slot: seq for slot, seq in store.seated.items() if only in (None, seq)}
 
         def role(slot: int) -> str:
             if seqs[slot] in store.contexts:
                 return "context"
-            return "cached prefix" if seqs[slot] in store._parked else "running"
+            return "cached prefix" if seqs[slot] in store.parked else "running"
 
         def label(slot: int) -> str:
             return f"{role(slot)} {_ending(seqs[slot].tokens[: seqs[slot].length], tokenizer)}"

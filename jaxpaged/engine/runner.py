@@ -11,6 +11,7 @@ from jaxpaged.batch import Batch
 from jaxpaged.cache.group import Held
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pages import Pool
+from jaxpaged.cache.rehearsal import describe_policy
 from jaxpaged.cache.transfer import BLOCK
 from jaxpaged.engine import programs
 from jaxpaged.engine.programs import FlatModel, Ledger, Result
@@ -70,6 +71,15 @@ class Runner:
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint(self.model.build())
+
+    @functools.cached_property
+    def lossy_policies(self) -> dict[str, str]:
+        needs = self.sizes.needs
+        return {
+            group: describe_policy(policy, needs.spec, group, needs.page_size)
+            for group, policy in needs.policies.items()
+            if policy.interval
+        }
 
     def close(self) -> None:
         self.__dict__.pop("kv", None)
@@ -196,7 +206,7 @@ class Runner:
         self.load(empty_slot, 0, *self.unload(empty_slot))
         self.share(empty_slot, empty_slot, 0)
         self.unshared(empty_slot)
-        _ = self.fingerprint
+        _ = self.fingerprint, self.lossy_policies
 
 
 def bucket(sizes: Sequence[int], needed: int) -> int:

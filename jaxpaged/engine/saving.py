@@ -1,6 +1,8 @@
 """A saved context is its tokens, its resident pages in order, and what they are valid for."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,8 +15,9 @@ from jaxpaged.engine.core import Engine
 from jaxpaged.engine.runner import Runner
 from jaxpaged.engine.store import Seq
 from jaxpaged.errors import CheckpointError, OutOfPages
-from jaxpaged.io.archive import Archive, damaged, open_archive, write_archive
-from jaxpaged.io.fingerprint import describe_policy, difference
+from jaxpaged.io.archive import Archive, damaged, on_every_host, open_archive, write_archive
+from jaxpaged.io.fingerprint import difference
+from jaxpaged.models.settings import MAX_WIDTH
 from jaxpaged.sharding import devices
 
 
@@ -35,50 +38,63 @@ def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
                 if len(array):
                     arrays[f"{part}_{layer}"] = array
     contents = {"tokens": seq.tokens, "model": runner.fingerprint, "groups": groups}
-    contents["lossy"] = _lossy(runner)
+    contents |= {"lossy": runner.lossy_policies, "rounding": _rounding(runner)}
+    if seq.hidden is not None:
+        arrays["hidden"] = seq.hidden
     write_archive(path, "context", contents | _layout(runner), arrays, runner.kv.spec.mesh)
 
 
 def restore(engine: Engine, seq: Seq, path: str | os.PathLike[str]) -> None:
-    """Fills an empty ``seq``. If the file lacks pages that this policy keeps, with tokens alone."""
-    runner, archive = engine.runner, open_archive(path, "context")
-    try:
-        _check_match(runner, archive)
-        tokens = _tokens(runner, archive)
-        arrays, rows = (
-            archive.arrays(_most_bytes(runner, len(tokens))),
-            runner.fresh_rows(len(tokens)),
-        )
-        for group in _lossy(runner) if tokens else ():
+    """Fills an empty ``seq``: with tokens alone, if the file's pages will not do."""
+    runner, mesh = engine.runner, engine.runner.kv.spec.mesh
+    fingerprint = runner.fingerprint
+    with on_every_host(mesh, f"read {path}"):
+        archive = open_archive(path, "context")
+        with _blaming(archive):
+            _check_match(runner, archive, fingerprint)
+            tokens = _tokens(runner, archive)
+    rows = runner.fresh_rows(len(tokens))
+    with on_every_host(mesh, f"read {path}"), _blaming(archive):
+        arrays = archive.arrays(_most_bytes(runner, len(tokens)))
+        for group in runner.lossy_policies if tokens else ():
             rows[group] = _saved_row(runner, archive, arrays, group)
-        _make_room(engine, archive, {name: int(row.size) for name, row in rows.items()})
-        pages = _pages(runner, archive, arrays, rows)
-    except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
-        raise damaged(archive.folder, repr(error)) from error
+        # Pages that were rounded another way would reach other prompts through the prefix cache.
+        usable = not runner.deterministic or archive.contents.get("rounding") == _rounding(runner)
+        pages = _pages(runner, archive, arrays, rows) if usable else None
+    _make_room(engine, archive, {name: int(row.size) for name, row in rows.items()})
     with engine.atomic():
         seq.tokens = tokens
         if tokens and pages is not None:
             runner.load(engine.store.seat(seq), len(tokens), rows, pages)
-            seq.length = len(tokens)
+            seq.length, seq.hidden = len(tokens), arrays.get("hidden")
             engine.store.offer(seq)
 
 
+@contextlib.contextmanager
+def _blaming(archive: Archive) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
+        raise damaged(archive.folder, repr(error)) from error
+
+
+def _rounding(runner: Runner) -> list[Any] | None:
+    """What the last bits of a deterministic engine's pages depend on."""
+    machine = [jax.devices()[0].device_kind, devices(runner.kv.spec.mesh), jax.__version__]
+    return [runner.backend, *machine] if runner.deterministic else None
+
+
 def _most_bytes(runner: Runner, length: int) -> int:
-    """Every page of every group, and the policies' states."""
+    """Every page of every group, the policies' states, and one output of the model."""
     needs, groups = runner.sizes.needs, runner.kv.table.groups
     states = sum(x.nbytes for g in groups.values() for x in jax.tree.leaves(g.held.state))
     pages = dict.fromkeys(groups, -(-length // needs.page_size))
-    return needs.bytes(pages) * devices(needs.spec.mesh) + states
+    return needs.bytes(pages) * devices(needs.spec.mesh) + states + 4 * MAX_WIDTH
 
 
 def _layout(runner: Runner) -> dict[str, Any]:
     needs = runner.sizes.needs
     return {"page_size": needs.page_size, "kv_dtype": needs.dtype.name}
-
-
-def _lossy(runner: Runner) -> dict[str, str]:
-    policies = runner.sizes.needs.policies.items()
-    return {group: describe_policy(policy) for group, policy in policies if policy.interval}
 
 
 def _saved_row(runner: Runner, archive: Archive, arrays: dict[str, Any], group: str) -> Held:
@@ -95,16 +111,16 @@ def _saved_row(runner: Runner, archive: Archive, arrays: dict[str, Any], group: 
     return Held(logical, logical, size, floor, jax.tree.unflatten(tree, state))
 
 
-def _check_match(runner: Runner, archive: Archive) -> None:
-    if cause := difference(archive.contents["model"], runner.fingerprint):
+def _check_match(runner: Runner, archive: Archive, fingerprint: dict[str, Any]) -> None:
+    if cause := difference(archive.contents["model"], fingerprint):
         raise CheckpointError(
             f"{archive.folder} was saved from another model: {cause}. Restore it with the model, "
             "dtype and overrides that saved it"
         )
-    if (theirs := archive.contents.get("lossy", {})) != _lossy(runner):
+    if (theirs := archive.contents.get("lossy", {})) != runner.lossy_policies:
         raise CheckpointError(
             f"{archive.folder} was saved under the retention {theirs or 'of an exact policy'}, but "
-            f"this LLM has {_lossy(runner) or 'an exact one'}: restore it under the same policy"
+            f"this LLM has {runner.lossy_policies or 'an exact one'}: use the same policy"
         )
     for name, ours in _layout(runner).items():
         if (saved := archive.contents[name]) != ours:

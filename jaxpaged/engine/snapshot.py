@@ -39,10 +39,14 @@ def snapshot_like(model: Any, old: FlatModel) -> FlatModel:
         raise ValueError("this model's config differs from the engine's: create a new LLM for it")
 
     def copy(new: jax.Array, like: jax.Array) -> jax.Array:
+        if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return like
         if like.committed:
-            return jax.device_put(jnp.array(new, like.dtype, copy=True), like.sharding)
+            return jax.device_put(new.astype(like.dtype), like.sharding, may_alias=False)
         pinned = getattr(new, "committed", False)  # Which `jit` would take for another signature.
-        return jnp.array(np.asarray(new) if pinned else new, like.dtype, copy=True)
+        return jax.device_put(
+            (np.array(new) if pinned else new).astype(like.dtype), may_alias=False
+        )
 
     return FlatModel(list(map(copy, jax.tree.leaves(model), old.leaves)), old.structure)
 

@@ -28,16 +28,16 @@ class Store:
     def __init__(self, runner: Runner, prefix_cache: bool) -> None:
         self.runner, self.prefix_cache = runner, prefix_cache
         self.contexts: dict[Seq, None] = {}
-        self._seated: dict[int, Seq] = {}
+        self.seated: dict[int, Seq] = {}
         self.reset()
 
     def reset(self) -> None:
         """Forgets what the pools held. Contexts keep their tokens."""
-        for seq in (*self._seated.values(), *self.contexts):
+        for seq in (*self.seated.values(), *self.contexts):
             seq.slot, seq.length, seq.hidden = None, 0, None
-        self._seated = {}
+        self.seated = {}
         self.free_slots = list(range(self.runner.slots))[::-1]
-        self._parked: dict[Seq, None] = {}  # Least recently used first.
+        self.parked: dict[Seq, None] = {}  # Least recently used first.
         self._index = PrefixIndex[Seq](self.runner.sizes.needs.page_size)
 
     def floor(self, seq: Seq) -> int:
@@ -49,7 +49,7 @@ class Store:
         if not self.free_slots:
             self.evict(spare=source)
         slot = seq.slot = self.free_slots.pop()
-        self._seated[slot] = seq
+        self.seated[slot] = seq
         if source is not None and source.slot is not None and length:
             self.runner.share(source.slot, slot, length)
             seq.length = length
@@ -57,10 +57,10 @@ class Store:
 
     def release(self, seq: Seq) -> None:
         self.withdraw(seq)
-        self._parked.pop(seq, None)
+        self.parked.pop(seq, None)
         if seq.slot is not None:
             self.runner.share(seq.slot, seq.slot, 0)
-            del self._seated[seq.slot]
+            del self.seated[seq.slot]
             self.free_slots.append(seq.slot)
         seq.slot, seq.length = None, 0
 
@@ -90,16 +90,16 @@ class Store:
             if length >= max(self.floor(source), 1) and source.tokens[:length] == tokens[:length]:
                 return Match(source, length, 0)
         match = self._index.find(tokens, limit)
-        if match.entry in self._parked:
-            self._parked[match.entry] = self._parked.pop(match.entry)
+        if match.entry in self.parked:
+            self.parked[match.entry] = self.parked.pop(match.entry)
         return match
 
     def park(self, seq: Seq) -> None:
         """Takes over a sequence that nothing else needs."""
         twin, length, _ = self.find(seq.tokens, seq.length, None)
-        repeated = twin is not None and twin in self._parked and twin.length == length == seq.length
+        repeated = twin is not None and twin in self.parked and twin.length == length == seq.length
         if self.prefix_cache and seq.length and not repeated:
-            self._parked[seq] = None
+            self.parked[seq] = None
             self.offer(seq)
             self._trim()
         else:
@@ -107,7 +107,7 @@ class Store:
 
     def evict(self, spare: Seq | None = None) -> bool:
         """Frees the least recently used cached prefix, if there is one."""
-        victim = next((seq for seq in self._parked if seq is not spare), None)
+        victim = next((seq for seq in self.parked if seq is not spare), None)
         if victim is not None:
             self.release(victim)
         return victim is not None
@@ -118,7 +118,7 @@ class Store:
         self._trim()
 
     def _trim(self) -> None:
-        for _ in range(len(self.contexts) + len(self._parked) - self.runner.sizes.max_contexts):
+        for _ in range(len(self.contexts) + len(self.parked) - self.runner.sizes.max_contexts):
             self.evict()
 
     def close(self, seq: Seq) -> None:

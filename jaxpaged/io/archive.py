@@ -4,6 +4,7 @@ Orbax stores the arrays, but it deletes an old save before the new one exists an
 bits. So each save gets a subfolder of its own, and becomes current when one manifest is renamed.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -12,7 +13,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,15 +69,22 @@ def write_archive(
     mesh: Mesh | None,
 ) -> None:
     """If ``mesh`` spans hosts, they all call this. The first writes, and the others wait for it."""
-    written = False
-    try:
+    with on_every_host(mesh, f"save {path}"):
         if mesh is None or mesh.devices.flat[0].process_index == jax.process_index():
             _write(path, kind, contents, arrays)
-        written = True
+
+
+@contextlib.contextmanager
+def on_every_host(mesh: Mesh | None, task: str) -> Iterator[None]:
+    """If the block fails on one host, it fails on all, so that they stay in step."""
+    done = False
+    try:
+        yield
+        done = True
     finally:
-        everywhere = from_each_host(written, mesh).all()
+        everywhere = from_each_host(done, mesh).all()
     if not everywhere:
-        raise CheckpointError(f"the first host could not save {path}: see its error")
+        raise CheckpointError(f"another host could not {task}: see its error")
 
 
 def _checkpointer() -> Any:

@@ -1,19 +1,16 @@
 """What makes a model's KV its own. Saved contexts store this, so it must mean the same for ever."""
 
 import dataclasses
-import functools
 import hashlib
 import json
-import re
-import types
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 
-from jaxpaged.cache.retention import Retention
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.weights import named_weights
 
@@ -25,7 +22,7 @@ def fingerprint(model: Any) -> dict[str, Any]:
     described = {
         "window": spec.windows.get("sliding"),
         "layers": [[x.group, x.q_heads, x.kv_heads, x.head_dim, x.donor] for x in spec.layers],
-        "config": _settings(getattr(model, "config", None)),
+        "config": _settings(model),
         "rope": [[rope.magnitude, *rope.frequencies] for rope in spec.ropes],
         "dtype": sorted({dtype for _, dtype, _ in weights.values()}),
         "weights": hashlib.sha256(json.dumps(listed).encode()).hexdigest(),
@@ -44,28 +41,6 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     return None
 
 
-def describe_policy(value: Any) -> str:
-    """A policy's class and settings. A function is known by its code and what it closes over."""
-    if isinstance(value, types.FunctionType):
-        closed = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = [value.__code__, value.__defaults__, [x for x in closed if x is not value]]
-        return (
-            f"{value.__name__}#{hashlib.sha256(describe_policy(parts).encode()).hexdigest()[:12]}"
-        )
-    if isinstance(value, types.CodeType):
-        return describe_policy([value.co_code, value.co_names, value.co_consts])
-    if isinstance(value, functools.partial):
-        return describe_policy([value.func, value.args, sorted(value.keywords.items())])
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(describe_policy, value))}]"
-    if isinstance(value, Retention):
-        settings = sorted((vars(value) | {"interval": value.interval}).items())
-        return (
-            f"{type(value).__name__}({', '.join(f'{k}={describe_policy(v)}' for k, v in settings)})"
-        )
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-
-
 def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:
     """Machines round a power differently in its last bit."""
     return list(map(len, saved)) == list(map(len, ours)) and all(
@@ -73,10 +48,15 @@ def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:
     )
 
 
-def _settings(config: Any) -> dict[str, Any]:
+def _settings(model: Any) -> dict[str, Any]:
     """Leaves out defaults, so that a setting which a later release adds changes nothing."""
-    if not isinstance(config, ModelConfig):
-        return {}
+    if not isinstance(config := getattr(model, "config", None), ModelConfig):
+        return {
+            ".".join(map(str, (*path, name))): value
+            for path, node in nnx.iter_graph(model)
+            for name, value in (vars(node).items() if isinstance(node, nnx.Module) else ())
+            if isinstance(value, int | float | str) and not name.startswith("_")
+        }
     values = dataclasses.asdict(config.on_mesh(None))
     return {
         field.name: values[field.name]
@@ -89,6 +69,7 @@ def _settings(config: Any) -> dict[str, Any]:
 @jax.jit
 def _checksum(array: Array) -> Array:
     """A sum of integers on the device: quick for any size, and the same on any mesh."""
+    array = array.astype(jnp.uint8) if array.dtype == bool else array
     bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(bits.ndim):
         bits ^= lax.broadcasted_iota(jnp.uint32, bits.shape, axis) * jnp.uint32(0x9E3779B1)

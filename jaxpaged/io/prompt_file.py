@@ -28,7 +28,7 @@ def read_prompts(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                     raise ValueError(f"{where} is over the limit of {MAX_TEXT_LENGTH:,} characters")
                 if line.strip():
                     is_json = path.suffix.lower() in _JSON_SUFFIXES
-                    yield where, _parse(where, line) if is_json else {"prompt": line}
+                    yield where, _parse(where, line) if is_json else {"prompt": line.rstrip()}
         except UnicodeDecodeError:
             raise ValueError(not_utf8) from None
 

@@ -45,10 +45,10 @@ def place_weight(name: str, values: np.ndarray, mesh: Mesh | None) -> Array:
 
 
 def named_weights(model: Any) -> dict[str, Array]:
-    """Every array of a Flax module, by its path."""
+    """Every array of a Flax module but its random state, by its path."""
     return {
         ".".join(map(str, path)): array
-        for path, leaf in nnx.to_flat_state(nnx.state(model))
+        for path, leaf in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
         for array in jax.tree.leaves(leaf)
     }
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.fp8 import from_pool
 from pallas_kernels.operands import Mode, Rows
 from pallas_kernels.ragged import NOWHERE, Spans, spans
 
@@ -155,7 +156,7 @@ def _attend(
     def read(pool: Array, page: Array) -> Array:
         index = page[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
         block = pool.reshape(-1, page_size, dim).at[index].get(mode="promise_in_bounds")
-        return block.reshape(batch, kv_heads, keys, dim).astype(q.dtype)
+        return from_pool(block).reshape(batch, kv_heads, keys, dim).astype(q.dtype)
 
     def fold(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         acc, top, total, bad = state

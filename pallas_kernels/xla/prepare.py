@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.fp8 import to_pool
 from pallas_kernels.operands import Norms, RopeTable, Rows
 from pallas_kernels.ragged import NOWHERE, spans
 
@@ -85,19 +86,6 @@ def _rotate(x: Array, rope: RopeTable, position: Array) -> Array:
 
 
 def _write(pool: Array, slot: Array, values: Array) -> Array:
-    if pool.dtype.itemsize == 1:  # fp8 has no infinity, so an overflow would give NaN.
-        largest = float(jnp.finfo(pool.dtype).max)
-        values = jnp.clip(values, -largest, largest)
     # One index into the leading axis: for any other form XLA transposes the whole pool.
     flat = pool.reshape(-1, pool.shape[-1])
-    slot, values = slot.ravel(), values.astype(pool.dtype).reshape(slot.size, -1)
-    if pool.dtype == jnp.float32 or jax.default_backend() != "cpu":
-        return flat.at[slot].set(values, mode="drop").reshape(pool.shape)
-
-    # On a CPU, XLA widens a whole pool of a narrow type in order to scatter into it.
-    [written] = jnp.nonzero(slot != NOWHERE, size=len(slot))
-
-    def write(nth: Array, flat: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(flat, values[written[nth]], slot[written[nth]], 0)
-
-    return lax.fori_loop(0, (slot != NOWHERE).sum(), write, flat).reshape(pool.shape)
+    return flat.at[slot].set(to_pool(values, pool.dtype), mode="drop").reshape(pool.shape)

@@ -10,6 +10,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged import Status
+from jaxpaged.cache.rehearsal import describe_policy
 from tests.kernels.backends import KERNELS
 from tests.support import Driver, assert_logits, assert_no_page_lost, engine, greedy, ids
 from tests.toy import WINDOW, Toy, masked_run
@@ -137,7 +138,8 @@ def test_a_policy_that_reads_the_pools_does_not_copy_them():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["attention", "stateful"])
 def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
-    llm, (want, kept) = engine(TOY, retention=CASES[name][0]), expected(name, TOKENS)
+    llm = engine(TOY, retention=CASES[name][0], num_pages=24)
+    want, kept = expected(name, TOKENS)
     with llm.context(TOKENS[:110]) as ctx:
         ctx.save(tmp_path)
         for length, recomputed in ((100, 0), (96, 0), (95, 95)):
@@ -154,6 +156,7 @@ def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
     llm.clear_cache()
     before = llm.stats().prefill_tokens
     with llm.restore(tmp_path) as ctx:
+        assert_logits(ctx.logits, want[109])
         assert_logits(ctx.extend(TOKENS[110:], all_logits=True), want[110:])
         assert sorted(set(ctx.read(1).positions // 16)) == kept["global"]
     assert llm.stats().prefill_tokens == before + 40
@@ -161,6 +164,30 @@ def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
         with pytest.raises(jp.CheckpointError, match="same policy"):
             engine(TOY, retention=other).restore(tmp_path)
     assert_no_page_lost(llm)
+
+
+def test_policies_are_told_apart_by_what_they_do():
+    def describe(policy):
+        return describe_policy(policy, TOY.kv_spec, "global", 16)
+
+    def by_age(sign):
+        return jp.TopPages(3, jax.jit(lambda pages: sign * pages.starts))
+
+    assert describe(by_age(1)) == describe(by_age(1)) != describe(by_age(-1))
+    assert describe(jp.SinkWindow(np.int64(4), 8)) == describe(jp.SinkWindow(4, 8))
+
+
+def test_a_policy_that_is_changed_later_is_another_policy():
+    class Recent(jp.Retention):
+        def __init__(self, tokens):
+            self.tokens = tokens
+
+        def update(self, state, pages):
+            return pages.ends > pages.length - self.tokens, state
+
+    first = jax.tree.structure(lossy(policy := Recent(16)).kv)
+    policy.tokens = 64
+    assert jax.tree.structure(lossy(Recent(16)).kv) == first != jax.tree.structure(lossy(policy).kv)
 
 
 class Counts(jp.Retention):

@@ -195,7 +195,7 @@ def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
         compiled = step.compile()
         scratch.append(compiled.memory_analysis().temp_size_in_bytes)
     assert scratch[0] == scratch[1]
-    assert not re.search(r"\[(4096,2,16|131072),32\]\S* copy\(", compiled.as_text())
+    assert not re.search(r"\[(4096,2,16|131072),32\]\S* (copy|convert)\(", compiled.as_text())
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_messages_and_ids_equal_the_same_prompt_as_text(command, tmp_path):
         ("in.jsonl", "\ufeff" + "\r\n".join(LINES) + "\r\n"),
         ("IN.JSONL", "\n\n" + "\n  \n".join(LINES)),
         ("in.jsonl", "\n".join(line[:-1] + ', "id": 7, "messages": null}' for line in LINES)),
-        ("in.txt", "\ufeff" + "\r\n\r\n".join(PROMPTS[:3])),
+        ("in.txt", "\ufeff" + " \r\n\r\n".join(PROMPTS[:3])),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, contents):

@@ -1,8 +1,10 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxpaged as jp
+from jaxpaged.io.fingerprint import fingerprint
 from tests.support import (
     LETTERS,
     Driver,
@@ -38,6 +40,18 @@ def test_a_model_that_drops_its_cache_is_told_so():
 
     with pytest.raises(ValueError, match=r"layers \[0, 1\] never reached the cache"):
         fresh([1], Forgetful())
+
+
+def test_a_model_with_dropout_masks_and_settings_has_a_fingerprint():
+    def build(scale):
+        toy = Toy()
+        toy.scale, toy.dropout = scale, nnx.Dropout(0.1, rngs=nnx.Rngs(0))
+        toy.mask = nnx.Variable(jnp.ones(3, bool))
+        return toy
+
+    llm = engine(build(1.0))
+    llm.update_weights(build(1.0))
+    assert fingerprint(llm.model) == fingerprint(build(1.0)) != fingerprint(build(2.0))
 
 
 def no_repeats(generated, count, logits):

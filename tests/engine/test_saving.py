@@ -12,6 +12,7 @@ import jaxpaged as jp
 from jaxpaged.io import archive
 from tests.support import (
     DATA,
+    Driver,
     assert_follows_oracle,
     assert_logits,
     assert_no_page_lost,
@@ -123,6 +124,14 @@ def test_damage_to_any_file_is_refused(llm, saved, damage):
     assert len(llm.restore(saved)) == 28
 
 
+def test_a_deterministic_engine_recomputes_what_was_rounded_another_way(tmp_path):
+    llm = engine(deterministic=True, prefix_cache=False, num_pages=16)
+    llm.restore(SAVED).save(tmp_path)
+    assert llm.stats().prefill_tokens == 28
+    assert_logits(llm.restore(tmp_path).logits, LOGITS[27])
+    assert llm.stats().prefill_tokens == 28
+
+
 def test_a_newer_format_is_refused(llm, saved):
     manifest = json.loads((saved / archive.MANIFEST).read_text())
     (saved / archive.MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
@@ -186,3 +195,22 @@ def test_an_interrupted_save_leaves_the_earlier_one_whole(llm, saved, monkeypatc
     ctx.save(saved)
     assert llm.restore(saved).token_ids == [5, 6]
     assert len(list(saved.iterdir())) == 2
+
+
+@pytest.mark.slow
+def test_fp8_pools_fork_read_save_and_restore(tmp_path):
+    llm = engine(kv_dtype="float8_e4m3fn", max_seqs=1)
+    ctx = llm.context(TOKENS[:40])
+    ctx.save(tmp_path)
+    dense = jp.DenseKV.create(tiny().kv_spec, max_seqs=1, max_len=128, dtype="float8_e4m3fn")
+    (run := Driver(tiny(), dense)).feed(0, TOKENS[:40])
+    keys = ctx.read(0).keys
+    assert keys.dtype == dense.keys[0].dtype
+    assert (
+        keys == np.asarray(run.kv.keys[0])[0, 16:40]
+    ).mean() > 0.999  # But for ties in rounding.
+    forked, restored = (
+        x.extend(TOKENS[40:60], all_logits=True) for x in (ctx.fork(), llm.restore(tmp_path))
+    )
+    np.testing.assert_array_equal(forked, restored)
+    assert (forked.argmax(axis=1) == LOGITS[40:60].argmax(axis=1)).mean() >= 0.5

@@ -1,5 +1,6 @@
 """What test_mesh.py runs in processes that have several CPU devices."""
 
+import functools
 import gc
 import math
 import re
@@ -75,13 +76,16 @@ def check_engine(mesh, folder):
         == golden()["greedy"].tolist()
     )
 
+    two = jp.SamplingParams(max_tokens=9, temperature=9, n=2)
+    llm.generate(ctx, two)
+
     # One host collects a context long before the other does.
     compiles, late = llm.stats().compiles, ctx.fork()
     late.extend(ids(0, 20))
     if jax.process_index() == 0:
         del late
     llm.update_weights(tiny())
-    unseeded = llm.generate(ctx, jp.SamplingParams(max_tokens=9, temperature=9, n=2))
+    unseeded = llm.generate(ctx, two)
     assert llm.stats().compiles == compiles
     late = ctx = None
     gc.collect()
@@ -99,15 +103,15 @@ def check_odd_sizes(mesh):
     }
     config = config_of("gemma4-moe", num_key_value_heads=3, **sizes)
     tokens = np.array([ids(0, 40)]) % 255
-    want, got = (
-        jax.jit(jax.value_and_grad(lambda m: jp.logprobs(m, tokens, [40]).sum()))(
-            jp.init_model(config, mesh=x)
-        )
-        for x in (None, mesh)
-    )
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
-    model = jp.init_model(config, mesh=mesh)
+    plain, model = jp.init_model(config), jp.init_model(config, mesh=mesh)
+    signs = functools.partial(np.random.default_rng(0).choice, np.float32([-1, 1]))
+    nudged = jax.tree.map(lambda w: np.asarray(w) * (1 + signs(w.shape) * 2**-23), plain)
+    loss = jax.jit(jax.value_and_grad(lambda m: jp.logprobs(m, tokens, [40]).sum()))
+    want, got, near = (jax.device_get(jax.tree.leaves(loss(x))) for x in (plain, model, nudged))
+    # Each gradient is about as close as a change in the weights' last bits leaves it.
+    for ours, theirs, rounded in zip(got[1:], want[1:], near[1:], strict=True):
+        assert np.abs(ours - theirs).max() <= 5 * np.abs(rounded - theirs).max() + 1e-5
+    assert math.isclose(got[0], want[0], abs_tol=1e-3)
     logits = jax.nn.log_softmax(paged(model).feed(0, tokens[0]))
     assert math.isclose(logits[np.arange(39), tokens[0, 1:]].sum(), want[0], abs_tol=1e-3)
 
