@@ -47,7 +47,7 @@ PARTS ?= card decode prefill cascade model model-xla
 gpu-check: $(GPU_READY)
 	$(NEEDS_GPU)
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models)
+		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models tests/engine/test_on_kernels.py)
 
 gpu-bench: $(GPU_READY)
 	$(NEEDS_GPU)

@@ -17,9 +17,9 @@ from experiments.bench_gpu.race import enter, reason
 from experiments.bench_gpu.sizes import FULL, Heads, Sizes
 from experiments.timing import compare
 from pallas_kernels.mosaic import tuning
-from pallas_kernels.mosaic.target import Target, assume, find_target
 from pallas_kernels.mosaic.tuning import Blocks
 from pallas_kernels.selfcheck import check_attention, make_case
+from pallas_kernels.target import Target, assume, find_target
 
 KERNELS = ("decode", "prefill")
 HEADS = {x.dim: x for x in (*(Heads(32, 8, dim) for dim in (32, 64, 128)), *FULL.heads)}

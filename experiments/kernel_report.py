@@ -21,7 +21,7 @@ from experiments.bench_gpu.sizes import FULL, GEMMA, Batch, Heads
 from jaxpaged.models.families import parse_config
 from pallas_kernels import Norms, RopeTable, Rows, offline, prep
 from pallas_kernels.mosaic import decode, ops, prefill, tuning, work
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.target import Target
 
 H100 = Target(sm=90, cores=132)
 _VIEWS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "custom-call"}

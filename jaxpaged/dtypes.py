@@ -21,6 +21,11 @@ def resolve_kv_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:
+    if jax.config.values["jax_enable_x64"]:
+        raise ValueError(
+            "jax_enable_x64 is on, but page tables and kernels are 32-bit: turn it off, or work "
+            "inside `with jax.enable_x64(False):`"
+        )
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in names:
         raise ValueError(f"{what} cannot be {name!r}: use one of {', '.join(names)}")

@@ -126,7 +126,7 @@ def _cutoff(gaps: Array, draws: Draws) -> Array:
         short = (top_k > 0) & (top_k <= _SHORTLIST)
         searches = [(filtered & short, search_shortlist), (filtered & ~short, search)]
     for rows, find in searches:
-        found = lax.cond(rows.any(), find, lambda gaps: jnp.zeros(len(gaps)), gaps)
+        found = lax.cond(rows.any(), find, lambda gaps: jnp.zeros_like(gaps[:, 0]), gaps)
         cutoff = jnp.where(rows, jnp.minimum(cutoff, found), cutoff)
     return cutoff
 

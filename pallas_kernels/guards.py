@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import BYTES
-from pallas_kernels.mosaic.target import find_target
 from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.target import find_target
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one array: offsets into it are int32."""

@@ -20,7 +20,7 @@ from jax.experimental import topologies
 # Importing Mosaic sets an environment variable, which must outlive `compile_for`'s own.
 from jax.experimental.pallas import mosaic_gpu  # noqa: F401
 
-from pallas_kernels.mosaic.target import Target, assume
+from pallas_kernels.target import Target, assume
 
 _CORES = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}  # Of a typical card.
 

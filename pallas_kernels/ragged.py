@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from pallas_kernels.operands import Rows
 
-NOWHERE = jnp.iinfo(jnp.int32).max  # A write here is dropped. Index -1 would wrap.
+NOWHERE = 2**31 - 1
+"""No page, or no slot. A write to this index is dropped, where -1 would wrap. Never multiply it."""
 
 
 class Spans(NamedTuple):

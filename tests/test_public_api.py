@@ -11,17 +11,22 @@ from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.paged import Resident
 from jaxpaged.cli import make_parser
 from jaxpaged.engine.outputs import Stats
+from jaxpaged.io.tokenizer import TextStream, Tokenizer
+from jaxpaged.models.text import TextAssets
 from tests.support import DATA
 
 RECORD = DATA / "public_api.txt"
-RETURNED = [Attending, Resident, Stats]  # Users meet these, but never name them.
-NOT_CONSTRUCTED = {"Attending", "Context", "DenseKV", "PagedKV", "Pages"}
+# Users meet these, but never name them.
+RETURNED = [Attending, Resident, Stats, TextAssets, TextStream, Tokenizer]
+NOT_CONSTRUCTED = {"Context", "DenseKV", "PagedKV", "Pages"}
+NOT_CONSTRUCTED |= {x.__name__ for x in RETURNED}
 INTERNAL = {
     "Attending": {"attended", "check_complete", "replace", "spec"},
     "DenseKV": {"keys", "max_len", "replace", "values"},
     "KVSpec": {"copies", "owners", "pool_heads", "ropes", "token_size"},
     "Pages": {"replace"},
     "PagedKV": {"pools", "replace", "ropes", "table"},
+    "Tokenizer": {"has_text"},
 }
 
 

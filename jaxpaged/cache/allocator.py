@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-NOWHERE = 2**31 - 1
-"""No page, or no slot. A write to this index is dropped, where -1 would wrap. Never multiply it."""
+from pallas_kernels.ragged import NOWHERE
 
 
 class Allocator(NamedTuple):

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.allocator import NOWHERE, Allocator
+from jaxpaged.cache.allocator import Allocator
 from jaxpaged.cache.pages import Pages, Probe
 from jaxpaged.cache.retention import Retention, releases
 from pallas_kernels import Rows
+from pallas_kernels.ragged import NOWHERE
 
 
 class Held(NamedTuple):

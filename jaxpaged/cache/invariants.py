@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Group
 from jaxpaged.cache.table import PageTable
+from pallas_kernels.ragged import NOWHERE
 
 
 def check_table(table: PageTable) -> None:

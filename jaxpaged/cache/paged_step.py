@@ -8,7 +8,6 @@ from flax import struct
 from jax import Array, lax
 
 import pallas_kernels
-from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.backend import kernel_dtype
 from jaxpaged.cache.group import Growth
@@ -20,6 +19,7 @@ from jaxpaged.sharding import along, split
 from pallas_kernels import Norms, Rows, Shared
 from pallas_kernels.cascade import find_shared
 from pallas_kernels.operands import Mode
+from pallas_kernels.ragged import NOWHERE
 
 
 class PagedStep(Attending):

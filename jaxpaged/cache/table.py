@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Group, Growth
 from jaxpaged.cache.pages import Probe
 from jaxpaged.cache.status import Status, check_slots, refuse
+from pallas_kernels.ragged import NOWHERE
 
 
 class Append(NamedTuple):

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Held
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pages import Pool
 from jaxpaged.cache.table import PageTable
 from jaxpaged.sharding import replicated
 from pallas_kernels.fp8 import from_pool, to_pool
+from pallas_kernels.ragged import NOWHERE
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
 

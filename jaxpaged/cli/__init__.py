@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _use_compilation_cache()
         return arguments.run(arguments) or 0
-    except (CheckpointError, OutOfPages, OSError, TypeError, ValueError) as error:
+    except (CheckpointError, OutOfPages, OSError, RuntimeError, TypeError, ValueError) as error:
         print("jaxpaged:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

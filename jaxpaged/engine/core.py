@@ -82,7 +82,7 @@ class Engine:
     def close(self) -> None:
         with self._lock:
             self.closed, self._ahead = True, None
-            self.runner.close()
+            self.runner.reset()
 
     @contextlib.contextmanager
     def call(self) -> Iterator[Call]:

@@ -58,9 +58,11 @@ class Inputs:
         return self.text.tokenizer
 
     def ids(self, what: str, tokens: Any, after: int = 0) -> list[int]:
-        """Text or ids that will follow ``after`` others. Only a first text gets a BOS."""
-        if isinstance(tokens, str):
-            tokens = self.tokenizer.encode(tokens, add_special_tokens=not after) if tokens else []
+        """Text or ids that will follow ``after`` others."""
+        if isinstance(tokens, str) and after:
+            tokens = self.tokenizer.encode_continuation(tokens)
+        elif isinstance(tokens, str):
+            tokens = self.tokenizer.encode(tokens) if tokens else []
         ids = validate.token_ids(what, tokens)
         if not len(ids):
             raise ValueError(f"{what} is empty: give it at least one token")

@@ -1,6 +1,7 @@
 """The scheduler's kinds of work. Each brings a sequence's cache up to its tokens."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -125,6 +126,11 @@ class Reply(Job):
         return self.prompt.params, self.prompt.seed, self.sample, position
 
     def accept(self, token: int, logprob: float) -> None:
+        if math.isnan(logprob):
+            self.call.error = RuntimeError(
+                f"the logits after {len(self.seq.tokens):,} tokens are not finite: check the "
+                "weights, and if the dtype is float16, use bfloat16"
+            )
         self.seq.tokens.append(token)
         self.seq.hidden = None
         self.token_ids.append(token)

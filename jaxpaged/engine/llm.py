@@ -32,6 +32,7 @@ from jaxpaged.forward import Model
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.text_assets import with_tokenizer
 from jaxpaged.io.tokenizer import Tokenizer
+from jaxpaged.memory import parse_bytes
 from jaxpaged.models.text import TextAssets
 from jaxpaged.params import SamplingParams
 from jaxpaged.viz.figure import plot
@@ -69,6 +70,7 @@ class LLM:
         check_name(backend)
         self._dtype = resolve_dtype(dtype, backend)
         kv_dtype = resolve_kv_dtype(self._dtype if kv_dtype is None else kv_dtype)
+        kv_memory = None if kv_memory is None else parse_bytes(kv_memory)
         module: Any = model
         self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
         if isinstance(model, str | os.PathLike):

@@ -58,12 +58,16 @@ class Runner:
         )
         self.backend = backend
         self.reset()
+        self.backend = self.kv.backend
+
+    @functools.cached_property
+    def kv(self) -> PagedKV:
+        """Made when needed, so that a lack of memory after a reset fails one call and not all."""
+        return self._create(backend=self.backend)
 
     def reset(self) -> None:
-        """Starts again with empty pools."""
-        self.close()
-        self.kv = self._create(backend=self.backend)
-        self.backend = self.kv.backend
+        """Gives back the pools. The next step starts with empty ones."""
+        self.__dict__.pop("kv", None)
         zeros = dict.fromkeys(self.sizes.num_pages, np.zeros(self.slots, np.int32))
         self._ledger = Ledger(self.sizes.num_pages, zeros, zeros, np.zeros(self.slots, np.int32))
         self._ledger_is_here = True
@@ -80,9 +84,6 @@ class Runner:
             for group, policy in needs.policies.items()
             if policy.interval
         }
-
-    def close(self) -> None:
-        self.__dict__.pop("kv", None)
 
     @property
     def ledger(self) -> Ledger:
@@ -206,6 +207,8 @@ class Runner:
         self.load(empty_slot, 0, *self.unload(empty_slot))
         self.share(empty_slot, empty_slot, 0)
         self.unshared(empty_slot)
+        for layer in range(len(self.kv.spec.layers)):
+            self.kv.read(empty_slot, layer)
         _ = self.fingerprint, self.lossy_policies
 
 

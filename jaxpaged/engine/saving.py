@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpaged.cache.allocator import NOWHERE
 from jaxpaged.cache.group import Held
 from jaxpaged.cache.pages import Pool
 from jaxpaged.engine.core import Engine
@@ -19,6 +18,7 @@ from jaxpaged.io.archive import Archive, damaged, on_every_host, open_archive, w
 from jaxpaged.io.fingerprint import difference
 from jaxpaged.models.settings import MAX_WIDTH
 from jaxpaged.sharding import devices
+from pallas_kernels.ragged import NOWHERE
 
 
 def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:

@@ -12,7 +12,7 @@ from jaxpaged.cache.paged import pages_by_group, policies_by_group
 from jaxpaged.cache.retention import Retention, releases
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.errors import OutOfPages
-from jaxpaged.memory import format_bytes, free_memory, parse_bytes
+from jaxpaged.memory import format_bytes, free_memory
 from pallas_kernels.guards import MAX_ELEMENTS
 
 
@@ -102,7 +102,7 @@ def choose_sizes(
     weight_bytes: int,
     kv_dtype: np.dtype,
     page_size: int,
-    kv_memory: int | str | None,
+    kv_memory: int | None,
     num_pages: int | Mapping[str, int] | None,
     max_len: int | None,
     max_seqs: int | None,
@@ -137,7 +137,7 @@ def choose_sizes(
             # A CPU fills its pools with zeros at about a second a gigabyte.
             memory = min(memory, max(2 * weight_bytes, 2**28)) if on_cpu else memory
         else:
-            memory = parse_bytes(kv_memory)
+            memory = kv_memory
         pages = _split(needs, memory, seqs, length, chunk, max_len is not None)
 
     reachable = min(length, _capacity(needs, pages))

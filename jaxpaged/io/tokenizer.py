@@ -1,7 +1,9 @@
 """Text to ids and back."""
 
+import functools
 import hashlib
 import itertools
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest contex
 _REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _CHARACTER_BYTES = 4  # at most, in UTF-8
 _LONGEST_WAIT = 32  # tokens that a stream holds while none of them ends a character
+_NO_PREFIX = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
 
 
 class Tokenizer:
@@ -51,17 +54,21 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """With ``add_special_tokens``, a text that starts with a BOS does not get a second."""
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, not {type(text).__name__}")
-        if len(text) > MAX_TEXT_LENGTH:
-            raise ValueError(
-                f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it"
-            )
-        text.encode()  # A lone surrogate raises a ValueError here, which names its position.
-        encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
-        ids = list(map(int, encoding.ids))
+        ids = _encode(self._backend, text, add_special_tokens)
         doubled = add_special_tokens and ids[:2] == [self.bos_token_id] * 2
         return ids[1:] if doubled else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other text, so it gets no BOS and no space in front."""
+        return _encode(self._continuing, text, add_special_tokens=False)
+
+    @functools.cached_property
+    def _continuing(self) -> Any:
+        definition = json.loads(self.definition)
+        parts = {x: _unprefixed(definition.get(x)) for x in ("normalizer", "pre_tokenizer")}
+        if all(part == definition.get(name) for name, part in parts.items()):
+            return self._backend
+        return _compile(json.dumps(definition | parts))[0]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out the tokens that have no text."""
@@ -140,6 +147,24 @@ class TextStream:
             self._shown = self._decode(self._ids)
             if _REPLACEMENT not in self._shown:
                 return
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ValueError(f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it")
+    text.encode()  # A lone surrogate raises a ValueError here, which names its position.
+    return list(map(int, backend.encode(text, add_special_tokens=add_special_tokens).ids))
+
+
+def _unprefixed(part: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space before a text."""
+    if isinstance(part, list):
+        return [_unprefixed(x) for x in part]
+    if isinstance(part, dict):
+        return {name: _NO_PREFIX.get(name, _unprefixed(x)) for name, x in part.items()}
+    return part
 
 
 def _compile(definition: str) -> tuple[Any, Mapping[int, Any]]:

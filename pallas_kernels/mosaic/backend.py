@@ -10,8 +10,8 @@ from jax import Array
 from pallas_kernels.mosaic import prepare, work
 from pallas_kernels.mosaic.decode import decode
 from pallas_kernels.mosaic.prefill import prefill
-from pallas_kernels.mosaic.target import Target, find_target
 from pallas_kernels.operands import Mode, Norms, RopeTable, Rows
+from pallas_kernels.target import Target, find_target
 
 
 class MosaicBackend(NamedTuple):

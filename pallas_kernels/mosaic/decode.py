@@ -13,8 +13,8 @@ from pallas_kernels.cascade import merge
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
-from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.work import Work, find_owners, pack, take
+from pallas_kernels.target import Target
 
 _M = 16  # The smallest mma tile. It holds query heads that share a KV head.
 _STRIP = 128  # Output columns that pass through shared memory at a time.

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.target import Target
 
 Ref = Any
 Layout = Any

@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
-from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.work import Work, find_owners, pack, take
+from pallas_kernels.target import Target
 
 _M = 64  # Lines per warpgroup: one wgmma tile.
 _MAX_COLUMNS = 256  # A float32 [64, 256] output takes 128 of a thread's 255 registers.

@@ -12,10 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import ops, tuning
 from pallas_kernels.mosaic.ops import Layout, Ref
-from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.work import find_owners, take
 from pallas_kernels.operands import RopeTable, Rows
 from pallas_kernels.ragged import owns_tokens
+from pallas_kernels.target import Target
 
 _IDS = 32  # Page ids that are checked at once, one in each lane.
 _MAX_PIECE = 4096  # Elements in registers at once: 32 a thread.

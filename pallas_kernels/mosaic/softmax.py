@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.mosaic import ops
 from pallas_kernels.mosaic.ops import Layout
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.target import Target
 
 LOG2E = math.log2(math.e)
 FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.mosaic import ops
 from pallas_kernels.mosaic.ops import Ref
 from pallas_kernels.mosaic.softmax import State
-from pallas_kernels.mosaic.target import Target
 from pallas_kernels.mosaic.tuning import Blocks
+from pallas_kernels.target import Target
 
 Fold = Callable[[Array, Ref, Ref, State], State]
 """Takes a block's first position, its K and V, and the state. It must mask K, but not V."""

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pallas_kernels.mosaic.target import Target
+from pallas_kernels.target import Target
 
 PATH = Path(__file__).with_name("blocks.json")
 TABLE: list[dict[str, Any]] = json.loads(PATH.read_text())

@@ -148,6 +148,7 @@ def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
                 fork.rewind(length)
                 assert llm.stats().prefill_tokens == before + recomputed
                 assert_logits(fork.extend(TOKENS[length:], all_logits=True), want[length:])
+        llm.clear_cache()  # Recomputing has cached a branch point.
         results = llm.generate([TOKENS[:120], TOKENS[:90]], greedy(40))
     assert [result.num_cached_tokens for result in results] == [110, 0]
     for result in results:

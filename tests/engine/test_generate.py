@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import jax
 import numpy as np
@@ -125,6 +126,39 @@ def test_steps_shrink_to_the_smallest_sliding_pool():
 
 
 @pytest.mark.slow
+def test_a_window_of_half_a_page_decodes_in_two_pages():
+    model, pages = tiny(sliding_window=8), {"sliding": 2, "global": 16}
+    llm = engine(model, num_pages=pages, retention=jp.KeepWindow(rewind=0))
+    [output] = llm.generate(PROMPT, greedy(40))[0].outputs
+    assert len(output.token_ids) == 40
+    assert_follows_oracle(PROMPT, output, model, greedy=True)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_nan_logits_raise_and_lose_no_page(llm, temperature):
+    llm.update_weights(jax.tree.map(lambda weight: np.asarray(weight) * np.nan, tiny()))
+    with pytest.raises(RuntimeError, match="after 9 tokens are not finite"):
+        llm.generate(ids(0, 9), jp.SamplingParams(temperature=temperature, n=2))
+    llm.update_weights(tiny())
+    assert llm.generate(PROMPT, greedy(4))[0].outputs[0].token_ids == REPLY[:4]
+
+
+def test_a_lack_of_memory_after_a_reset_fails_only_that_call(llm):
+    context = llm.context(PROMPT)
+    with mock.patch("jaxpaged.cache.paged.free_memory", return_value=0):
+        llm.update_weights(tiny())
+        with pytest.raises(ValueError, match="the device has 0 bytes free"):
+            context.generate(greedy(4))
+    assert context.generate(greedy(4)).token_ids == REPLY[:4]
+
+
+def test_64_bit_mode_is_refused():
+    model = tiny()
+    with jax.enable_x64(True), pytest.raises(ValueError, match="jax_enable_x64 is on"):
+        engine(model)
+
+
+@pytest.mark.slow
 def test_a_kernels_refusal_raises_and_loses_no_page(llm):
     runner = llm._engine.runner
     sound = jax.device_get(runner.kv.ropes)
@@ -149,6 +183,7 @@ def test_nothing_compiles_after_warmup(caplog):
     ]
     with jax.log_compiles():
         llm.generate([ids(i, 5 + 9 * i) for i in range(8)], params)
+        llm.context(ids(0, 9)).read(1)
         llm.clear_cache()
     assert "Compiling" not in caplog.text
     assert llm.stats().compiles == compiles

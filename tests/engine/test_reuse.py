@@ -66,6 +66,22 @@ def test_pages_are_not_offered_before_they_are_written(llm):
     assert cached(llm, TOKENS[:64]) == [0]
 
 
+def test_a_prompt_that_is_preempted_halfway_is_computed_again(llm):
+    with llm.context(ids(0, 20)) as context:
+        runner, scheduler = llm._engine.runner, llm._engine.scheduler
+        plan = scheduler.plan
+
+        def preempting():
+            if not scheduler.preemptions and any(x.seq.length for x in scheduler.running):
+                scheduler._preempt(scheduler.running)
+            return plan()
+
+        scheduler.plan = preempting
+        assert cached(llm, TOKENS[:64]) == [0]
+        assert scheduler.preemptions == 1
+        assert llm.stats().prefill_tokens == len(context) + runner.sizes.chunk_size + 64
+
+
 def test_a_look_up_does_not_scan_the_entries():
     class Counted(int):
         uses = 0

@@ -82,6 +82,7 @@ def test_restore_then_diverge_deeper_than_the_window(
         fork.rewind(100)
         assert_logits(fork.extend(TAIL, all_logits=True), fresh(LONG[:100] + TAIL, llm.model)[100:])
     assert llm.stats().prefill_tokens == start + on_restore + on_divergence
+    llm.clear_cache()  # So that any hit comes from the restored context.
     [result] = llm.generate(LONG[:100] + TAIL, greedy(5))
     assert result.num_cached_tokens == (96 if restorer == jp.KeepAll() else 0)
     assert_follows_oracle(LONG[:100] + TAIL, result.outputs[0], llm.model, greedy=True)

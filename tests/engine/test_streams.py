@@ -1,5 +1,6 @@
 """Streams and stop strings."""
 
+import jax.numpy as jnp
 import pytest
 
 import jaxpaged as jp
@@ -69,6 +70,24 @@ def test_only_the_first_text_of_a_context_gets_a_bos(llm):
     with llm.context(LETTERS[5]) as ctx:
         ctx.extend(LETTERS[6])
         assert ctx.token_ids == [0, 7, 8]
+
+
+def test_chat_takes_one_conversation_or_a_list(llm):
+    first, second = ([{"role": "user", "content": LETTERS[x]}] for x in (5, 6))
+    results = llm.chat([first, second], params())
+    assert [x.prompt_token_ids for x in results] == [[0, 7, 11], [0, 8, 11]]
+    assert llm.chat(second, params())[0].outputs[0].token_ids == results[1].outputs[0].token_ids
+    with pytest.raises(TypeError, match="list of messages"):
+        llm.chat("Hello")
+
+
+def test_a_character_of_four_tokens_is_streamed_whole():
+    def spell(generated, count, logits):
+        return logits.at[jnp.array(byte_ids(EMOJI))[count % 4]].set(1e9)
+
+    spelling = jp.SamplingParams(max_tokens=8, logits_processor=spell)
+    llm = engine(tokenizer=Tokenizer(sentencepiece(), SPECIAL))
+    assert list(llm.stream(PROMPT, spelling)) == ["😀", "😀"]
 
 
 def test_a_stop_string_that_is_split_inside_a_character():

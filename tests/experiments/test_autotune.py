@@ -13,8 +13,8 @@ from experiments.bench_gpu import contenders
 from experiments.bench_gpu.sizes import SMALL
 from pallas_kernels import attention
 from pallas_kernels.mosaic import tuning
-from pallas_kernels.mosaic.target import Target, assume
 from pallas_kernels.mosaic.tuning import Blocks
+from pallas_kernels.target import Target, assume
 
 H100, A100, L4 = Target(90, 132), Target(80, 108), Target(89, 58)
 SLOW, FAST, TOO_LARGE, WRONG = (Blocks(keys, 4) for keys in (16, 32, 64, 128))

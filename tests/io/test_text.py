@@ -61,13 +61,13 @@ def sentencepiece(**parts):
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     return definition(
         [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"],
         merges=[["▁", "a"]],
         byte_fallback=True,
-        normalizer={"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
         decoder={"type": "Sequence", "decoders": decoders},
-        **parts,
+        **{"normalizer": spaces} | parts,
     )
 
 
@@ -95,6 +95,27 @@ def test_every_kind_of_prompt_gets_exactly_one_bos():
     assert BYTES.encode("Hello") == BYTES.encode("<bos>Hello") == expected
     assert BYTES.encode_chat(HELLO) == expected
     assert BYTES.encode("Hello", add_special_tokens=False) == expected[1:]
+
+
+PREPEND = [{"type": "Prepend", "prepend": "▁"}, json.loads(sentencepiece())["normalizer"]]
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        sentencepiece(normalizer={"type": "Sequence", "normalizers": PREPEND}),
+        sentencepiece(normalizer=None, pre_tokenizer=METASPACE),
+        byte_level().replace('"add_prefix_space": false', '"add_prefix_space": true'),
+    ],
+    ids=["prepend", "metaspace", "byte level"],
+)
+def test_only_a_first_text_gets_a_space_in_front(text):
+    tokenizer = Tokenizer(text, SPECIAL)
+    walk = tokenizer.encode("walk")
+    assert tokenizer.decode(walk + tokenizer.encode("ing")).strip() == "walk ing"
+    for more in ("ing", " a dog"):
+        assert tokenizer.decode(walk + tokenizer.encode_continuation(more)).strip() == "walk" + more
 
 
 def test_stored_truncation_and_padding_are_ignored():

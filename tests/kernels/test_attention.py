@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import Rows, attention, reference
-from pallas_kernels.mosaic.target import Target, assume
 from pallas_kernels.selfcheck import compare_attention, make_case
+from pallas_kernels.target import Target, assume
 from tests.kernels.backends import BACKENDS, SLOW_ON_KERNELS, slow
 
 BF16, FP8 = jnp.bfloat16, jnp.float8_e4m3fn
@@ -179,9 +179,10 @@ def test_stale_nan_changes_nothing(backend, mode):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_nothing_to_attend_to_gives_no_nan(backend):
+@pytest.mark.parametrize("mode", ["invariant", slow("mixed")])
+def test_nothing_to_attend_to_gives_no_nan(backend, mode):
     """Page 2 is read for position 64 and wholly masked for 99; padding has no keys at all."""
-    out, lse, refused = run(backend, two_rows((0, 0), (64, 36)), WINDOW, "invariant")
+    out, lse, refused = run(backend, two_rows((0, 0), (64, 36)), WINDOW, mode)
     assert (out[:36] == 1).all() and (out[36:] == 0).all()
     assert (lse[36:] == -np.inf).all() and not refused.any()
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels import Norms, RopeTable, Rows, attention, guards, prep
-from pallas_kernels.mosaic.target import Target, assume
+from pallas_kernels.target import Target, assume
 from tests.kernels.backends import BACKENDS
 
 

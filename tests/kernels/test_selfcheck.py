@@ -11,13 +11,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import api, attention, prep, reference
 from pallas_kernels.mosaic import ops
-from pallas_kernels.mosaic.target import INTERPRETED
 from pallas_kernels.selfcheck import (
     KernelMismatchError,
     check_kernels,
     compare_attention,
     make_case,
 )
+from pallas_kernels.target import INTERPRETED
 from tests.kernels.backends import SLOW_ON_KERNELS
 
 LAYER = {"q_heads": 2, "kv_heads": 1, "head_dim": 32, "window": 24, "page_size": 16}

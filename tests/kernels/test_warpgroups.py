@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from pallas_kernels import attention, reference
-from pallas_kernels.mosaic.target import Target, assume
 from pallas_kernels.selfcheck import compare_attention, make_case
+from pallas_kernels.target import Target, assume
 from tests.kernels.builds import ROOT
 
 

@@ -1,0 +1,1 @@
+"""Scripted ablations: a grid of runs, a JSON line for each, and a plot. See docs/research.md."""
