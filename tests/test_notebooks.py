@@ -30,7 +30,7 @@ def test_the_notebooks_have_no_outputs_and_use_only_public_names():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", map(case, NOTEBOOKS))
+@pytest.mark.parametrize("path", [case(path) for path in NOTEBOOKS])
 def test_a_notebook_runs_and_draws_the_cache(path, tmp_path, monkeypatch):
     # A kernel of its own, since the user's "python3" may be another interpreter.
     kernel = tmp_path / "kernels" / "under-test"

@@ -37,7 +37,7 @@ def save(runner: Runner, seq: Seq, path: str | os.PathLike[str]) -> None:
                 array[-1:, :, seq.length % array.shape[2] or array.shape[2] :] = 0
                 if len(array):
                     arrays[f"{part}_{layer}"] = array
-    contents = {"tokens": seq.tokens, "model": runner.fingerprint, "groups": groups}
+    contents: dict[str, Any] = {"tokens": seq.tokens, "model": runner.fingerprint, "groups": groups}
     contents |= {"lossy": runner.lossy_policies, "rounding": _rounding(runner)}
     if seq.hidden is not None:
         arrays["hidden"] = seq.hidden

@@ -87,7 +87,7 @@ def test_a_character_of_four_tokens_is_streamed_whole():
 
     spelling = jp.SamplingParams(max_tokens=8, logits_processor=spell)
     llm = engine(tokenizer=Tokenizer(sentencepiece(), SPECIAL))
-    assert list(llm.stream(PROMPT, spelling)) == ["😀", "😀"]
+    assert list(llm.stream(byte_ids(b"smile"), spelling)) == ["😀", "😀"]
 
 
 def test_a_stop_string_that_is_split_inside_a_character():
