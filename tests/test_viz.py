@@ -75,7 +75,7 @@ def test_both_forms_draw_every_page_and_the_same_words(forked):
     assert {x.get_gid(): len(x.get_paths()) - 1 for x in ax.collections} == boxes(svg)
     assert [text.get_text() for text in ax.texts] == words(svg)
     expected = {"slot 0", "slot 2", "82 tokens", "8 of 12 free", "17 of 24 free", "released"}
-    assert expected | {"sliding layers, window 24, KeepWindow"} <= set(words(svg))
+    assert expected | {"sliding layers, window 24, KeepWindow", "global layers"} <= set(words(svg))
 
 
 def test_plot_keeps_its_words_inside_the_given_axes(forked):

@@ -58,7 +58,8 @@ def picture_of(
     for name, group in _groups(table):
         rows = [Row(text, n, _cells(group, slot, n, stride)) for slot, text, n in drawn]
         window = "" if group.window is None else f", window {group.window:,}"
-        title = f"{name} layers{window}, {type(group.policy).__name__}"
+        matters = group.window is not None or group.policy.interval is not None
+        title = f"{name} layers{window}" + (f", {type(group.policy).__name__}" if matters else "")
         panels.append(Panel(title, rows, _pool(np.asarray(group.allocator.refs))))
 
     notes = []

@@ -44,13 +44,19 @@ class HubRepo:
                 "and if the model is private run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.LocalEntryNotFoundError as error:
+            # A mirror's refusal lacks the hub's error code, so the library takes it for an outage.
+            answer = error.__cause__
+            status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else 0
+            if status == 404:
+                return None
             # Offline, a cached model is whatever the cache holds of it.
             self.unreachable = True
             if self.revision is not None:
                 return None
+            hub = f"answers with status {status}" if status else "cannot be reached"
             raise CheckpointError(
-                f"{repo} is neither a folder nor in the cache, and the hub cannot be reached: "
-                "check the spelling, the connection and HF_HUB_OFFLINE"
+                f"{repo} is neither a folder nor in the cache, and the hub {hub}: "
+                "check the spelling, your access, the connection and HF_HUB_OFFLINE"
             ) from error
         except errors.EntryNotFoundError:
             return None

@@ -10,6 +10,7 @@ from huggingface_hub import constants, errors
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_config, load_model
+from jaxpaged.io.files import Files
 from tests.models.helpers import DATA, assert_same_model
 
 COMMIT = "0123456789" * 4
@@ -17,6 +18,12 @@ COMMIT = "0123456789" * 4
 
 def http_error(kind):
     return kind("first line\nsecond line", response=mock.MagicMock())
+
+
+def from_a_mirror(status):
+    error = errors.LocalEntryNotFoundError("check your connection")
+    error.__cause__ = errors.HfHubHTTPError("refused", response=mock.MagicMock(status_code=status))
+    return error
 
 
 @pytest.fixture
@@ -50,6 +57,22 @@ def test_a_cached_model_loads_offline(download):
     assert_same_model(load_model("some/model"), online)
 
 
+def test_a_mirror_that_lacks_an_optional_file_is_not_taken_to_be_offline(download):
+    serve = download.side_effect
+
+    def mirror(*arguments, **options):
+        try:
+            return serve(*arguments, **options)
+        except errors.RemoteEntryNotFoundError:
+            error = from_a_mirror(404)
+        raise error
+
+    download.side_effect = mirror
+    assert_same_model(load_model("some/model"), load_model(DATA / "llama"))
+    with pytest.raises(CheckpointError, match=r"no 'tokenizer\.json': check the path"):
+        Files("some/model").require("tokenizer.json")
+
+
 def test_offline_weights_that_were_never_downloaded_are_named(download):
     load_config("some/model")
     download.side_effect = errors.LocalEntryNotFoundError("offline")
@@ -63,6 +86,7 @@ def test_offline_weights_that_were_never_downloaded_are_named(download):
         (http_error(errors.GatedRepoError), "gated: accept its terms.*hf auth login"),
         (http_error(errors.RepositoryNotFoundError), "check the spelling"),
         (errors.LocalEntryNotFoundError("offline"), "cannot be reached"),
+        (from_a_mirror(403), "answers with status 403.*your access"),
         (http_error(errors.HfHubHTTPError), "first line second line.*try again"),
         (OSError("No space left on device"), "No space left"),
     ],
