@@ -56,7 +56,9 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> No
     print(f"sm_{sm} {case}: {build.registers} registers, {build.smem_bytes} B SMEM", flush=True)
     assert build.spill_bytes == 0, f"{case} spills {build.spill_bytes} bytes"
     assert "Performance Loss" not in build.log, build.log  # Serialised wgmma, and the like.
-    made = re.findall(rf"(\S+) = \w+\[{POOL_PAGES},\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
+    # The leading space keeps the search linear in a kernel's serialised body, which has none.
+    made = re.findall(rf" (\S+) = \w+\[{POOL_PAGES},\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
+    assert made, "a pool is at least a parameter, so this pattern must find something"
     # Copy on write replaces one page, in place: the checks of memory below would show otherwise.
     makers = {op for name, op in made if not re.search("dynamic.update.slice", name)}
     assert makers <= _FREE_OPS, f"{case} copies a pool: {makers - _FREE_OPS}"
