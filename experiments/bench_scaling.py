@@ -1,4 +1,4 @@
-"""How a CPU step's cost follows the cache's size, the context's length and shared prefixes."""
+"""Where a CPU step's time goes, and how it follows the pool, the context and shared prefixes."""
 
 import argparse
 import functools
@@ -96,7 +96,34 @@ def forks() -> None:
     report("32 forks of 4,096 tokens: apart over cascade", seconds["apart"], seconds["cascade"])
 
 
-PARTS = {part.__name__: part for part in (sizes, lengths, host, forks)}
+class NoCache:
+    def attend(self, layer: int, q: jax.Array, k: jax.Array, v: jax.Array, **_: object):
+        """Uses all three projections, so that none is compiled away."""
+        return q + (k + v)[:, :1], self
+
+
+def floor() -> None:
+    """The model with no attention, cache, sampling or engine, which is XLA's matrix products."""
+    model = jp.load_model(MODEL)
+    llm = jp.LLM(model, prefix_cache=False)
+    leaves, tree = jax.tree.flatten(model)
+
+    @jax.jit
+    def dense(leaves: list[jax.Array], tokens: jax.Array) -> jax.Array:
+        model = jax.tree.unflatten(tree, leaves)
+        return model.logits(model(tokens, NoCache())[0])
+
+    def steps(tokens: np.ndarray) -> None:
+        for _ in range(GREEDY.max_tokens - 1):
+            dense(leaves, tokens).block_until_ready()
+
+    for count in (1, 8, 32):
+        alone = timed(functools.partial(steps, np.arange(count)))
+        seconds = compare(5, alone=alone, whole=decoding(llm, contexts(llm, count, 128)))
+        report(f"dense layers alone over a step of {count}", seconds["alone"], seconds["whole"])
+
+
+PARTS = {part.__name__: part for part in (sizes, lengths, host, forks, floor)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
