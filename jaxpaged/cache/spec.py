@@ -95,6 +95,11 @@ class KVSpec:
         hosts = {x.process_index for x in mesh.devices.flat} if isinstance(mesh, Mesh) else {0}
         if 1 < len(hosts) < jax.process_count():
             raise ValueError(f"the mesh spans {len(hosts)} hosts: use one, or all of them")
+        if len(hosts) > 1 and mesh.devices.flat[0].platform == "cpu" and _caches_programs():
+            raise ValueError(
+                "on several CPU hosts, a program from JAX's compilation cache can run its "
+                "collectives out of order and hang: unset JAX_COMPILATION_CACHE_DIR"
+            )
         # `jax.make_mesh` gives explicit axes, under which each reshape would need a sharding.
         return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
 
@@ -125,3 +130,8 @@ class KVSpec:
     def token_size(self, group: str) -> int:
         """The elements of K and V that one token takes in ``group``, on each device."""
         return sum(2 * self.pool_heads(i) * self.layers[i].head_dim for i in self.owners(group))
+
+
+def _caches_programs() -> bool:
+    config = jax.config.values
+    return bool(config["jax_enable_compilation_cache"] and config["jax_compilation_cache_dir"])

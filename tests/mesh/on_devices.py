@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxpaged as jp
 from jaxpaged.models.weights import named_weights
@@ -136,6 +137,9 @@ def main(case, *arguments):
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
         )
+        with pytest.raises(ValueError, match="unset JAX_COMPILATION_CACHE_DIR"):
+            jp.load_model(DATA / "qwen3", mesh=mesh_of(2))
+        jax.config.update("jax_compilation_cache_dir", None)
         for name in ("gemma4-dense", "gemma4-moe", "qwen3"):
             check_step(name, mesh_of(2))
         check_engine(mesh_of(2), Path(folder))
