@@ -41,6 +41,16 @@ def test_the_last_holder_of_a_page_needs_no_copy():
     assert run.step({0: [5], 1: [6]})[1] == [Status.OK] * 2
 
 
+def test_a_longer_rewind_keeps_just_the_pages_for_it():
+    run = paged(retention=jp.KeepWindow(rewind=40))
+    run.feed(0, TOKENS)
+    assert run.pages(0) == {"sliding": 5, "global": 7}  # Position 60 sees from 37, in page 2.
+    assert run.kv.truncate(0, 54)[1] == Status.NOT_RESIDENT
+    run.kv, status = run.kv.truncate(0, 60)
+    assert status == Status.OK
+    assert_logits(run.feed(0, TOKENS[60:]), LOGITS[60:])
+
+
 def test_a_cut_into_released_pages_changes_nothing():
     run = paged()
     run.feed(0, TOKENS)
