@@ -17,6 +17,11 @@ class Target(NamedTuple):
         """Shared memory that one block may use."""
         return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.sm, 99) * 1024
 
+    @property
+    def large(self) -> bool:
+        """Whether a block has more shared memory than the 99 KiB of a consumer card."""
+        return self.smem_bytes > 99 * 1024
+
 
 # The interpreter models Hopper. Few cores keep its grids small, and still split long rows.
 # Interpreted warpgroups wait for each other on XLA's CPU threads, and deadlock if those are few.

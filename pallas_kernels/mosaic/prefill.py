@@ -50,12 +50,11 @@ def prefill(
     kv_heads, fp8 = k_pool.shape[1], k_pool.dtype != q.dtype
     group = q_heads // kv_heads
     blocks = tuning.blocks("prefill", target, dim, fp8)
-    # On Hopper one warpgroup fetches for two, which divide the lines or, at 512, V's columns.
-    # Elsewhere a warpgroup is alone, and V's columns are divided over the grid.
-    wgmma = target.sm == 90
-    shared = wgmma and not (fp8 or target.one_warpgroup)
-    size = 2 * _M if shared and dim <= _MAX_COLUMNS else _M
-    v_width = dim if shared else min(dim, _MAX_COLUMNS)
+    wgmma, warpgroups = target.sm == 90, _count_warpgroups(target, dim, fp8)
+    # Two warpgroups divide the lines or, at 512, V's columns. With one, the grid divides those.
+    workers = min(warpgroups, 2)
+    size = workers * _M if dim <= _MAX_COLUMNS else _M
+    v_width = min(dim, workers * _MAX_COLUMNS)
     tiles, first_tile = _cut(work, chosen, group, size)
 
     def by_line(x: Array) -> Array:
@@ -82,11 +81,12 @@ def prefill(
         ),
         scratch_types=(
             ops.tiled_smem((size // _M, _M, dim), q.dtype),
-            None if wgmma else ops.tiled_smem((_M, blocks.keys), q.dtype),
-            plgpu.Barrier(num_arrivals=2) if shared and size == _M else None,
-            stream.buffers(target, blocks, k_pool, v_width, q.dtype, wgmma=wgmma, shared=shared),
+            None if wgmma else ops.tiled_smem((workers, _M, blocks.keys), q.dtype),
+            stream.buffers(
+                target, blocks, k_pool, v_width, q.dtype, wgmma=wgmma, warpgroups=warpgroups
+            ),
         ),
-        **({"num_threads": 3, "thread_name": "warpgroup"} if shared else {}),
+        **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
     )
 
     # Stores cannot be masked, so each tile has its own output and the live lines are gathered.
@@ -98,6 +98,15 @@ def prefill(
         jnp.where(seen[..., None], take(out, index), 0),
         jnp.where(seen, take(lse, index), -jnp.inf),
     )
+
+
+def _count_warpgroups(target: Target, dim: int, fp8: bool) -> int:
+    if target.one_warpgroup:
+        return 1
+    if target.sm == 90 and not fp8:
+        return 3  # The third fetches. Only here can it hand its registers to the others.
+    # Q, K and all of V at head dim 512 are too much for a small card's shared memory.
+    return 2 if dim > _MAX_COLUMNS and target.large else 1
 
 
 def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Array]:
@@ -134,7 +143,6 @@ def _kernel(
     lse_ref: Ref,
     q_smem: Ref,
     p_smem: Ref | None,
-    q_loaded: Ref | None,
     kv_smem: stream.Buffers,
 ) -> None:
     count, _, size, dim = out_ref.shape
@@ -150,19 +158,19 @@ def _kernel(
             target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi, column
         )
 
-    def attend(worker: Array | None) -> None:
-        slab = worker if worker is not None and size > _M else 0
-        own_column = worker * width if worker is not None and v_width > width else 0
+    def attend(worker: Array | int) -> None:
+        blocks, halves = open_stream(), v_width > width
+        slab = worker if size > _M else 0
+        own_column = worker * width if halves else 0
         lines = pl.ds(tiles.line[tile] + slab * _M, _M)
         queries = q_smem.at[slab]
         strip = min(dim, 128)
-        for at in range(0, dim if q_loaded is None else width, strip):
+        for at in range(0, width if halves else dim, strip):
             columns = pl.ds(own_column + at, strip)
             queries[:, columns] = ops.load(q.at[head, lines, columns], _LAYOUT)
         ops.fence(target)  # wgmma reads Q asynchronously.
-        if q_loaded is not None:  # Each of the two workers has loaded half.
-            plgpu.barrier_arrive(q_loaded)
-            plgpu.barrier_wait(q_loaded)
+        if halves:  # Each of the two workers has loaded half of Q.
+            blocks.meet()
         inner_lo, inner_hi = tiles.inner_lo[tile], tiles.inner_hi[tile]
 
         def mask(start: Array, scores: Array) -> Array:
@@ -182,33 +190,32 @@ def _kernel(
             weights, state = softmax.weigh(target, scores, state, _LAYOUT)
             weights = weights.astype(q.dtype)
             if p_smem is not None:  # Only wgmma takes this layout as its left operand.
-                p_smem[...] = weights
-                weights = p_smem
-            values = v.at[:, pl.ds(own_column, width)] if v_width > width else v
+                p_smem[worker] = weights
+                weights = p_smem.at[worker]
+            values = v.at[:, pl.ds(own_column, width)] if halves else v
             return state._replace(acc=_matmul(target, state.acc, weights, values))
 
-        state = softmax.start(_M, width, _LAYOUT)
-        if worker is None:
-            state = open_stream().run(fold, state)
-        else:
-            state = open_stream().consume(fold, state, leader=worker == 0)
+        run = blocks.run if kv_smem.freed is None else blocks.consume
+        state = run(fold, softmax.start(_M, width, _LAYOUT), worker == 0)
         out, lse = softmax.finish(state, _LAYOUT)
         own_lines, first_column = pl.ds(slab * _M, _M), column + own_column
         dst = out_ref.at[tile, head, own_lines, pl.ds(first_column, width)]
         ops.store(dst, out.astype(q.dtype))
         pl.when(first_column == 0)(lambda: ops.store(lse_ref.at[tile, head, own_lines], lse))
 
+    warpgroup = 0 if kv_smem.met is None else lax.axis_index("warpgroup")
     if kv_smem.freed is None:
-        pl.when(lo < hi)(lambda: attend(None))
+        pl.when(lo < hi)(lambda: attend(warpgroup))
         return
-    warpgroup = lax.axis_index("warpgroup")
+    # A narrow head leaves registers over, and its longer blocks have more page ids to hold.
+    to_compute, to_fetch = (240, 24) if width == _MAX_COLUMNS else (232, 40)
 
     def compute() -> None:
-        plgpu.set_max_registers(240, action="increase")
+        plgpu.set_max_registers(to_compute, action="increase")
         attend(warpgroup)
 
     def fetch() -> None:
-        plgpu.set_max_registers(24, action="decrease")
+        plgpu.set_max_registers(to_fetch, action="decrease")
         open_stream().produce()
 
     pl.when(lo < hi)(lambda: lax.cond(warpgroup < 2, compute, fetch))

@@ -26,8 +26,8 @@ class Buffers(NamedTuple):
     wide_k: Ref | None  # One block of an fp8 pool, in the queries' dtype.
     wide_v: Ref | None
     landed: Ref | None  # TMA's barriers. Older cards use cp.async, which has none.
-    freed: Ref | None  # These two only when two warpgroups share the blocks.
-    cleared: Ref
+    met: Ref | None  # Only when two warpgroups share the blocks,
+    freed: Ref | None  # and this only when a third fetches for them.
 
 
 def buffers(
@@ -38,7 +38,7 @@ def buffers(
     dtype: DTypeLike,
     *,
     wgmma: bool = False,
-    shared: bool = False,
+    warpgroups: int = 1,
 ) -> Buffers:
     """The scratch that a ``Stream`` takes."""
     (keys, stages), (page_size, dim) = blocks, pool.shape[2:]
@@ -57,8 +57,8 @@ def buffers(
         wide_k=ops.tiled_smem((keys, dim), dtype) if widen and wgmma else None,
         wide_v=ops.tiled_smem((keys, v_width), dtype, v_swizzle) if widen else None,
         landed=barriers(2 * keys // piece, stages) if tma else None,
-        freed=barriers(2, stages) if shared else None,
-        cleared=barriers(2, 1) if shared else None,
+        met=barriers(2, 1) if warpgroups > 1 else None,
+        freed=barriers(2, stages) if warpgroups > 2 else None,
     )
 
 
@@ -77,28 +77,30 @@ class Stream:
     hi: Array
     v_column: Array | int = 0  # V's first column, if this thread block takes only some.
 
-    def run(self, fold: Fold, state: State) -> State:
-        """Fetches and folds every block, in one warpgroup."""
+    def run(self, fold: Fold, state: State, leader: Array | bool = True) -> State:
+        """Fetches and folds every block. Of two warpgroups in step, only the leader fetches."""
         stages, steps = self.smem.k.shape[0], self._steps()
-        pl.loop(0, jnp.minimum(stages, steps))(self._fetch)
+        wide_k, wide_v = self.smem.wide_k, self.smem.wide_v
+        pl.when(leader)(lambda: pl.loop(0, jnp.minimum(stages, steps))(self._fetch))
 
         def step(i: Array, state: State) -> State:
             start, k, v = self._wait(i, steps)
-            if self.smem.wide_v is None:
-                pl.when(self._is_edge(start))(lambda: self._rewrite(v, v, start))
-            else:
-                if self.smem.wide_k is not None:  # mma widens K in registers instead.
-                    self._rewrite(k, self.smem.wide_k)
-                    k = self.smem.wide_k
-                self._rewrite(v, self.smem.wide_v, start)
-                v = self.smem.wide_v
-            state = fold(start, k, v, state)
 
-            @pl.when(i + stages < steps)
+            @pl.when(leader)
             def _() -> None:
-                ops.fence(self.target)  # Finish reading the slot before it is refilled.
-                self._fetch(i + stages)
+                if wide_k is not None:  # mma widens K in registers instead.
+                    self._rewrite(k, wide_k)
+                if wide_v is not None:
+                    self._rewrite(v, wide_v, start)
+                else:
+                    pl.when(self._is_edge(start))(lambda: self._rewrite(v, v, start))
 
+            self.meet()
+            k_ready, v_ready = k if wide_k is None else wide_k, v if wide_v is None else wide_v
+            state = fold(start, k_ready, v_ready, state)
+            ops.fence(self.target)  # Finish reading the slot before it is refilled.
+            self.meet()
+            pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages))
             return state
 
         return lax.fori_loop(0, steps, step, state)
@@ -112,7 +114,7 @@ class Stream:
             pl.when(i >= stages)(lambda: plgpu.barrier_wait(self._at(self.smem.freed, i)))
             self._fetch(i)
 
-    def consume(self, fold: Fold, state: State, leader: Array) -> State:
+    def consume(self, fold: Fold, state: State, leader: Array | bool) -> State:
         """Folds the blocks that ``produce`` fetches. One of the two callers is the leader."""
         stages, steps = self.smem.k.shape[0], self._steps()
 
@@ -122,8 +124,7 @@ class Stream:
             @pl.when(self._is_edge(start))
             def _() -> None:
                 pl.when(leader)(lambda: self._rewrite(v, v, start))
-                plgpu.barrier_arrive(self.smem.cleared)
-                plgpu.barrier_wait(self.smem.cleared)
+                self.meet()
 
             state = fold(start, k, v, state)
 
@@ -135,6 +136,12 @@ class Stream:
             return state
 
         return lax.fori_loop(0, steps, step, state)
+
+    def meet(self) -> None:
+        """Waits for the other warpgroup that folds, if there is one."""
+        if self.smem.met is not None:
+            plgpu.barrier_arrive(self.smem.met)
+            plgpu.barrier_wait(self.smem.met)
 
     def _steps(self) -> Array:
         keys = self.smem.k.shape[1]

@@ -27,7 +27,7 @@ MAX_SPLITS = 64
 def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
     if target.blocks is not None:
         return Blocks(*target.blocks)
-    cards = f"sm_{target.sm}", "large" if target.smem_bytes > 99 * 1024 else "small"
+    cards = f"sm_{target.sm}", "large" if target.large else "small"
     return next(
         Blocks(row["keys"], row["stages"])
         for row in TABLE

@@ -1,4 +1,4 @@
-"""Hopper's prefill with its three warpgroups, which ``backend="interpret"`` leaves out."""
+"""Prefill with several warpgroups, which ``backend="interpret"`` leaves out."""
 
 import os
 import subprocess
@@ -13,18 +13,21 @@ from tests.kernels.builds import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [256, 512], ids=["queries divided", "V divided"])
-def test_warpgroups_share_blocks_without_a_race(dim):
+@pytest.mark.parametrize(
+    "case", ["90 256 bfloat16", "90 512 bfloat16", "90 512 float8_e4m3fn", "80 512 bfloat16"]
+)
+def test_warpgroups_share_blocks_without_a_race(case):
     # Each waiting warpgroup holds one of XLA's threads, whose number is fixed at start-up.
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "PJRT_NPROC": "16"}
-    command = [sys.executable, "-m", "tests.kernels.test_warpgroups", str(dim)]
+    command = [sys.executable, "-m", "tests.kernels.test_warpgroups", *case.split()]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=180)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
 
 
 if __name__ == "__main__":
-    case = make_case([(260, 45), (0, 0), (3, 2)], 3, 1, int(sys.argv[1]), 150, padding=1)
-    with assume(Target(90, cores=1)):
+    sm, dim, kv_dtype = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    case = make_case([(260, 45), (0, 0), (3, 2)], 3, 1, dim, 150, kv_dtype=kv_dtype, padding=1)
+    with assume(Target(sm, cores=1)):
         *got, refused = attention(
             *case, scale=0.05, window=150, mode="invariant", backend="interpret"
         )
