@@ -4,6 +4,8 @@ PYTHON ?= $(shell sh .ci/find-python)
 USER_ENV := .venv
 TEST_ENV := .venv-test
 PEER_ENV := .venv-peers
+KVPRESS_ENV := .venv-kvpress
+LLAMA_SERVER ?= llama-server
 ON_CPU := JAX_PLATFORMS=cpu $(TEST_ENV)/bin/python
 PYTEST := $(TEST_ENV)/bin/python -m pytest -n 2 --dist worksteal
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null)
@@ -24,19 +26,30 @@ ablations: $(TEST_ENV)/.ready
 test: $(TEST_ENV)/.ready
 	$(PYTEST) -m "not slow"
 
-# Some of them: make test-slow TESTS=tests/engine
+# Some of them: make test-slow TESTS=tests/api
 test-slow: $(TEST_ENV)/.ready
 	$(PYTEST) -m slow $(TESTS)
 
 soak: $(TEST_ENV)/.ready
 	$(ON_CPU) -m tests.soak
 
-bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built
+bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built $(KVPRESS_ENV)/.built
 	$(ON_CPU) -m experiments.bench_cpu --peer-python $(PEER_ENV)/bin/python
 	$(ON_CPU) -m experiments.bench_scaling
 	$(ON_CPU) -m experiments.bench_forks
+	$(ON_CPU) -m experiments.bench_requests
+	$(ON_CPU) -m experiments.bench_conversations
+	$(ON_CPU) -m experiments.bench_prompt_files
 	$(ON_CPU) -m experiments.bench_startup --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.bench_memory
 	$(ON_CPU) -m experiments.bench_loading
+	$(ON_CPU) -m experiments.bench_compression --peer-python $(KVPRESS_ENV)/bin/python
+	$(ON_CPU) -m experiments.bench_sparse
+	$(ON_CPU) -m experiments.bench_server --llama-server $(LLAMA_SERVER)
+	$(ON_CPU) -m experiments.bench_eval --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.bench_quantised --peer-python $(PEER_ENV)/bin/python \
+		--file "$$($(ON_CPU) -m tests.io.gguf_helpers)"
+	$(ON_CPU) -m experiments.bench_flagship --peer-python $(PEER_ENV)/bin/python
 
 # On a machine that has its own JAX and no network: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(TEST_ENV)/bin/python
@@ -47,7 +60,7 @@ PARTS ?= card decode prefill cascade model model-xla
 gpu-check: $(GPU_READY)
 	$(NEEDS_GPU)
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models tests/engine/test_on_kernels.py)
+		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models tests/api/test_on_kernels.py)
 
 gpu-bench: $(GPU_READY)
 	$(NEEDS_GPU)
@@ -56,11 +69,13 @@ gpu-bench: $(GPU_READY)
 lint: $(TEST_ENV)/.ready
 	$(TEST_ENV)/bin/ruff check .
 	$(TEST_ENV)/bin/ruff format --check .
+	$(TEST_ENV)/bin/clang-format --dry-run -Werror pallas_kernels/native/src/*
+	$(TEST_ENV)/bin/lint-imports --no-cache
 	$(TEST_ENV)/bin/mypy
 
 $(USER_ENV)/.ready: EXTRAS = $(CUDA)
 $(TEST_ENV)/.ready: EXTRAS = test,lint,$(or $(CUDA),cubin)
-%/.ready: pyproject.toml
+%/.ready: pyproject.toml pallas_kernels/native/build.py $(wildcard pallas_kernels/native/src/*)
 	@test -n "$(PYTHON)" || { echo "no working Python 3.12 or later: install one, or set PYTHON"; exit 1; }
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
 	$*/bin/pip install --quiet --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -69,5 +84,12 @@ $(TEST_ENV)/.ready: EXTRAS = test,lint,$(or $(CUDA),cubin)
 # llama-cpp-python compiles llama.cpp for this CPU, which takes some minutes.
 $(PEER_ENV)/.built:
 	python3 -m venv $(PEER_ENV)
-	$(PEER_ENV)/bin/pip install --quiet torch==2.13.0 transformers llama-cpp-python gguf ml_dtypes
+	$(PEER_ENV)/bin/pip install --quiet torch==2.13.0 transformers llama-cpp-python gguf ml_dtypes \
+		"lm-eval[hf]"
+	touch $@
+
+# kvpress needs an older transformers than the other peers have.
+$(KVPRESS_ENV)/.built:
+	python3 -m venv $(KVPRESS_ENV)
+	$(KVPRESS_ENV)/bin/pip install --quiet torch==2.13.0 kvpress==0.5.5 "transformers<5.3"
 	touch $@

@@ -1,13 +1,12 @@
-"""SmolLM2 in float32 on a CPU, beside transformers and llama.cpp, interleaved in one run."""
+"""SmolLM2 on a CPU, beside llama.cpp and transformers, interleaved in one run."""
 
 import argparse
 import contextlib
 import functools
 import json
-import resource
 import statistics
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,27 +14,33 @@ import numpy as np
 
 import jaxpaged as jp
 from experiments.timing import MODEL, compare, ratio, timed
+from pallas_kernels.native import library
 
-PEERS = ("llama.cpp F32", "transformers", "llama.cpp Q8_0")
+F32, HALVES = "llama.cpp F32", ("llama.cpp BF16", "llama.cpp F16")
+OTHERS = ("llama.cpp Q8_0", "transformers")
 POOL_MIB = 384
 
 
-def _prompts(count: int, length: int) -> list[list[int]]:
+def random_prompts(count: int, length: int) -> list[list[int]]:
     return np.random.default_rng(0).integers(10, 49_000, (count, length)).tolist()
 
 
 JOBS = {
-    "prefill of 512 tokens": ("prefill", {"prompts": _prompts(1, 512)}),
-    "decode, 1 sequence": ("decode", {"prompts": _prompts(1, 128), "steps": 32}),
-    "decode, 8 sequences": ("decode", {"prompts": _prompts(8, 128), "steps": 32}),
-    "decode, 32 sequences": ("decode", {"prompts": _prompts(32, 128), "steps": 32}),
-    "8 samples of 32 tokens": ("fork", {"prompts": _prompts(1, 512), "steps": 32, "samples": 8}),
+    "prefill of 512 tokens": ("prefill", {"prompts": random_prompts(1, 512)}),
+    "decode, 1 sequence": ("decode", {"prompts": random_prompts(1, 128), "steps": 32}),
+    "decode, 8 sequences": ("decode", {"prompts": random_prompts(8, 128), "steps": 32}),
+    "decode, 32 sequences": ("decode", {"prompts": random_prompts(32, 128), "steps": 32}),
+    "8 samples of 32 tokens": (
+        "fork",
+        {"prompts": random_prompts(1, 512), "steps": 32, "samples": 8},
+    ),
 }
+LONG = "decode, 8 sequences at 4,096 tokens"
 
 
 class Ours:
-    def __init__(self) -> None:
-        self.llm = jp.LLM(MODEL, kv_memory=f"{POOL_MIB}MiB", prefix_cache=False)
+    def __init__(self, model: Any = MODEL, **options: Any) -> None:
+        self.llm = jp.LLM(model, **{"kv_memory": f"{POOL_MIB}MiB", "prefix_cache": False} | options)
         self._contexts: list[jp.Context] = []
 
     def prefill(self, prompts: list[list[int]]) -> float:
@@ -67,33 +72,54 @@ def start_peer(python: str, name: str) -> Iterator[Any]:
         yield run
 
 
+def race(
+    rounds: int, kind: str, job: dict[str, Any], ours: dict[str, Ours], peers: dict[str, Callable]
+) -> dict[str, list[float]]:
+    """Each contender's seconds."""
+    timers = {name: functools.partial(getattr(x, kind), **job) for name, x in ours.items()}
+    timers |= {name: functools.partial(run, kind, job) for name, run in peers.items()}
+    return compare(rounds, **timers)
+
+
+def print_row(title: str, seconds: dict[str, list[float]]) -> None:
+    seconds = seconds | {"16-bit": min((seconds[name] for name in HALVES), key=statistics.median)}
+    pairs = [(F32, "default"), ("16-bit", "default"), (F32, "float")]
+    pairs += [(name, "default") for name in OTHERS]
+    cells = [
+        ratio(seconds[peer], seconds[own]) if {peer, own} <= seconds.keys() else ""
+        for peer, own in pairs
+    ]
+    median = statistics.median(seconds["default"])
+    print(f"| {title} | {median:.2f} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python that has the peers")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="only the jobs whose names contain this")
     arguments = parser.parse_args()
 
-    print(f"jaxpaged on JAX {jax.__version__}")
-    ours = Ours()
+    ours = {"default": Ours(), "float": Ours(weights="float")}
+    backend = ours["default"].llm.backend
+    kernels = f"{backend}, {library.instruction_set()}" if backend == "native" else backend
+    print(f"jaxpaged on JAX {jax.__version__}: {kernels}")
     with contextlib.ExitStack() as stack:
-        peers = {x: stack.enter_context(start_peer(arguments.peer_python, x)) for x in PEERS}
-        print("\n| Job | Our seconds |", " | ".join(f"Over {name}" for name in PEERS), "|")
-        print("|---" * (2 + len(PEERS)) + "|")
-        for title, (kind, job) in JOBS.items():
+        peers = {
+            name: stack.enter_context(start_peer(arguments.peer_python, name))
+            for name in (F32, *HALVES, *OTHERS)
+        }
+        columns = ["Job", "Seconds", f"Over {F32}", "Over llama.cpp 16-bit", "Float, over F32"]
+        columns += [f"Over {name}" for name in OTHERS]
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        for title, job in JOBS.items():
             if arguments.only in title:
-                timers = {name: functools.partial(run, kind, job) for name, run in peers.items()}
-                own = functools.partial(getattr(ours, kind), **job)
-                seconds = compare(arguments.rounds, ours=own, **timers)
-                cells = " | ".join(ratio(seconds[name], seconds["ours"]) for name in PEERS)
-                print(
-                    f"| {title} | {statistics.median(seconds['ours']):.2f} | {cells} |", flush=True
-                )
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(ours.llm.model)) / 2**20
-    print(
-        f"\npeak memory, compiling included: weights + pools + {peak - weights - POOL_MIB:.0f} MiB"
-    )
+                print_row(title, race(arguments.rounds, *job, ours, peers))
+        if arguments.only in LONG:
+            ours = {"default": Ours(kv_memory="800MiB", kv_dtype="float16")}  # As llama.cpp's KV.
+            job = {"prompts": random_prompts(8, 4096), "steps": 32}
+            halves = {name: peers[name] for name in HALVES}
+            print_row(LONG, race(arguments.rounds, "decode", job, ours, halves))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Where a CPU step's time goes, and how it follows the pool, the context and shared prefixes."""
 
 import argparse
+import dataclasses
 import functools
 import statistics
 import time
@@ -11,6 +12,7 @@ import numpy as np
 
 import jaxpaged as jp
 from experiments.timing import MODEL, compare, report, timed
+from jaxpaged.models.linear import product_backend
 from pallas_kernels import cascade
 
 GREEDY = jp.SamplingParams(temperature=0, max_tokens=17, ignore_eos=True)
@@ -67,7 +69,7 @@ def host() -> None:
     print("compiled after warmup:", llm.stats().compiles - compiles)
 
     logits = jax.device_put(np.stack([context.logits for context in prompts]))
-    params = jp.SamplingParams(**vars(SAMPLED) | {"seed": 0})
+    params = dataclasses.replace(SAMPLED, seed=0)
     draws = compare(9, draw=timed(lambda: jp.sample(logits, params, 0).block_until_ready()))
     draw = statistics.median(draws["draw"])
     print(f"of a step of 32 sequences: the host {busy / step:.1%}, sampling {draw / step:.1%}")
@@ -103,24 +105,40 @@ class NoCache:
 
 
 def floor() -> None:
-    """The model with no attention, cache, sampling or engine, which is XLA's matrix products."""
-    model = jp.load_model(MODEL)
-    llm = jp.LLM(model, prefix_cache=False)
+    """The model with no attention, cache, sampling or engine, which is its matrix products."""
+    model, llm = jp.load_model(MODEL, weights="stored"), jp.LLM(MODEL, prefix_cache=False)
     leaves, tree = jax.tree.flatten(model)
 
     @jax.jit
     def dense(leaves: list[jax.Array], tokens: jax.Array) -> jax.Array:
         model = jax.tree.unflatten(tree, leaves)
-        return model.logits(model(tokens, NoCache())[0])
+
+        def step(_: jax.Array, tokens: jax.Array) -> jax.Array:
+            with product_backend(llm.backend):
+                logits = model.logits(model(tokens, NoCache())[0])
+            return tokens + (logits[:, 0] > 0)  # So that no step can be left out.
+
+        return jax.lax.fori_loop(0, GREEDY.max_tokens - 1, step, tokens)
 
     def steps(tokens: np.ndarray) -> None:
-        for _ in range(GREEDY.max_tokens - 1):
-            dense(leaves, tokens).block_until_ready()
+        dense(leaves, tokens).block_until_ready()
 
     for count in (1, 8, 32):
-        alone = timed(functools.partial(steps, np.arange(count)))
+        alone = timed(functools.partial(steps, np.arange(count) * 99))
         seconds = compare(5, alone=alone, whole=decoding(llm, contexts(llm, count, 128)))
         report(f"dense layers alone over a step of {count}", seconds["alone"], seconds["whole"])
+
+    @jax.jit
+    def body(leaves: list[jax.Array], tokens: jax.Array) -> jax.Array:
+        with product_backend(llm.backend):
+            return jax.tree.unflatten(tree, leaves)(tokens, NoCache())[0]
+
+    prompt, one = np.arange(512) * 9, dataclasses.replace(GREEDY, max_tokens=1)
+    alone = timed(lambda: body(leaves, prompt).block_until_ready())
+    seconds = compare(9, alone=alone, whole=timed(lambda: llm.generate(prompt, one)))
+    report("dense layers alone over a prefill of 512", seconds["alone"], seconds["whole"])
+    weights = sum(x.size for x in jax.tree.leaves(model.layers))
+    print(f"which is {2 * 512 * weights / statistics.median(seconds['alone']) / 1e9:.0f} GFLOP/s")
 
 
 PARTS = {part.__name__: part for part in (sizes, lengths, host, forks, floor)}

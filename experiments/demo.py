@@ -10,8 +10,8 @@ QUESTIONS = [
 
 
 def main() -> None:
-    llm = jp.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_seqs=4, chunk_size=32)
-    print(f"Compiling for the {llm.backend} backend, which takes a minute or two...", flush=True)
+    llm = jp.LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(f"Compiling for the {llm.backend} backend...", flush=True)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     results = llm.chat(chats, jp.SamplingParams(temperature=0, max_tokens=60))
     for question, result in zip(QUESTIONS, results, strict=True):

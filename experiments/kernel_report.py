@@ -18,7 +18,7 @@ from experiments.bench_gpu.contenders import paged
 from experiments.bench_gpu.decode import least_bytes
 from experiments.bench_gpu.prefill import least_flops
 from experiments.bench_gpu.sizes import FULL, GEMMA, Batch, Heads
-from jaxpaged.models.families import parse_config
+from jaxpaged.models.configs import parse_config
 from pallas_kernels import Norms, RopeTable, Rows, offline, prep
 from pallas_kernels.mosaic import decode, ops, prefill, tuning, work
 from pallas_kernels.target import Target
@@ -49,8 +49,8 @@ def xla_bytes(hlo: str) -> int:
     return total
 
 
-def thread_blocks(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, int]:
-    """Intercepts the launch, for each live thread block's keys and the bytes that it stores."""
+def pieces(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, int]:
+    """Intercepts the launch, for the keys of each live split or tile, and the bytes it stores."""
 
     def launched(rows: Rows) -> tuple[Array, Array, int]:
         q, pool, _ = draw(heads, batch).layers[0]  # Only their shapes survive compilation.
@@ -58,8 +58,10 @@ def thread_blocks(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, 
         attend = decode.decode if kernel == "decode" else prefill.prefill
         with mock.patch.object(ops, "launch", side_effect=_zeros) as launch:
             attend(H100, q, pool, pool, rows.page_indices, plan, plan.size > 0, 1.0)
-        tiles, outputs = launch.call_args.args[-1], launch.call_args.kwargs["out_type"]
-        return tiles.lo, tiles.hi, sum(math.prod(x.shape[2:]) * x.dtype.itemsize for x in outputs)
+        call = launch.call_args_list[0]
+        tiles, outputs = call.args[-1], call.kwargs["out_type"]
+        stored = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in outputs) // heads.kv
+        return tiles.lo, tiles.hi, stored
 
     lo, hi, stored = jax.device_get(jax.jit(launched)(page_table(batch)[1]))
     keys = tuning.blocks(kernel, H100, heads.dim, fp8=False).keys
@@ -74,13 +76,15 @@ def _zeros(*_: Any, out_type: Any, **__: Any) -> list[Array]:
 def attention_cost(kernel: str, heads: Heads) -> Cost:
     batch, dim = FULL.decode if kernel == "decode" else FULL.prefill, heads.dim
     build = offline.compile_for(90, paged("pallas").run, jax.eval_shape(lambda: draw(heads, batch)))
-    keys, stored = thread_blocks(kernel, heads, batch)
-    # Decode's tile is 16 lines, used or not. Prefill stores a line and its LSE for each.
-    lines = 16 if kernel == "decode" else stored // (2 * dim + 4)
-    # At head dim 512, prefill's two warpgroups each compute the scores.
-    products = 3 if kernel == "prefill" and dim == 512 else 2
-    moved = int((4 * keys * dim + 2 * lines * dim + stored).sum())
-    flops = int(2 * products * lines * dim * keys.sum())
+    keys, stored = pieces(kernel, heads, batch)
+    if kernel == "decode":
+        lines, read = 16, heads.q // heads.kv  # The tile is multiplied whole, used or not.
+        merged = stored * len(keys) + batch.seqs * heads.q * (2 * dim + 4)
+    else:
+        lines = read = stored // (2 * dim + 4)  # It stores each line, and its LSE.
+        merged = 0
+    moved = int((4 * keys * dim + 2 * read * dim + stored).sum()) + merged
+    flops = int(4 * lines * dim * keys.sum())
     return Cost(build, moved, least_bytes(heads, batch), flops, least_flops(heads, batch))
 
 

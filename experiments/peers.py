@@ -10,7 +10,19 @@ from pathlib import Path
 from experiments.timing import MODEL
 
 Prompts = list[list[int]]
+BATCH = 512
 clock = time.perf_counter
+
+
+def smollm2_gguf(folder: Path, quant: str) -> Path:
+    import huggingface_hub
+
+    from experiments.write_gguf import write_gguf
+
+    files = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    paths = [huggingface_hub.hf_hub_download(MODEL, name) for name in files]
+    write_gguf(Path(paths[0]).parent, path := folder / f"SmolLM2-{quant}.gguf", quant)
+    return path
 
 
 class Transformers:
@@ -52,11 +64,8 @@ class Transformers:
 class LlamaCpp:
     """Through its C interface, with its own defaults but for the sizes. It does not sample."""
 
-    def __init__(self, quant: str) -> None:
-        import huggingface_hub
+    def __init__(self, quant_or_file: str) -> None:
         import llama_cpp
-
-        from experiments.write_gguf import write_gguf
 
         self.api, self._contexts = llama_cpp, {}
         llama_cpp._logger.set_verbose(False)
@@ -64,15 +73,15 @@ class LlamaCpp:
         features = llama_cpp.llama_print_system_info().decode()
         if os.uname().machine == "x86_64" and "AVX2 = 1" not in features:
             raise SystemExit(f"this llama.cpp has no AVX2, which would flatter us: {features}")
-        self.about = f"llama-cpp-python {llama_cpp.__version__} in {quant}, {features}"
-        checkpoint = huggingface_hub.snapshot_download(
-            MODEL, allow_patterns=["*.json", "*.safetensors"]
-        )
-        self._folder = tempfile.TemporaryDirectory()
-        write_gguf(checkpoint, path := Path(self._folder.name) / "model.gguf", quant)
+        self._path = Path(quant_or_file)
+        self.about = f"llama-cpp-python {llama_cpp.__version__} on {self._path.name}, {features}"
+        if self._path.suffix != ".gguf":
+            self._folder = tempfile.TemporaryDirectory()
+            self._path = smollm2_gguf(Path(self._folder.name), quant_or_file)
         defaults = llama_cpp.llama_model_default_params()
-        self.model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
-        self.batch = llama_cpp.llama_batch_init(512, 0, 1)
+        self.model = llama_cpp.llama_model_load_from_file(bytes(self._path), defaults)
+        self.batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
+        self._held: Prompts = []
 
     def prefill(self, prompts: Prompts) -> float:
         self._open(1, 1024, unified=False)
@@ -81,11 +90,18 @@ class LlamaCpp:
         return clock() - start
 
     def decode(self, prompts: Prompts, steps: int) -> float:
-        self._open(len(prompts), 256 * len(prompts), unified=False)
-        for seq, prompt in enumerate(prompts):
-            self._feed([(seq, at, token) for at, token in enumerate(prompt)], every=False)
+        """The prompts are computed once, and each round goes back to their end."""
+        length = len(prompts[0])
+        if prompts != self._held:
+            self._open(len(prompts), -(-(length + steps) // 256) * 256 * len(prompts), False)
+            for seq, prompt in enumerate(prompts):
+                tokens = [(seq, at, token) for at, token in enumerate(prompt)]
+                for first in range(0, length, BATCH):
+                    self._feed(tokens[first : first + BATCH], every=False)
+            self._held = prompts
+        self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), -1, length, -1)
         start = clock()
-        self._steps(len(prompts), len(prompts[0]), steps)
+        self._steps(len(prompts), length, steps)
         return clock() - start
 
     def fork(self, prompts: Prompts, steps: int, samples: int) -> float:
@@ -97,13 +113,21 @@ class LlamaCpp:
         self._steps(samples, len(prompts[0]), steps - 1)
         return clock() - start
 
+    def quantise(self, to: str, quant: str) -> float:
+        """Writes the file that llama.cpp's own quantiser makes of this one."""
+        start, params = clock(), self.api.llama_model_quantize_default_params()
+        params.ftype = getattr(self.api, f"LLAMA_FTYPE_MOSTLY_{quant}")
+        if status := self.api.llama_model_quantize(bytes(self._path), to.encode(), params):
+            raise RuntimeError(f"llama_model_quantize gave {status}")
+        return clock() - start
+
     def _open(self, seqs: int, cells: int, unified: bool) -> None:
         if (key := (seqs, cells, unified)) not in self._contexts:
             params = self.api.llama_context_default_params()
             params.n_seq_max, params.n_ctx, params.kv_unified = key
             params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
             self._contexts[key] = self.api.llama_init_from_model(self.model, params)
-        self.context = self._contexts[key]
+        self.context, self._held = self._contexts[key], []
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
 
     def _steps(self, seqs: int, first: int, steps: int) -> None:
@@ -123,7 +147,7 @@ class LlamaCpp:
 
 def main() -> None:
     name = sys.argv[1]
-    peer = Transformers() if name == "transformers" else LlamaCpp(name.split()[-1])
+    peer = Transformers() if name == "transformers" else LlamaCpp(name.removeprefix("llama.cpp "))
     print(peer.about, flush=True)
     for line in sys.stdin:
         kind, arguments = json.loads(line)

@@ -3,10 +3,11 @@
     python -m experiments.write_gguf FOLDER FILE [F32|F16|Q8_0|...]
 
 It serves the tests and benchmarks, and shares no code with the loader. The format has no place
-for Gemma 3's ``query_pre_attn_scalar``.
+for Gemma 3's ``query_pre_attn_scalar``, Qwen3-MoE's ``norm_topk_prob`` or SmolLM3's layer lists.
 """
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -34,9 +35,15 @@ _KEYS = {
     "num_kv_shared_layers": "attention.shared_kv_layers",
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
     "num_experts": "expert_count",
+    "num_local_experts": "expert_count",
     "top_k_experts": "expert_used_count",
+    "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
 }
+_ARCHITECTURES = {"mistral": "llama", "ministral3": "mistral3", "qwen3_moe": "qwen3moe"}
+# The architectures that go through Llama's converter, and their usual pre-tokenizers.
+_LLAMAS = {"llama": "llama-bpe", "mistral3": "tekken", "smollm3": "smaug-bpe"}
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 _SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
 
@@ -50,7 +57,7 @@ def convert(folder: Path) -> tuple[Json, Tensors]:
     published = folder / "config.published.json"
     outer = _json(published if published.exists() else folder / "config.json")
     config = outer | outer.get("text_config", {})
-    name = config["model_type"].split("_")[0].replace("mistral", "llama")
+    name = _ARCHITECTURES.get(config["model_type"], config["model_type"].split("_")[0])
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     metadata = {f"{name}.{key}": value for key, value in _sizes(name, config).items()}
     metadata |= {"general.architecture": name, **_tokenizer(folder, name, config["vocab_size"])}
@@ -90,7 +97,7 @@ def _rope(config: Json, kind: str = "full_attention") -> Json:
 
 
 def _sizes(name: str, config: Json) -> Json:
-    sizes = {key: config.get(setting) for setting, key in _KEYS.items()}
+    sizes = {key: config[setting] for setting, key in _KEYS.items() if setting in config}
     widths = ("attention.key_length", "attention.value_length", "rope.dimension_count")
     sizes |= dict.fromkeys(widths, config.get("global_head_dim", config["head_dim"]))
     rope = _rope(config)
@@ -99,6 +106,11 @@ def _sizes(name: str, config: Json) -> Json:
         sizes["rope.scaling.type"] = kind
         sizes["rope.scaling.factor"] = float(rope["factor"])
         sizes["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+        for key in rope.keys() & {"beta_fast", "beta_slow"}:
+            sizes[f"rope.scaling.yarn_{key}"] = float(rope[key])
+    if name == "mistral3":
+        sizes["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
+        sizes["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
     if name.startswith("gemma"):
         slides = [kind == "sliding_attention" for kind in config["layer_types"]]
         pattern = slides if name == "gemma4" else slides.index(False) + 1
@@ -133,18 +145,37 @@ def _tensors(folder: Path, name: str, config: Json) -> Iterator[tuple[str, np.nd
     if (divisors := _rope_divisors(config)) is not None:
         yield "rope_freqs.weight", divisors.astype(np.float32)
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config["num_hidden_layers"])
+    for key, values in _by_projection(_text_tensors(folder), config):
+        if name in _LLAMAS and (".q_proj." in key or ".k_proj." in key):
+            halves = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if name == "gemma3" and key.endswith("norm.weight"):
+            values = values + 1
+        yield _tensor_name(table, key.replace("language_model.", "")), values
+
+
+def _text_tensors(folder: Path) -> Tensors:
     for shard in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(shard, "numpy") as file:
             for key in file.keys():  # noqa: SIM118  (it is not a dict)
-                if "vision" in key or "audio" in key:
-                    continue
-                values = file.get_tensor(key).astype(np.float32)
-                if name == "llama" and (".q_proj." in key or ".k_proj." in key):
-                    halves = values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:])
-                    values = halves.swapaxes(1, 2).reshape(values.shape)
-                if name == "gemma3" and key.endswith("norm.weight"):
-                    values = values + 1
-                yield _tensor_name(table, key.replace("language_model.", "")), values
+                if not any(part in key for part in ("vision", "audio", "multi_modal")):
+                    yield key, file.get_tensor(key).astype(np.float32)
+
+
+def _by_projection(tensors: Tensors, config: Json) -> Tensors:
+    """Qwen's experts become one tensor for each of the three projections, however they come."""
+    waiting: dict[str, dict[int, np.ndarray]] = {}
+    for key, values in tensors:
+        if match := _ONE_EXPERT.fullmatch(key):
+            experts = waiting.setdefault(stack := f"{match[1]}.{match[3]}", {})
+            experts[int(match[2])] = values
+            if len(experts) == config.get("num_local_experts", config.get("num_experts")):
+                yield stack, np.stack([experts.pop(index) for index in sorted(experts)])
+        elif key.endswith("mlp.experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                yield key.replace("gate_up", part), np.ascontiguousarray(half)
+        else:
+            yield key, values
 
 
 def _tensor_name(table: gguf.TensorNameMap, key: str) -> str:
@@ -152,7 +183,9 @@ def _tensor_name(table: gguf.TensorNameMap, key: str) -> str:
         if key.endswith(ending):
             return f"blk.{key.split('.')[2]}.{stored}"
     key = key if key.endswith((".weight", ".bias")) else f"{key}.weight"
-    return table.get_name(key, try_suffixes=(".weight", ".bias"))
+    if not (name := table.get_name(key, try_suffixes=(".weight", ".bias"))):
+        raise ValueError(f"a GGUF file of this architecture has no place for {key}")
+    return name
 
 
 def _tokenizer(folder: Path, name: str, size: int) -> Json:
@@ -178,7 +211,7 @@ def _tokenizer(folder: Path, name: str, size: int) -> Json:
     }
     if not model.get("byte_fallback"):
         splits = json.dumps(definition["pre_tokenizer"])
-        pre = "smollm" if "Digits" in splits else "llama-bpe" if name == "llama" else "qwen2"
+        pre = "smollm" if "Digits" in splits else _LLAMAS.get(name, "qwen2")
         keys |= {"model": "gpt2", "pre": pre}
     elif name == "gemma4":
         keys |= {"model": "gemma4", "add_space_prefix": False}

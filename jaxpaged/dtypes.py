@@ -5,19 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxpaged import machine
+from pallas_kernels.operands import MOSAIC
+
 _COMPUTE = ("float32", "bfloat16", "float16")
 
 
 def resolve_dtype(dtype: DTypeLike | None, backend: str = "auto") -> np.dtype:
-    """The dtype of weights and activations: by default float32 for XLA on a CPU, else bfloat16."""
+    """The dtype of weights and activations: by default float32 on a CPU, but never for Pallas."""
     if dtype is None:
-        xla_on_cpu = backend in ("auto", "xla") and jax.default_backend() == "cpu"
-        dtype = "float32" if xla_on_cpu else "bfloat16"
+        dtype = (machine.GPU if backend in MOSAIC else machine.current()).dtype
     return _one_of(_COMPUTE, dtype, "dtype")
 
 
 def resolve_kv_dtype(dtype: DTypeLike) -> np.dtype:
     return _one_of((*_COMPUTE, "float8_e4m3fn"), dtype, "the KV dtype")
+
+
+def is_float(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:

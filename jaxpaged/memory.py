@@ -7,8 +7,10 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from jaxpaged import validate
+from jaxpaged import machine, validate
 from jaxpaged.sharding import from_each_host
+
+_HIGH_SHARE = 0.95  # Of a GPU's memory. CUDA and its libraries need the rest.
 
 _UNITS = {"": 1} | {
     prefix + infix: base ** (power + 1)
@@ -19,6 +21,8 @@ _UNITS = {"": 1} | {
 
 def free_memory(mesh: Mesh | None) -> int:
     """The bytes that each device can still allocate, in whole MiB, as all hosts agree."""
+    if (described := machine.current().free_bytes) is not None:
+        return max(described, 0) >> 20 << 20
     local = jax.local_devices()[:1] if mesh is None else mesh.local_devices
     free = [
         stats["bytes_limit"] - stats["bytes_in_use"]
@@ -29,13 +33,26 @@ def free_memory(mesh: Mesh | None) -> int:
     return int(from_each_host(np.int32(min(free) >> 20), mesh).min()) << 20
 
 
-def parse_bytes(size: int | str) -> int:
+def memory_advice() -> str:
+    """What to append to a refusal for lack of memory. It is empty but on a GPU."""
+    if (share := machine.current().memory_share) is None:
+        return ""
+    variable = machine.MEMORY_SHARE_VARIABLE
+    if share < _HIGH_SHARE:
+        return f". JAX may use only {share:.0%} of the GPU: {variable}={_HIGH_SHARE} gives it more"
+    return (
+        f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='float8_e4m3fn' "
+        "or a mesh makes room"
+    )
+
+
+def parse_bytes(size: int | str, name: str = "kv_memory") -> int:
     if not isinstance(size, str):
         whole = isinstance(size, float) and size.is_integer()
-        return validate.integer("kv_memory, in bytes,", int(size) if whole else size, most=2**62)
+        return validate.integer(f"{name}, in bytes,", int(size) if whole else size, most=2**62)
     match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", size.strip().lower())
     if match is None:
-        raise ValueError(f"kv_memory is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
+        raise ValueError(f"{name} is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.cache.uncached import Uncached
-from jaxpaged.forward import Model
-from jaxpaged.sampling import log_probability
+from jaxpaged.cache.reference.uncached import Uncached
+from jaxpaged.errors import not_finite
+from jaxpaged.models.forward import Model
+from jaxpaged.sampling.draw import log_probability
 
 _ROWS = 128  # Of logits that exist at once. The backward pass computes them again.
 
@@ -25,6 +26,7 @@ def logprobs(
     """The log-probability of each token but the first, and zero from each row's length on.
 
     It is differentiable, and uses no cache. A traced id outside the vocabulary gives a row of NaN.
+    An overflow raises, unless the call is traced.
     """
     ids, sizes = validate.int32s("tokens", tokens), validate.int32s("lengths", lengths)
     spec = model.kv_spec
@@ -39,7 +41,16 @@ def logprobs(
         for row, size in zip(np.asarray(ids), np.asarray(sizes), strict=True):
             size = validate.integer("a length", size, least=0, most=len(row))
             validate.in_vocabulary("tokens", row[:size], spec.vocab_size)
-    return _logprobs(model, ids, sizes, temperature)
+    scores = _logprobs(model, ids, sizes, temperature)
+    if not validate.is_traced(scores) and jnp.isnan(scores).any():
+        raise not_finite("the log-probabilities", _dtype_of(model))
+    return scores
+
+
+def _dtype_of(model: Model) -> np.dtype:
+    """Of its activations. A model of the user's own need not state it."""
+    token, kv = jnp.zeros(1, jnp.int32), Uncached.begin(model.kv_spec, 1, 1)
+    return jax.eval_shape(lambda: model(token, kv)[0]).dtype
 
 
 @jax.jit
@@ -58,7 +69,9 @@ def _logprobs(model: Model, tokens: Array, lengths: Array, temperature: Array) -
 
     @jax.checkpoint
     def score(block: tuple[Array, Array]) -> Array:
-        return log_probability(model.logits(block[0]).astype(jnp.float32) / temperature, block[1])
+        logits = model.logits(block[0]).astype(jnp.float32) / temperature
+        # Beside one infinite logit, every other token would seem merely impossible.
+        return jnp.where(logits.max(axis=1) == jnp.inf, jnp.nan, log_probability(logits, block[1]))
 
     scores = lax.map(score, (in_blocks(hidden), in_blocks(jnp.roll(tokens, -1))))
     scores = scores.ravel()[: batch * length].reshape(batch, length)[:, :-1]

@@ -1,6 +1,14 @@
-"""Checks of arguments that many entry points share."""
+"""The checks of single values, whether from a caller or from a file.
 
+Each returns the value in its plain form. It raises ``TypeError`` for the wrong kind of value and
+``ValueError`` for one out of range, with a message that starts from ``name``.
+"""
+
+import math
 import numbers
+import reprlib
+import sys
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -9,16 +17,62 @@ import numpy as np
 
 INT32_MAX = 2**31 - 1
 
+_brief = reprlib.Repr()  # A value may be of any size and depth.
+_brief.maxstring = _brief.maxother = 80
+
 
 def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int:
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.80}")
+        raise TypeError(f"{name} must be an integer, not {_brief.repr(value)}")
     if not least <= int(value) <= most:
         bound = f"at least {least}" if int(value) < least else f"at most {most:,}"
-        raise ValueError(f"{name} must be {bound}, not {value}")
+        raise ValueError(f"{name} must be {bound}, not {value!s:.80}")
     return int(value)
+
+
+def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {_brief.repr(value)}")
+    overflows = isinstance(value, int) and abs(value) > sys.float_info.max
+    if overflows or not (least <= float(value) <= most and math.isfinite(value)):
+        wanted = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {wanted}, not {value!s:.80}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """A number that float32 holds, and its reciprocal too."""
+    return number(name, value, least=1e-30, most=1e30)
+
+
+def instance(name: str, value: Any, kind: Any, wanted: str) -> Any:
+    """``wanted`` is ``kind`` in words."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {_brief.repr(value)}")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    return instance(name, value, bool, "true or false")
+
+
+def text(name: str, value: Any) -> str:
+    return instance(name, value, str, "text")
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(options)}, not {_brief.repr(value)}")
+    return value
+
+
+def sequence(name: str, value: Any, length: int | None = None) -> list[Any]:
+    instance(name, value, list | tuple, "a list")
+    if length not in (None, len(value)):
+        raise ValueError(f"{name} must be a list of {length:,} values, not of {len(value):,}")
+    return list(value)
 
 
 def is_traced(value: Any) -> bool:

@@ -1,14 +1,16 @@
-"""The two operations. Each checks its operands, then runs on the backend that is named."""
+"""The operations. Each runs on the backend that is named."""
 
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax
 from jax import Array
 
-from pallas_kernels import guards
+from pallas_kernels import guards, native, xla
+from pallas_kernels.blocks import Matrix, array_of
 from pallas_kernels.cascade import cascade
-from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
 
 Queries = Annotated[Array, "tokens heads dim"]
 Pool = Annotated[Array, "pages kv_heads page_size dim"]
@@ -25,20 +27,24 @@ def prep(
     *,
     rope: RopeTable | None = None,
     norms: Norms = Norms(),  # noqa: B008 (immutable)
+    rope_offset: Annotated[Array, "rows"] | None = None,
     backend: Backend,
 ) -> tuple[Queries, Pool, Pool, Refused]:
     """Norms and rotates Q and K, and writes K and V to the pools. Donate the pools.
 
     With ``v=None``, ``k`` is the projection of both K and V. With ``k=None`` too, the layer borrows
-    its KV and only Q is prepared. The maths is float32, rounded once.
+    its KV and only Q is prepared. The maths is float32, rounded once. A token is rotated by its
+    position less its row's ``rope_offset``, which does not change where it is written.
 
     Returns Q, the two pools, and which rows were refused. A row is refused whole, before it writes
-    anything, for a position that is negative, outside the RoPE table, before its origin or past its
-    pages, for a written page id outside the pool, or for CSR bounds out of order or range. Q is
-    zero for padding and for refused rows.
+    anything, for a position that is negative, before its origin or past its pages, for a rotation
+    outside the RoPE table, for a written page id outside the pool, or for CSR bounds out of order
+    or range. Q is zero for padding and for refused rows.
     """
-    guards.check_prep(q, k, v, k_pool, v_pool, rows, rope, norms, backend)
-    return _load(backend).prep(q, k, v, k_pool, v_pool, rows, rope=rope, norms=norms)
+    guards.check_prep(q, k, v, k_pool, v_pool, rows, rope, norms, rope_offset, backend)
+    return _load(backend).prep(
+        q, k, v, k_pool, v_pool, rows, rope=rope, norms=norms, rope_offset=rope_offset
+    )
 
 
 def attention(
@@ -51,6 +57,7 @@ def attention(
     window: int | None = None,
     mode: Mode = "mixed",
     shared: Shared | None = None,
+    vacant: Annotated[Array, "rows kv_heads"] | None = None,
     backend: Backend,
 ) -> tuple[Queries, Annotated[Array, "tokens heads"], Refused]:
     """Causal attention over each row's pages, which already hold the queries' own keys.
@@ -59,33 +66,89 @@ def attention(
     nothing before the row's origin. In decode with no window, the pages that are ``shared`` are
     read once for their group.
 
+    A KV head does not see the first ``vacant`` slots of its row's listed pages. Those slots must
+    hold finite values, such as zeros, in pages of the pool, since a backend may read them and give
+    them no weight. Rows that share pages have equal counts, and a negative count is 0.
+
     Returns the output, the float32 log-sum-exp of the scores, and which rows were refused. Padding
     gives 0 and -inf. A row is refused for bad CSR bounds, too few pages, or a bad id among the
     pages that it must read. Its output is then meaningless, and the other rows are unharmed.
     """
-    guards.check_attention(q, k_pool, v_pool, rows, window, mode, shared, backend)
+    guards.check_attention(q, k_pool, v_pool, rows, window, mode, shared, vacant, backend)
+    if backend == "native":
+        options = {"scale": float(scale), "window": window, "mode": mode, "shared": shared}
+        return native.attention(q, k_pool, v_pool, rows, vacant, **options)
     kernels = _load(backend)
     if shared is not None:
-        return _cascade(kernels, scale, q, k_pool, v_pool, rows, shared)
-    return kernels.attention(q, k_pool, v_pool, rows, scale=scale, window=window, mode=mode)
+        return _cascade(kernels, scale, q, k_pool, v_pool, rows, shared, vacant)
+    return kernels.attention(q, k_pool, v_pool, rows, vacant, scale=scale, window=window, mode=mode)
+
+
+def project(
+    x: Annotated[Array, "tokens in"],
+    matrices: Sequence[Annotated[Matrix, "out in"]],
+    *,
+    backend: Backend,
+) -> tuple[Annotated[Array, "tokens out"], ...]:
+    """``x @ matrix.T`` for each matrix, accumulated and returned in float32.
+
+    A matrix may be narrower than ``x``, or quantised. Only the native backend has its own product.
+    """
+    if _multiplies_natively(backend, x, *matrices):
+        return native.project(x, tuple(matrices))
+    return xla.project(x, tuple(matrices), _is_on_cpu(backend))
+
+
+def project_grouped(
+    x: Annotated[Array, "rows in"],
+    matrices: Annotated[Matrix, "count out in"],
+    chosen: Annotated[Array, "rows"],
+    *,
+    backend: Backend,
+) -> Annotated[Array, "rows out"]:
+    """``matrices[chosen[r]] @ x[r]`` for each row, in float32. Only those matrices are read.
+
+    A row whose choice is outside the matrices gets zeros.
+    """
+    if _multiplies_natively(backend, x, matrices):
+        return native.project_grouped(x, matrices, chosen)
+    return xla.project_grouped(x, matrices, chosen, _is_on_cpu(backend))
+
+
+def _multiplies_natively(backend: Backend, x: Array, *matrices: Matrix) -> bool:
+    dtypes = {array_of(y).dtype.name for y in (x, *matrices)}
+    return backend == "native" and x.ndim == 2 and dtypes <= set(guards.NATIVE_DTYPES[:3])
+
+
+def _is_on_cpu(backend: Backend) -> bool:
+    """A Pallas step is for a GPU, even where a machine with none compiles it."""
+    return backend != "pallas" and jax.default_backend() == "cpu"
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cascade(
-    kernels: Any, scale: float, q: Array, k_pool: Array, v_pool: Array, rows: Rows, shared: Shared
+    kernels: Any,
+    scale: float,
+    q: Array,
+    k_pool: Array,
+    v_pool: Array,
+    rows: Rows,
+    shared: Shared,
+    vacant: Array | None,
 ) -> tuple[Array, Array, Array]:
     def attend(q: Array, rows: Rows, mode: Mode) -> tuple[Array, Array, Array]:
-        return kernels.attention(q, k_pool, v_pool, rows, scale=scale, window=None, mode=mode)
+        # Both passes keep each row's list of pages, and vacancies count from its start.
+        return kernels.attention(
+            q, k_pool, v_pool, rows, vacant, scale=scale, window=None, mode=mode
+        )
 
     return cascade(attend, q, rows, shared, k_pool.shape[2], kernels.prefix_splits(q))
 
 
 def _load(backend: Backend) -> Any:
     """Imports late, since an older JAX runs XLA but cannot import the kernels."""
-    if backend == "xla":
-        from pallas_kernels import xla
-
-        return xla
+    if backend not in MOSAIC:
+        return native if backend == "native" else xla
     from pallas_kernels.mosaic.backend import MosaicBackend
 
     return MosaicBackend.named(backend)

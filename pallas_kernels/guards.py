@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.fp8 import BYTES
-from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.native import library
+from pallas_kernels.operands import MOSAIC, Backend, Bounds, Mode, Norms, RopeTable, Rows, Shared
 from pallas_kernels.target import find_target
 
 MAX_ELEMENTS = 2**31 - 1
@@ -18,6 +19,7 @@ MAX_ELEMENTS = 2**31 - 1
 HEAD_DIMS = (32, 64, 128, 256, 512)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MIN_JAX = (0, 11, 2)
+NATIVE_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn")
 
 
 def check_extent(name: str, shape: tuple[int, ...]) -> None:
@@ -42,6 +44,13 @@ def check_supported(
     def refuse(cause: str, remedy: str) -> ValueError:
         return ValueError(f"backend={backend!r} {cause}; {remedy}, or use backend='xla'")
 
+    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
+    if backend == "native":
+        if reason := library.why_missing():
+            raise ValueError(f"backend='native' {reason}, or use backend='xla'")
+        for unknown in {dtype.name, kv_dtype.name} - {*NATIVE_DTYPES, BYTES.name}:
+            raise refuse(f"does not read {unknown}", f"choose one of {NATIVE_DTYPES}")
+        return
     if jax.__version_info__ < MIN_JAX:
         raise refuse(
             f"cannot run on JAX {jax.__version__}",
@@ -54,7 +63,6 @@ def check_supported(
         )
     if target.sm < 80:
         raise refuse(f"cannot run on this sm_{target.sm} GPU", "move to sm_80 (Ampere) or later")
-    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
     if dtype not in (jnp.bfloat16, jnp.float16):
         raise refuse(f"does not compute in {dtype}", "choose bfloat16 or float16")
     if kv_dtype not in (dtype, jnp.float8_e4m3fn):
@@ -82,6 +90,7 @@ def check_prep(
     rows: Rows,
     rope: RopeTable | None,
     norms: Norms,
+    rope_offset: Array | None,
     backend: str,
 ) -> None:
     """Checks the operands of ``prep``."""
@@ -95,6 +104,8 @@ def check_prep(
     for name, weight in (("norms.q", norms.q), ("norms.k", norms.k)):
         if weight is not None:
             _check_array(name, weight, (dim,))
+    if rope_offset is not None:
+        _check_array("rope_offset", rope_offset, rows.kv_lens.shape, jnp.int32)
     if rope is not None:
         shape = rope.cos.shape
         if len(shape) != 2 or 0 in shape or shape[1] > dim // 2:
@@ -114,6 +125,7 @@ def check_attention(
     window: int | None,
     mode: str,
     shared: Shared | None,
+    vacant: Array | None,
     backend: str,
 ) -> None:
     """Checks the operands of ``attention``."""
@@ -122,11 +134,49 @@ def check_attention(
         raise ValueError(f"unknown mode {mode!r}; choose one of {get_args(Mode)}")
     if window is not None and not 1 <= window <= MAX_ELEMENTS:
         raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
+    if vacant is not None:
+        _check_array("vacant", vacant, (len(rows.kv_lens), k_pool.shape[1]), jnp.int32)
     if shared is not None:
         if mode != "decode" or window is not None or rows.first_visible is not None:
             raise ValueError("shared pages need mode='decode', no window and no first_visible")
         for name, field in shared._asdict().items():
             _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
+
+
+def check_bounds(bounds: Bounds, k_pool: Array) -> None:
+    """Checks that ``bounds`` are of this pool."""
+    shape = (*k_pool.shape[:2], *k_pool.shape[3:])
+    for name, field in bounds._asdict().items():
+        _check_array(f"bounds.{name}", field, shape, k_pool.dtype)
+
+
+def check_sparse(
+    q: Array,
+    k_pool: Array,
+    v_pool: Array,
+    bounds: Bounds,
+    rows: Rows,
+    chosen: Array | None,
+    pages: int,
+    mode: str,
+    backend: str,
+) -> None:
+    """Checks the operands of ``sparse_attention``."""
+    check_attention(q, k_pool, v_pool, rows, None, mode, None, None, backend)
+    check_bounds(bounds, k_pool)
+    if pages < 1:
+        raise ValueError(f"pages is {pages}; it must be at least 1, for a query's own page")
+    if mode == "prefix" or rows.first_visible is not None:
+        raise ValueError("sparse attention takes neither mode='prefix' nor first_visible")
+    if len(rows.page_indices) % len(rows.kv_lens):
+        raise ValueError(
+            f"rows.page_indices has {len(rows.page_indices)} entries for {len(rows.kv_lens)} rows; "
+            "pad every row to the same number"
+        )
+    if mode != "decode":
+        if chosen is None:
+            raise ValueError(f"chosen is None; in mode={mode!r} it must say which rows are sparse")
+        _check_array("chosen", chosen, rows.kv_lens.shape, bool)
 
 
 def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:
@@ -141,7 +191,7 @@ def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: st
     tokens, q_heads, dim = q.shape
     pages, kv_heads, page_size, _ = k_pool.shape
     _check_array("q", q, q.shape)
-    as_bytes = BYTES if backend == "xla" and k_pool.dtype == BYTES else None
+    as_bytes = BYTES if backend not in MOSAIC and k_pool.dtype == BYTES else None
     _check_array("k_pool", k_pool, (pages, kv_heads, page_size, dim), as_bytes)
     _check_array("v_pool", v_pool, k_pool.shape, k_pool.dtype)
     if q_heads % kv_heads or dim % 2:

@@ -9,7 +9,8 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -20,6 +21,7 @@ from jax.experimental import topologies
 # Importing Mosaic sets an environment variable, which must outlive `compile_for`'s own.
 from jax.experimental.pallas import mosaic_gpu  # noqa: F401
 
+from pallas_kernels.schedule import Schedule, read_schedule
 from pallas_kernels.target import Target, assume
 
 _CORES = {80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120: 170}  # Of a typical card.
@@ -68,6 +70,7 @@ class Build:
     temp_bytes: int
     hlo: str  # Optimised HLO.
     log: str  # What ptxas said, performance warnings included.
+    schedule: Schedule
 
 
 @contextlib.contextmanager
@@ -87,10 +90,24 @@ def _capture_stdout(into: list[str]) -> Iterator[None]:
             into.append(file.read())
 
 
-def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[int] = ()) -> Build:
+def _read(folder: str, *endings: str) -> str:
+    """The program's dump with the first of these endings that XLA wrote."""
+    for ending in endings:
+        for path in Path(folder).glob(f"*jit__lambda*.{ending}"):
+            return path.read_text()
+    raise RuntimeError(f"XLA dumped no {endings[0]}")
+
+
+def compile_for(
+    sm: int,
+    fn: Callable[..., Any],
+    *args: Any,
+    donate: Sequence[int] = (),
+    options: Mapping[str, Any] | None = None,
+) -> Build:
     """Compiles ``fn`` to a cubin for ``sm``. Only shapes and dtypes are read.
 
-    Inside ``fn``, ``backend="pallas"`` builds for that card.
+    Inside ``fn``, ``backend="pallas"`` builds for that card. ``options`` are XLA's.
     A process can target one architecture and measure a given kernel once.
     """
     card = _card(sm)
@@ -105,6 +122,7 @@ def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[in
     dumps = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_RESOURCES": "1"}
     output: list[str] = []
     with (
+        tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, dumps),
         _capture_stdout(output),
         jax.default_device(device),
@@ -112,8 +130,10 @@ def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[in
         jax_config.enable_compilation_cache(False),  # A cached kernel prints no report.
     ):
         jitted = jax.jit(lambda *a: fn(*a), donate_argnums=tuple(donate))
-        compiled = jitted.lower(*specs).compile()
-    (log,) = output
+        compiled = jitted.lower(*specs).compile({**(options or {}), "xla_dump_to": folder})
+        thunks = _read(folder, "thunk_sequence_after_thunk_passes.txt", "thunk_sequence.txt")
+        metadata = _read(folder, "thunk_metadata.txt")
+    (log,), hlo = output, compiled.as_text() or ""
 
     def largest(pattern: str) -> int:
         if not (found := re.findall(pattern, log)):
@@ -133,6 +153,7 @@ def compile_for(sm: int, fn: Callable[..., Any], *args: Any, donate: Sequence[in
         smem_bytes=smem,
         aliased_bytes=memory.alias_size_in_bytes,
         temp_bytes=memory.temp_size_in_bytes,
-        hlo=compiled.as_text() or "",
+        hlo=hlo,
         log=log,
+        schedule=read_schedule(thunks, metadata, hlo),
     )

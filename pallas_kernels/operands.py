@@ -4,7 +4,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from jax import Array
 
-Backend = Literal["pallas", "interpret", "xla"]
+Backend = Literal["pallas", "interpret", "native", "xla"]
+MOSAIC = ("pallas", "interpret")  # The backends that run the Pallas kernels.
 
 Mode = Literal["mixed", "decode", "invariant", "prefix"]
 """What attention may assume, and what it must promise.
@@ -45,8 +46,15 @@ class Shared(NamedTuple):
     pages: Annotated[Array, "rows"]  # Equal within a group; 0 for a row that shares nothing.
 
 
+class Bounds(NamedTuple):
+    """The least and greatest key of each full page, dim by dim, in the pool's own dtype."""
+
+    least: Annotated[Array, "pages kv_heads dim"]
+    greatest: Annotated[Array, "pages kv_heads dim"]
+
+
 class RopeTable(NamedTuple):
-    """Float32 cosines and sines by absolute position.
+    """Float32 cosines and sines by position.
 
     Dim ``i < pairs`` turns with dim ``i + dim // 2``, and every other dim passes through.
     """

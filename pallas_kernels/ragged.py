@@ -52,5 +52,15 @@ def owns_tokens(q_indptr: Array, tokens: int) -> Array:
     return ordered & (first >= jnp.pad(taken[:-1], (1, 0)))
 
 
+def find_owners(first: Array, count: Array, size: int) -> tuple[Array, Array, Array]:
+    """For each index below ``size``: which range holds it, where in it, and whether any does."""
+    index = jnp.arange(size, dtype=jnp.int32)
+    nth = index[:, None] - first
+    owners = jnp.arange(len(first), dtype=jnp.int32)
+    found = jnp.where((nth >= 0) & (nth < count), owners, -1).max(axis=1)
+    owner = jnp.maximum(found, 0)
+    return owner, index - first[owner], found >= 0
+
+
 def _ordered(first: Array, end: Array, size: int) -> Array:
     return (first >= 0) & (first <= end) & (end <= size)

@@ -35,6 +35,7 @@ def prep(
     *,
     rope: RopeTable | None = None,
     norms: Norms = Norms(),  # noqa: B008 (immutable)
+    rope_offset: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns Q and the pools of ``pallas_kernels.prep``, before rounding."""
 
@@ -54,11 +55,12 @@ def prep(
     q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
     new_q = np.zeros_like(q)
     for row, token, position in tokens_of(rows):
-        new_q[token] = norm_rope(q[token], norms.q, position)
+        rotation = position - (0 if rope_offset is None else int(np.asarray(rope_offset)[row]))
+        new_q[token] = norm_rope(q[token], norms.q, rotation)
         if k is not None:
             page, slot = locate(rows, row, position, k_pool.shape[2])
             key, value = (_wide(np.asarray(x)[token]) for x in (k, k if v is None else v))
-            k_pool[page, :, slot] = norm_rope(key, norms.k, position)
+            k_pool[page, :, slot] = norm_rope(key, norms.k, rotation)
             v_pool[page, :, slot] = unit(value) if norms.v else value
     return new_q, k_pool, v_pool
 
@@ -71,24 +73,28 @@ def attention(
     *,
     scale: float,
     window: int | None = None,
+    vacant: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the output and LSE of ``pallas_kernels.attention``, before rounding."""
     q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
     _, kv_heads, page_size, dim = k_pool.shape
-    out, lse = np.zeros_like(q), np.full(q.shape[:2], -np.inf)
+    groups = q.reshape(len(q), kv_heads, -1, dim)
+    out, lse = np.zeros_like(groups), np.full(groups.shape[:3], -np.inf)
+    vacant = np.zeros((len(rows.kv_lens), kv_heads), int) if vacant is None else np.asarray(vacant)
     for row, token, position in tokens_of(rows):
         first = 0 if window is None else position - window + 1
         if rows.first_visible is not None:
             first = int(rows.first_visible[token])
-        visible = np.arange(max(first, _origin(rows, row) * page_size), position + 1)
-        if len(visible):
-            pages, slots = locate(rows, row, visible, page_size)
-            heads = q[token].reshape(kv_heads, -1, dim)
-            scores = scale * np.einsum("hgd,khd->hgk", heads, k_pool[pages, :, slots])
-            total = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
-            mixed = np.einsum("hgk,khd->hgd", np.exp(scores - total), v_pool[pages, :, slots])
-            out[token], lse[token] = mixed.reshape(-1, dim), total.ravel()
-    return out, lse
+        for head, empty in enumerate(vacant[row].tolist()):
+            first_held = _origin(rows, row) * page_size + max(empty, 0)
+            visible = np.arange(max(first, first_held), position + 1)
+            if len(visible):
+                pages, slots = locate(rows, row, visible, page_size)
+                scores = scale * groups[token, head] @ k_pool[pages, head, slots].T
+                lse[token, head] = np.logaddexp.reduce(scores, axis=-1)
+                weights = np.exp(scores - lse[token, head, :, None])
+                out[token, head] = weights @ v_pool[pages, head, slots]
+    return out.reshape(q.shape), lse.reshape(q.shape[:2])
 
 
 def _origin(rows: Rows, row: int) -> int:

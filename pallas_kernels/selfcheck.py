@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from pallas_kernels import api, guards, reference
 from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
 
+_PREFILL_TILE = 128  # The most pairs of a query and a head in one tile of any prefill kernel.
+
 
 class KernelMismatchError(RuntimeError):
     """A kernel ran, and disagreed with the reference."""
@@ -40,7 +42,7 @@ def check_kernels(
 ) -> None:
     """Raises, with the reason, unless prep, decode, prefill and cascade match the reference.
 
-    Safe to call while a ``jit`` is tracing.
+    Safe to call while a ``jit`` is tracing. On an error from the driver, Mosaic aborts the process.
     """
     guards.check_supported(
         backend, head_dim=head_dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype
@@ -55,7 +57,9 @@ def check_kernels(
         long = 400 + (window if window is not None and window <= 4096 else 0)
         _check_prep(backend, case((page_size - 2, 3), (0, 0), (long, 1)))
         check_attention(backend, "decode", case((long, 1), (0, 0), (4, 1)), window)
-        check_attention(backend, "invariant", case((long, 5), (0, 0), (0, 3)), window)
+        # A whole tile and part of the next, so that every warp of every warpgroup is compared.
+        queries = _PREFILL_TILE * kv_heads // q_heads + 5
+        check_attention(backend, "invariant", case((long, queries), (0, 0), (0, 3)), window)
         if window is None:
             _check_cascade(backend, case((long, 1), (long + 20, 1), (0, 0), (4, 1)))
 

@@ -22,6 +22,10 @@ class Target(NamedTuple):
         """Whether a block has more shared memory than the 99 KiB of a consumer card."""
         return self.smem_bytes > 99 * 1024
 
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many such blocks a core's shared memory holds. CUDA keeps 1 KiB more for each."""
+        return (self.smem_bytes + 1024) // (-(-shared_bytes // 128) * 128 + 1024)
+
 
 # The interpreter models Hopper. Few cores keep its grids small, and still split long rows.
 # Interpreted warpgroups wait for each other on XLA's CPU threads, and deadlock if those are few.

@@ -1,13 +1,14 @@
-"""Mixed requests on small pools and a sliding model: `make soak`, and a short form in the tests."""
+"""Mixed requests and threads on small pools: `make soak`, and a short form in the tests."""
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import faulthandler
-import gc
 import random
 import signal
 import tempfile
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -17,27 +18,66 @@ import numpy as np
 import psutil
 
 import jaxpaged as jp
-from jaxpaged.engine import programs
-from tests.support import assert_logits, assert_no_page_lost, engine, fresh, ids, with_letters
+from jaxpaged.engine.runner import programs
+from jaxpaged.scores import H2O, KeyDiff, SnapKV, Streaming
+from tests.compression import oracle
+from tests.compression.scenarios import halve
+from tests.support import (
+    Spy,
+    assert_logits,
+    assert_no_page_lost,
+    engine,
+    fresh,
+    ids,
+    tiny,
+    with_letters,
+)
 
 STEMS = [ids(seed, 120) for seed in range(3)]
 MIX = {"generate": 40, "context": 8, "fork": 8, "extend": 10, "rewind": 8, "reply": 8, "close": 6}
 MIX |= {"stream": 8, "interrupt": 3, "save": 0.5, "restore": 0.5}
+MIX |= {"submit": 12, "cancel": 5, "threads": 4, "sleep": 4}
+EDITS = {"compress": 6, "transform": 2}
+ROUND = 50  # Requests between two checks that every page is free.
+ON_A_CONTEXT = {"fork", "extend", "rewind", "reply", "close", "threads", "save", *EDITS}
+# An edit forks its context where a window slides, and borrows its slot where none does.
+POOLS = {"gemma4-dense": {"sliding": 12, "global": 24}, "llama": 24}
+
+
+class Truth(list):
+    """The tokens that a context should have, with its edits as the oracle takes them."""
+
+    def __init__(self, tokens, edits=()):
+        super().__init__(tokens)
+        self.edits = list(edits)
+
+    def __add__(self, more):
+        return Truth([*self, *more], self.edits)
+
+    def copy(self):
+        return Truth(self, self.edits)
 
 
 class Soak:
-    """Beside each context it keeps the tokens that the context should have."""
+    """Beside each context it keeps a ``Truth``."""
 
-    def __init__(self, folder, checked):
-        self.folder, self.checked = Path(folder), checked
-        self.llm = engine(with_letters(self.folder))
-        self.contexts, self.streams, self.saved = [], [], None
+    def __init__(self, folder, name, checked, mix=MIX | EDITS):
+        self.folder, self.model, self.checked, self.mix = Path(folder), tiny(name), checked, mix
+        self.llm = engine(with_letters(self.folder, model=name), num_pages=POOLS[name])
+        self.contexts, self.streams, self.futures, self.saved = [], [], [], None
         self.done = collections.Counter()
 
     def run(self, requests, seed):
-        self.rng = random.Random(seed)
-        for kind in self.rng.choices(list(MIX), list(MIX.values()), k=requests):
-            if not self.contexts and kind not in ("generate", "stream", "interrupt", "restore"):
+        for number in range(requests // ROUND):
+            self.may_sleep = number % 2 == 1  # New pools would hide a page that was lost.
+            self.run_round(f"{seed} {number}")
+
+    def run_round(self, seed):
+        mix = self.mix if self.may_sleep else self.mix | {"sleep": 0}
+        kinds = random.Random(seed).choices(list(mix), list(mix.values()), k=ROUND)
+        for index, kind in enumerate(kinds):
+            self.rng = random.Random(f"{seed} {index}")  # Whichever thread won the last race.
+            if not self.contexts and kind in ON_A_CONTEXT:
                 kind = "context"
             try:
                 getattr(self, kind)()
@@ -47,9 +87,10 @@ class Soak:
                 self.verify_contexts()
                 self.close()
             del self.contexts[:-3]  # Left to the garbage collector.
+        while self.futures:
+            self.verify_future(*self.futures.pop(0))
         self.verify_contexts()
         self.contexts, self.streams = [], []
-        gc.collect()
         assert_no_page_lost(self.llm)
 
     def tokens(self, most):
@@ -68,6 +109,10 @@ class Soak:
             max_tokens=self.rng.randint(1, 24), seed=self.rng.getrandbits(32), **options
         )
 
+    def fresh(self, tokens):
+        edits = getattr(tokens, "edits", ())
+        return oracle.logits(tokens, edits, self.model) if edits else fresh(tokens, self.model)
+
     def pick(self):
         return self.rng.choice(self.contexts)
 
@@ -76,7 +121,7 @@ class Soak:
         for sample, output in enumerate(outputs if self.rng.random() < self.checked else ()):
             count = len(output.token_ids)
             logits = np.zeros((24, 256), np.float32)
-            logits[:count] = fresh(prompt + output.token_ids)[len(prompt) - 1 : -1]
+            logits[:count] = self.fresh(prompt + output.token_ids)[len(prompt) - 1 : -1]
             chosen = np.arange(count), output.token_ids
             want = np.asarray(jax.nn.log_softmax(logits))[chosen]
             np.testing.assert_allclose(output.logprobs, want, rtol=0, atol=1e-3)
@@ -84,6 +129,21 @@ class Soak:
             drawn = jp.sample(logits, params, len(prompt) + np.arange(24), samples=sample)
             assert drawn.tolist()[:count] == output.token_ids
             self.done["replies checked"] += 1
+
+    def verify_future(self, future, prompt, params, gains):
+        concurrent.futures.wait([future])
+        if future.cancelled():
+            self.done["futures cancelled"] += 1
+        elif isinstance(future.exception(), jp.OutOfPages):
+            self.done["out of pages"] += 1
+        else:
+            outputs = future.result().outputs
+            for sample, output in enumerate(outputs):
+                parts = [gain.outputs[sample] for gain in gains]
+                assert [token for x in parts for token in x.token_ids] == output.token_ids
+                assert "".join(x.text for x in parts) == output.text
+            self.verify(prompt, params, outputs)
+            self.done["futures finished"] += 1
 
     def verify_contexts(self):
         for context, tokens in self.contexts:
@@ -98,29 +158,48 @@ class Soak:
             self.verify(tokens, each, result.outputs)
 
     def context(self):
-        self.contexts.append((self.llm.context(tokens := self.prompt()), tokens))
+        self.contexts.append((self.llm.context(tokens := self.prompt()), Truth(tokens)))
 
     def fork(self):
         context, tokens = self.pick()
-        self.contexts.append((context.fork(), list(tokens)))
+        self.contexts.append((context.fork(), tokens.copy()))
 
     def extend(self):
         (context, tokens), more = self.pick(), self.tokens(40)
         logits = context.extend(more)
-        tokens += more
+        tokens.extend(more)
         if self.rng.random() < self.checked:
-            assert_logits(logits, fresh(tokens)[-1])
+            assert_logits(logits, self.fresh(tokens)[-1])
 
     def rewind(self):
         context, tokens = self.pick()
-        context.rewind(length := max(len(tokens) - self.rng.choice([1, 5, 60]), 1))
+        lengths = [len(tokens) - back for back in (1, 5, 60)] + [at for at, _ in tokens.edits]
+        self.rewind_to(context, tokens, max(self.rng.choice(lengths), 1))
+
+    def rewind_to(self, context, tokens, length):
+        context.rewind(length)
         del tokens[length:]
+        tokens.edits = [edit for edit in tokens.edits if edit[0] <= length]
+
+    def compress(self):
+        (context, tokens), budget = self.pick(), self.rng.choice([8, 20, 50])
+        score = self.rng.choice([KeyDiff(), Streaming(), SnapKV(8, 1), H2O(4)])
+        options = self.rng.choice([{}, {"rerotate": True}, {"head_share": 0.5}])
+        context.compress(policy := jp.TopTokens(budget, score, **options))
+        tokens.edits.append((len(tokens), policy))
+
+    def transform(self):
+        """At one of a few lengths, since it compiles for each."""
+        context, tokens = self.pick()
+        self.rewind_to(context, tokens, max(x for x in (1, 21, 53, 85) if x <= len(tokens)))
+        context.transform(halve)
+        tokens.edits.append((len(tokens), halve))
 
     def reply(self):
         (context, tokens), params = self.pick(), self.params()
         output = context.generate(params)
         self.verify(tokens, params, [output])
-        tokens += output.token_ids
+        tokens.extend(output.token_ids)
 
     def close(self):
         if self.contexts:
@@ -137,23 +216,80 @@ class Soak:
         stream = self.llm.stream(prompt := self.prompt(), params := self.params())
         self.streams.append((stream, next(stream, ""), prompt, params))
 
+    def submit(self):
+        """Leaves it running beside whatever comes next, even an edit of its own prompt."""
+        while len(self.futures) >= 3:
+            self.verify_future(*self.futures.pop(0))
+        prompt, tokens = self.rng.choice([(x := self.prompt(), x), *self.contexts[:1]])
+        return self.start_future(prompt, tokens, self.params(self.rng.choice([1, 3])))
+
+    def start_future(self, prompt, tokens, params):
+        future = self.llm.submit(prompt, params, on_update=(gains := []).append)
+        self.futures.append((future, tokens.copy(), params, gains))
+        return future
+
+    def cancel(self):
+        """Cancels a new request at once, or after a few of its steps."""
+        future, steps = self.submit(), self.rng.choice([0, 1, 3, 8])
+        if steps:
+            tokens, params = self.tokens(4), jp.SamplingParams(max_tokens=steps, seed=0)
+            self.start_future(tokens, tokens, params).add_done_callback(lambda _: future.cancel())
+        else:
+            future.cancel()
+
+    def threads(self):
+        """Each edits its own fork and continues another's, while this one closes or sleeps."""
+        context, tokens = self.pick()
+        shared = context.fork()
+        plans = [(self.tokens(20), self.params(), self.params()) for _ in range(3)]
+        under_way = threading.Event()
+
+        def work(more, first, second):
+            with context.fork() as own:
+                logits = own.extend(more)
+                under_way.set()
+                reply = own.generate(first)
+                assert own.token_ids == tokens + more + reply.token_ids
+            try:
+                return logits, reply, self.llm.generate(shared, second)[0].outputs
+            except ValueError as error:
+                assert "this context is closed" in str(error)
+                return logits, reply, []
+
+        with concurrent.futures.ThreadPoolExecutor(len(plans)) as pool:
+            futures = [pool.submit(work, *plan) for plan in plans]
+            futures[0].add_done_callback(lambda _: under_way.set())
+            under_way.wait()
+            self.rng.choice(
+                [self.sleep if self.may_sleep else self.llm.clear_cache, self.generate]
+            )()
+            if self.rng.random() < 0.5:
+                concurrent.futures.wait(futures, return_when="FIRST_COMPLETED")
+                shared.close()
+        failures = [x.exception() for x in futures if x.exception()]
+        for error in sorted(failures, key=lambda x: isinstance(x, jp.OutOfPages)):
+            raise error
+        for (more, first, second), future in zip(plans, futures, strict=True):
+            logits, reply, outputs = future.result()
+            if self.rng.random() < self.checked:
+                assert_logits(logits, self.fresh(tokens + more)[-1])
+            self.verify(tokens + more, first, [reply])
+            self.verify(tokens, second, outputs)
+
+    def sleep(self):
+        self.llm.sleep()
+        if self.rng.random() < 0.5:
+            self.llm.wake()
+
     def interrupt(self):
-        name, steps = (
-            self.rng.choice(["forward", "decode"]),
-            iter(range(self.rng.randint(0, 3), -999, -1)),
-        )
-        program = getattr(programs, name)
-
-        def interrupting(*arguments):
-            result = program(*arguments)
-            if next(steps) == 0:
+        def act(calls, *_):
+            # From another thread, it could land anywhere in this file.
+            if calls == count and threading.current_thread() is threading.main_thread():
                 signal.raise_signal(signal.SIGINT)
-            return result
 
-        with (
-            mock.patch.object(programs, name, interrupting),
-            contextlib.suppress(KeyboardInterrupt),
-        ):
+        name, count = self.rng.choice(["forward", "decode"]), self.rng.randint(1, 4)
+        spy = Spy(name, act)
+        with mock.patch.object(programs, name, spy), contextlib.suppress(KeyboardInterrupt):
             self.rng.choice(
                 [self.generate, self.extend, self.reply] if self.contexts else [self.generate]
             )()
@@ -161,22 +297,19 @@ class Soak:
 
     def save(self):
         context, tokens = self.pick()
-        context.save(self.folder / "saved")
-        self.saved = list(tokens)
+        if all(change is not halve for _, change in tokens.edits):  # A file cannot replay that.
+            context.save(self.folder / "saved")
+            self.saved = tokens.copy()
 
     def restore(self):
         if self.saved:
-            self.contexts.append((self.llm.restore(self.folder / "saved"), list(self.saved)))
-            assert_logits(self.contexts[-1][0].logits, fresh(self.saved)[-1])
+            self.contexts.append((self.llm.restore(self.folder / "saved"), self.saved.copy()))
+            assert_logits(self.contexts[-1][0].logits, self.fresh(self.saved)[-1])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    blocks = parser.parse_args().requests // 1000
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def soak_model(name, blocks):
     with tempfile.TemporaryDirectory() as folder:
-        soak, figures = Soak(folder, checked=0.1), []
+        soak, figures = Soak(folder, name, checked=0.1), []
         soak.llm.warmup()
         soak.run(400, seed=0)
         soak.done.clear()
@@ -188,7 +321,8 @@ def main():
                 (time.process_time() - start, psutil.Process().memory_info().rss / 2**20)
             )
             print(
-                f"{block * 1000:,}: {figures[-1][0]:.1f} CPU ms each, {figures[-1][1]:.0f} MiB",
+                f"{name}, {block * 1000:,}: {figures[-1][0]:.1f} CPU ms each, "
+                f"{figures[-1][1]:.0f} MiB",
                 flush=True,
             )
         print(dict(soak.done), soak.llm.stats())
@@ -196,6 +330,16 @@ def main():
     print(f"no wrong token and every page free; time {growth[0]:.2f}x, memory {growth[1]:.2f}x")
     if growth.max() > 1.1:
         raise SystemExit("time or memory grew by more than 10%")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000, help="for each model")
+    parser.add_argument("--models", nargs="+", choices=POOLS, default=list(POOLS))
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in arguments.models:
+        soak_model(name, arguments.requests // 1000)
 
 
 if __name__ == "__main__":

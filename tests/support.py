@@ -1,6 +1,7 @@
 """What many tests share. Compiling takes seconds, so they keep to a few shapes."""
 
 import functools
+import gc
 import json
 from pathlib import Path
 
@@ -8,9 +9,15 @@ import jax
 import numpy as np
 
 import jaxpaged as jp
-from tests.io.test_text import SPECIAL, definition
+from jaxpaged.engine.runner import programs
+from tests.kernels.backends import BACKEND
+from tests.text.test_text import SPECIAL, definition
 
 DATA = Path(__file__).parent / "data"
+GEMMA4_CONFIGS = {
+    "12b": DATA.parents[1] / "experiments/gemma4-12b.config.json",
+    "31b": DATA / "gemma4-31b.config.json",
+}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, TOKENS = 4, 64
 LETTERS = [chr(0x100 + index) for index in range(254)]  # Token i + 2 is letter i.
@@ -26,10 +33,10 @@ def golden(name="gemma4-dense"):
     return dict(np.load(DATA / name / "golden.npz"))
 
 
-def with_letters(folder, tokenizer=None):
-    """gemma4-dense with a tokenizer, by default of one letter a token, and a chat template."""
+def with_letters(folder, tokenizer=None, model="gemma4-dense"):
+    """A tiny model with a tokenizer, by default of one letter a token, and a chat template."""
     for name in ("config.json", "model.safetensors"):
-        (folder / name).write_bytes((DATA / "gemma4-dense" / name).read_bytes())
+        (folder / name).write_bytes((DATA / model / name).read_bytes())
     tokenizer = tokenizer or definition(LETTERS, decoder={"type": "Fuse"})
     (folder / "tokenizer.json").write_text(tokenizer)
     template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}" + LETTERS[9]
@@ -93,8 +100,8 @@ def paged(model=None, **options):
         "max_len": 256,
         "chunk_size": TOKENS,
         "retention": jp.KeepWindow(rewind=0),
-        "dtype": model.dtype,
-        "backend": "xla",
+        "dtype": options.get("dtype") or model.dtype,
+        "backend": BACKEND,
     }
     return Driver(model, jp.PagedKV.create(model.kv_spec, **defaults | options))
 
@@ -132,7 +139,7 @@ def engine(model=None, **options):
         "max_contexts": 16,
         "chunk_size": 32,
         "dtype": "float32",
-        "backend": "xla",
+        "backend": BACKEND,
     }
     return jp.LLM(model or tiny(), **defaults | options)
 
@@ -142,7 +149,42 @@ def greedy(max_tokens, **options):
 
 
 def assert_no_page_lost(llm):
-    llm.clear_cache()
-    stats = llm.stats()
-    assert stats.free_pages == stats.total_pages
-    llm._engine.runner.kv.check()
+    def free_pages():
+        llm.clear_cache()
+        return llm.stats().free_pages
+
+    total = llm.stats().total_pages
+    if free_pages() != total:
+        gc.collect()  # Tracebacks hold on to contexts. It is slow, so only if need be.
+    assert free_pages() == total
+    runner_of(llm).cache.kv.check()
+
+
+def runner_of(llm):
+    return llm._engine._runner
+
+
+class Spy:
+    """Stands in for one of the engine's programs, and acts just after each launch.
+
+    At that moment the donated pools are gone, and not yet replaced.
+    """
+
+    def __init__(self, name, act):
+        self.program, self.act, self.calls = getattr(programs, name), act, 0
+        self.lower = self.program.lower
+
+    def __call__(self, *arguments):
+        result = self.program(*arguments)
+        self.calls += 1
+        self.act(self.calls, *arguments)
+        return result
+
+
+def spy_on(monkeypatch, name, act=lambda *_: None):
+    monkeypatch.setattr(programs, name, spy := Spy(name, act))
+    return spy
+
+
+def after_calls(monkeypatch, name, count, act):
+    spy_on(monkeypatch, name, lambda calls, *_: calls == count and act())

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.io.files import Files
-from jaxpaged.io.text_assets import read_text_assets
+from jaxpaged.io.hf.files import Files
+from jaxpaged.io.hf.text import read_text_assets
 from tests.models.helpers import config_of
 from tests.support import SMOLLM
 

@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxpaged as jp
-from jaxpaged.io import archive
-from jaxpaged.io.chat import render_chat
 from jaxpaged.io.prompt_file import read_prompts
+from jaxpaged.io.saved import archive
+from jaxpaged.text.chat import render_chat
+from jaxpaged.text.formats import ReplyFormat
+from jaxpaged.text.messages import ChatOptions
 from tests.models.helpers import config_of, copy_of
 from tests.support import DATA, assert_no_page_lost, engine, golden, tiny
 
@@ -92,9 +94,9 @@ def test_a_damaged_prompt_file_keeps_its_other_lines_or_is_refused(tmp_path):
         )
         path.write_bytes(b"\n".join([lines[0], middle, lines[2]]))
         try:
-            read = [record for _, record in read_prompts(path)]
+            read = [record.asked for record in read_prompts(path)]
         except ValueError as error:
-            assert str(error).startswith((f"{path}, line ", f"{path} is not UTF-8"))
+            assert str(error).startswith(f"{path}, line ")
         else:
             assert (read[0], read[-1]) == (records[0], records[2])
 
@@ -122,16 +124,20 @@ def test_a_damaged_context_restores_as_it_was_or_is_refused(tmp_path):
     assert_no_page_lost(llm)
 
 
+def rendered(template, messages):
+    return render_chat(template, messages, {"bos_token": "<s>"}, ChatOptions(), ReplyFormat()).text
+
+
 def test_message_content_is_never_a_template():
     content = "{{ 7 * 7 }} {% raise_exception('x') %} {{ bos_token }}"
     messages = [{"role": "user", "content": content}]
-    assert render_chat("{{ messages[0].content }}", messages, {"bos_token": "<s>"}) == content
+    assert rendered("{{ messages[0].content }}", messages) == content
 
 
 def test_a_checkpoints_template_cannot_run_code(tmp_path):
     template = "{{ raise_exception.__globals__.__builtins__.open(messages[0].content, 'w') }}"
     with pytest.raises(ValueError, match="unsafe"):
-        render_chat(template, [{"role": "user", "content": str(tmp_path / "written")}], {})
+        rendered(template, [{"role": "user", "content": str(tmp_path / "written")}])
     assert not list(tmp_path.iterdir())
 
 
@@ -140,7 +146,7 @@ import json, resource, struct, sys
 from pathlib import Path
 import numpy as np, pytest
 import jaxpaged as jp
-from jaxpaged.io import archive
+from jaxpaged.io.saved import archive
 from jaxpaged.io.prompt_file import read_prompts
 from tests.models.helpers import copy_of
 from tests.support import DATA, engine, tiny
@@ -152,6 +158,10 @@ archive.write_archive(folder / "big", "context", contents, {"keys_0": np.zeros(2
 archive.write_archive(folder / "long", "context", contents | {"tokens": [1] * 10**6}, {}, None)
 (folder / "line.txt").write_text("a" * 2**25)
 (folder / "deep.jsonl").write_text("[" * 2**20)
+with (folder / "array.json").open("w") as file:
+    file.write("[")
+    file.truncate(2**28 + 1)
+(folder / "cell.csv").write_text('prompt\\n"' + ("a" * 1023 + "\\n") * 2**15)
 (folder / "huge.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 2**60, 2**60))
 
 # From here, 512 MiB more memory and 20 more seconds of CPU.
@@ -162,10 +172,12 @@ endless = tiny("llama", max_position_embeddings=2**28)
 for attempt, message in [
     (lambda: list(read_prompts(folder / "line.txt")), "line 1 is over the limit"),
     (lambda: list(read_prompts(folder / "deep.jsonl")), "nested more than"),
+    (lambda: list(read_prompts(folder / "array.json")), "limit of 256 MiB"),
+    (lambda: list(read_prompts(folder / "cell.csv")), "line 2 .* field limit"),
     (lambda: jp.SamplingParams(n=10**9), "at most 16,384"),
     (lambda: jp.SamplingParams(stop=["a"] * 257), "up to 256 strings"),
     (lambda: jp.SamplingParams(stop="a" * 4097), "4,096 characters"),
-    (lambda: jp.load_model(copy_of("llama", folder / "a", num_hidden_layers=10**9)), "1024"),
+    (lambda: jp.load_model(copy_of("llama", folder / "a", num_hidden_layers=10**9)), "1,024"),
     (lambda: jp.load_model(copy_of("llama", folder / "a", vocab_size=2**24)), "has shape"),
     (lambda: jp.load_model(folder / "huge.gguf"), "huge.gguf"),
     (lambda: llm.restore(folder / "big"), "claims 16,777,216 bytes"),
@@ -184,6 +196,6 @@ def test_input_past_a_limit_is_refused_under_caps_on_memory_and_time(tmp_path):
 
 
 def test_a_pool_that_the_device_cannot_hold_is_refused_with_the_sizes(monkeypatch):
-    monkeypatch.setattr("jaxpaged.cache.paged.free_memory", lambda _: 2**21)
+    monkeypatch.setattr("jaxpaged.cache.creation.free_memory", lambda _: 2**21)
     with pytest.raises(ValueError, match=r"pages take 4\.5 MiB.* has 2\.0 MiB free"):
         engine()

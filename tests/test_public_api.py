@@ -6,27 +6,34 @@ import enum
 import inspect
 
 import jaxpaged
+import jaxpaged.lm_eval
 import pallas_kernels
+from jaxpaged.api.outputs import Likelihood, Stats
 from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.paged import Resident
 from jaxpaged.cli import make_parser
-from jaxpaged.engine.outputs import Stats
-from jaxpaged.io.tokenizer import TextStream, Tokenizer
 from jaxpaged.models.text import TextAssets
+from jaxpaged.text.tokenizer import TextStream, Tokenizer
 from tests.support import DATA
 
 RECORD = DATA / "public_api.txt"
 # Users meet these, but never name them.
-RETURNED = [Attending, Resident, Stats, TextAssets, TextStream, Tokenizer]
-NOT_CONSTRUCTED = {"Context", "DenseKV", "PagedKV", "Pages"}
+RETURNED = [Attending, Likelihood, Resident, Stats, TextAssets, TextStream, Tokenizer]
+NOT_CONSTRUCTED = {"Context", "DenseKV", "PagedKV", "Pages", "Tokens"}
 NOT_CONSTRUCTED |= {x.__name__ for x in RETURNED}
 INTERNAL = {
     "Attending": {"attended", "check_complete", "replace", "spec"},
     "DenseKV": {"keys", "max_len", "replace", "values"},
-    "KVSpec": {"copies", "owners", "pool_heads", "ropes", "token_size"},
+    # The harness's protocol, which changes as it does.
+    "JaxPagedLM": {*vars(jaxpaged.lm_eval.JaxPagedLM)},
+    "KVSpec": {"copies", "lane", "lanes", "owner", "owners", "pool_heads", "ropes", "token_size"},
     "Pages": {"replace"},
-    "PagedKV": {"pools", "replace", "ropes", "table"},
-    "Tokenizer": {"has_text"},
+    "PagedKV": {"bounds", "places", "pools", "quest", "replace", "ropes", "table", "top_tokens"},
+    "Quest": {"layers", "owners"},
+    "SamplingParams": {"constrained"},
+    "Tokenizer": {"has_text", "to_json"},
+    "Tokens": {"replace"},
+    "TopTokens": {"most_kept", "period", "rule"},
 }
 
 
@@ -52,12 +59,15 @@ def describe(name, thing):
         for member in {*vars(thing), *fields} - INTERNAL.get(thing.__name__, set()):
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(thing, member, None))
+    elif inspect.ismodule(thing):
+        for member in getattr(thing, "__all__", ()):
+            yield from describe(f"{name}.{member}", getattr(thing, member))
     elif inspect.isfunction(thing) or inspect.ismethod(thing):
         yield from parameters(name, thing)
 
 
 def public_api():
-    for package in (jaxpaged, pallas_kernels):
+    for package in (jaxpaged, jaxpaged.lm_eval, pallas_kernels):
         for name in package.__all__:
             yield from describe(f"{package.__name__}.{name}", getattr(package, name))
     for returned in RETURNED:

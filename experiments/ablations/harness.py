@@ -1,6 +1,7 @@
 """Runs a grid: resumes it, records each run or its failure, and plots what succeeded."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 import psutil
+from matplotlib.figure import Figure
 
 from experiments.ablations import plots, records
 from experiments.ablations.grid import Grid, Settings, runs
@@ -24,7 +26,8 @@ class Ablation:
     measure: Callable[..., Results]  # Takes the subject, and a run's settings as keywords.
     grid: Grid
     small: Grid
-    panels: Sequence[plots.Panel]
+    panels: Sequence[plots.Panel] = ()
+    draw: Callable[[list[Row], str], Figure] | None = None  # In place of panels; takes a title.
     model: str  # The default.
     needs_window: bool = False
 
@@ -51,7 +54,8 @@ def run(
         rows.append(row)
     if done := [row for row in rows if row["error"] is None]:
         title = f"{ablation.name}: {subject.label}, seed {subject.seed}, {study['device']}"
-        plots.draw(ablation.panels, done, title).savefig(path.with_suffix(".png"))
+        draw = ablation.draw or functools.partial(plots.draw, ablation.panels)
+        draw(done, title).savefig(path.with_suffix(".png"))
         print(f"wrote {path} and {path.with_suffix('.png')}")
     return rows
 

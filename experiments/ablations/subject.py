@@ -67,18 +67,31 @@ class Subject:
             raise ValueError(f"length is {length:,}, but the text has {len(tokens):,} tokens")
         return tokens[:length]
 
+    def passage(self, length: int, rng: random.Random) -> list[int]:
+        """Tokens from a random place in the text, with no special ones."""
+        if length > len(self._plain_tokens):
+            raise ValueError(
+                f"a passage needs {length:,} tokens, but the text has {len(self._plain_tokens):,}"
+            )
+        start = rng.randint(0, len(self._plain_tokens) - length)
+        return self._plain_tokens[start : start + length]
+
+    @functools.cached_property
+    def _plain_tokens(self) -> list[int]:
+        return self.encode(self.text)
+
     def llm(
         self, length: int, *, window: int = 0, page_size: int = 16, seqs: int = 1, **options: Any
     ) -> jp.LLM:
         """Has room for two texts of `length` and their replies. Window 0 is the model's own."""
         model = self.load(sliding_window=window) if window else self.model
-        return jp.LLM(
-            model,
-            page_size=page_size,
-            num_pages=2 * (length + 2 * CHUNK * seqs) // page_size,
-            max_len=min(length + 2 * CHUNK, model.kv_spec.max_positions),
-            max_seqs=seqs,
-            max_contexts=32,
-            chunk_size=CHUNK,
-            **{"prefix_cache": False} | options,
-        )
+        defaults = {
+            "page_size": page_size,
+            "num_pages": 2 * (length + 2 * CHUNK * seqs) // page_size,
+            "max_len": min(length + 2 * CHUNK, model.kv_spec.max_positions),
+            "max_seqs": seqs,
+            "max_contexts": 32,
+            "chunk_size": CHUNK,
+            "prefix_cache": False,
+        }
+        return jp.LLM(model, **defaults | options)

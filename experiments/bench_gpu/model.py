@@ -20,9 +20,10 @@ from experiments.bench_gpu.race import OURS, YARDSTICK, Result, scores
 from experiments.bench_gpu.sizes import PAGE, Sizes
 from experiments.timing import compare, timed
 from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.configs import parse_config
 from jaxpaged.models.decoder import Decoder
-from jaxpaged.models.families import parse_config
-from jaxpaged.models.weights import Shape, Weights
+from jaxpaged.models.forms import Shape
+from jaxpaged.models.weights import Weights
 
 
 @functools.partial(jax.jit, static_argnums=1)

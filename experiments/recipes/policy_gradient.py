@@ -1,6 +1,7 @@
 """A policy-gradient loop: fork each prompt, reward the replies, update, and swap the weights in."""
 
 import argparse
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -37,26 +38,40 @@ def train(
     steps: int,
     n: int = 8,
     max_tokens: int = 8,
+    trainable: nnx.filterlib.Filter = nnx.Param,
+    model: nnx.Module | None = None,
 ) -> Iterator[float]:
-    """Yields each step's mean reward. `llm` serves the newest weights throughout."""
+    """Yields each step's mean reward. `llm` serves the newest weights throughout.
 
+    A `model` is trained in place of `llm.model`, which of a quantised base would be a float copy.
+    """
+    graph, weights, frozen = nnx.split(llm.model if model is None else model, trainable, ...)
+
+    # It donates nothing, since `llm` may be serving these very buffers.
     @jax.jit
     def update(
-        model: nnx.Module, state: optax.OptState, tokens: Array, lengths: Array, advantages: Array
-    ) -> tuple[nnx.Module, optax.OptState]:
+        weights: nnx.State,
+        frozen: nnx.State,
+        state: optax.OptState,
+        tokens: Array,
+        lengths: Array,
+        advantages: Array,
+    ) -> tuple[nnx.State, optax.OptState]:
         in_reply = jnp.arange(1, tokens.shape[1]) >= lengths[:, None] - max_tokens
 
-        def loss(model: nnx.Module) -> Array:
-            return -jnp.mean(jp.logprobs(model, tokens, lengths) * in_reply * advantages[:, None])
+        def loss(weights: nnx.State) -> Array:
+            logprobs = jp.logprobs(nnx.merge(graph, weights, frozen), tokens, lengths)
+            return -jnp.mean(logprobs * in_reply * advantages[:, None])
 
-        updates, state = optimizer.update(jax.grad(loss)(model), state, model)
-        return optax.apply_updates(model, updates), state
+        updates, state = optimizer.update(jax.grad(loss)(weights), state, weights)
+        return optax.apply_updates(weights, updates), state
 
-    model = llm.model
-    state = optimizer.init(model)
-    for step in range(steps):
+    state, seeds = optimizer.init(weights), itertools.count()
+    for _ in range(steps):
         # Each prompt is computed once and forked. Replies of one length keep the shapes fixed.
-        params = jp.SamplingParams(n=n, max_tokens=max_tokens, ignore_eos=True, seed=step)
+        # Under one seed, all prompts would get the same random numbers, so each has its own.
+        options = {"n": n, "max_tokens": max_tokens, "ignore_eos": True}
+        params = [jp.SamplingParams(seed=next(seeds), **options) for _ in prompts]
         results = llm.generate(prompts, params)
         rewards = np.array([[reward(x.token_ids) for x in result.outputs] for result in results])
         advantages = rewards - rewards.mean(axis=1, keepdims=True)
@@ -64,8 +79,13 @@ def train(
         rows = [r.prompt_token_ids + x.token_ids for r in results for x in r.outputs]
         lengths = np.array([len(row) for row in rows])
         tokens = np.array([row + [0] * (lengths.max() - len(row)) for row in rows])
-        model, state = update(model, state, tokens, lengths, advantages.ravel())
-        llm.update_weights(model)
+
+        llm.sleep()  # The gradients get the pools' memory.
+        weights, state = update(weights, frozen, state, tokens, lengths, advantages.ravel())
+        llm.update_weights(jax.block_until_ready(weights))  # The frozen ones stay as they are.
+        llm.wake()
+        if model is not None:
+            nnx.update(model, weights)
         yield float(rewards.mean())
 
 
@@ -77,11 +97,16 @@ def main() -> None:
     args = parser.parse_args()
 
     # In bfloat16, small updates would be rounded away.
-    model = args.model or jp.init_model(SMALL_LLAMA, dtype="float32")
-    llm = jp.LLM(model, dtype="float32", num_pages=64, max_len=64, max_seqs=8, chunk_size=32)
+    if args.model:
+        model = jp.load_model(args.model, dtype="float32")
+    else:
+        model = jp.init_model(SMALL_LLAMA, dtype="float32")
+    sizes = {"num_pages": 64, "max_len": 64, "max_seqs": 8, "chunk_size": 32}
+    llm = jp.LLM(model, dtype="float32", copy_weights=False, **sizes)
     prompt = llm.encode("Once upon a time") if llm.tokenizer else [3, 4, 5]
     optimizer = optax.adam(args.learning_rate or (1e-5 if args.model else 1e-3))
-    rewards = train(llm, [prompt], share_of_even_ids, optimizer, steps=args.steps)
+    layers = nnx.All(nnx.Param, nnx.PathContains("layers"))  # Not the embeddings or the head.
+    rewards = train(llm, [prompt], share_of_even_ids, optimizer, steps=args.steps, trainable=layers)
     for step, reward in enumerate(rewards):
         print(f"step {step:3}: reward {reward:.2f}, {llm.stats().compiles} compiles", flush=True)
 

@@ -1,16 +1,17 @@
-"""Chooses between the Pallas kernels and XLA."""
+"""Chooses between the Pallas kernels, the native ones and XLA."""
 
 import functools
-import warnings
 from typing import cast, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpaged import machine
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.sharding import devices
+from jaxpaged.warning import warn
 from pallas_kernels.guards import check_supported
+from pallas_kernels.native import library
 from pallas_kernels.operands import Backend
 
 
@@ -30,36 +31,45 @@ def choose_backend(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtyp
     if backend != "auto":
         _check_supported(backend, spec, page_size, kv_dtype)
         return cast(Backend, backend)
-    if jax.default_backend() != "gpu":
+    preferred = machine.current().backend
+    if preferred == "native" and (reason := library.why_missing()):
+        _warn_once(f"this CPU is using the slower XLA backend: the native one {reason}")
         return "xla"
-    if reason := why_not("pallas", spec, page_size, kv_dtype):
-        warnings.warn(f"this GPU is using the slower XLA backend: {reason}", stacklevel=3)
+    if preferred == "pallas" and (reason := why_not("pallas", spec, page_size, kv_dtype)):
+        warn(f"this GPU is using the slower XLA backend: {reason}")
         return "xla"
-    return "pallas"
+    return preferred
 
 
-@functools.cache
+_warn_once = functools.cache(warn)
+
+
 def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> str | None:
     """Runs each kernel that ``spec`` needs against the reference, and says what went wrong."""
-    from pallas_kernels.selfcheck import check_kernels
-
     try:
-        _check_supported(backend, spec, page_size, kv_dtype)
-        owners = {x: spec.pool_heads(i) for i, x in enumerate(spec.layers) if x.donor is None}
-        for layer, kv_heads in owners.items():
-            check_kernels(
-                backend,
-                q_heads=layer.q_heads // devices(spec.mesh),
-                kv_heads=kv_heads,
-                head_dim=layer.head_dim,
-                window=layer.window,
-                page_size=page_size,
-                dtype=kernel_dtype(kv_dtype),
-                kv_dtype=kv_dtype,
-            )
+        prove_kernels(backend, spec, page_size, kv_dtype)
     except Exception as error:  # Compilers and drivers raise all sorts.
         return f"{type(error).__name__}: {error}"
     return None
+
+
+@functools.cache  # Which keeps no exception: a failure may pass, as a lack of memory does.
+def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:
+    from pallas_kernels.selfcheck import check_kernels
+
+    _check_supported(backend, spec, page_size, kv_dtype)
+    owners = {x: spec.pool_heads(i) for i, x in enumerate(spec.layers) if x.donor is None}
+    for layer, kv_heads in owners.items():
+        check_kernels(
+            backend,
+            q_heads=layer.q_heads // devices(spec.mesh),
+            kv_heads=kv_heads,
+            head_dim=layer.head_dim,
+            window=layer.window,
+            page_size=page_size,
+            dtype=kernel_dtype(kv_dtype),
+            kv_dtype=kv_dtype,
+        )
 
 
 def _check_supported(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:

@@ -1,6 +1,6 @@
 """One step on a paged cache: append, plan, the layers, release."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,51 @@ from jax import Array, lax
 import pallas_kernels
 from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.backend import kernel_dtype
-from jaxpaged.cache.group import Growth
+from jaxpaged.cache.edits import pure
+from jaxpaged.cache.edits.observation import Attended
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.pages import Pool, Probe
+from jaxpaged.cache.policies.pages import Pool, Probe
+from jaxpaged.cache.policies.quest import Quest
 from jaxpaged.cache.ragged import indptr, locate
-from jaxpaged.cache.table import Append
-from jaxpaged.sharding import along, split
-from pallas_kernels import Norms, Rows, Shared
+from jaxpaged.cache.spec import GLOBAL, KVSpec
+from jaxpaged.cache.table.group import Growth
+from jaxpaged.cache.table.page_table import Append
+from jaxpaged.sharding import AXIS, along, replicated, split
+from pallas_kernels import Norms, RopeTable, Rows, Shared, sparse
 from pallas_kernels.cascade import find_shared
-from pallas_kernels.operands import Mode
+from pallas_kernels.operands import MOSAIC, Mode
 from pallas_kernels.ragged import NOWHERE
+
+
+class StepKind(NamedTuple):
+    """What the caller knows of a step before it runs. Each promise leaves work out of it."""
+
+    mode: Mode
+    settled: bool = False  # The pages suffice, and `detach` has made the copies.
+    apart: bool = False  # No rows share enough pages to read them together.
+    observed: bool = False  # Not a promise but a wish: for the global layers' queries.
+
+
+class _ByHead(NamedTuple):
+    """A layer's operands that a mesh splits."""
+
+    projections: tuple[Array, Array | None, Array | None]
+    pool: Pool
+    vacant: Array | None
+    bounds: sparse.Bounds | None
+
+
+class _Common(NamedTuple):
+    """Those that every device has whole."""
+
+    rows: Rows
+    shared: Shared | None
+    rope: RopeTable | None
+    rope_offset: Array | None
+    q_norm: Array | None
+    k_norm: Array | None
+    sparse_rows: Any
+    filled_pages: Any
 
 
 class PagedStep(Attending):
@@ -28,33 +63,40 @@ class PagedStep(Attending):
     plans: dict[str, Rows]  # Built once a group, and shared by its layers.
     shared: dict[str, Shared]  # Where forks decode together, their common pages are read once.
     probes: dict[str, dict[int, Probe]]  # For the groups with a lossy policy.
+    layers: dict[int, Attended]  # Of the global layers that have pools.
+    sparse_rows: Array | None  # Under Quest, those that are past their prompts.
     refused: Array  # By a kernel.
     mode: Mode = struct.field(pytree_node=False)
 
     @classmethod
     def begin(
-        cls, kv: PagedKV, slots: Array, counts: Array, status: Array, tokens: int, mode: Mode
+        cls,
+        kv: PagedKV,
+        slots: Array,
+        counts: Array,
+        status: Array,
+        tokens: int,
+        kind: StepKind,
+        sparse_rows: Array | None = None,
     ) -> Self:
-        table, append = kv.table.reserve(slots, counts, status, tokens)
+        status = pure.before_step(kv, slots, counts, status)
+        table, append = kv.table.reserve(slots, counts, status, tokens, kind.settled)
         row, nth, live = locate(append.counts, tokens)
         positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
-        pools: dict[int, Pool] = {}
+        may_share = kind.mode == "decode" and len(slots) > 1 and not kind.apart
         plans, shared = {}, {}
         for name, group in table.groups.items():
-            growth = append.growth[name]
-            pools |= _copy_on_write({i: kv.pools[i] for i in kv.spec.owners(name)}, growth)
-            plans[name] = group.plan(
-                growth.after, append.lengths, indptr(append.counts), row, positions
-            )
-            if mode == "decode" and group.window is None and len(slots) > 1:
-                full = jnp.where(append.counts > 0, growth.after.size - 1, 0)
-                shared[name] = find_shared(growth.after.pages, full)
-        kv = kv.replace(table=table, pools=pools)
+            rows = append.growth[name].after
+            plans[name] = group.plan(rows, append.lengths, indptr(append.counts), row, positions)
+            if may_share and group.window is None:
+                shared[name] = find_shared(
+                    rows.pages, jnp.where(append.counts > 0, rows.size - 1, 0)
+                )
+        kv = (kv if kind.settled else _copy_tails(kv, append.growth)).replace(table=table)
         probes: dict = {n: {} for n, g in table.groups.items() if g.policy.interval is not None}
-        refused = jnp.zeros(len(slots), bool)
-        return cls(
-            positions, kv.spec, frozenset(), kv, append, plans, shared, probes, refused, mode
-        )
+        layers: dict[int, Attended] = {}
+        state = append, plans, shared, probes, layers, sparse_rows, jnp.zeros(len(slots), bool)
+        return cls(positions, kv.spec, frozenset(), kv, *state, kind.mode)
 
     @property
     def counts(self) -> Array:
@@ -64,48 +106,113 @@ class PagedStep(Attending):
         self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
     ) -> tuple[Array, Self]:
         kv, spec = self.kv, self.spec.layers[layer]
-        owner = layer if spec.donor is None else spec.donor
-        rows, copies = self.plans[spec.group], kv.spec.copies(layer)
+        owner, copies = kv.spec.owner(layer), kv.spec.copies(layer)
+        rows, packing = self.plans[spec.group], self.append.growth[spec.group].after.packing
         rope = kv.ropes[kv.spec.ropes.index(spec.rope)] if spec.rope in kv.spec.ropes else None
-        dtype = q.dtype if kv.backend == "xla" else kernel_dtype(kv.dtype)
+        dtype = kernel_dtype(kv.dtype) if kv.backend in MOSAIC else q.dtype
+        vacant = packing and packing.vacant[:, kv.spec.lane(layer), : spec.kv_heads]
         if copies > 1:
-            k, v = jax.tree.map(lambda x: x.repeat(copies, axis=1), (k, v))
+            k, v, vacant = jax.tree.map(lambda x: x.repeat(copies, axis=1), (k, v, vacant))
+        vacant = replicated(vacant, kv.spec.mesh)  # Or XLA would split the table's copy by head.
+        reads_all = kv.quest is None or layer not in kv.quest.layers(kv.spec)
 
-        def kernels(by_head: Any, common: Any) -> tuple[tuple[Array, Array, Pool], Array]:
-            (qkv, pool), (rows, rope, shared, q_norm, k_norm) = by_head, common
-            q, k, v = jax.tree.map(lambda x: x.astype(dtype), qkv)
+        def kernels(by_head: _ByHead, common: _Common) -> tuple[Any, Array]:
+            rows, bounds = common.rows, by_head.bounds
+            q, k, v = jax.tree.map(lambda x: x.astype(dtype), by_head.projections)
             q, keys, values, unwritten = pallas_kernels.prep(
-                q, k, v, pool.keys, pool.values, rows,
-                rope=rope, norms=norms._replace(q=q_norm, k=k_norm), backend=kv.backend,
+                q, k, v, *by_head.pool, rows,
+                rope=common.rope, rope_offset=common.rope_offset,
+                norms=norms._replace(q=common.q_norm, k=common.k_norm), backend=kv.backend,
             )  # fmt: skip
-            out, _, unread = pallas_kernels.attention(
-                q, keys, values, rows,
-                scale=scale, window=spec.window, mode=self.mode, shared=shared, backend=kv.backend,
-            )  # fmt: skip
-            return (out, q, Pool(keys, values)), unwritten | unread
+            if bounds is not None and k is not None:
+                bounds = sparse.update_bounds(bounds, keys, common.filled_pages)
+            options: Any = {"scale": scale, "mode": self.mode, "backend": kv.backend}
+            if reads_all:
+                out, log_sums, unread = pallas_kernels.attention(
+                    q, keys, values, rows,
+                    window=spec.window, shared=common.shared, vacant=by_head.vacant, **options,
+                )  # fmt: skip
+            else:
+                log_sums, (out, unread) = None, sparse.sparse_attention(
+                    q, keys, values, cast(sparse.Bounds, bounds), rows, common.sparse_rows,
+                    pages=cast(Quest, kv.quest).pages,
+                    choosers=_whole_groups(q, kv.spec, layer), **options,
+                )  # fmt: skip
+            return (out, q, log_sums, Pool(keys, values), bounds), unwritten | unread
 
         layout = along(1), along(None)
-        (out, q, pool), refused = split(kernels, kv.spec.mesh, layout, layout)(
-            ((q, k, v), kv.pools[owner]),
-            (rows, rope, self.shared.get(spec.group), norms.q, norms.k),
+        by_head = _ByHead((q, k, v), kv.pools[owner], vacant, kv.bounds.get(owner))
+        common = _Common(
+            rows,
+            self.shared.get(spec.group),
+            rope,
+            packing.rope_offset if packing and rope else None,
+            norms.q,
+            norms.k,
+            self.sparse_rows,
+            self._filled_pages() if owner in kv.bounds else None,
         )
+        results, refused = split(kernels, kv.spec.mesh, layout, layout)(by_head, common)
+        out, q, log_sums, pool, bounds = results
+
         kv = kv.replace(pools=kv.pools | {owner: pool})
-        probes = dict(self.probes)
+        if bounds is not None:
+            kv = kv.replace(bounds=kv.bounds | {owner: bounds})
+        probes, layers = dict(self.probes), dict(self.layers)
         if spec.group in probes:
             newest = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
             probes[spec.group] = probes[spec.group] | {layer: Probe(pool, newest, copies)}
-        return out, self.replace(kv=kv, probes=probes, refused=self.refused | refused)
+        if spec.group == GLOBAL and layer == owner:
+            layers[layer] = Attended(q, log_sums, scale)
+        return out, self.replace(
+            kv=kv, probes=probes, layers=layers, refused=self.refused | refused
+        )
+
+    def _filled_pages(self) -> Array:
+        """The global pages whose last slots this step writes, padded with ``NOWHERE``."""
+        append, page_size = self.append, self.kv.table.page_size
+        first = (append.lengths - append.counts) // page_size
+        most = min(len(self.positions), len(self.positions) // page_size + len(first))
+        row, nth, live = locate(append.lengths // page_size - first, most)
+        pages = append.growth[GLOBAL].after.pages.at[row, first[row] + nth].get(mode="clip")
+        return jnp.where(live, pages, NOWHERE)
 
     def finish(self) -> tuple[PagedKV, Array]:
         table, status = self.kv.table.commit(self.append, self.refused, self.probes)
-        return self.kv.replace(table=table), status
+        kv, most = self.kv.replace(table=table), 1 if self.mode == "decode" else len(self.positions)
+        kv = pure.after_step(kv, self.append.slots, self.counts, status, self.layers, most)
+        return kv, status
 
 
-def _copy_on_write(pools: dict[int, Pool], growth: Growth) -> dict[int, Pool]:
+def _whole_groups(q: Array, spec: KVSpec, layer: int) -> Array:
+    """Every query of this device's KV heads. Where it holds copies, others have some of them."""
+    if (copies := spec.copies(layer)) == 1:
+        return q
+    held, heads = spec.pool_heads(layer), spec.layers[layer].kv_heads
+    groups = lax.all_gather(q, AXIS, axis=1, tiled=True).reshape(len(q), heads, -1, q.shape[2])
+    own = (lax.axis_index(AXIS) * held + jnp.arange(held)) // copies
+    return groups[:, own].reshape(len(q), -1, q.shape[2])
+
+
+def detach(kv: PagedKV, slots: Array, active: Array) -> PagedKV:
+    """Makes now the copies that these rows' next append would make."""
+    table, growth = kv.table.detach(slots, active)
+    return _copy_tails(kv, growth).replace(table=table)
+
+
+def _copy_tails(kv: PagedKV, growth: dict[str, Growth]) -> PagedKV:
+    for name, grown in growth.items():
+        pools = {i: kv.pools[i] for i in kv.spec.owners(name)}
+        pools, places = _copy_on_write((pools, kv.places if name == GLOBAL else None), grown)
+        kv = kv.replace(pools=kv.pools | pools, places=places or kv.places)
+    return kv
+
+
+def _copy_on_write(pools: Any, growth: Growth) -> Any:
     """Copies the shared last pages. A loop, since most steps have none to copy."""
     copying = growth.copy_from != NOWHERE
 
-    def copy(nth: Array, pools: dict[int, Pool]) -> dict[int, Pool]:
+    def copy(nth: Array, pools: Any) -> Any:
         row = (jnp.cumsum(copying) <= nth).sum()
         # Unless the reads are kept apart from the writes, XLA copies each pool whole.
         pages = lax.optimization_barrier(jax.tree.map(lambda x: x[growth.copy_from[row]], pools))

@@ -6,6 +6,7 @@ import math
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxpaged import machine
 from jaxpaged.sharding import AXIS, devices
 
 SLIDING, GLOBAL = "sliding", "global"
@@ -13,9 +14,9 @@ SLIDING, GLOBAL = "sliding", "global"
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Dim ``i`` turns with dim ``i + head_dim // 2`` by ``position * frequencies[i]``.
+    """Dim ``i`` rotates with dim ``i + head_dim // 2`` by ``position * frequencies[i]``.
 
-    Pairs beyond ``frequencies`` do not turn. ``magnitude`` multiplies cos and sin, as YaRN does.
+    Pairs beyond ``frequencies`` do not rotate. ``magnitude`` scales cos and sin, as YaRN does.
     """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
@@ -95,7 +96,7 @@ class KVSpec:
         hosts = {x.process_index for x in mesh.devices.flat} if isinstance(mesh, Mesh) else {0}
         if 1 < len(hosts) < jax.process_count():
             raise ValueError(f"the mesh spans {len(hosts)} hosts: use one, or all of them")
-        if len(hosts) > 1 and mesh.devices.flat[0].platform == "cpu" and _caches_programs():
+        if len(hosts) > 1 and _caches_programs() and not _caches_collectives(mesh):
             raise ValueError(
                 "on several CPU hosts, a program from JAX's compilation cache can run its "
                 "collectives out of order and hang: unset JAX_COMPILATION_CACHE_DIR"
@@ -127,9 +128,28 @@ class KVSpec:
         """The layers of ``group`` that have a pool."""
         return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
 
+    def owner(self, layer: int) -> int:
+        """The layer whose pool it reads."""
+        donor = self.layers[layer].donor
+        return layer if donor is None else donor
+
+    def lane(self, layer: int) -> int:
+        """Its pool's number in its group."""
+        return self.owners(self.layers[layer].group).index(self.owner(layer))
+
+    @property
+    def lanes(self) -> tuple[int, int]:
+        """The global pools, and the most KV heads in one: the axes of what compression records."""
+        owners = self.owners(GLOBAL)
+        return len(owners), max((self.layers[i].kv_heads for i in owners), default=0)
+
     def token_size(self, group: str) -> int:
         """The elements of K and V that one token takes in ``group``, on each device."""
         return sum(2 * self.pool_heads(i) * self.layers[i].head_dim for i in self.owners(group))
+
+
+def _caches_collectives(mesh: Mesh) -> bool:
+    return machine.for_platform(mesh.devices.flat[0].platform).caches_collectives
 
 
 def _caches_programs() -> bool:

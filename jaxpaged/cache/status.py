@@ -19,7 +19,7 @@ class Status(enum.IntEnum):
     OK = 0
     NO_PAGES = 1  # A pool has too few free pages.
     ROW_FULL = 2  # The append is longer than `chunk_size`, or would pass `max_len`.
-    NOT_RESIDENT = 3  # The cut needs a page that was released.
+    NOT_RESIDENT = 3  # Truncating needs a page that was released.
     BAD_BATCH = 4  # A bad slot, count, token id or position.
 
 

@@ -1,18 +1,29 @@
 """Moves one sequence's pages out of a cache and into another, in logical order."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxpaged.cache.group import Held
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.pages import Pool
-from jaxpaged.cache.table import PageTable
+from jaxpaged.cache.policies.pages import Pool
+from jaxpaged.cache.spec import GLOBAL
+from jaxpaged.cache.storage import Places, write_pages
+from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.sharding import replicated
-from pallas_kernels.fp8 import from_pool, to_pool
+from pallas_kernels.fp8 import from_pool
 from pallas_kernels.ragged import NOWHERE
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
+
+
+class Pages(NamedTuple):
+    """Some pages of one group."""
+
+    pools: dict[int, Pool]  # By layer.
+    places: Places | None = None  # If any may be packed.
 
 
 def held_by(table: PageTable, slot: Array) -> dict[str, Held]:
@@ -38,42 +49,30 @@ def fresh_rows(table: PageTable, length: Array) -> dict[str, Held]:
 
 def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, Held]) -> PageTable:
     """Fills an empty slot with rows from another table, on new pages. There must be enough."""
-    groups = {}
-    for name, group in table.groups.items():
-        allocator, pages = group.allocator.take(rows[name].size, group.width)
-        row = rows[name]._replace(pages=pages)
-        held = jax.tree.map(lambda x, new: x.at[slot].set(new), group.held, row)
-        groups[name] = group.replace(held=held, allocator=allocator)
+    groups = {name: group.repage(slot, rows[name])[0] for name, group in table.groups.items()}
     return table.replace(groups=groups, lengths=table.lengths.at[slot].set(length))
 
 
-def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> dict[int, Pool]:
-    """Each layer's ``BLOCK`` pages from the slot's ``first`` resident one on."""
+def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> Pages:
+    """``BLOCK`` pages from the slot's ``first`` resident one on."""
     pages = _page_ids(kv, group, slot, first)
-    block = {
-        i: Pool(*(pool.at[pages].get(mode="clip")[:, :: kv.spec.copies(i)] for pool in kv.pools[i]))
-        for i in kv.spec.owners(group)
-    }
-    return replicated(jax.tree.map(from_pool, block), kv.spec.mesh)
+    pools, places = jax.tree.map(lambda x: x.at[pages].get(mode="clip"), _of_group(kv, group))
+    pools = {i: Pool(*(from_pool(x[:, :: kv.spec.copies(i)]) for x in pools[i])) for i in pools}
+    return replicated(Pages(pools, places), kv.spec.mesh)
 
 
-def write_block(
-    kv: PagedKV, group: str, slot: Array, first: Array, block: dict[int, Pool]
-) -> PagedKV:
-    pages = _page_ids(kv, group, slot, first)
-    block = {i: Pool(*(x.repeat(kv.spec.copies(i), axis=1) for x in block[i])) for i in block}
+def write_block(kv: PagedKV, group: str, slot: Array, first: Array, block: Pages) -> PagedKV:
+    pages, copies = _page_ids(kv, group, slot, first), kv.spec.copies
+    copied = {i: Pool(*(x.repeat(copies(i), axis=1) for x in y)) for i, y in block.pools.items()}
+    old = _of_group(kv, group)._replace(places=block.places and kv.places)
+    pools, places = write_pages(old, pages, block._replace(pools=copied))
+    kv = kv.replace(pools=kv.pools | pools, places=places or kv.places)
+    return kv.with_new_bounds(pages) if group == GLOBAL else kv
 
-    def write(nth: Array, pools: dict[int, Pool]) -> dict[int, Pool]:
-        return jax.tree.map(
-            lambda pool, new: lax.dynamic_update_index_in_dim(
-                pool, to_pool(new[nth], pool.dtype), pages[nth], 0
-            ),
-            pools,
-            block,
-        )
 
-    pools = lax.fori_loop(0, (pages != NOWHERE).sum(), write, {i: kv.pools[i] for i in block})
-    return kv.replace(pools=kv.pools | pools)
+def _of_group(kv: PagedKV, group: str) -> Pages:
+    pools = {layer: kv.pools[layer] for layer in kv.spec.owners(group)}
+    return Pages(pools, kv.places if group == GLOBAL else None)
 
 
 def _page_ids(kv: PagedKV, group: str, slot: Array, first: Array) -> Array:

@@ -1,16 +1,17 @@
-"""The ``jaxpaged`` command."""
+"""The ``jaxpaged`` command. Slow imports wait until ``main`` is ready for Ctrl-C."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import jax
-
-from jaxpaged.cli import doctor, generate, plan
+from jaxpaged.cli import interrupts
 from jaxpaged.errors import CheckpointError, OutOfPages
+
+_CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,22 +20,34 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
+    with interrupts.exiting_at_once():
+        parser = make_parser()
     try:
-        _use_compilation_cache()
-        return arguments.run(arguments) or 0
+        with interrupts.undisguised():
+            return _run(parser, argv)
+    except BrokenPipeError:
+        # Or Python would try the unwritten text again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
     except (CheckpointError, OutOfPages, OSError, RuntimeError, TypeError, ValueError) as error:
         print("jaxpaged:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("jaxpaged: interrupted", file=sys.stderr)
-        return 130
+        return interrupts.report()
 
 
 def make_parser() -> argparse.ArgumentParser:
+    from jaxpaged.cli import doctor, evaluate, generate, plan, serve
+
     parser = _Parser(prog="jaxpaged", description="Paged attention for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"generate": generate, "plan": plan, "doctor": doctor}.items():
+    for name, module in {
+        "generate": generate,
+        "serve": serve,
+        "eval": evaluate,
+        "plan": plan,
+        "doctor": doctor,
+    }.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=module.run)
@@ -42,8 +55,21 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = parser.parse_args(argv)
+        _use_compilation_cache()
+        return arguments.run(arguments) or 0
+    finally:
+        print(end="", flush=True)  # A closed pipe shows only now, if the text was short.
+
+
 def _use_compilation_cache() -> None:
     """Compiling takes longer than most answers, so later runs reuse it."""
+    import jax
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxpaged"))

@@ -5,10 +5,12 @@ import platform
 
 import jax
 
+from jaxpaged import machine
 from jaxpaged.cache.backend import why_not
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.dtypes import resolve_dtype
 from pallas_kernels.guards import MIN_JAX
+from pallas_kernels.native import library
 from pallas_kernels.operands import Backend
 
 _SMALL = LayerSpec(q_heads=9, kv_heads=3, head_dim=64)
@@ -20,11 +22,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(_: argparse.Namespace) -> int:
-    devices, on_gpu = jax.devices(), jax.default_backend() == "gpu"
+    devices, on_gpu = jax.devices(), machine.current().backend == "pallas"
     print(f"Python {platform.python_version()}, JAX {jax.__version__}")
     print(f"devices: {len(devices)} x {devices[0].device_kind}")
+    if (share := machine.current().memory_share) is not None:
+        print(f"memory: JAX may use {share:.0%}, which {machine.MEMORY_SHARE_VARIABLE} sets")
 
     checks: list[tuple[Backend, LayerSpec]] = [("xla", _SMALL)]
+    no_native = library.why_missing()
+    if not no_native:
+        checks += [("native", layer) for layer in (_SMALL, *_GEMMA)]
     if on_gpu:
         checks += [("pallas", layer) for layer in (_SMALL, *_GEMMA)]
     elif jax.__version_info__ >= MIN_JAX:
@@ -43,7 +50,11 @@ def run(_: argparse.Namespace) -> int:
         failed |= {backend} if reason else set()
 
     if not on_gpu:
-        print("backend: xla, because JAX sees no GPU. If there is one, install the 'cuda' extra.")
+        print("JAX sees no GPU. If there is one, install the 'cuda' extra.")
+        if no_native:
+            print(f"backend: xla, because the native one {no_native}")
+        else:
+            print(f"backend: native, with the {library.instruction_set()} instructions")
     elif "pallas" in failed:
         print("backend: xla for the shapes that failed above, and pallas for the others")
     else:

@@ -1,4 +1,4 @@
-"""Finds a sequence that can be cut to a prompt's prefix, in time that follows the prompt alone."""
+"""Finds a sequence to truncate to a prompt's prefix, in time that follows the prompt alone."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -14,8 +14,8 @@ class _Node:
 
     users: int = 0
     children: dict[Tokens, "_Node"] = dataclasses.field(default_factory=dict)
-    # The entries that can be cut to this prefix plus less than a page, by those last tokens.
-    cuts: dict[Tokens, dict] = dataclasses.field(default_factory=dict)
+    # The entries that can be truncated to this prefix plus less than a page, by those last tokens.
+    offers: dict[Tokens, dict] = dataclasses.field(default_factory=dict)
 
 
 class Match(NamedTuple, Generic[Entry]):
@@ -25,7 +25,7 @@ class Match(NamedTuple, Generic[Entry]):
 
 
 class PrefixIndex(Generic[Entry]):
-    """A trie of pages. A sliding sequence has lost its front, so it offers only its last cuts."""
+    """A trie of pages. A sliding sequence has lost its front, so it offers only long prefixes."""
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
@@ -43,21 +43,21 @@ class PrefixIndex(Generic[Entry]):
             path[-1].users += 1
         # A repeat of the same prompt replays its last token, and a longer one goes on from there.
         lengths = {*range(-(-floor // size) * size, length, size), length - 1, length}
-        cuts = [
+        offers = [
             (path[n // size], tuple(tokens[n - n % size : n]))
             for n in lengths
             if n >= max(floor, 1)
         ]
-        for node, tail in cuts:
-            node.cuts.setdefault(tail, {})[entry] = None
-        self._entries[entry] = pages, cuts
+        for node, tail in offers:
+            node.offers.setdefault(tail, {})[entry] = None
+        self._entries[entry] = pages, offers
 
     def remove(self, entry: Entry) -> None:
-        pages, cuts = self._entries.pop(entry, ([], []))
-        for node, tail in cuts:
-            del node.cuts[tail][entry]
-            if not node.cuts[tail]:
-                del node.cuts[tail]
+        pages, offers = self._entries.pop(entry, ([], []))
+        for node, tail in offers:
+            del node.offers[tail][entry]
+            if not node.offers[tail]:
+                del node.offers[tail]
         node = self._root
         for page in pages:
             parent, node = node, node.children[page]
@@ -74,7 +74,7 @@ class PrefixIndex(Generic[Entry]):
             path.append(child)
         seen = (len(path) - 1) * size
         for start, node in zip(range(seen, -1, -size), reversed(path), strict=True):
-            for end in range(min(start + size - 1, limit), start - 1, -1) if node.cuts else ():
-                if entries := node.cuts.get(tuple(tokens[start:end])):
+            for end in range(min(start + size - 1, limit), start - 1, -1) if node.offers else ():
+                if entries := node.offers.get(tuple(tokens[start:end])):
                     return Match(next(reversed(entries)), end, seen)
         return Match(None, 0, seen)

@@ -3,117 +3,145 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxpaged import validate
 from jaxpaged.dtypes import resolve_dtype
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.archive import MANIFEST
-from jaxpaged.io.files import Files
-from jaxpaged.io.safetensors_source import SafetensorsSource
-from jaxpaged.io.saved_model import SavedModel
+from jaxpaged.io.hf import gguf_names
+from jaxpaged.io.hf.checkpoint import SafetensorsCheckpoint
+from jaxpaged.io.hf.files import Files
+from jaxpaged.io.hf.text import with_overrides
+from jaxpaged.io.lora.adapter import Adapter, is_adapter
+from jaxpaged.io.lora.merge import MergedCheckpoint
+from jaxpaged.io.opened import Checkpoint
+from jaxpaged.io.saved.archive import MANIFEST, despite_savers
+from jaxpaged.io.saved.model import SavedModel
 from jaxpaged.io.tensors import load_decoder
-from jaxpaged.io.text_assets import read_text_assets
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder
-from jaxpaged.models.families import parse_config
+from jaxpaged.models.forms import WeightForm
+from jaxpaged.progress import Progress
 
-if TYPE_CHECKING:
-    from jaxpaged.io.gguf_checkpoint import GGUFCheckpoint
+Location = str | os.PathLike[str]
 
 
+@Progress().showing()
+@despite_savers
 def load_model(
-    path: str | os.PathLike[str],
+    path: Location,
     *,
     dtype: DTypeLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     mesh: Mesh | None = None,
+    weights: str = "float",
+    revision: str | None = None,
+    adapter: Location | None = None,
 ) -> Decoder:
     """The text model of a hub id, a folder or a GGUF file, with its tokenizer in ``.text``.
 
+    A GGUF on the hub is ``"owner/repo:Q4_K_M"`` or ``"owner/repo/file.gguf"``.
+    ``revision`` is a commit, branch or tag there. ``adapter`` is a PEFT LoRA to merge in;
+    given as ``path``, one is merged into the base that it names.
     ``dtype`` is float32 on a CPU and bfloat16 elsewhere, whatever the files store.
     ``overrides`` replaces values of config.json, such as ``{"sliding_window": 64}``.
     On a ``mesh``, each weight goes from the host straight into its shards.
+    With ``weights="stored"``, 16-bit matrices and GGUF blocks stay so, and are widened where they
+    are used. ``"int8"`` and ``"int4"`` quantise each matrix as it is read.
     """
-    dtype = resolve_dtype(dtype)
-    _check_overrides(overrides)
-    if stored := _open_saved(path, overrides) or _open_gguf(path, overrides):
-        stored.config = stored.config.on_mesh(mesh)
-        return stored.load(dtype)
-    files = Files(path)
-    config = _read_config(files, overrides).on_mesh(mesh)
-    if scheme := files.json("config.json").get("quantization_config"):
-        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-        raise CheckpointError(
-            f"{files.name} is quantised as {method!r}, says its quantization_config: "
-            "use the model's bfloat16, float16 or float32 checkpoint"
-        )
-    text = read_text_assets(files, overrides or {})
-    source = SafetensorsSource(files)
-    depth = len(config.layers)
-    is_deeper = f"layers.{depth}.input_layernorm.weight" in source.shapes
-    if is_deeper and "num_hidden_layers" not in (overrides or {}):
-        raise CheckpointError(
-            f"{files.name} has weights for more layers than the {depth} of its config: "
-            "correct num_hidden_layers, or override it to run only the first layers"
-        )
-    return load_decoder(config, source, text, dtype)
+    dtype, form = resolve_dtype(dtype), WeightForm.named(weights)
+    checkpoint = open_checkpoint(path, overrides=overrides, revision=revision, adapter=adapter)
+    config = checkpoint.config.on_mesh(mesh)
+    text = with_overrides(checkpoint.text(), overrides or {})
+    return load_decoder(config, checkpoint.tensors(form), text, dtype, form)
 
 
-def load_config(
-    path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None
-) -> ModelConfig:
-    """What ``load_model(path).config`` would be. It reads only config.json or a GGUF header."""
-    _check_overrides(overrides)
-    stored = _open_saved(path, overrides) or _open_gguf(path, overrides)
-    return stored.config if stored else _read_config(Files(path), overrides)
+def load_config(path: Location, *, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    """What ``load_model(path).config`` would be. It loads and downloads no weights."""
+    return open_checkpoint(path, overrides=overrides, download_gguf=False).config
 
 
-def _check_overrides(overrides: object) -> None:
+@Progress().showing()
+def open_checkpoint(
+    path: Location,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    adapter: Location | None = None,
+    download_gguf: bool = True,
+) -> Checkpoint:
+    """Reads configs and headers. On the hub a header comes with its weights, hence the flag."""
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of config values, not {overrides!r}")
+    if not isinstance(adapter, str | os.PathLike | None):
+        raise TypeError(f"adapter must be a folder or a hub id, not {type(adapter).__name__}")
+    _check_revision(path, revision)
+    overrides = overrides or {}
+    lora = None if adapter is None else Adapter(Files(adapter))
+    if lora:
+        lora.check_base_name(os.fspath(path))
+    opened = _open(path, overrides, revision, download_gguf)
+    if isinstance(opened, Adapter):
+        if lora:
+            raise ValueError(f"{opened.name} is an adapter too: give adapter= beside a whole model")
+        lora, opened = opened, _open_base(opened, overrides, download_gguf)
+    return MergedCheckpoint(opened, lora, "num_hidden_layers" in overrides) if lora else opened
 
 
-def _open_saved(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None
-) -> SavedModel | None:
-    """None if the path is not one that ``save_model`` wrote."""
-    is_saved = os.path.isfile(Path(path).expanduser() / MANIFEST)
-    return SavedModel(path, overrides or {}) if is_saved else None
+def _check_revision(path: Location, revision: str | None) -> None:
+    if revision is None:
+        return
+    if not validate.text("revision", revision):
+        raise ValueError("revision is empty: give a commit, a branch or a tag, or leave it out")
+    if _is_local(path):
+        raise ValueError(
+            f"revision picks a commit on the hub, but {path} is a local path: leave it out"
+        )
 
 
-def _open_gguf(
-    path: str | os.PathLike[str], overrides: Mapping[str, Any] | None
-) -> "GGUFCheckpoint | None":
-    """None if the path does not name a GGUF file."""
-    file = Path(path).expanduser()
-    if file.suffix.lower() != ".gguf" or os.path.isdir(file):
-        return None
-    if not os.path.isfile(file):
-        raise CheckpointError(f"there is no file {file}: check the path, or download it first")
-    try:
-        from jaxpaged.io.gguf_checkpoint import GGUFCheckpoint
-    except ModuleNotFoundError as error:
-        raise CheckpointError(
-            f"reading {file} needs the {error.name} package: run pip install gguf"
-        ) from error
-    return GGUFCheckpoint(file, overrides or {})
+def _is_local(path: Location) -> bool:
+    return os.path.exists(os.path.expanduser(path))
 
 
-def _read_config(files: Files, overrides: Mapping[str, Any] | None) -> ModelConfig:
-    files.require("config.json")
-    raw = files.json("config.json")
-    try:
-        return parse_config(raw, overrides)
-    except ValueError:
-        # If the file is sound by itself, then the fault is the caller's.
+def _open(
+    path: Location, overrides: Mapping[str, Any], revision: str | None, download_gguf: bool
+) -> Checkpoint | Adapter:
+    local = Path(os.path.expanduser(path))
+    if os.path.isfile(local / MANIFEST):
+        return SavedModel(path, overrides)
+    on_hub = None if _is_local(path) else gguf_names.parse(os.fspath(path))
+    if on_hub or (local.suffix.lower() == ".gguf" and not os.path.isdir(local)):
+        if not on_hub and not os.path.isfile(local):
+            raise CheckpointError(f"there is no file {local}: check the path, or download it first")
         try:
-            parse_config(raw)
-        except ValueError as error:
+            from jaxpaged.io.gguf.checkpoint import GGUFCheckpoint
+        except ModuleNotFoundError as error:
             raise CheckpointError(
-                f"cannot run {files.name}: in config.json, {error}; "
-                "correct the file or use a supported model"
-            ) from None
-        raise
+                f"reading {path} needs the {error.name} package: run pip install gguf"
+            ) from error
+        return GGUFCheckpoint(on_hub.fetch(revision, download_gguf) if on_hub else local, overrides)
+    files = Files(path, revision)
+    return (
+        Adapter(files)
+        if is_adapter(files)
+        else SafetensorsCheckpoint(files, overrides, download_gguf)
+    )
+
+
+def _open_base(adapter: Adapter, overrides: Mapping[str, Any], download_gguf: bool) -> Checkpoint:
+    remedy = f"load a base of your choice with adapter={adapter.name!r}"
+    if not adapter.base:
+        raise CheckpointError(f"{adapter.name} has no base_model_name_or_path: {remedy}")
+    revision = None if _is_local(adapter.base) else adapter.base_revision
+    try:
+        base = _open(adapter.base, overrides, revision, download_gguf)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot open the base of {adapter.name}: {error}; or {remedy}"
+        ) from error
+    if isinstance(base, Adapter):
+        raise CheckpointError(f"the base of {adapter.name} is the adapter {base.name}: {remedy}")
+    return base

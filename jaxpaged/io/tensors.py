@@ -1,21 +1,27 @@
 """Moves a model's weights from any source of tensors to the device, one at a time."""
 
+import functools
 import math
 from typing import Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import DTypeLike
-from tqdm import tqdm
 
+from jaxpaged import activity
 from jaxpaged.errors import CheckpointError
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.decoder import Decoder
+from jaxpaged.models.decoder import Decoder, parameter_shapes
+from jaxpaged.models.encoding import Values, encode
+from jaxpaged.models.footprint import check_fits
+from jaxpaged.models.forms import Encoding, Shape, WeightForm
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Shape, Weights, place_weight
+from jaxpaged.models.weights import Weights, place_weight
+from pallas_kernels.blocks import Matrix
 
-_SLAB = 2**23  # elements read and converted at once
 _ALIGNMENT = 64  # bytes; XLA on a CPU adopts a buffer so aligned, and copies any other
+_ARENA = 2**25  # bytes
 
 
 class TensorSource(Protocol):
@@ -23,27 +29,50 @@ class TensorSource(Protocol):
 
     name: str
     shapes: dict[str, Shape]
+    encodings: dict[str, Encoding]  # The narrowest that holds each tensor's values.
 
-    def read(self, name: str, rows: slice) -> np.ndarray:
-        """A range of the first axis, in any floating-point dtype."""
+    def read(self, name: str, rows: slice) -> Values:
+        """A range of the first axis, in its blocks or in any floating-point dtype."""
+
+
+class _Arena:
+    """Packs tensors into large arrays, for which NumPy asks the system for huge pages.
+
+    A CPU reads every weight at every step, and from those it reads a sixth faster.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size + _ALIGNMENT > len(self._free):
+            self._free = np.empty(max(size + _ALIGNMENT, _ARENA), np.uint8)
+        tensor, self._free = np.split(self._free[-self._free.ctypes.data % _ALIGNMENT :], [size])
+        return tensor.view(dtype).reshape(shape)
 
 
 def load_decoder(
-    config: ModelConfig, source: TensorSource, text: TextAssets, dtype: DTypeLike
+    config: ModelConfig, source: TensorSource, text: TextAssets, dtype: DTypeLike, form: WeightForm
 ) -> Decoder:
-    total = sum(map(math.prod, source.shapes.values()))
-    # disable=None hides the bar where there is no terminal.
-    with tqdm(
-        desc="Loading", total=total, unit="", unit_scale=True, delay=3, leave=False, disable=None
-    ) as progress:
+    shapes, mesh, arena = parameter_shapes(config), config.kv_spec.mesh, _Arena()
+    for name, shape in shapes.items():
+        _check(source, name, shape)
+    check_fits(source.name, config, source.encodings, dtype, form)
+    total = sum(map(math.prod, shapes.values()))
+    with activity.doing("loading", total=total, unit="weight") as task:
 
-        def fetch(name: str, shape: Shape) -> Array:
-            _check(source, name, shape)
-            tensor = place_weight(name, _read(source, name, np.dtype(dtype)), config.kv_spec.mesh)
-            progress.update(tensor.size)
-            return tensor.block_until_ready()  # or host copies would queue up
+        def fetch(name: str, shape: Shape) -> Matrix:
+            # A mesh copies some tensors out, and their room would be held for the others' sake.
+            own = arena if mesh is None else _Arena()
+            encoding = form.encoding(name, shape, source.encodings[name], dtype)
+            values = encode(functools.partial(source.read, name), shape, encoding, own.empty)
+            task.advance(values.size)
+            # Waits, or host copies would queue up.
+            return jax.block_until_ready(place_weight(name, values, mesh))
 
-        return Decoder(config, Weights(fetch), text)
+        widens_to = None if form is WeightForm.FLOAT else jnp.dtype(dtype).name
+        return Decoder(config, Weights(fetch, form=form, dtype=widens_to), text)
 
 
 def _check(source: TensorSource, name: str, shape: Shape) -> None:
@@ -55,15 +84,3 @@ def _check(source: TensorSource, name: str, shape: Shape) -> None:
             f"tensor {name} of {source.name} has shape {source.shapes[name]}, "
             f"but the config implies {shape}: {remedy}"
         )
-
-
-def _read(source: TensorSource, name: str, dtype: np.dtype) -> np.ndarray:
-    shape = source.shapes[name]
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    tensor = buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-    step = max(1, _SLAB // math.prod(shape[1:]))
-    for start in range(0, shape[0], step):
-        rows = slice(start, min(start + step, shape[0]))
-        tensor[rows] = source.read(name, rows)
-    return tensor

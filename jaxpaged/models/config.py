@@ -49,6 +49,10 @@ class ModelConfig:
     qk_norm: bool = False
     v_norm: bool = False
     global_k_is_v: bool = False  # global layers have no v_proj
+    # As `kv_spec` says too. A saved context's fingerprint learns it only from here.
+    layers_without_rope: tuple[int, ...] = ()
+    query_growth: float = 0.0  # queries are scaled by 1 + growth * log(1 + position // period)
+    query_growth_period: int = 1
 
     norm_offset: float = 0.0  # a norm multiplies by norm_offset + weight
     norm_in_float32: bool = False  # that product comes before the cast back, not after it
@@ -58,7 +62,9 @@ class ModelConfig:
     logit_softcap: float | None = None
 
     per_layer_width: int = 0  # of the per-layer embeddings; 0 turns them off
-    experts: ExpertsConfig | None = None
+    experts: ExpertsConfig | None = None  # beside each layer's MLP, unless some layers are sparse
+    sparse_layers: tuple[int, ...] = ()  # those with experts in place of their MLP
+    shares_sum_to_one: bool = True  # there, over the chosen experts and not over all
 
     # The values that it was read from, as JSON, for `save_model`.
     source: str = dataclasses.field(default="", repr=False, compare=False)

@@ -1,6 +1,7 @@
 """The one decoder. Every family is a ``ModelConfig`` of it."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -13,13 +14,14 @@ from jax.typing import DTypeLike
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.dtypes import resolve_dtype
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.experts import Experts, Router
-from jaxpaged.models.families import parse_config
+from jaxpaged.models.configs import parse_config
+from jaxpaged.models.experts import Experts, Router, SparseMLP
+from jaxpaged.models.forms import Shape, WeightForm
 from jaxpaged.models.layers import MLP, Attention, Embedding, Hidden, Linear, Norm
 from jaxpaged.models.layout import split_project
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Weights, named_weights, place_weight, random_weights
-from jaxpaged.sharding import replicated, to_host
+from jaxpaged.models.weights import Weights, random_weights
+from jaxpaged.sharding import replicated
 
 
 class Layer(nnx.Module):
@@ -28,16 +30,20 @@ class Layer(nnx.Module):
             return Norm(weights / name, config)
 
         self.sandwich_norms = config.sandwich_norms
-        self.has_experts = config.experts is not None
+        self.has_experts = config.experts is not None and not config.sparse_layers
         self.activation = config.activation
         self.input_layernorm = norm("input_layernorm")
         self.self_attn = Attention(weights / "self_attn", config, index)
         self.post_attention_layernorm = norm("post_attention_layernorm")
-        self.mlp = MLP(weights / "mlp", config, config.mlp_widths[index])
+        self.mlp = (
+            SparseMLP(weights / "mlp", config, config.experts)
+            if config.experts and index in config.sparse_layers
+            else MLP(weights / "mlp", config, config.mlp_widths[index])
+        )
         if config.sandwich_norms:
             self.pre_feedforward_layernorm = norm("pre_feedforward_layernorm")
             self.post_feedforward_layernorm = norm("post_feedforward_layernorm")
-        if config.experts:
+        if config.experts and self.has_experts:
             self.router = Router(weights / "router", config, config.experts)
             self.experts = Experts(weights / "experts", config, config.experts)
             self.pre_feedforward_layernorm_2 = norm("pre_feedforward_layernorm_2")
@@ -82,9 +88,12 @@ class Decoder(nnx.Module):
     weights, so it passes straight through ``jax.jit`` and ``jax.grad``.
     """
 
+    form = WeightForm.FLOAT  # For a module that the first release pickled.
+
     def __init__(
         self, config: ModelConfig, weights: Weights, text: TextAssets | None = None
     ) -> None:
+        self.form = weights.form
         self.config = nnx.static(config)
         self.text = nnx.static(text or TextAssets())
         weights = dataclasses.replace(weights, mesh=config.kv_spec.mesh)
@@ -113,7 +122,8 @@ class Decoder(nnx.Module):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.embed_tokens.weight.dtype
+        """Of the activations."""
+        return (self.embed_tokens if self.form is WeightForm.FLOAT else self.norm).weight.dtype
 
     def __call__(self, tokens: Annotated[Array, "tokens"], kv: Any) -> tuple[Hidden, Any]:
         """The hidden states after the final norm, and ``kv`` with these tokens written."""
@@ -126,9 +136,11 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]:
         """In float32, whatever the model's dtype."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
-        logits = replicated(
-            split_project(hidden, head.weight[...], head.mesh, head.axis), head.mesh
-        )
+        if self.lm_head is None or type(head) is Linear:
+            [logits] = split_project(hidden, (head.weight[...],), head.mesh, head.axis)
+        else:  # A user has wrapped or replaced it.
+            logits = head(hidden).astype(jnp.float32)
+        logits = replicated(logits, self.kv_spec.mesh)
         cap = self.config.logit_softcap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -141,18 +153,16 @@ class Decoder(nnx.Module):
         return (looked_up + self.per_layer_projection_norm(projected.reshape(shape))) * 2**-0.5
 
 
-def on_mesh(model: Any, mesh: Mesh | None) -> Any:
-    """The model with its weights laid out for ``mesh``."""
-    if dataclasses.replace(model.kv_spec, mesh=mesh) == model.kv_spec:
-        return model
-    if not isinstance(model, Decoder):
-        raise ValueError("a model of your own lays itself out: give the mesh to its KVSpec")
-    config, weights = model.config.on_mesh(mesh), named_weights(model)
+@functools.lru_cache(maxsize=4)
+def parameter_shapes(config: ModelConfig) -> Mapping[str, Shape]:
+    """By name, in the order in which a model is loaded."""
+    shapes = {}
 
-    def fetch(name: str, _: object) -> Array:
-        return place_weight(name, to_host(weights[name]), config.kv_spec.mesh)
+    def note(name: str, shape: Shape) -> Any:
+        shapes[name] = shape
 
-    return Decoder(config, Weights(fetch), model.text)
+    Decoder(config, Weights(note))
+    return shapes
 
 
 def init_model(

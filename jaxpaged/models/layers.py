@@ -1,5 +1,6 @@
 """The parts of a decoder layer. Attributes are named as the checkpoints name them."""
 
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -20,24 +21,48 @@ def unit(x: Array, eps: float) -> Array:
 
 
 class Linear(nnx.Module):
+    MATRICES = ("weight",)
+
     def __init__(self, weights: Weights, inputs: int, outputs: int, bias: bool = False) -> None:
         self.weight = weights.param("weight", outputs, inputs)
         self.bias = weights.param("bias", outputs) if bias else None
         self.mesh, self.axis = weights.mesh, weights.axis("weight", outputs, inputs)
 
     def __call__(self, x: Annotated[Array, "tokens in"]) -> Annotated[Array, "tokens out"]:
-        y = split_project(x, self.weight[...], self.mesh, self.axis)
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+        [y] = _project([self], x)
+        return y
+
+
+def apply_each(layers: Sequence[Callable[[Hidden], Array]], x: Hidden) -> list[Array]:
+    """Each layer's output. Plain ones, which a user has not wrapped, go through one product."""
+    plain = [layer for layer in layers if type(layer) is Linear]
+    if len(plain) == len(layers) and len({layer.axis for layer in plain}) == 1:
+        return _project(plain, x)
+    return [layer(x) for layer in layers]
+
+
+def _project(layers: Sequence[Linear], x: Hidden) -> list[Array]:
+    matrices = tuple(layer.weight[...] for layer in layers)
+    products = split_project(x, matrices, layers[0].mesh, layers[0].axis)
+    return [
+        (y if layer.bias is None else y + layer.bias[...]).astype(x.dtype)
+        for layer, y in zip(layers, products, strict=True)
+    ]
 
 
 class Embedding(nnx.Module):
+    MATRICES = ("weight",)
+    widens_to: str | None = None  # The dtype of its rows, unless the model's form is float.
+
     def __init__(self, weights: Weights, vocab_size: int, width: int, scale: float) -> None:
         self.weight = weights.param("weight", vocab_size, width)
         self.mesh, self.axis = weights.mesh, weights.axis("weight", vocab_size, width)
         self.scale = scale
+        self.widens_to = weights.dtype
 
     def __call__(self, tokens: Annotated[Array, "tokens"]) -> Annotated[Array, "tokens width"]:
-        rows = split_look_up(tokens, self.weight[...], self.mesh, self.axis)
+        dtype = self.widens_to or self.weight.dtype
+        rows = split_look_up(tokens, self.weight[...], dtype, self.mesh, self.axis)
         # Gemma was trained with the scale rounded to the model's dtype.
         return rows * jnp.asarray(self.scale, rows.dtype)
 
@@ -50,9 +75,9 @@ class Norm(nnx.Module):
         self.in_float32 = config.norm_in_float32
 
     def multiplier(self) -> Annotated[Array, "width"]:
-        """In float32, where Gemma 3's ``1 + weight`` loses none of the weight's bits."""
-        weight = self.weight[...].astype(jnp.float32)
-        return weight + self.offset if self.offset else weight
+        """Gemma 3's ``1 + weight`` is in float32, where it loses none of the weight's bits."""
+        weight = self.weight[...]
+        return weight.astype(jnp.float32) + self.offset if self.offset else weight
 
     def __call__(self, x: Annotated[Array, "... width"]) -> Annotated[Array, "... width"]:
         dtype = jnp.float32 if self.in_float32 else x.dtype
@@ -68,11 +93,15 @@ class MLP(nnx.Module):
         self.activation = config.activation
 
     def __call__(self, x: Hidden) -> Hidden:
-        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+        gate, up = apply_each([self.gate_proj, self.up_proj], x)
+        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
 
 
 class Attention(nnx.Module):
     """The projections. The cache does the rest: norms, RoPE, the write and attention itself."""
+
+    # Set only where it acts, since a wrapped model's fingerprint lists its layers' attributes.
+    query_growth = 0.0
 
     def __init__(self, weights: Weights, config: ModelConfig, index: int) -> None:
         spec, hidden, bias = config.layers[index], config.hidden_size, config.qkv_bias
@@ -91,17 +120,19 @@ class Attention(nnx.Module):
         self.scale = config.score_scale
         self.v_norm = config.v_norm and has_k
         self.eps = config.eps
+        if config.query_growth:
+            self.query_growth, self.period = config.query_growth, config.query_growth_period
 
     def __call__(self, x: Hidden, kv: Any) -> tuple[Hidden, Any]:
-        q, k, v = (
-            None if linear is None else linear(x).reshape(len(x), -1, self.head_dim)
-            for linear in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        present = [layer for layer in (self.q_proj, self.k_proj, self.v_proj) if layer is not None]
+        q, *keys_and_values = (y.reshape(len(x), -1, self.head_dim) for y in apply_each(present, x))
+        if self.query_growth:  # RoPE is linear, so this may come before it.
+            periods = (kv.positions // self.period).astype(jnp.float32)
+            q = (q * (1 + self.query_growth * jnp.log1p(periods))[:, None, None]).astype(q.dtype)
         out, kv = kv.attend(
             self.index,
             q,
-            k,
-            v,
+            *keys_and_values,
             scale=self.scale,
             q_norm=None if self.q_norm is None else self.q_norm.multiplier(),
             k_norm=None if self.k_norm is None else self.k_norm.multiplier(),

@@ -1,25 +1,62 @@
-"""The one matrix product that every dense layer uses."""
+"""The only ways in which a layer reads a matrix: a product, a grouped product and a look-up."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
-_FEW_TOKENS = 64
+from jaxpaged.models.forms import intact
+from pallas_kernels import api
+from pallas_kernels.blocks import Matrix, Quantised
+from pallas_kernels.xla.widen import widen
+
+# A step multiplies on its cache's backend, `with product_backend(kv.backend)`. Everything else,
+# such as training and the dense oracle, stays with XLA. It is part of jit's cache key.
+product_backend = jax.make_user_context("xla")
 
 
 def project(
-    x: Annotated[Array, "tokens in"], weight: Annotated[Array, "out in"]
-) -> Annotated[Array, "tokens out"]:
-    """``x @ weight.T``, accumulated and returned in float32."""
-    # A GPU would otherwise multiply float32 with ten bits of mantissa.
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    x: Annotated[Array, "tokens in"], *matrices: Annotated[Matrix, "out in"]
+) -> tuple[Annotated[Array, "tokens out"], ...]:
+    """``x @ matrix.T`` for each matrix, accumulated and returned in float32."""
+    return api.project(x, tuple(map(_checked, matrices)), backend=product_backend.value)
 
-    def product(a: Array, b: Array) -> Array:
-        return jnp.einsum("ai,bi->ab", a, b, precision=precision, preferred_element_type="float32")
 
-    if len(x) <= _FEW_TOKENS and jax.default_backend() == "cpu":
-        # XLA repacks the right operand on every call, so that should be the small one.
-        return lax.optimization_barrier(product(weight, x)).T
-    return product(x, weight)
+def project_grouped(
+    x: Annotated[Array, "rows in"],
+    matrices: Annotated[Matrix, "count out in"],
+    chosen: Annotated[Array, "rows"],
+) -> Annotated[Array, "rows out"]:
+    """Each row times the matrix that it chose, in float32. A choice outside them gives zeros."""
+    return api.project_grouped(x, _checked(matrices), chosen, backend=product_backend.value)
+
+
+def look_up(
+    table: Annotated[Matrix, "vocab width"], rows: Any, dtype: DTypeLike
+) -> Annotated[Array, "rows width"]:
+    return widen(_checked(table)[rows], dtype)
+
+
+def _checked(matrix: Matrix) -> Matrix:
+    if not isinstance(matrix, Quantised):
+        return matrix
+    return Quantised(_frozen(intact(matrix).words), matrix.kind)
+
+
+@jax.custom_jvp
+def _frozen(words: Array) -> Array:
+    return words
+
+
+def _refuse_to_vary(operands: tuple[Array], tangents: tuple[Any]) -> tuple[Array, Any]:
+    if not isinstance(tangents[0], SymbolicZero):
+        raise TypeError(
+            'a quantised matrix cannot be trained: load the model with weights="float", '
+            "or differentiate only other parameters, such as a LoRA's"
+        )
+    return operands[0], tangents[0]
+
+
+_frozen.defjvp(_refuse_to_vary, symbolic_zeros=True)

@@ -1,10 +1,10 @@
-"""Typed access to the values of a config.json, which nobody has checked yet."""
+"""The keys of a config.json or a GGUF header, each read through a check from ``validate``."""
 
 import copy
-import numbers
-import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+from jaxpaged import validate
 
 # The most that a config may claim. Each is far above any published model.
 MAX_LAYERS = 1024
@@ -43,44 +43,46 @@ class Settings:
         view.values = {**self.values, **values}
         return view
 
-    def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
+    def get(self, key: str, default: Any, check: Callable[..., Any], *limits: Any) -> Any:
+        """The value, once it has passed ``check(name, value, *limits)``."""
         value = self.values[key] if self.has(key) else default
-        if value is None or not valid(value):
-            found = "missing" if value is None else reprlib.repr(value)
-            raise ValueError(f"{self.path}{key} is {found}, but must be {wanted}")
-        return value
+        if value is None:
+            raise ValueError(f"{self.path}{key} is missing")
+        try:
+            return check(f"{self.path}{key}", value, *limits)
+        except TypeError as error:  # In a file, the wrong type is one more bad value.
+            raise ValueError(str(error)) from None
+
+    def each(self, key: str, check: Callable[..., Any], *limits: Any) -> list[Any]:
+        """A list whose items all pass ``check``."""
+
+        def check_items(name: str, items: Any) -> list[Any]:
+            return [check(f"each of {name}", x, *limits) for x in validate.sequence(name, items)]
+
+        return self.get(key, None, check_items)
 
     def size(self, key: str, default: int | None = None, *, most: int, least: int = 1) -> int:
-        def valid(value: Any) -> bool:
-            return _is(value, numbers.Integral) and least <= value <= most
-
-        return int(self.get(key, default, valid, f"an integer from {least} to {most}"))
+        return self.get(key, default, validate.integer, least, most)
 
     def number(self, key: str, default: float | None = None) -> float:
-        def valid(value: Any) -> bool:
-            return _is(value, numbers.Real) and 1e-30 <= value <= 1e30
-
-        return float(self.get(key, default, valid, "a positive number"))
+        return self.get(key, default, validate.positive)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self.get(key, default, lambda value: isinstance(value, bool), "true or false")
+        return self.get(key, default, validate.flag)
 
     def choice(self, key: str, options: Collection[str], default: str | None = None) -> str:
-        def valid(value: Any) -> bool:
-            return isinstance(value, str) and value in options
+        return self.get(key, default, validate.choice, options)
 
-        return self.get(key, default, valid, f"one of {', '.join(options)}")
+    def text(self, key: str) -> str | None:
+        """None if there is none."""
+        return self.get(key, None, validate.text) if self.has(key) else None
 
     def section(self, key: str) -> "Settings":
         """The object under ``key``, which is empty if there is none."""
-        values = self.get(key, {}, lambda value: isinstance(value, Mapping), "an object")
+        values = self.get(key, {}, validate.instance, Mapping, "an object")
         return Settings(values, path=f"{self.path}{key}.")
 
     def under(self, prefix: str) -> "Settings":
         """The keys that start with ``prefix``, without it, for formats whose keys are flat."""
         values = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
         return Settings(values, path=self.path + prefix)
-
-
-def _is(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)

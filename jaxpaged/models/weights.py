@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.forms import Shape, WeightForm, intact
 from jaxpaged.models.layout import split_axis
 from jaxpaged.sharding import place
-
-Shape = tuple[int, ...]
+from pallas_kernels.blocks import Matrix, Quantised, is_quantised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +25,14 @@ class Weights:
     ``weights / "mlp"`` is the part under that name.
     """
 
-    fetch: Callable[[str, Shape], Array]
+    fetch: Callable[[str, Shape], Matrix]
     mesh: Mesh | None = None
     prefix: str = ""
+    form: WeightForm = WeightForm.FLOAT
+    dtype: str | None = None  # Of the activations, unless the form is float and so says it.
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return Weights(self.fetch, self.mesh, f"{self.prefix}{name}.")
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def axis(self, name: str, *shape: int) -> int | None:
         """The axis along which the mesh splits this parameter, if any."""
@@ -40,17 +42,43 @@ class Weights:
         return nnx.Param(self.fetch(self.prefix + name, shape))
 
 
-def place_weight(name: str, values: np.ndarray, mesh: Mesh | None) -> Array:
-    return place(values, mesh, split_axis(name, values.shape, mesh))
+class Leaf(NamedTuple):
+    name: str  # Such as "layers.0.mlp.up_proj.weight".
+    value: Any  # An array, or a `Quantised`.
+    variable: nnx.Variable | None
 
 
-def named_weights(model: Any) -> dict[str, Array]:
-    """Every array of a Flax module but its random state, by its path."""
+def place_weight(name: str, values: Any, mesh: Mesh | None) -> Any:
+    return jax.tree.map(lambda x: place(x, mesh, split_axis(name, x.shape, mesh)), values)
+
+
+def named_weights(model: Any) -> dict[str, Any]:
+    """Every parameter of a Flax module but its random state, by its path."""
     return {
-        ".".join(map(str, path)): array
+        ".".join(map(str, path)): intact(value)
         for path, leaf in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-        for array in jax.tree.leaves(leaf)
+        for value in jax.tree.leaves(leaf, is_quantised)
     }
+
+
+def leaves_of(tree: Any) -> list[Leaf]:
+    """Those of a module or a state, in order. A variable under two names comes twice."""
+    found = []
+    for path, node in jax.tree.leaves_with_path(
+        tree, lambda x: isinstance(x, nnx.Variable | Quantised)
+    ):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        variable = node if isinstance(node, nnx.Variable) else None
+        values = [*map(intact, jax.tree.leaves(node, is_quantised))]
+        for index, value in enumerate(values):
+            found.append(Leaf(name if len(values) == 1 else f"{name}.{index}", value, variable))
+    return found
+
+
+def with_weights(model: Any, change: Callable[[str, Any], Any]) -> Any:
+    """A new module, with ``change(name, value)`` for each value."""
+    values = [change(leaf.name, leaf.value) for leaf in leaves_of(model)]
+    return jax.tree.unflatten(jax.tree.structure(model, is_quantised), values)
 
 
 def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:

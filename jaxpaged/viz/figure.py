@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from jaxpaged.viz.layout import FILLS, OUTLINE, lay_out
+import numpy as np
+
+from jaxpaged.viz.kept_layout import ShadedLayout
+from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Layout, lay_out
 from jaxpaged.viz.picture import Kind, Picture
 
 _PIXELS_PER_INCH, _POINTS_PER_INCH, _MARGIN = 96, 72, 8
@@ -10,22 +13,8 @@ _PIXELS_PER_INCH, _POINTS_PER_INCH, _MARGIN = 96, 72, 8
 
 def plot(picture: Picture, ax: Any = None) -> Any:
     """Fits the picture into ``ax``, or into a new figure of its own size. Returns the axes."""
-    try:
-        from matplotlib import collections, patches, pyplot
-    except ImportError as error:
-        raise ImportError("plot needs matplotlib: pip install matplotlib") from error
-
-    layout = lay_out(picture)
-    width, height = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
-    if ax is None:
-        figure = pyplot.figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH))
-        ax = figure.add_axes((0, 0, 1, 1))
-    elif not isinstance(ax, pyplot.Axes):
-        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}")
-    ax.set(xlim=(-_MARGIN, width - _MARGIN), ylim=(height - _MARGIN, -_MARGIN), aspect="equal")
-    ax.set_axis_off()
-    # Fonts and lines are sized in points, so they have to be scaled to the axes by hand.
-    points = min(ax.bbox.width / width, ax.bbox.height / height) * _POINTS_PER_INCH / ax.figure.dpi
+    ax, points = _axes_with_words(layout := lay_out(picture), ax)
+    from matplotlib import collections, patches
 
     for kind in Kind:
         boxes = [patches.Rectangle((x, y), w, h) for k, x, y, w, h in layout.boxes if k is kind]
@@ -40,6 +29,39 @@ def plot(picture: Picture, ax: Any = None) -> Any:
             ),
             autolim=False,
         )
+    return ax
+
+
+def plot_shaded(layout: ShadedLayout, ax: Any = None) -> Any:
+    ax, _ = _axes_with_words(layout, ax)
+    from matplotlib import collections, colors, patches
+
+    ramp = colors.LinearSegmentedColormap.from_list("kept", [(SHADE, 0), (SHADE, 1)])
+    for cells, x, y, w, h in layout.maps:
+        ax.imshow(cells, ramp, vmin=0, vmax=1, extent=(x, x + w, y + h, y), origin="upper")
+    marks = [patches.Rectangle((x, y), w, h) for _, x, y, w, h in layout.marks]
+    fills = ramp(np.array([mark.opacity for mark in layout.marks]))
+    ax.add_collection(collections.PatchCollection(marks, facecolor=fills), autolim=False)
+    return ax
+
+
+def _axes_with_words(layout: Layout, ax: Any) -> tuple[Any, float]:
+    """Axes in the layout's pixels, and the points in one of those."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+
+    width, height = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
+    if ax is None:
+        figure = pyplot.figure(figsize=(width / _PIXELS_PER_INCH, height / _PIXELS_PER_INCH))
+        ax = figure.add_axes((0, 0, 1, 1))
+    elif not isinstance(ax, pyplot.Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}")
+    ax.set(xlim=(-_MARGIN, width - _MARGIN), ylim=(height - _MARGIN, -_MARGIN), aspect="equal")
+    ax.set_axis_off()
+    # Fonts and lines are sized in points, so they have to be scaled to the axes by hand.
+    points = min(ax.bbox.width / width, ax.bbox.height / height) * _POINTS_PER_INCH / ax.figure.dpi
     for text in layout.texts:
         ax.text(
             text.x,
@@ -53,4 +75,4 @@ def plot(picture: Picture, ax: Any = None) -> Any:
             parse_math=False,
             usetex=False,
         )
-    return ax
+    return ax, points

@@ -9,9 +9,10 @@ from jaxpaged.viz.picture import Kind, Panel, Picture
 # Blue and orange differ in grey and to colour-blind eyes. The greys suit any background.
 FILLS = {Kind.OWN: "#0072b2", Kind.SHARED: "#f0a830", Kind.FREE: "#88888855"}
 OUTLINE = "#888888"  # Of a released page, which has no fill.
+SHADE = "#2b8cd0"  # Of kept tokens. Both black and white can be read on it.
 _INKS = {Kind.OWN: "#ffffff", Kind.SHARED: "#000000"}
 
-_FONT, _SMALL_FONT = 12, 10
+_FONT, SMALL_FONT = 12, 10
 _LINE, _BOX, _GAP = 22, 18, 10
 _WIDEST_CELL, _NARROWEST_GRID, _WIDEST_GRID = 28, 168, 576
 
@@ -39,7 +40,7 @@ class Text(NamedTuple):
 
     @property
     def right(self) -> float:
-        width = _width(self.text, self.size)
+        width = text_width(self.text, self.size)
         return self.x + (width if self.align == "left" else width / 2)
 
 
@@ -60,7 +61,7 @@ class Layout:
 
     def write(self, text: str, x: float, size: int = _FONT, **style: Any) -> None:
         baseline = self.height + _LINE / 2 + 0.35 * size
-        self.texts.append(Text(_printable(text), x, baseline, size, **style))
+        self.texts.append(Text(printable(text), x, baseline, size, **style))
 
 
 class _Grid(NamedTuple):
@@ -76,7 +77,7 @@ class _Grid(NamedTuple):
 def lay_out(picture: Picture) -> Layout:
     rows = [row for panel in picture.panels for row in panel.rows]
     columns = max([1, *(len(row.cells) for row in rows)])
-    left = max(_width(_printable(x)) for x in ["position", *(row.label for row in rows)]) + _GAP
+    left = max(text_width(printable(x)) for x in ["position", *(row.label for row in rows)]) + _GAP
     grid = _Grid(left, min(_WIDEST_CELL, _WIDEST_GRID // columns), columns)
     layout = Layout()
     for panel in picture.panels:
@@ -88,23 +89,23 @@ def lay_out(picture: Picture) -> Layout:
         _pool(layout, grid, panel)
     _legend(layout)
     for note in picture.notes:
-        layout.write(note, 0, _SMALL_FONT)
+        layout.write(note, 0, SMALL_FONT)
         layout.height += _BOX
     return layout
 
 
 def _ruler(layout: Layout, grid: _Grid, cell_tokens: int) -> None:
     layout.height -= 4
-    layout.write("position", 0, _SMALL_FONT, color=OUTLINE)
+    layout.write("position", 0, SMALL_FONT, color=OUTLINE)
     for column in range(0, grid.columns, 4 if grid.columns <= 32 else 8):
         x = grid.left + column * grid.cell
-        layout.write(f"{column * cell_tokens:,}", x, _SMALL_FONT, color=OUTLINE)
+        layout.write(f"{column * cell_tokens:,}", x, SMALL_FONT, color=OUTLINE)
     layout.height += _BOX
 
 
 def _rows(layout: Layout, grid: _Grid, panel: Panel) -> None:
     largest = max((cell.page or 0 for row in panel.rows for cell in row.cells), default=0)
-    numbered = _width(str(largest), _SMALL_FONT) <= grid.cell - 3
+    numbered = text_width(str(largest), SMALL_FONT) <= grid.cell - 3
     for row in panel.rows:
         layout.write(row.label, 0)
         for column, cell in enumerate(row.cells):
@@ -112,7 +113,7 @@ def _rows(layout: Layout, grid: _Grid, panel: Panel) -> None:
             layout.box(cell.kind, x, width)
             if numbered and cell.page is not None:
                 ink = _INKS[cell.kind]
-                layout.write(str(cell.page), x + width / 2, _SMALL_FONT, align="center", color=ink)
+                layout.write(str(cell.page), x + width / 2, SMALL_FONT, align="center", color=ink)
         tokens = "token" if row.length == 1 else "tokens"
         layout.write(f"{row.length:,} {tokens}", grid.left + grid.width + _GAP)
         layout.height += _LINE
@@ -139,11 +140,11 @@ def _legend(layout: Layout) -> None:
     layout.height += _LINE
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Spells out newlines and control characters, which neither renderer can draw."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
-def _width(text: str, size: int = _FONT) -> float:
+def text_width(text: str, size: int = _FONT) -> float:
     """Both renderers use a monospace font, so that words can be placed without measuring them."""
     return size * sum(1 if unicodedata.east_asian_width(x) in "WF" else 0.61 for x in text)

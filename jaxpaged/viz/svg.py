@@ -1,32 +1,79 @@
 """Draws a picture for a notebook."""
 
+import base64
 import html
+import struct
+import zlib
 
-from jaxpaged.viz.layout import FILLS, OUTLINE, Box, Text, lay_out
+import numpy as np
+
+from jaxpaged.viz.kept_layout import Shade, ShadedLayout
+from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Box, Layout, Text, lay_out
 from jaxpaged.viz.picture import Kind, Picture
 
 
 def to_svg(picture: Picture) -> str:
-    """Inline SVG with no background, script or style sheet. Its words take the page's colour."""
     layout = lay_out(picture)
-    width, height = round(layout.width), round(layout.height)
     paths = [_path(kind, [box for box in layout.boxes if box.kind is kind]) for kind in Kind]
+    return _document(layout, "Pages by sequence and group", paths)
+
+
+def shaded_to_svg(layout: ShadedLayout, label: str) -> str:
+    steps: dict[str, str] = {}  # One element for each opacity keeps a long text small.
+    for mark in layout.marks:
+        opacity = f"{mark.opacity:.2f}"
+        steps[opacity] = steps.get(opacity, "") + _outline(*mark[1:])
+    marks = [f'<path fill="{SHADE}" fill-opacity="{x}" d="{d}"/>' for x, d in steps.items()]
+    return _document(layout, label, [*map(_image, layout.maps), *marks])
+
+
+def _document(layout: Layout, label: str, shapes: list[str]) -> str:
+    """Inline SVG with no background, script or style sheet. Its words take the page's colour."""
+    width, height = round(layout.width), round(layout.height)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" style="max-width:100%;height:auto" role="img" '
-        'aria-label="Pages by sequence and group" fill="currentColor" font-family="monospace" '
+        f'aria-label="{label}" fill="currentColor" font-family="monospace" '
         # These classes keep MathJax from reading a prompt's dollar signs.
         'class="tex2jax_ignore mathjax_ignore">'
-        f"{''.join(paths)}{''.join(map(_text, layout.texts))}</svg>"
+        f"{''.join(shapes)}{''.join(map(_text, layout.texts))}</svg>"
     )
 
 
 def _path(kind: Kind, boxes: list[Box]) -> str:
     """All the boxes of a kind as one element, which keeps a large picture small."""
-    steps = "".join(f"M{x:.4g} {y:g}h{w:.4g}v{h:g}h-{w:.4g}z" for _, x, y, w, h in boxes)
+    steps = "".join(_outline(*box[1:]) for box in boxes)
     dashed = f'fill="none" stroke="{OUTLINE}" stroke-dasharray="2 2"'
     paint = f'fill="{FILLS[kind]}"' if kind in FILLS else dashed
     return f'<path class="{kind.name.lower()}" {paint} d="{steps}"/>'
+
+
+def _outline(x: float, y: float, width: float, height: float) -> str:
+    return f"M{x:.4g} {y:g}h{width:.4g}v{height:g}h-{width:.4g}z"
+
+
+def _image(shade: Shade) -> str:
+    cells, x, y, width, height = shade
+    png = base64.b64encode(_png(np.asarray(cells))).decode()
+    return (
+        f'<image x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" '
+        'preserveAspectRatio="none" style="image-rendering:pixelated" '
+        f'href="data:image/png;base64,{png}"/>'
+    )
+
+
+def _png(opacity: np.ndarray) -> bytes:
+    """A palette of one colour at 16 opacities. No imaging library is among the dependencies."""
+    pixels = np.pad(np.ceil(15 * opacity).astype(np.uint8), ((0, 0), (1, 0)))  # 0: no row filter.
+    chunks = [
+        b"IHDR" + struct.pack(">II5B", *opacity.shape[::-1], 8, 3, 0, 0, 0),
+        b"PLTE" + bytes.fromhex(SHADE[1:]) * 16,
+        b"tRNS" + bytes(range(0, 256, 17)),
+        b"IDAT" + zlib.compress(pixels.tobytes()),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(x)}sI", len(x) - 4, x, zlib.crc32(x)) for x in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def _text(text: Text) -> str:

@@ -34,8 +34,9 @@ class MosaicBackend(NamedTuple):
         *,
         rope: RopeTable | None,
         norms: Norms,
+        rope_offset: Array | None,
     ) -> tuple[Array, Array, Array, Array]:
-        return prepare.prep(self.target, q, k, v, k_pool, v_pool, rows, rope, *norms)
+        return prepare.prep(self.target, q, k, v, k_pool, v_pool, rows, rope, *norms, rope_offset)
 
     def prefix_splits(self, q: Array) -> int:
         """Enough parts of a shared prefix for prefill's tiles to fill the card twice."""
@@ -48,22 +49,22 @@ class MosaicBackend(NamedTuple):
         k_pool: Array,
         v_pool: Array,
         rows: Rows,
+        vacant: Array | None = None,
         *,
         scale: float,
         window: int | None,
         mode: Mode,
     ) -> tuple[Array, Array, Array]:
         plan = work.plan(rows, len(q), k_pool, window, mode)
+        operands = self.target, q, k_pool, v_pool, rows.page_indices, vacant, plan
         if mode == "decode" or (mode == "mixed" and len(q) == 1):
-            passes = [(decode, plan.size == 1)]
-        elif mode in ("invariant", "prefix") or len(plan.size) == 1:
-            passes = [(prefill, plan.size > 0)]
-        else:
-            passes = [(decode, plan.size == 1), (prefill, plan.size > 1)]
-
-        out, lse = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32)
-        for kernel, chosen in passes:
-            result = kernel(self.target, q, k_pool, v_pool, rows.page_indices, plan, chosen, scale)
-            taken = (plan.live & chosen[plan.row])[:, None]
-            out, lse = jnp.where(taken[..., None], result[0], out), jnp.where(taken, result[1], lse)
-        return out, lse, plan.refused
+            return *decode(*operands, plan.size == 1, scale), plan.refused
+        if mode in ("invariant", "prefix") or len(plan.size) == 1:
+            return *prefill(*operands, plan.size > 0, scale), plan.refused
+        short, long = (
+            decode(*operands, plan.size == 1, scale),
+            prefill(*operands, plan.size > 1, scale),
+        )
+        decoded = (plan.size == 1)[plan.row, None]
+        out = jnp.where(decoded[..., None], short[0], long[0])
+        return out, jnp.where(decoded, short[1], long[1]), plan.refused

@@ -9,15 +9,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.cascade import merge
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
-from pallas_kernels.mosaic.ops import Ref
-from pallas_kernels.mosaic.work import Work, find_owners, pack, take
+from pallas_kernels.mosaic.merge import merge
+from pallas_kernels.mosaic.ops import Layout, Ref
+from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
+from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
 
 _M = 16  # The smallest mma tile. It holds query heads that share a KV head.
-_STRIP = 128  # Output columns that pass through shared memory at a time.
 
 
 class _Splits(NamedTuple):
@@ -35,66 +35,75 @@ def decode(
     k_pool: Array,
     v_pool: Array,
     page_indices: Array,
+    vacant: Array | None,
     work: Work,
     chosen: Array,
     scale: float,
 ) -> tuple[Array, Array]:
-    """Returns the output and LSE by token. Only those of the ``chosen`` rows mean anything."""
+    """Returns the output and LSE by token: 0 and -inf outside the ``chosen`` rows."""
     tokens, q_heads, dim = q.shape
     kv_heads = k_pool.shape[1]
     group = q_heads // kv_heads
     parts = pl.cdiv(group, _M)
-    heads = pl.cdiv(group, parts)  # Per thread block.
     blocks = tuning.blocks("decode", target, dim, k_pool.dtype != q.dtype)
-    budget = pl.cdiv(target.cores * tuning.DECODE_BLOCKS_PER_CORE, kv_heads * parts)
-    splits, index, used = _split(work, chosen, min(tokens, len(chosen)), budget, blocks.keys)
+    scratch = (
+        ops.tiled_smem((_M, dim), q.dtype),
+        ops.tiled_smem((_M, blocks.keys), q.dtype),
+        stream.buffers(target, blocks, k_pool, q.dtype),
+    )
+    per_core = tuning.decode_blocks_per_core(target, dim, ops.shared_bytes(scratch))
+    budget = max(target.cores * per_core // (kv_heads * parts), 1)
+    most = min(budget, tuning.MAX_SPLITS)
+    splits, row, first, count = _split(work, chosen, budget, most, blocks.keys)
 
-    shape = (len(splits.lo), kv_heads, parts)
-    check_extent("decode's partial output", (*shape, heads, dim))
+    shape = (len(splits.lo), q_heads)
+    check_extent("decode's partial output", (*shape, dim))
     out, lse = ops.launch(
         target,
-        functools.partial(_kernel, target, scale, group),
-        jnp.pad(q.reshape(-1, dim), ((0, _M), (0, 0))),  # The last tile reads past the end.
+        functools.partial(_kernel, target, scale),
+        q,
         k_pool,
         v_pool,
         page_indices,
         splits,
+        None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
         grid={"part": parts, "head": kv_heads, "split": len(splits.lo)},
         kernel_name="paged_decode",
         out_type=(
-            jax.ShapeDtypeStruct((*shape, heads, dim), jnp.float32),
-            jax.ShapeDtypeStruct((*shape, _M), jnp.float32),
+            jax.ShapeDtypeStruct((*shape, dim), jnp.float32),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
         ),
-        scratch_types=(
-            ops.tiled_smem((_M, dim), q.dtype),
-            ops.tiled_smem((_M, blocks.keys), q.dtype),
-            plgpu.SMEM((_M, min(dim, _STRIP)), jnp.float32),
-            stream.buffers(target, blocks, k_pool, dim, q.dtype),
-        ),
+        scratch_types=scratch,
     )
-    out = out.reshape(len(out), kv_heads, -1, dim)[:, :, :group].reshape(-1, q_heads, dim)
-    lse = lse[..., :heads].reshape(len(lse), kv_heads, -1)[:, :, :group].reshape(-1, q_heads)
-    out, lse = merge(out[index], lse[index], used)
-    return out.astype(q.dtype)[work.row], lse[work.row]
+    if tokens <= len(chosen):
+        count = jnp.where(work.live, count[work.row], 0)
+        return merge(target, out, lse, first[work.row], count, most, q.dtype)
+    # Most tokens are prefill's, and do not deserve thread blocks of their own.
+    out, lse = merge(target, out, lse, first, count, most, q.dtype)
+    live = work.live[:, None]
+    return jnp.where(live[..., None], out[work.row], 0), jnp.where(live, lse[work.row], -jnp.inf)
 
 
 def _split(
-    work: Work, chosen: Array, most_rows: int, budget: int, keys: int
-) -> tuple[_Splits, Array, Array]:
-    """Cuts all rows into about ``budget`` equal splits, so a long row gets more of them.
+    work: Work, chosen: Array, budget: int, most: int, keys: int
+) -> tuple[_Splits, Array, Array, Array]:
+    """Cuts all rows into about ``budget`` equal splits, so a long row gets more, up to ``most``.
 
-    Also returns each row's splits, as [rows, most] indices and a mask.
+    Also returns each split's row, each row's first split, and how many it has.
     """
-    most = min(budget, max(4 * budget // most_rows, 8), tuning.MAX_SPLITS)
     lo, hi = take(work.lo, work.first_token), take(work.hi, work.first_token)
     first = lo // keys
     steps = jnp.where(chosen & (lo < hi), (hi - 1) // keys - first + 1, 0)
-    span = jnp.maximum(-(-steps.sum(dtype=jnp.int32) // budget), tuning.MIN_SPLIT_BLOCKS)
-    span = jnp.maximum(span, -(-steps // most))
-    count = -(-steps // span)
-    offset = pack(count)
-    # Rounding up gives each row at most one split over its share.
-    row, nth, live = find_owners(offset, count, min(budget + most_rows - 1, most * most_rows))
+    share = jnp.maximum(-(-steps.sum(dtype=jnp.int32) // budget), tuning.MIN_SPLIT_BLOCKS)
+    # Rounding up gives each row up to one split over its share, and a split over the budget waits
+    # for a whole other one. So take the shortest span, up to twice the share, that stays within it.
+    spans = share + -(-share * jnp.arange(9, dtype=jnp.int32) // 8)
+    counts = jnp.minimum(-(-steps // spans[:, None]), most)
+    count = counts[(counts.sum(axis=1) <= budget).argmax()]
+    span = -(-steps // jnp.maximum(count, 1))
+    count = -(-steps // jnp.maximum(span, 1))
+    offset, rows = pack(count), min(len(work.row), len(chosen))
+    row, nth, live = find_owners(offset, count, min(budget + rows - 1, most * rows))
     start = (first[row] + nth * span[row]) * keys
     splits = _Splits(
         token=work.first_token[row],
@@ -102,29 +111,37 @@ def _split(
         lo=jnp.where(live, jnp.maximum(start, lo[row]), 0),
         hi=jnp.where(live, jnp.minimum(start + span[row] * keys, hi[row]), 0),
     )
-    used = jnp.arange(most) < count[:, None]
-    return splits, jnp.where(used, offset[:, None] + jnp.arange(most), 0), used
+    return splits, row, offset, count
 
 
 def _kernel(
     target: Target,
     scale: float,
-    group: int,
     q: Ref,
     k_pool: Ref,
     v_pool: Ref,
     page_indices: Ref,
     splits: _Splits,
+    vacancy: Vacancy | None,
     out_ref: Ref,
     lse_ref: Ref,
     q_smem: Ref,
     p_smem: Ref,
-    out_smem: Ref,
     kv_smem: stream.Buffers,
 ) -> None:
-    here = split, head, part = tuple(map(lax.axis_index, ("split", "head", "part")))
-    _, kv_heads, _, heads, dim = out_ref.shape
+    split, head, part = map(lax.axis_index, ("split", "head", "part"))
+    (_, q_heads, dim), kv_heads = q.shape, k_pool.shape[1]
+    group = q_heads // kv_heads
+    heads = pl.cdiv(group, pl.cdiv(group, _M))
+    # If the parts do not divide the group, the last starts early, and stores only its new heads.
+    repeated = jnp.maximum((part + 1) * heads - group, 0) if group % heads else None
+    own = pl.ds(head * group + jnp.minimum(part * heads, group - heads), heads)
     lo, hi = splits.lo[split], splits.hi[split]
+    first_seen = lo
+    if vacancy is not None:
+        first_seen = jnp.maximum(lo, vacancy.first_held(split, head, hi))
+        # The merge reads a wholly vacant split too, so that keeps one key, masked.
+        lo = jnp.maximum(lo, jnp.minimum(first_seen, hi - 1))
     # The four warps share the 16 rows and divide the columns.
     layout = plgpu.Layout.MMA_ACC(q.dtype, m_warps=1)
 
@@ -132,7 +149,7 @@ def _kernel(
         zeros = ops.full(p_smem.shape, 0, layout)
         scores = ops.mma(target, zeros, q_smem, k.transpose((1, 0)), m_warps=1)
         position = start + ops.iota(scores.shape, 1, layout)
-        visible = (position >= lo) & (position < hi)
+        visible = (position >= first_seen) & (position < hi)
         scores = jnp.where(visible, scores * (scale * softmax.LOG2E), -jnp.inf)
         weights, state = softmax.weigh(target, scores, state, layout)
         p_smem[...] = weights.astype(q.dtype)  # Every warp needs all the columns.
@@ -140,18 +157,34 @@ def _kernel(
 
     @pl.when(lo < hi)
     def attend() -> None:
-        # The tile's spare rows hold the next heads. They are computed and never stored.
-        first_head = (splits.token[split] * kv_heads + head) * group + part * heads
-        q_smem[...] = ops.load(q.at[pl.ds(first_head, _M)], layout)
+        q_smem[...] = _load_rows(q.at[splits.token[split], own], layout)
         entry = splits.entry[split]
         blocks = stream.Stream(target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi)
         out, lse = softmax.finish(blocks.run(fold, softmax.start(_M, dim, layout)), layout)
-        ops.store(lse_ref.at[here], lse)
-        if heads == _M:
-            ops.store(out_ref.at[here], out)
-            return
-        width = out_smem.shape[1]
-        for column in range(0, dim, width):  # Registers cannot be cut inside a tile.
-            ops.store(out_smem, out[:, column : column + width])
-            strip = ops.load(out_smem.at[pl.ds(0, heads)], ops.head_layout(heads, width))
-            ops.store(out_ref.at[split, head, part, :, pl.ds(column, width)], strip)
+        _store_rows(out_ref.at[split, own], out, layout, repeated)
+        _store_rows(lse_ref.at[split, own], lse, layout.reduce(1), repeated)
+
+
+def _load_rows(ref: Ref, layout: Layout) -> Array:
+    """Fills a tile's first rows, and reads nothing past them. Registers cannot be cut in a tile."""
+    rows, columns = ref.shape
+    if rows == _M:
+        return ops.load(ref, layout)
+    tile, number = ops.full((_M, columns), 0, layout), ops.iota((_M, columns), 0, layout)
+    tile = tile.astype(ref.dtype)
+    for row in range(rows):
+        values = ops.load(ref.at[row], layout.reduce(0))
+        tile = jnp.where(number == row, ops.spread(values, 1, tile, layout), tile)
+    return tile
+
+
+def _store_rows(ref: Ref, tile: Array, layout: Layout, skip: Array | None) -> None:
+    """Stores a tile's first rows, less ``skip`` of them, with no shared memory."""
+    if ref.shape[0] == _M and skip is None:
+        ops.store(ref, tile)
+        return
+    number = ops.iota(tile.shape, 0, layout)
+
+    @pl.loop(0 if skip is None else skip, ref.shape[0])
+    def _(row: Array) -> None:
+        ops.store(ref.at[row], jnp.where(number == row, tile, 0.0).sum(axis=0))

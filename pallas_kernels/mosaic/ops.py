@@ -1,10 +1,12 @@
 """Launches and instructions, each with whatever the interpreter needs in its place."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 from jax.experimental import pallas as pl
@@ -16,6 +18,8 @@ from pallas_kernels.target import Target
 Ref = Any
 Layout = Any
 
+_REDUCTION_BYTES = 1024  # Shared memory for sums across warps. Mosaic's default is twice this.
+
 
 def launch(
     target: Target, body: Callable[..., None], *operands: Any, grid: dict[str, int], **options: Any
@@ -26,7 +30,9 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=True,
+            reduction_scratch_bytes=_REDUCTION_BYTES,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpreted else None,
         **options,
@@ -55,6 +61,17 @@ def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike, max_swizzle: int = 128)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def shared_bytes(scratch: Any) -> int:
+    """The shared memory that a launch with this scratch asks for."""
+
+    def size(x: Any) -> int:
+        if isinstance(x, plgpu.Barrier):
+            return 8 * int(np.prod(x.num_barriers))
+        return math.prod(x.shape) * jnp.dtype(x.dtype).itemsize
+
+    return _REDUCTION_BYTES + sum(map(size, jax.tree.leaves(scratch)))
+
+
 def fence(target: Target) -> None:
     """Orders ordinary accesses to shared memory before later TMA or wgmma ones."""
     if target.sm >= 90:  # On older cards this aborts the process inside LLVM.
@@ -68,7 +85,9 @@ def load(ref: Ref, layout: Layout) -> Array:
 
 def store(ref: Ref, value: Array) -> None:
     """Writes memory that is not tiled."""
-    if hasattr(plgpu, "store"):  # JAX 0.12 rejects the plain assignment.
+    if value.size == 1:  # Mosaic stores a lone element only as a scalar.
+        ref[(0,) * value.ndim] = value.sum() if value.ndim else value
+    elif hasattr(plgpu, "store"):  # JAX 0.12 rejects the plain assignment.
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
@@ -82,10 +101,15 @@ def load_as(ref: Ref, layout: Layout, dtype: DTypeLike) -> Array:
 
 def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
     """``acc + a @ b`` from shared memory, on any card."""
-    dtype = a.dtype
-    a = load_as(a, plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps), dtype)
-    b = load_as(b, plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps), dtype)
-    return _dot(acc, a, b) if target.interpreted else plgpu.mma(acc, a, b)
+    dtype, depth = a.dtype, a.shape[1]
+    # Loaded whole beside a large accumulator, the operands spill.
+    step = depth if target.interpreted or m_warps == 1 else min(depth, 128 // b.dtype.itemsize)
+    for part in (pl.ds(at, step) for at in range(0, depth, step)):
+        left, right = (a, b) if step == depth else (a.at[:, part], b.at[part])
+        left = load_as(left, plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps), dtype)
+        right = load_as(right, plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps), dtype)
+        acc = _dot(acc, left, right) if target.interpreted else plgpu.mma(acc, left, right)
+    return acc
 
 
 def wgmma(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
@@ -109,10 +133,13 @@ def row_sum(target: Target, x: Array) -> Array:
     return x[:, 0]
 
 
-def copy(target: Target, src: Ref, dst: Ref, barrier: Ref | None) -> None:
-    """Starts a copy to shared memory: TMA if there is a barrier, else cp.async."""
+def copy(target: Target, src: Ref, dst: Ref, barrier: Ref | None, cluster: str | None) -> None:
+    """Starts a copy to shared memory: TMA if there is a barrier, else cp.async.
+
+    Along a ``cluster`` axis, every thread block must start the same copy, and it is read once.
+    """
     if barrier is not None:
-        plgpu.copy_gmem_to_smem(src, dst, barrier)
+        plgpu.copy_gmem_to_smem(src, dst, barrier, collective_axes=cluster)
     elif target.interpreted:  # It lacks cp.async.
         dst[...] = src[...]
     else:

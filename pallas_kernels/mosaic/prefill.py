@@ -16,12 +16,41 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
-from pallas_kernels.mosaic.work import Work, find_owners, pack, take
+from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
+from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
 
-_M = 64  # Lines per warpgroup: one wgmma tile.
+_M = 64  # Lines in one wgmma tile.
 _MAX_COLUMNS = 256  # A float32 [64, 256] output takes 128 of a thread's 255 registers.
-_LAYOUT = plgpu.Layout.WGMMA  # Also mma's accumulator layout at 64 rows.
+
+
+class _Team(NamedTuple):
+    """Who computes a tile. A *worker* is a warpgroup that multiplies."""
+
+    workers: int = 1  # In a thread block. Two divide the lines, unless they take `halves`.
+    lines: int = _M  # For each worker.
+    halves: bool = False  # Each worker has half of the head dim: of QK's sum, and of V's columns.
+    wgmma: bool = False
+    fetcher: bool = False  # One more warpgroup only fetches, and gives its registers away.
+    paired: bool = False  # Two thread blocks divide the lines, and each fetches half for both.
+
+    @property
+    def size(self) -> int:
+        """Lines in a tile."""
+        return self.lines * (1 if self.halves else self.workers) * (2 if self.paired else 1)
+
+
+def _choose_team(target: Target, dim: int, fp8: bool) -> _Team:
+    wide, wgmma = dim > _MAX_COLUMNS, target.sm == 90
+    if wide and (target.one_warpgroup or not target.large):
+        return _Team(lines=_M // 2)  # 64 lines of Q would leave a small card no room for K and V.
+    if target.one_warpgroup:
+        return _Team(wgmma=wgmma)
+    if wgmma and not fp8:
+        return _Team(workers=2, halves=wide, wgmma=True, fetcher=True, paired=wide)
+    # From head dim 256, one thread block fills an SM's shared memory, and should have eight warps.
+    two = wide or (dim == _MAX_COLUMNS and target.large and not wgmma)
+    return _Team(workers=2 if two else 1, halves=wide, wgmma=wgmma)
 
 
 class _Tiles(NamedTuple):
@@ -41,21 +70,19 @@ def prefill(
     k_pool: Array,
     v_pool: Array,
     page_indices: Array,
+    vacant: Array | None,
     work: Work,
     chosen: Array,
     scale: float,
 ) -> tuple[Array, Array]:
-    """Returns the output and LSE by token. Only those of the ``chosen`` rows mean anything."""
+    """Returns the output and LSE by token: 0 and -inf outside the ``chosen`` rows."""
     tokens, q_heads, dim = q.shape
     kv_heads, fp8 = k_pool.shape[1], k_pool.dtype != q.dtype
     group = q_heads // kv_heads
     blocks = tuning.blocks("prefill", target, dim, fp8)
-    wgmma, warpgroups = target.sm == 90, _count_warpgroups(target, dim, fp8)
-    # Two warpgroups divide the lines or, at 512, V's columns. With one, the grid divides those.
-    workers = min(warpgroups, 2)
-    size = workers * _M if dim <= _MAX_COLUMNS else _M
-    v_width = min(dim, workers * _MAX_COLUMNS)
-    tiles, first_tile = _cut(work, chosen, group, size)
+    team = _choose_team(target, dim, fp8)
+    size, warpgroups, each = team.size, team.workers + team.fetcher, (team.workers, team.lines)
+    tiles, row, first_tile = _cut(work, chosen, group, size)
 
     def by_line(x: Array) -> Array:
         """[..., tokens * group, ...], with room for the last tile to read past the end."""
@@ -66,51 +93,51 @@ def prefill(
     check_extent("prefill's tiled output", (*shape, dim))
     out, lse = ops.launch(
         target,
-        functools.partial(_kernel, target, scale),
+        functools.partial(_kernel, target, team, scale),
         jnp.pad(lines, ((0, 0), (0, size), (0, 0))),
         (by_line(work.lo), by_line(work.hi)),
         k_pool,
         v_pool,
         page_indices,
         tiles,
-        grid={"part": dim // v_width, "head": kv_heads, "tile": len(tiles.line)},
+        None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
+        grid={"head": kv_heads, "tile": len(tiles.line)},
         kernel_name="paged_prefill",
         out_type=(
             jax.ShapeDtypeStruct((*shape, dim), q.dtype),
             jax.ShapeDtypeStruct(shape, jnp.float32),
         ),
         scratch_types=(
-            ops.tiled_smem((size // _M, _M, dim), q.dtype),
-            None if wgmma else ops.tiled_smem((workers, _M, blocks.keys), q.dtype),
+            ops.tiled_smem((*each, dim // 2 if team.halves else dim), q.dtype),
+            None if team.wgmma else ops.tiled_smem((*each, blocks.keys), q.dtype),
+            ops.tiled_smem((*each, blocks.keys), jnp.float32) if team.halves else None,
             stream.buffers(
-                target, blocks, k_pool, v_width, q.dtype, wgmma=wgmma, warpgroups=warpgroups
+                target,
+                blocks,
+                k_pool,
+                q.dtype,
+                wgmma=team.wgmma,
+                warpgroups=warpgroups,
+                paired=team.paired,
             ),
         ),
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
+        **({"cluster": (2,), "cluster_names": (stream.PAIR,)} if team.paired else {}),
     )
 
     # Stores cannot be masked, so each tile has its own output and the live lines are gathered.
     head = jnp.arange(q_heads)
     line = (jnp.arange(tokens) - work.first_token[work.row])[:, None] * group + head % group
     index = first_tile[work.row, None] + line // size, head // group, line % size
-    seen = (work.lo < work.hi)[:, None]
+    seen = (work.live & chosen[work.row] & (work.lo < work.hi))[:, None]
     return (
         jnp.where(seen[..., None], take(out, index), 0),
         jnp.where(seen, take(lse, index), -jnp.inf),
     )
 
 
-def _count_warpgroups(target: Target, dim: int, fp8: bool) -> int:
-    if target.one_warpgroup:
-        return 1
-    if target.sm == 90 and not fp8:
-        return 3  # The third fetches. Only here can it hand its registers to the others.
-    # Q, K and all of V at head dim 512 are too much for a small card's shared memory.
-    return 2 if dim > _MAX_COLUMNS and target.large else 1
-
-
-def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Array]:
-    """Returns the tiles, of which the unused have ``lo >= hi``, and each row's first tile."""
+def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Array, Array]:
+    """Returns the tiles (the unused have ``lo >= hi``), their rows, and each row's first tile."""
     tokens = len(work.row)
     count = jnp.where(chosen, -(-work.size * group // size), 0)
     first_tile = pack(count)
@@ -127,11 +154,12 @@ def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Arra
         inner_lo=take(work.lo, last),
         inner_hi=take(work.hi, first),
     )
-    return tiles, first_tile
+    return tiles, row, first_tile
 
 
 def _kernel(
     target: Target,
+    team: _Team,
     scale: float,
     q: Ref,
     bounds: tuple[Ref, Ref],
@@ -139,72 +167,89 @@ def _kernel(
     v_pool: Ref,
     page_indices: Ref,
     tiles: _Tiles,
+    vacancy: Vacancy | None,
     out_ref: Ref,
     lse_ref: Ref,
     q_smem: Ref,
-    p_smem: Ref | None,
+    p_smem: Ref | None,  # Only wgmma takes the weights from registers.
+    partial_smem: Ref,  # Where workers with halves swap their scores.
     kv_smem: stream.Buffers,
 ) -> None:
-    count, _, size, dim = out_ref.shape
-    width, v_width = min(dim, _MAX_COLUMNS), kv_smem.v.shape[2]
+    width, warps = q_smem.shape[2], team.lines // 16
+    layout = plgpu.Layout.WGMMA if warps == 4 else plgpu.Layout.MMA_ACC(q.dtype, m_warps=warps)
     # Late tiles see the most keys, so they start first.
-    tile, head = count - 1 - lax.axis_index("tile"), lax.axis_index("head")
-    column = lax.axis_index("part") * v_width if v_width < dim else 0
+    tile, head = out_ref.shape[0] - 1 - lax.axis_index("tile"), lax.axis_index("head")
     lo, hi = tiles.lo[tile], tiles.hi[tile]
+    first_held = None if vacancy is None else vacancy.first_held(tile, head, hi)
+    if first_held is not None:  # A wholly vacant tile keeps one key, masked, to write its zeros.
+        lo = jnp.maximum(lo, jnp.minimum(first_held, hi - 1))
 
     def open_stream() -> stream.Stream:
         entry = tiles.entry[tile]
         return stream.Stream(
-            target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi, column
+            target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi, team.paired
         )
 
+    def matmul(acc: Array, a: Array | Ref, b: Ref) -> Array:
+        return ops.wgmma(target, acc, a, b) if team.wgmma else ops.mma(target, acc, a, b, warps)
+
     def attend(worker: Array | int) -> None:
-        blocks, halves = open_stream(), v_width > width
-        slab = worker if size > _M else 0
-        own_column = worker * width if halves else 0
-        lines = pl.ds(tiles.line[tile] + slab * _M, _M)
-        queries = q_smem.at[slab]
-        strip = min(dim, 128)
-        for at in range(0, width if halves else dim, strip):
-            columns = pl.ds(own_column + at, strip)
-            queries[:, columns] = ops.load(q.at[head, lines, columns], _LAYOUT)
+        blocks, queries = open_stream(), q_smem.at[worker]
+        slab = lax.axis_index(stream.PAIR) if team.paired else 0 if team.halves else worker
+        column = worker * width if team.halves else 0
+        lines = pl.ds(tiles.line[tile] + slab * team.lines, team.lines)
+        strip = min(width, 128)
+        for at in range(0, width, strip):
+            values = ops.load(q.at[head, lines, pl.ds(column + at, strip)], layout)
+            queries[:, pl.ds(at, strip)] = values
         ops.fence(target)  # wgmma reads Q asynchronously.
-        if halves:  # Each of the two workers has loaded half of Q.
-            blocks.meet()
         inner_lo, inner_hi = tiles.inner_lo[tile], tiles.inner_hi[tile]
+        if first_held is not None:
+            inner_lo = jnp.maximum(inner_lo, first_held)
 
         def mask(start: Array, scores: Array) -> Array:
             line_lo, line_hi = (
-                ops.spread(ops.load(ref.at[lines], _LAYOUT.reduce(1)) - start, 0, scores, _LAYOUT)
+                ops.spread(ops.load(ref.at[lines], layout.reduce(1)) - start, 0, scores, layout)
                 for ref in bounds
             )
-            key = ops.iota(scores.shape, 1, _LAYOUT)
+            if first_held is not None:
+                line_lo = jnp.maximum(line_lo, first_held - start)
+            key = ops.iota(scores.shape, 1, layout)
             return jnp.where((key >= line_lo) & (key < line_hi), scores, -jnp.inf)
+
+        def add_other_half(nth: Array, scores: Array) -> Array:
+            # Each writes where it last read, so one meeting a block keeps them apart.
+            own = (worker + nth) & 1
+            partial_smem[own] = scores
+            blocks.meet()
+            return scores + plgpu.load(partial_smem.at[1 - own], layout=layout)
 
         def fold(start: Array, k: Ref, v: Ref, state: softmax.State) -> softmax.State:
             keys = k.shape[0]
-            scores = _matmul(target, ops.full((_M, keys), 0, _LAYOUT), queries, k.transpose((1, 0)))
+            if team.halves:
+                k, v = (x.at[:, pl.ds(column, width)] for x in (k, v))
+            scores = matmul(ops.full((team.lines, keys), 0, layout), queries, k.transpose((1, 0)))
+            if team.halves:
+                scores = add_other_half(lax.div(start, keys), scores)
             scores *= scale * softmax.LOG2E
             edge = (start < inner_lo) | (start + keys > inner_hi)
             scores = lax.cond(edge, lambda: mask(start, scores), lambda: scores)
-            weights, state = softmax.weigh(target, scores, state, _LAYOUT)
+            weights, state = softmax.weigh(target, scores, state, layout)
             weights = weights.astype(q.dtype)
-            if p_smem is not None:  # Only wgmma takes this layout as its left operand.
+            if p_smem is not None:
                 p_smem[worker] = weights
                 weights = p_smem.at[worker]
-            values = v.at[:, pl.ds(own_column, width)] if halves else v
-            return state._replace(acc=_matmul(target, state.acc, weights, values))
+            return state._replace(acc=matmul(state.acc, weights, v))
 
-        run = blocks.run if kv_smem.freed is None else blocks.consume
-        state = run(fold, softmax.start(_M, width, _LAYOUT), worker == 0)
-        out, lse = softmax.finish(state, _LAYOUT)
-        own_lines, first_column = pl.ds(slab * _M, _M), column + own_column
-        dst = out_ref.at[tile, head, own_lines, pl.ds(first_column, width)]
-        ops.store(dst, out.astype(q.dtype))
-        pl.when(first_column == 0)(lambda: ops.store(lse_ref.at[tile, head, own_lines], lse))
+        run = blocks.consume if team.fetcher else blocks.run
+        state = run(fold, softmax.start(team.lines, width, layout), worker == 0)
+        out, lse = softmax.finish(state, layout)
+        own_lines = pl.ds(slab * team.lines, team.lines)
+        ops.store(out_ref.at[tile, head, own_lines, pl.ds(column, width)], out.astype(q.dtype))
+        pl.when(column == 0)(lambda: ops.store(lse_ref.at[tile, head, own_lines], lse))
 
-    warpgroup = 0 if kv_smem.met is None else lax.axis_index("warpgroup")
-    if kv_smem.freed is None:
+    warpgroup = lax.axis_index("warpgroup") if team.workers > 1 else 0
+    if not team.fetcher:
         pl.when(lo < hi)(lambda: attend(warpgroup))
         return
     # A narrow head leaves registers over, and its longer blocks have more page ids to hold.
@@ -219,9 +264,3 @@ def _kernel(
         open_stream().produce()
 
     pl.when(lo < hi)(lambda: lax.cond(warpgroup < 2, compute, fetch))
-
-
-def _matmul(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
-    if target.sm == 90:
-        return ops.wgmma(target, acc, a, b)
-    return ops.mma(target, acc, a, b, m_warps=4)

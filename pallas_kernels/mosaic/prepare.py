@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import ops, tuning
 from pallas_kernels.mosaic.ops import Layout, Ref
-from pallas_kernels.mosaic.work import find_owners, take
+from pallas_kernels.mosaic.work import take
 from pallas_kernels.operands import RopeTable, Rows
-from pallas_kernels.ragged import owns_tokens
+from pallas_kernels.ragged import find_owners, owns_tokens
 from pallas_kernels.target import Target
 
 _IDS = 32  # Page ids that are checked at once, one in each lane.
@@ -30,6 +30,7 @@ class _Inputs(NamedTuple):
     angles: Ref | None  # [tokens, dim]: a token's cosines, then its sines.
     token_rows: Ref  # -1 for a token that no row owns.
     rows: Rows
+    rope_offset: Ref | None
 
 
 class _Row(NamedTuple):
@@ -55,17 +56,19 @@ def prep(
     k_norm: Array | None,
     v_norm: bool,
     eps: float,
+    rope_offset: Array | None = None,
 ) -> tuple[Array, Array, Array, Array]:
     """See ``pallas_kernels.prep``."""
     tokens, _, dim = q.shape
     first, end = rows.q_indptr[:-1], rows.q_indptr[1:]
     count = jnp.where(owns_tokens(rows.q_indptr, tokens), end - first, 0)
     row, nth, owned = find_owners(first, count, tokens)
-    angles = None if rope is None else _look_up(rope, (rows.kv_lens - count)[row] + nth, dim)
+    start = rows.kv_lens - count if rope_offset is None else rows.kv_lens - count - rope_offset
+    angles = None if rope is None else _look_up(rope, start[row] + nth, dim)
     entries = len(rows.page_indices)
     listed = jnp.pad(rows.page_indices, (0, max(_IDS - entries, 0)))
     rows = rows._replace(page_indices=listed, first_visible=None)
-    inputs = _Inputs(q, k, v, q_norm, k_norm, angles, jnp.where(owned, row, -1), rows)
+    inputs = _Inputs(q, k, v, q_norm, k_norm, angles, jnp.where(owned, row, -1), rows, rope_offset)
     # A ref, frozen afterwards, is what lets XLA update a donated pool in place.
     pools = None if k is None else (jax.new_ref(k_pool), jax.new_ref(v_pool))
     judge = functools.partial(_judge, k_pool.shape, entries, rope and len(rope.cos))
@@ -79,7 +82,7 @@ def prep(
             row = lax.cond(
                 index == row.number,
                 lambda: row,
-                lambda: judge(inputs.rows, index, token, sound_out),
+                lambda: judge(inputs.rows, inputs.rope_offset, index, token, sound_out),
             )
             lax.cond(
                 row.sound == 1,
@@ -121,6 +124,7 @@ def _judge(
     entries: int,
     positions: int | None,
     rows: Rows,
+    rope_offset: Ref | None,
     index: Array,
     token: Array,
     sound_out: Ref,
@@ -138,7 +142,10 @@ def _judge(
     sound = (index >= 0) & (length >= count) & (origin >= 0) & (first_page >= 0)
     sound &= (first_entry >= 0) & (first_entry <= end_entry) & (end_entry <= entries)
     sound &= last_page < end_entry - first_entry
-    if positions is not None:
+    if positions is not None and rope_offset is not None:
+        offset = rope_offset[row]  # Compared in a form that no offset overflows.
+        sound &= (offset <= length - count) & (offset >= length - positions)
+    elif positions is not None:
         sound &= length <= positions
 
     lo, hi = first_entry + first_page, first_entry + last_page + 1

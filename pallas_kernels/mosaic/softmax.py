@@ -40,5 +40,8 @@ def weigh(target: Target, scores: Array, state: State, layout: Layout) -> tuple[
 
 def finish(state: State, layout: Layout) -> tuple[Array, Array]:
     """Returns the output and the natural-log LSE: 0 and -inf for a query with no key."""
-    out = state.acc * ops.spread(1 / jnp.maximum(state.total, 1e-30), 0, state.acc, layout)
-    return out, state.top / LOG2E + jnp.log(state.total)
+    return average(state, layout), state.top / LOG2E + jnp.log(state.total)
+
+
+def average(state: State, layout: Layout) -> Array:
+    return state.acc * ops.spread(1 / jnp.maximum(state.total, 1e-30), 0, state.acc, layout)

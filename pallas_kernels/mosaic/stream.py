@@ -16,6 +16,8 @@ from pallas_kernels.mosaic.softmax import State
 from pallas_kernels.mosaic.tuning import Blocks
 from pallas_kernels.target import Target
 
+PAIR = "pair"  # The axis of a cluster of two thread blocks that read the same keys.
+
 Fold = Callable[[Array, Ref, Ref, State], State]
 """Takes a block's first position, its K and V, and the state. It must mask K, but not V."""
 
@@ -34,31 +36,34 @@ def buffers(
     target: Target,
     blocks: Blocks,
     pool: Array,
-    v_width: int,
     dtype: DTypeLike,
     *,
     wgmma: bool = False,
     warpgroups: int = 1,
+    paired: bool = False,
 ) -> Buffers:
     """The scratch that a ``Stream`` takes."""
     (keys, stages), (page_size, dim) = blocks, pool.shape[2:]
     piece, widen, tma = min(keys, page_size), pool.dtype != dtype, target.sm >= 90
     # cp.async needs a piece to cover four tiles, one for each warp.
-    swizzle = 128 if tma else min(128, v_width * pool.dtype.itemsize * piece // 32)
+    swizzle = 128 if tma else min(128, dim * pool.dtype.itemsize * piece // 32)
     # wgmma contracts whole swizzle spans, so V's span cannot exceed the block.
     v_swizzle = min(128, 2 * keys) if wgmma else 128
 
     def barriers(arrivals: int, count: int) -> Any:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
+    freed = barriers(2, stages)
+    if paired:  # A copy lands in both thread blocks, so both must have finished with its slot.
+        freed = plgpu.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=2, num_barriers=stages)
     return Buffers(
         k=ops.tiled_smem((stages, keys, dim), pool.dtype, swizzle),
-        v=ops.tiled_smem((stages, keys, v_width), pool.dtype, min(swizzle, v_swizzle)),
+        v=ops.tiled_smem((stages, keys, dim), pool.dtype, min(swizzle, v_swizzle)),
         wide_k=ops.tiled_smem((keys, dim), dtype) if widen and wgmma else None,
-        wide_v=ops.tiled_smem((keys, v_width), dtype, v_swizzle) if widen else None,
+        wide_v=ops.tiled_smem((keys, dim), dtype, v_swizzle) if widen else None,
         landed=barriers(2 * keys // piece, stages) if tma else None,
         met=barriers(2, 1) if warpgroups > 1 else None,
-        freed=barriers(2, stages) if warpgroups > 2 else None,
+        freed=freed if warpgroups > 2 else None,
     )
 
 
@@ -75,7 +80,7 @@ class Stream:
     head: Array
     lo: Array
     hi: Array
-    v_column: Array | int = 0  # V's first column, if this thread block takes only some.
+    paired: bool = False  # Each thread block of the `PAIR` fetches half of every copy, for both.
 
     def run(self, fold: Fold, state: State, leader: Array | bool = True) -> State:
         """Fetches and folds every block. Of two warpgroups in step, only the leader fetches."""
@@ -107,12 +112,18 @@ class Stream:
 
     def produce(self) -> None:
         """Fetches every block for two other warpgroups, which ``consume`` them."""
-        stages = self.smem.k.shape[0]
+        stages, steps = self.smem.k.shape[0], self._steps()
 
-        @pl.loop(0, self._steps())
+        def wait_until_freed(i: Array) -> None:
+            plgpu.barrier_wait(self._at(self.smem.freed, i))
+
+        @pl.loop(0, steps)
         def _(i: Array) -> None:
-            pl.when(i >= stages)(lambda: plgpu.barrier_wait(self._at(self.smem.freed, i)))
+            pl.when(i >= stages)(lambda: wait_until_freed(i))
             self._fetch(i)
+
+        if self.paired:  # Neither may exit while the other can still reach its shared memory.
+            pl.loop(jnp.maximum(steps - stages, 0), steps)(wait_until_freed)
 
     def consume(self, fold: Fold, state: State, leader: Array | bool) -> State:
         """Folds the blocks that ``produce`` fetches. One of the two callers is the leader."""
@@ -128,7 +139,7 @@ class Stream:
 
             state = fold(start, k, v, state)
 
-            @pl.when(i + stages < steps)
+            @pl.when(self.paired or i + stages < steps)
             def _() -> None:
                 ops.fence(self.target)  # Finish reading the slot before it is refilled.
                 plgpu.barrier_arrive(self._at(self.smem.freed, i))
@@ -161,18 +172,17 @@ class Stream:
         keys, (pages, _, page_size, _) = self.smem.k.shape[1], self.k_pool.shape
         piece, start = min(keys, page_size), self._start(i)
         slots = pl.ds(lax.rem(start, page_size) if piece < page_size else 0, piece)
-        columns = pl.ds(self.v_column, self.smem.v.shape[2])
-        offsets = range(0, keys, piece)
+        offsets, cluster = range(0, keys, piece), PAIR if self.paired else None
         # Outside [lo, hi), repeat the nearest page: a barrier needs a fixed count of copies.
         nth = [lax.div(jnp.clip(start + at, self.lo, self.hi - 1), page_size) for at in offsets]
         ids = [jnp.clip(self.page_indices[self.entry + n], 0, pages - 1) for n in nth]
         for offset, page in zip(offsets, ids, strict=True):
             for src, smem in (
                 (self.k_pool.at[page, self.head, slots], self.smem.k),
-                (self.v_pool.at[page, self.head, slots, columns], self.smem.v),
+                (self.v_pool.at[page, self.head, slots], self.smem.v),
             ):
                 dst = self._at(smem, i).at[pl.ds(offset, piece)]
-                ops.copy(self.target, src, dst, self._at(self.smem.landed, i))
+                ops.copy(self.target, src, dst, self._at(self.smem.landed, i), cluster)
 
     def _wait(self, i: Array, steps: Array) -> tuple[Array, Ref, Ref]:
         if self.smem.landed is not None:

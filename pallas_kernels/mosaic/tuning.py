@@ -19,9 +19,8 @@ class Blocks(NamedTuple):
     stages: int  # Blocks of keys in flight.
 
 
-DECODE_BLOCKS_PER_CORE = 4  # Thread blocks that splitting aims to give each core.
 MIN_SPLIT_BLOCKS = 4  # A shorter split would not pay for its partial result.
-MAX_SPLITS = 64
+MAX_SPLITS = 256  # Of one row, which are merged in turn.
 
 
 def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
@@ -35,6 +34,12 @@ def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
         and row["card"] in cards
         and (8 if fp8 else 16) in row["pool_bits"]
     )
+
+
+def decode_blocks_per_core(target: Target, dim: int, shared_bytes: int) -> int:
+    """Thread blocks that a core runs at once."""
+    by_registers = 4 if dim <= 64 else 3  # At up to 128 a thread, or 168.
+    return min(max(target.blocks_that_fit(shared_bytes), 1), by_registers)
 
 
 def prep_tokens(target: Target, tokens: int) -> int:

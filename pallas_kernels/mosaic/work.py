@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.operands import Mode, Rows
-from pallas_kernels.ragged import spans
+from pallas_kernels.ragged import find_owners, spans
 
 _ALIGN = 256  # A multiple of every page and block size.
 
@@ -20,11 +20,25 @@ class Work(NamedTuple):
     first_token: Array  # [rows]
     size: Array  # [rows], its queries; 0 if refused.
     entry: Array  # [rows], where position 0's page would be in `page_indices`.
+    oldest: Array  # [rows], the position of its first listed slot.
     refused: Array  # [rows]
     row: Array  # [tokens]
     live: Array  # [tokens], false for padding and for refused rows.
     lo: Array  # [tokens], which see positions lo:hi.
     hi: Array
+
+
+class Vacancy(NamedTuple):
+    """A layer's vacant slots. A kernel looks them up itself, so the layers still share a plan."""
+
+    slots: Array  # [rows, kv_heads]
+    row: Array  # [pieces]: of each split or tile.
+    oldest: Array  # [pieces]
+
+    def first_held(self, piece: Array, head: Array, hi: Array) -> Array:
+        """In a kernel: the first position that is not vacant, or ``hi`` if that is less."""
+        oldest = self.oldest[piece]
+        return oldest + jnp.clip(self.slots[self.row[piece], head], 0, hi - oldest)
 
 
 def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -> Work:
@@ -52,22 +66,13 @@ def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -
         first_token=span.first_token,
         size=jnp.where(refused, 0, span.size),
         entry=entry + zero // page_size,
+        oldest=oldest - zero,
         refused=refused,
         row=row,
         live=live & ~refused[row],
         lo=lo - zero[row],
         hi=hi - zero[row],
     )
-
-
-def find_owners(first: Array, count: Array, size: int) -> tuple[Array, Array, Array]:
-    """For each index below ``size``: which range holds it, where in it, and whether any does."""
-    index = jnp.arange(size, dtype=jnp.int32)
-    nth = index[:, None] - first
-    owners = jnp.arange(len(first), dtype=jnp.int32)
-    found = jnp.where((nth >= 0) & (nth < count), owners, -1).max(axis=1)
-    owner = jnp.maximum(found, 0)
-    return owner, index - first[owner], found >= 0
 
 
 def pack(count: Array) -> Array:

@@ -1,6 +1,9 @@
-"""Prep and attention in plain JAX, for CPUs and for whatever the Pallas kernels do not take."""
+"""The operations in plain JAX, for whatever the compiled kernels do not take."""
 
 from pallas_kernels.xla.attend import attention, prefix_splits
+from pallas_kernels.xla.grouped import project_grouped
 from pallas_kernels.xla.prepare import prep
+from pallas_kernels.xla.product import project
+from pallas_kernels.xla.select import best_pages
 
-__all__ = ["attention", "prefix_splits", "prep"]
+__all__ = ["attention", "best_pages", "prefix_splits", "prep", "project", "project_grouped"]

@@ -31,6 +31,7 @@ class _Tiles(NamedTuple):
     token: Array
     lo: Array
     hi: Array
+    first_held: Array | None  # [kv_heads] for each tile: the positions before it are vacant.
 
 
 _DECODE = _Tiling(queries=1, tiles=8, keys=64)
@@ -44,6 +45,7 @@ def attention(
     k_pool: Array,
     v_pool: Array,
     rows: Rows,
+    vacant: Array | None,
     *,
     scale: float,
     window: int | None,
@@ -65,7 +67,7 @@ def attention(
     refused = span.malformed | ((span.size > 1) & (mode == "decode"))
     result = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32), refused
     for tiling, chosen in passes:
-        tiles, count = _cut(rows, span, chosen, tiling, len(q), k_pool.shape[2], window)
+        tiles, count = _cut(rows, vacant, span, chosen, tiling, len(q), k_pool.shape[2], window)
         attend = functools.partial(
             _attend, q, k_pool, v_pool, rows.page_indices, scale=scale, keys=tiling.keys
         )
@@ -80,6 +82,7 @@ def prefix_splits(q: Array) -> int:
 
 def _cut(
     rows: Rows,
+    vacant: Array | None,
     span: Spans,
     chosen: Array,
     tiling: _Tiling,
@@ -98,6 +101,10 @@ def _cut(
     token = span.first_token[row, None] + nth
     hi = span.start[row, None] + nth * span.stride + 1
     lo = span.origin[row, None] * page_size
+    first_held = None
+    if vacant is not None:
+        first_held = lo + jnp.clip(vacant[row], 0, rows.kv_lens[row, None] - lo)
+        lo = first_held.min(axis=1, keepdims=True)  # What no head holds is never read.
     if rows.first_visible is not None:
         lo = jnp.maximum(lo, rows.first_visible.at[token].get(mode="clip"))
     elif window is not None:
@@ -108,6 +115,7 @@ def _cut(
         jnp.where(live, token, NOWHERE),
         jnp.where(live, lo, NOWHERE),
         jnp.where(live, hi, 0),
+        first_held,
     )
     tiles = jax.tree.map(lambda x: x.reshape(-1, tiling.tiles, *x.shape[1:]), tiles)
     return tiles, -(-ends[-1] // tiling.tiles)
@@ -148,7 +156,11 @@ def _attend(
     # A KV head's query heads share the M axis of both products: [batch, kv_heads, M, dim].
     q = q.at[tiles.token].get(mode="clip").reshape(batch, queries, kv_heads, group, dim)
     q = q.swapaxes(1, 2).reshape(batch, kv_heads, queries * group, dim)
-    query_lo, query_hi = (jnp.repeat(x, group, axis=1)[:, None, :, None] for x in tiles[-2:])
+    query_lo, query_hi = (
+        jnp.repeat(x, group, axis=1)[:, None, :, None] for x in (tiles.lo, tiles.hi)
+    )
+    if tiles.first_held is not None:
+        query_lo = jnp.maximum(query_lo, tiles.first_held[..., None, None])
     lo, hi = tiles.lo.min(axis=1, keepdims=True), tiles.hi.max(axis=1, keepdims=True)
     first_block = jnp.minimum(lo, hi) // keys
     product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)

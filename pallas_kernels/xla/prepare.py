@@ -21,9 +21,10 @@ def prep(
     *,
     rope: RopeTable | None,
     norms: Norms,
+    rope_offset: Array | None,
 ) -> tuple[Array, Array, Array, Array]:
     """See ``pallas_kernels.prep``."""
-    return _prep(q, k, v, k_pool, v_pool, rows, rope, norms.q, norms.k, norms.v, norms.eps)
+    return _prep(q, k, v, k_pool, v_pool, rows, rope, rope_offset, *norms)
 
 
 @functools.partial(jax.jit, static_argnames=("v_norm", "eps"))
@@ -35,6 +36,7 @@ def _prep(
     v_pool: Array,
     rows: Rows,
     rope: RopeTable | None,
+    rope_offset: Array | None,
     q_norm: Array | None,
     k_norm: Array | None,
     v_norm: bool,
@@ -51,15 +53,17 @@ def _prep(
     page = rows.page_indices.at[entry].get(mode="clip")
 
     refused = span.malformed | (member & ((page < 0) | (page >= num_pages))[:, None]).any(axis=0)
-    if rope is not None:
-        refused |= (span.size > 0) & (rows.kv_lens > len(rope.cos))
+    offset = jnp.zeros_like(span.start) if rope_offset is None else rope_offset
+    if rope is not None:  # Compared in a form that no offset overflows.
+        turns = (offset <= span.start) & (offset >= rows.kv_lens - len(rope.cos))
+        refused |= (span.size > 0) & ~turns
     live = (member & ~refused).any(axis=1)
 
     def norm_rope(x: Array, weight: Array | None) -> Array:
         x = x.astype(jnp.float32)
         if weight is not None:
             x = _unit(x, eps) * weight.astype(jnp.float32)
-        return x if rope is None else _rotate(x, rope, position)
+        return x if rope is None else _rotate(x, rope, position - offset[row])
 
     q = jnp.where(live[:, None, None], norm_rope(q, q_norm), 0).astype(q.dtype)
     if k is None:

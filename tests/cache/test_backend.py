@@ -1,9 +1,15 @@
+import functools
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
 
+from jaxpaged import machine
 from jaxpaged.cache import backend
 from pallas_kernels import selfcheck
+from pallas_kernels.native import build
+from tests.kernels.backends import ON_GPU
 from tests.support import tiny
 
 BF16 = np.dtype(jax.numpy.bfloat16)
@@ -11,11 +17,11 @@ BF16 = np.dtype(jax.numpy.bfloat16)
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(backend, "check_supported", lambda *_, **__: None)
-    backend.why_not.cache_clear()
-    yield
-    backend.why_not.cache_clear()
+    backend.prove_kernels.cache_clear()
+    with machine.assume(machine.GPU):
+        yield
+    backend.prove_kernels.cache_clear()
 
 
 def test_auto_checks_each_kernel_before_it_takes_pallas(gpu, monkeypatch):
@@ -34,7 +40,38 @@ def test_auto_warns_with_the_reason_and_takes_xla(gpu, monkeypatch):
         assert backend.choose_backend("auto", tiny().kv_spec, 16, BF16) == "xla"
 
 
+def test_a_passing_failure_is_forgotten_and_a_success_is_remembered(gpu, monkeypatch):
+    check = mock.Mock(side_effect=[RuntimeError("out of memory"), None, None])
+    monkeypatch.setattr(selfcheck, "check_kernels", check)
+    choose = functools.partial(backend.choose_backend, "auto", tiny().kv_spec, 16, BF16)
+    with pytest.warns(UserWarning, match="out of memory"):
+        assert choose() == "xla"
+    assert [choose(), choose()] == ["pallas", "pallas"]
+    assert check.call_count == 3  # The failure, and then once for each of the two kinds of layer.
+
+
 def test_pallas_by_name_says_what_to_upgrade(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.raises(ValueError, match=r"JAX 0\.11\.2 or later, which needs Python 3\.12"):
         backend.choose_backend("pallas", tiny().kv_spec, 16, BF16)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
+def test_a_cpu_takes_the_native_kernels_or_warns_once_with_the_reason(tmp_path, monkeypatch):
+    choose = functools.partial(backend.choose_backend, spec=tiny().kv_spec, page_size=16)
+    assert choose("auto", kv_dtype=BF16) == "native"
+
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setattr(build, "FOLDER", tmp_path / "lib")
+    build.build(build.FOLDER, jax.ffi.include_dir())
+    with pytest.warns(UserWarning, match="XLA backend.*no-compiler.*install GCC") as caught:
+        assert [choose("auto", kv_dtype=BF16) for _ in range(2)] == ["xla", "xla"]
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"backend='native' was not built.*no-compiler"):
+        choose("native", kv_dtype=BF16)
+
+
+def test_native_by_name_is_refused_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.raises(ValueError, match="runs on a CPU, and JAX is using a GPU"):
+        backend.choose_backend("native", tiny().kv_spec, 16, BF16)

@@ -10,6 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 import jaxpaged as jp
 from jaxpaged import Status
+from jaxpaged.scores import KeyDiff
+from tests.compression import oracle
+from tests.compression.scenarios import halve
 from tests.support import Driver, assert_logits, assert_same_tree, fresh, golden, ids, paged, tiny
 
 WHOLE = {"sliding": 12, "global": 24}
@@ -51,7 +54,7 @@ def test_a_longer_rewind_keeps_just_the_pages_for_it():
     assert_logits(run.feed(0, TOKENS[60:]), LOGITS[60:])
 
 
-def test_a_cut_into_released_pages_changes_nothing():
+def test_truncating_into_released_pages_changes_nothing():
     run = paged()
     run.feed(0, TOKENS)
     refused, status = run.kv.truncate(0, 86)
@@ -65,7 +68,7 @@ def test_a_cut_into_released_pages_changes_nothing():
     assert_logits(run.feed(0, TOKENS[:9]), LOGITS[:9])
 
 
-def test_keep_all_can_be_cut_anywhere():
+def test_keep_all_can_be_truncated_anywhere():
     run = paged(retention=jp.KeepAll())
     run.feed(0, TOKENS)
     run.kv, status = run.kv.truncate(0, 3)
@@ -122,6 +125,7 @@ class AgainstDense(RuleBasedStateMachine):
         self.paged.feed(5, ids(0, 160))  # Leaves few pages for the others.
         self.dense = Driver(tiny(), jp.DenseKV.create(tiny().kv_spec, max_seqs=4, max_len=256))
         self.released = [0] * 4  # Each slot's first resident sliding position.
+        self.tokens, self.edits = [[]] * 4, [[]] * 4  # Edits are (length, change).
 
     @rule(
         counts=st.dictionaries(slot, st.sampled_from([1, 3, 15, 16]), min_size=1),
@@ -137,6 +141,9 @@ class AgainstDense(RuleBasedStateMachine):
         }
         for slot, got, want in zip(done, rows, self.dense.step(done)[0], strict=True):
             if done[slot]:
+                self.tokens[slot] = self.tokens[slot] + done[slot]
+                if self.edits[slot]:
+                    want = oracle.logits(self.tokens[slot], self.edits[slot])[-len(got) :]
                 np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
                 first_seen = int(self.dense.kv.lengths[slot]) - 23
                 self.released[slot] = max(self.released[slot], first_seen // 16 * 16)
@@ -150,29 +157,63 @@ class AgainstDense(RuleBasedStateMachine):
         for run in (self.paged, self.dense):
             run.kv, status = run.kv.fork(source, destination)
             assert status == Status.OK
-        self.released[destination] = self.released[source]
+        for by_slot in (self.released, self.tokens, self.edits):
+            by_slot[destination] = by_slot[source]
 
     @rule(slot=slot, back=st.integers(0, 30))
     def truncate(self, slot, back):
         length = max(int(self.dense.kv.lengths[slot]) - back, 0)
-        resident = length == 0 or max(length - 23, 0) >= self.released[slot]
+        is_past_edits = all(length >= at for at, _ in self.edits[slot])
+        resident = length == 0 or (max(length - 23, 0) >= self.released[slot] and is_past_edits)
         self.paged.kv, status = self.paged.kv.truncate(slot, length)
         assert status == (Status.OK if resident else Status.NOT_RESIDENT)
         if resident:
             self.dense.kv, _ = self.dense.kv.truncate(slot, length)
             self.released[slot] *= length > 0
+            self.tokens[slot] = self.tokens[slot][:length]
+            self.edits[slot] = self.edits[slot] if length else []
 
     @rule(slot=slot)
     def free(self, slot):
         self.paged.kv, self.dense.kv = self.paged.kv.free(slot), self.dense.kv.free(slot)
-        self.released[slot] = 0
+        self.released[slot], self.tokens[slot], self.edits[slot] = 0, [], []
 
     @invariant()
     def agree(self):
         self.paged.kv.check()
         assert self.paged.kv.lengths.tolist()[:4] == self.dense.kv.lengths.tolist()
 
+    def teardown(self):
+        for slot in range(6):
+            self.paged.kv = self.paged.kv.free(slot)
+        assert self.paged.free == WHOLE
 
-def test_random_operations_agree_with_the_dense_cache():
+
+class WithEdits(AgainstDense):
+    transform_slot = staticmethod(jax.jit(lambda kv, slot: kv.transform(slot, halve)))
+
+    @rule(slot=AgainstDense.slot, budget=st.sampled_from([1, 9, 16, 30]), rerotate=st.booleans())
+    def compress(self, slot, budget, rerotate):
+        held = (self.paged.kv.read(slot, 1, by_head=True).positions >= 0).sum()
+        policy = jp.TopTokens(budget, KeyDiff(), rerotate=rerotate)
+        if self.take(*self.paged.kv.compress(slot, policy)) and held > budget:
+            self.edits[slot] = [*self.edits[slot], (len(self.tokens[slot]), policy)]
+            assert 16 * self.paged.pages(slot)["global"] < budget + 32
+
+    @rule(slot=AgainstDense.slot)
+    def transform(self, slot):
+        if self.take(*self.transform_slot(self.paged.kv, slot)) and self.tokens[slot]:
+            self.edits[slot] = [*self.edits[slot], (len(self.tokens[slot]), halve)]
+
+    def take(self, kv, status):
+        if status != Status.OK:
+            assert status == Status.NO_PAGES
+            assert_same_tree(kv, self.paged.kv)
+        self.paged.kv = kv
+        return status == Status.OK
+
+
+@pytest.mark.parametrize("machine", [AgainstDense, pytest.param(WithEdits, marks=pytest.mark.slow)])
+def test_random_operations_agree_with_the_dense_cache(machine):
     options = settings(max_examples=12, stateful_step_count=40, deadline=None, database=None)
-    run_state_machine_as_test(seed(0)(AgainstDense), settings=options)
+    run_state_machine_as_test(seed(0)(machine), settings=options)

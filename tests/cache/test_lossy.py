@@ -11,7 +11,7 @@ import pytest
 import jaxpaged as jp
 from jaxpaged import Status
 from jaxpaged.cache.rehearsal import describe_policy
-from tests.kernels.backends import KERNELS
+from tests.kernels.backends import BACKEND, KERNELS
 from tests.support import Driver, assert_logits, assert_no_page_lost, engine, greedy, ids
 from tests.toy import WINDOW, Toy, masked_run
 
@@ -45,11 +45,11 @@ class Alternate(jp.Retention):
     interval: int = 32
 
     def init(self):
-        return {"turn": jnp.int32(0)}
+        return {"updates": jnp.int32(0)}
 
     def update(self, state, pages):
-        drop = (state["turn"] % 2 == 1) & (jnp.arange(len(pages.starts)) == 1)
-        return ~drop, {"turn": state["turn"] + 1}
+        drop = (state["updates"] % 2 == 1) & (jnp.arange(len(pages.starts)) == 1)
+        return ~drop, {"updates": state["updates"] + 1}
 
 
 def alternate(view):
@@ -70,7 +70,7 @@ CASES = {
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("sinks", "key_norm", "function")]
 
 
-def lossy(retention, model=TOY, backend="xla", dtype="float32"):
+def lossy(retention, model=TOY, backend=BACKEND, dtype="float32"):
     options = {"num_pages": 24, "max_seqs": 4, "max_len": 256, "backend": backend, "dtype": dtype}
     return Driver(model, jp.PagedKV.create(model.kv_spec, retention=retention, **options), 40)
 
@@ -105,7 +105,7 @@ def test_each_group_has_its_own_policy_on_the_kernels_too():
     assert run.pages(0) == {"sliding": 3, "global": 5}
 
 
-def test_boundaries_cuts_and_forks():
+def test_boundaries_truncations_and_forks():
     run, (want, _) = lossy(CASES["stateful"][0]), expected("stateful", TOKENS)
     run.feed(0, TOKENS[:40], chunk=32)
     assert run.step({0: TOKENS[40:65]})[1] == [Status.BAD_BATCH]

@@ -34,8 +34,8 @@ def truncate(folder):
     ("arguments", "damage", "message"),
     [
         ([""], None, "prompt is empty"),
-        (["a", "--temperature", "nan"], None, "temperature is nan"),
-        (["a", "--temperature", "-1"], None, "temperature is -1"),
+        (["a", "--temperature", "nan"], None, "must be finite and at least 0, not nan"),
+        (["a", "--temperature", "-1"], None, "must be finite and at least 0, not -1"),
         ([LETTERS[0] * 50, "--max-len", "20"], None, "max_len is 20"),
         ([LETTERS[0] * 500], None, "the pool has 24"),
         (["a"], truncate, "model.safetensors"),

@@ -52,6 +52,17 @@ VARIANTS = {
         },
     ),
     "gemma4-default-rope": ("gemma4-moe", ["rope_parameters"], {}),
+    "qwen3-moe-slides": (
+        "qwen3-moe",
+        ["num_local_experts", "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"],
+        {"num_experts": 4, "use_sliding_window": True, "sliding_window": 24},
+    ),
+    "smollm3-slides": (
+        "smollm3",
+        ["layer_types", "no_rope_layers", "rope_parameters"],
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 24},
+    ),
+    "smollm3-listed": ("smollm3", [], {"no_rope_layers": [0, 1, 1, 1, 0]}),
 }
 
 

@@ -52,7 +52,9 @@ def test_a_grid_is_the_product_of_its_settings():
         {"size": 7, "kind": "x"},
         {"size": 7, "kind": "y"},
     ]
-    for change, message in [("depth=1", "a name from"), ("size", "NAME=A,B"), ("size=x", "whole")]:
+    assert with_changes(GRID, ["size=9,0..2"])["size"] == [9, 0, 1, 2]
+    bad = {"depth=1": "a name from", "size": "NAME=A,B", "size=x": "whole", "size=2..1": "rising"}
+    for change, message in bad.items():
         with pytest.raises(ValueError, match=message):
             with_changes(GRID, [change])
 
@@ -162,6 +164,10 @@ def test_the_small_forms(tmp_path):
     assert [x["pages"] for x in lossy] == [[4] * 10] * 2
     assert all(x["loss"] != whole["loss"] for x in lossy)
     assert results("policy_cost")[0]["resident_tokens"] == 64
+
+    tight, roomy, *_ = results("compression")
+    assert tight["unseen_mib"] < roomy["unseen_mib"] < roomy["unseen_full_mib"]
+    assert len({tight["full"], tight["unseen"], tight["seen"], roomy["unseen"]}) == 4
 
     reused, _ = results("reuse")
     assert reused["cached_tokens"] == reused["depth"]

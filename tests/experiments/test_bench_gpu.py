@@ -8,7 +8,7 @@ import pytest
 from experiments.bench_gpu import contenders, model
 from experiments.bench_gpu.__main__ import PARTS, main
 from experiments.bench_gpu.sizes import GEMMA
-from jaxpaged.models.families import parse_config
+from jaxpaged.models.configs import parse_config
 from pallas_kernels import attention
 from pallas_kernels.selfcheck import KernelMismatchError
 

@@ -4,13 +4,16 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxpaged as jp
 from experiments.recipes.attention_map import attention_map, draw
 from experiments.recipes.beam_search import beam_search
+from experiments.recipes.kivi import Kivi, compare, quantise
 from experiments.recipes.own_model import OwnModel
 from experiments.recipes.policy_gradient import share_of_even_ids, train
 from experiments.recipes.speculate import look_up, speculate
+from jaxpaged.models.weights import named_weights
 from tests.support import (
     assert_follows_oracle,
     assert_no_page_lost,
@@ -80,6 +83,23 @@ def test_the_reward_rises_and_nothing_recompiles(caplog):
 
 
 @pytest.mark.slow
+def test_training_some_weights_on_shared_buffers_with_a_seed_for_each_prompt():
+    llm, replies = engine(copy_weights=False), []
+
+    def reward(reply):
+        replies.append(reply)
+        return share_of_even_ids(reply)
+
+    layers = nnx.All(nnx.Param, nnx.PathContains("layers"))
+    next(train(llm, [[5], [5]], reward, optax.adam(3e-3), steps=1, n=4, trainable=layers))
+    assert replies[:4] != replies[4:]
+    before, after = named_weights(tiny()), named_weights(llm.model)
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert changed
+    assert all(name.startswith("layers.") for name in changed)
+
+
+@pytest.mark.slow
 def test_the_own_model_equals_its_dense_form():
     model, prompt = OwnModel(), ids(0, 64)
     params = jp.SamplingParams(n=2, max_tokens=30, seed=0)
@@ -95,3 +115,37 @@ def test_the_attention_map_times_the_cached_values_is_the_layers_output(layer, v
     np.testing.assert_allclose(np.einsum("hqk,khd->qhd", weights, values), output, atol=1e-3)
     assert np.flatnonzero(weights[:, -1].sum(axis=0)).tolist() == list(range(40 - visible, 40))
     assert len(draw(weights, "title").axes) == 4 + 1  # The heads and the colour bar.
+
+
+def test_the_quantiser_picks_the_nearest_even_level():
+    x = np.array([[0, 0.4, 1.6, 3, 5, 5, 5, 5], [-6, 6, 0.1, -3.9, 1, 2, 3, 4]], np.float32)
+    wanted = [[0, 0, 2, 3, 5, 5, 5, 5], [-6, 6, 2, -2, 1, 2, 3, 4]]
+    np.testing.assert_allclose(quantise(x, 2, axis=1, group=4), wanted, atol=1e-6)
+    np.testing.assert_allclose(quantise(x.T, 2, axis=0, group=4).T, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_kivi_groups_keys_by_channel_and_values_by_token_and_spares_the_recent(bits):
+    def nearest(group):
+        levels = np.linspace(group.min(), group.max(), 2**bits)
+        return levels[abs(group[:, None] - levels).argmin(axis=1)]
+
+    keys, values = np.random.default_rng(0).standard_normal((2, 30, 2, 16), np.float32)
+    got = Kivi(bits, group=8, residual=9)(0, keys, values)
+    for part in (slice(0, 8), slice(8, 16)):  # The other 14 tokens stay.
+        keys[part] = np.apply_along_axis(nearest, 0, keys[part])
+        values[:16, :, part] = np.apply_along_axis(nearest, 2, values[:16, :, part])
+    np.testing.assert_allclose(got, (keys, values), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_fewer_bits_lose_more_beside_the_untouched_cache():
+    document, later = ids(0, 100), ids(1, 30)
+    transforms = [Kivi(bits, group=8, residual=4) for bits in (8, 4, 2)]
+    results = compare(engine().context(document), [*transforms, Kivi(1, residual=100)], later)
+    logprobs = np.asarray(jax.nn.log_softmax(fresh(document + later)[100:-1]))
+    assert results["untouched"][0] == pytest.approx(
+        -logprobs[range(29), later[1:]].mean(), abs=1e-3
+    )
+    assert 0 < results["8 bits"][1] < results["4 bits"][1] < results["2 bits"][1]
+    assert results["1 bits"] == pytest.approx(results["untouched"], abs=1e-6)

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io import tensors as tensors_module
 from jaxpaged.io.checkpoint import load_config, load_model
+from jaxpaged.models import encoding
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -45,7 +45,7 @@ def assert_refused(path, cause):
 def test_shards_read_in_slabs_equal_one_file(folder, monkeypatch):
     whole = load_model(folder)
     shard(folder)
-    monkeypatch.setattr(tensors_module, "_SLAB", 1000)
+    monkeypatch.setattr(encoding, "_SLAB", 1000)
     assert_same_model(load_model(str(folder)), whole)
 
 
@@ -79,7 +79,7 @@ def test_the_config_loads_without_weights(folder):
     ("overrides", "cause"),
     [
         ({"sliding_widow": 8}, "sliding_widow.*sliding_window"),
-        ({"sliding_window": 0}, "sliding_window is 0"),
+        ({"sliding_window": 0}, "sliding_window must be at least 1, not 0"),
     ],
 )
 def test_a_bad_override_is_the_callers_error(overrides, cause):
@@ -90,18 +90,18 @@ def test_a_bad_override_is_the_callers_error(overrides, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "model_type is 'mamba'.*llama"),
+        ({"model_type": "mamba"}, "model_type must be one of .*llama.*not 'mamba'"),
         ({"model_type": None}, "model_type is missing"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'.*yarn"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type must .*yarn, not 'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type .*not 'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+        ({"hidden_act": "relu2"}, "hidden_act must .*not 'relu2'"),
         ({"use_bidirectional_attention": "all"}, "bidirectional"),
         ({"use_bidirectional_attention": True}, "bidirectional"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised as 'awq'"),
-        ({"hidden_size": "64"}, "hidden_size is '64'"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"hidden_size": "64"}, "hidden_size must be an integer, not '64'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1,024, not 1000000000"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"vocab_size": 2**24}, r"embed_tokens.weight .* \(256, 64\).*\(16777216, 64\)"),

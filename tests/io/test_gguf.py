@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from experiments.write_gguf import save, write_gguf
-from jaxpaged.io import tensors as tensors_module
+from experiments.write_gguf import convert, save, write_gguf
 from jaxpaged.io.checkpoint import load_config, load_model
-from jaxpaged.io.gguf_file import GGUFFile
+from jaxpaged.io.gguf.file import GGUFFile
+from jaxpaged.models import encoding
 from tests.io.gguf_helpers import written
 from tests.models.helpers import CHECKPOINTS, DATA, assert_same_model, copy_of, golden, run
 
 Type = gguf.GGMLQuantizationType
 TYPES = [Type.F16, *gguf.quants._type_traits]  # all that the package can dequantise
+TWINS = [x for x in CHECKPOINTS if x != "qwen3-moe-mixed"]  # A qwen3moe file has no dense layer.
 
 
 def load(path, name):
@@ -29,7 +30,8 @@ def assert_twins(found, twin):
     spec = found.kv_spec
     for layer, other in zip(spec.layers, twin.config.layers, strict=True):
         assert dataclasses.replace(layer, rope=other.rope) == other
-        for values in zip(*map(dataclasses.astuple, (layer.rope, other.rope)), strict=True):
+        ropes = [dataclasses.astuple(x.rope) if x.rope else () for x in (layer, other)]
+        for values in zip(*ropes, strict=True):
             np.testing.assert_allclose(*values, rtol=3e-7)
     assert dataclasses.replace(spec, layers=twin.config.layers) == twin.kv_spec
     model_type = found.config.model_type
@@ -39,14 +41,14 @@ def assert_twins(found, twin):
         np.testing.assert_allclose(left, right, rtol=0, atol=atol)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", TWINS)
 def test_f32_equals_its_twin(name, tmp_path, monkeypatch):
     twin = load_model(DATA / name)
-    monkeypatch.setattr(tensors_module, "_SLAB", 64 * 50)  # Slabs end inside heads.
+    monkeypatch.setattr(encoding, "_SLAB", 64 * 50)  # Slabs end inside heads.
     assert_twins(load(written(tmp_path, name), name), twin)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", TWINS)
 def test_q8_0_equals_the_same_weights_dequantised(name, tmp_path):
     def rounded(x):
         fits = x.ndim > 1 and x.shape[-1] % 32 == 0
@@ -61,20 +63,29 @@ def test_q8_0_equals_the_same_weights_dequantised(name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    [x if x == "llama" else pytest.param(x, marks=pytest.mark.slow) for x in CHECKPOINTS],
+    [x if x == "llama" else pytest.param(x, marks=pytest.mark.slow) for x in TWINS],
 )
 def test_logits_match_at_every_position(name, tmp_path):
     logits = run(load(written(tmp_path, name), name), golden(name)["tokens"])
     np.testing.assert_allclose(logits, golden(name)["logits"], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2"])
-def test_only_llama_files_interleave_the_halves_of_a_head(name, tmp_path):
-    count = 64 if name == "llama" else 32
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("llama", range(0, 32, 2)),
+        ("mistral3", range(0, 32, 2)),
+        ("smollm3", [*range(0, 16, 2), *range(1, 16, 2)]),
+        ("qwen2", range(16)),
+        ("qwen3-moe", range(16)),
+    ],
+)
+def test_only_files_like_llamas_interleave_the_halves_of_a_head(name, rows, tmp_path):
+    count = 64 if name in ("llama", "mistral3") else 32
     numbered = {"blk.0.attn_k.weight": np.indices((count, 64), np.float32)[0]}
     attention = load_model(written(tmp_path, name, tensors=numbered)).layers[0].self_attn
     found = np.asarray(attention.k_proj.weight[...])[:16, 0].tolist()
-    assert found == list(range(0, 32, 2) if name == "llama" else range(16))
+    assert found == list(rows)
 
 
 def test_llamas_biases_are_interleaved_too(tmp_path):
@@ -101,7 +112,7 @@ def test_every_type_loads_as_the_embedding_and_tied_head(kind, tmp_path, monkeyp
     save(
         tmp_path / "x.gguf", metadata, [*tensors.items(), ("token_embd.weight", blocks)], kind.name
     )
-    monkeypatch.setattr(tensors_module, "_SLAB", 256 * 100)
+    monkeypatch.setattr(encoding, "_SLAB", 256 * 100)
     model, want = load_model(tmp_path / "x.gguf"), gguf.dequantize(blocks, kind)
     assert model.lm_head is None and np.isfinite(want).all()
     np.testing.assert_array_equal(model.embed_tokens.weight[...], want)
@@ -117,6 +128,28 @@ def test_rope_scaling(name, kind, tmp_path):
     scaling = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 1024}
     twin = load_config(DATA / name, overrides={"rope_scaling": scaling})
     assert load_config(path).layers == twin.layers != load_config(DATA / name).layers
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "magnitude"),
+    [
+        ("qwen3", {"yarn_attn_factor": 0.878}, 1.1386),
+        ("mistral3", {"yarn_attn_factor": 0.878, "yarn_log_multiplier": 1.0}, 1),
+        ("mistral3", {"yarn_log_multiplier": 0.0}, 1.1386),
+        ("mistral3", {"yarn_log_multiplier": None}, 1.1386),
+    ],
+)
+def test_yarns_magnitude_is_that_of_llama_cpp(name, keys, magnitude, tmp_path):
+    keys = keys | {"type": "yarn", "factor": 4.0}
+    path = written(tmp_path, name, {f"{name}.rope.scaling.{k}": x for k, x in keys.items()})
+    assert load_config(path).layers[0].rope.magnitude == pytest.approx(magnitude, abs=1e-4)
+
+
+def test_a_mistral3_file_may_have_neither_yarn_nor_a_temperature(tmp_path):
+    keys, tensors = convert(DATA / "mistral")
+    keys = {key.replace("llama.", "mistral3."): x for key, x in keys.items()}
+    save(tmp_path / "x.gguf", keys | {"general.architecture": "mistral3"}, tensors, "F32")
+    assert_twins(load_model(tmp_path / "x.gguf"), load_model(DATA / "mistral"))
 
 
 @pytest.mark.parametrize(("depth", "scalar"), [(18, 32), (62, 16)])

@@ -11,7 +11,7 @@ import pytest
 from experiments.write_gguf import convert, save
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_config, load_model
-from jaxpaged.io.gguf_file import GGUFFile
+from jaxpaged.io.gguf.file import GGUFFile
 from tests.io.gguf_helpers import written
 from tests.io.test_checkpoint import assert_refused
 from tests.models.helpers import DATA, assert_same_model
@@ -104,16 +104,17 @@ def test_a_bad_header_is_refused_before_any_large_allocation(tmp_path, contents,
 @pytest.mark.parametrize(
     ("name", "metadata", "tensors", "cause"),
     [
-        ("llama", {"general.architecture": "mamba"}, {}, "'mamba'.*llama"),
-        ("llama", {"llama.block_count": 10**9}, {}, "llama.block_count is 1000000000"),
+        ("llama", {"general.architecture": "mamba"}, {}, "llama.*not 'mamba'"),
+        ("llama", {"llama.block_count": 10**9}, {}, "llama.block_count must .*not 1000000000"),
         ("llama", {"llama.block_count": 2}, {}, "has a tensor blk.2."),
         ("llama", {"llama.feed_forward_length": 2**20}, {}, "has shape"),
         ("llama", {"llama.attention.causal": False}, {}, "bidirectional"),
         ("llama", {"llama.rope.dimension_count": 16}, {}, "rope.dimension_count is 16"),
-        ("llama", {"llama.rope.scaling.type": "longrope"}, {}, "scaling.type is 'longrope'"),
+        ("llama", {"llama.rope.scaling.type": "longrope"}, {}, "scaling.type .*not 'longrope'"),
         ("llama", {"llama.rope.scaling.attn_factor": 2.0}, {}, "scaling.attn_factor"),
         ("llama", {"llama.rope.scaling.factor": 2.0}, {}, "no other scaling"),
         ("llama", {"split.count": 10**9}, {}, "split.count"),
+        ("llama", {"split.count": "2"}, {}, "split.count must be an integer"),
         ("llama", {}, {"rope_freqs.weight": 0 * ONES}, "divisors"),
         ("llama", {}, {"blk.0.ffn_gate_inp.weight": ONES}, "has a tensor blk.0.ffn_gate_inp"),
         ("llama", {}, {"blk.1.ffn_up.weight": None}, "no tensor blk.1.ffn_up.weight"),
@@ -140,7 +141,7 @@ def test_a_missing_file(tmp_path):
 
 def test_without_the_package_the_error_says_to_install_it(tmp_path, monkeypatch):
     path = written(tmp_path)
-    for name in [x for x in sys.modules if x.startswith("jaxpaged.io.gguf_")]:
+    for name in [x for x in sys.modules if x.startswith("jaxpaged.io.gguf.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(CheckpointError, match="pip install gguf"):

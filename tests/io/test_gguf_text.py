@@ -5,10 +5,10 @@ from gguf import TokenType
 
 from experiments.write_gguf import convert
 from jaxpaged.io.checkpoint import load_model
-from jaxpaged.io.files import Files
-from jaxpaged.io.gguf_text import read_gguf_text
-from jaxpaged.io.gguf_vocabulary import PRE_TOKENIZERS
-from jaxpaged.io.text_assets import read_text_assets
+from jaxpaged.io.gguf.text import read_gguf_text
+from jaxpaged.io.gguf.vocabulary import PRE_TOKENIZERS
+from jaxpaged.io.hf.files import Files
+from jaxpaged.io.hf.text import read_text_assets
 from tests.io.gguf_helpers import TEXTS, written
 from tests.io.test_checkpoint import assert_refused
 from tests.support import SMOLLM, cases
@@ -106,14 +106,14 @@ def test_a_chat_without_a_template_is_refused():
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        (byte_level("falcon"), "tokenizer.ggml.pre is 'falcon'.*qwen2"),
+        (byte_level("falcon"), "tokenizer.ggml.pre must .*qwen2.*not 'falcon'"),
         (byte_level(None), "tokenizer.ggml.pre is missing"),
         (byte_level("qwen2") | keys(merges=["no such"]), "not a tokenizer definition"),
-        (sentencepiece(model="t5"), "tokenizer.ggml.model is 't5'"),
+        (sentencepiece(model="t5"), "tokenizer.ggml.model must .*not 't5'"),
         (sentencepiece(scores=[0.0]), "scores"),
         (sentencepiece(tokens=[1, 2]), "tokens"),
         (sentencepiece(tokens=["a" * 2000]), "longer than the limit"),
-        (sentencepiece(eos_token_id=9999), "eos_token_id is 9999"),
+        (sentencepiece(eos_token_id=9999), "eos_token_id must be at most .*not 9999"),
         (sentencepiece(remove_extra_whitespaces=True), "remove_extra_whitespaces"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -136,3 +136,29 @@ def test_smollm2s_tokenizer_agrees_with_its_tokenizer_json():
     for case in cases("smollm2-135m-instruct"):
         if "messages" in case:
             assert built.encode_chat(case["messages"]) == case["prompt_ids"]
+
+
+def test_sampling_keys_apply_or_are_named():
+    metadata = {"general.sampling.penalty_repeat": 1.25, "general.sampling.mirostat": 2}
+    with pytest.warns(UserWarning, match="general.sampling.mirostat"):
+        assert read_gguf_text(metadata).sampling_defaults == {"repetition_penalty": 1.25}
+
+
+def test_tools_choose_the_file_s_template_for_them():
+    templates = {
+        "tokenizer.chat_template": "a",
+        "tokenizer.chat_template.tool_use": "{{ tools and 'b' }}",
+    }
+    tokenizer, hello = (
+        read_gguf_text(sentencepiece() | templates).tokenizer,
+        [{"role": "user", "content": ""}],
+    )
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    texts = [tokenizer.decode(tokenizer.encode_chat(hello, tools=x)) for x in (None, tools)]
+    assert texts == ["a", "b"]
+
+
+def test_gemma4_gets_one_bos_though_its_file_asks_for_none():
+    metadata = sentencepiece(model="gemma4", merges=["b c"], add_bos_token=False)
+    tokenizer = read_gguf_text(metadata).tokenizer
+    assert [tokenizer.encode(x).count(1) for x in ("a", "<s>a")] == [1, 1]

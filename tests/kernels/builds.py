@@ -33,12 +33,19 @@ class Program(NamedTuple):
 
 def assert_builds(sm: int, factory: Callable[..., Program], *cases: dict[str, Any]) -> None:
     """Asserts that ``factory(**case)`` spills no register and copies no pool, for each case."""
-    request = json.dumps([sm, factory.__code__.co_filename, factory.__name__, cases or [{}]])
+    run_alone(_check_all, sm, factory.__code__.co_filename, factory.__name__, cases or [{}])
+
+
+def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module-level function in a process of its own. What goes in and out is JSON."""
+    request = json.dumps([function.__code__.co_filename, function.__name__, arguments])
     env = {**os.environ, "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
     command = [sys.executable, "-m", "tests.kernels.builds", request]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    print(result.stdout)
     assert result.returncode == 0, result.stdout[-1000:] + result.stderr[-4000:]
+    *printed, returned = result.stdout.splitlines()
+    print(*printed, sep="\n")
+    return json.loads(returned)
 
 
 def _pool_bytes(tree: Any) -> list[int]:
@@ -67,8 +74,12 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> No
     assert build.aliased_bytes >= donated, f"{case} does not update its pools in place"
 
 
+def _check_all(sm: int, path: str, name: str, cases: Sequence[dict[str, Any]]) -> None:
+    factory = runpy.run_path(path)[name]
+    for case in cases:
+        _check(sm, factory, case)
+
+
 if __name__ == "__main__":
-    card, path, name, all_cases = json.loads(sys.argv[1])
-    function = runpy.run_path(path)[name]
-    for one_case in all_cases:
-        _check(card, function, one_case)
+    file, called, given = json.loads(sys.argv[1])
+    print(json.dumps(runpy.run_path(file)[called](*given)))

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, offline, prep
-from tests.kernels.builds import POOL_PAGES, Program, assert_builds
+from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, offline, prep, sparse
+from tests.kernels.builds import POOL_PAGES, Program, assert_builds, run_alone
 
 FP8 = "float8_e4m3fn"
 LLAMA_SMALL = {"dim": 64, "q_heads": 9, "kv_heads": 3}
@@ -17,16 +17,30 @@ OTHERS = [
 ]
 
 
-def layers(dim, q_heads, kv_heads, page_size=16, dtype="bfloat16", kv_dtype=None, k_is_v=False):
+def layers(
+    dim,
+    q_heads,
+    kv_heads,
+    page_size=16,
+    dtype="bfloat16",
+    kv_dtype=None,
+    k_is_v=False,
+    compressed=False,
+):
     """A loop of prep, decode and prefill over the same pools."""
 
-    def run(k_pool, v_pool, q, k, rows, table, weight):
+    def run(k_pool, v_pool, q, k, rows, table, weight, offset, vacant):
         def layer(_, carry):
             q, *pools = carry
             options = {"rope": RopeTable(table, -table), "norms": Norms(weight, weight, v=True)}
             v = None if k_is_v else -k
-            q, *pools, _ = prep(q, k, v, *pools, rows, **options, backend="pallas")
-            return attention(q, *pools, rows, scale=0.1, window=1024, backend="pallas")[0], *pools
+            q, *pools, _ = prep(
+                q, k, v, *pools, rows, **options, rope_offset=offset, backend="pallas"
+            )
+            q, *_ = attention(
+                q, *pools, rows, scale=0.1, window=1024, vacant=vacant, backend="pallas"
+            )
+            return q, *pools
 
         return jax.lax.fori_loop(0, 4, layer, (q, k_pool, v_pool))
 
@@ -35,7 +49,8 @@ def layers(dim, q_heads, kv_heads, page_size=16, dtype="bfloat16", kv_dtype=None
     q, k = (spec((32, heads, dim), dtype) for heads in (q_heads, kv_heads))
     rows = Rows(*(spec((size,), jnp.int32) for size in (3, 2, 3, 512, 2)))
     args = pool, pool, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
-    return Program(run, args, donate=(0, 1))
+    edits = (spec(shape, jnp.int32) if compressed else None for shape in [(2,), (2, kv_heads)])
+    return Program(run, (*args, *edits), donate=(0, 1))
 
 
 def test_lowering_needs_no_cuda_plugin():
@@ -56,6 +71,13 @@ def test_fp8_pools_build(sm):
     assert_builds(sm, layers, {**GEMMA_GLOBAL, "kv_dtype": FP8})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [80, 90])
+def test_rope_offsets_and_vacant_slots_build(sm):
+    shapes = LLAMA_SMALL, GEMMA_SLIDING, GEMMA_GLOBAL, *OTHERS
+    assert_builds(sm, layers, *({**shape, "compressed": True} for shape in shapes))
+
+
 def forks():
     def run(k_pool, v_pool, q, rows, shared):
         options = {"scale": 0.1, "mode": "decode", "backend": "pallas"}
@@ -70,6 +92,33 @@ def forks():
 @pytest.mark.parametrize("sm", [80, 90])
 def test_cascade_builds(sm):
     assert_builds(sm, forks)
+
+
+def quest(mode="decode", **shape):
+    def run(k_pool, v_pool, bounds, q, k, rows, chosen):
+        q, *pools, _ = prep(q, k, k, k_pool, v_pool, rows, backend="pallas")
+        bounds = sparse.update_bounds(bounds, pools[0], rows.page_indices[:2])
+        options = {"pages": 64, "scale": 0.1, "mode": mode, "backend": "pallas"}
+        return *pools, bounds, sparse.sparse_attention(q, *pools, bounds, rows, chosen, **options)
+
+    k_pool, v_pool, q, k, rows, *_ = layers(**shape).args
+    bounds, chosen = jax.eval_shape(sparse.empty_bounds, k_pool), jax.ShapeDtypeStruct((2,), bool)
+    return Program(run, (k_pool, v_pool, bounds, q, k, rows, chosen), donate=(0, 1, 2))
+
+
+@pytest.mark.slow
+def test_sparse_attention_builds():
+    assert_builds(90, quest, LLAMA_SMALL, {**GEMMA_GLOBAL, "mode": "mixed", "kv_dtype": FP8})
+
+
+def host_waits_of_sparse_decode():
+    fn, args, donate = quest(**LLAMA_SMALL)
+    return offline.compile_for(90, fn, *args, donate=donate).schedule.host_waits
+
+
+@pytest.mark.slow
+def test_sparse_decode_never_makes_the_host_wait():
+    assert run_alone(host_waits_of_sparse_decode) == []
 
 
 def undonated():

@@ -7,7 +7,7 @@ import pytest
 from pallas_kernels import Rows, attention, reference
 from pallas_kernels.cascade import find_shared
 from pallas_kernels.selfcheck import compare_attention
-from tests.kernels.backends import SLOW_ON_KERNELS
+from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS
 
 FIRST, SECOND = list(range(11)), [0, *range(11, 19)]  # Two families, with a first page in common.
 # Each row's pages, its length, and whether it has a query.
@@ -44,7 +44,7 @@ def test_rows_are_grouped_by_what_they_share():
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
 def test_cascade_equals_the_reference_and_reads_shared_pages_once(backend):
-    q, k, v, rows, shared = make(np.float32 if backend == "xla" else jnp.bfloat16)
+    q, k, v, rows, shared = make(np.float32 if backend in GENERAL else jnp.bfloat16)
     want = reference.attention(q, k, v, rows, scale=0.125, window=None)
 
     def run(rows):

@@ -66,6 +66,7 @@ def test_bad_operands(backend, trace, changes, message):
         ({"rope": RopeTable(floats(8, 129), floats(8, 129))}, "1 to 128 pairs"),
         ({"rope": RopeTable(floats(8, 128), spec(8, 128))}, "rope.sin is bfloat16"),
         ({"norms": Norms(q=floats(128))}, "norms.q has shape"),
+        ({"rope_offset": ints(2)}, "rope_offset has shape"),
         ({"k": None}, "v was given without k"),
         ({"v": spec(3, 8, 256)}, "v has shape"),
     ],
@@ -79,6 +80,12 @@ def test_bad_operands_of_prep(backend, changes, message):
 def test_bad_options_of_attention(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         trace_attention("xla", **option)
+
+
+@pytest.mark.parametrize("vacant", [ints(1), ints(1, 16), floats(1, 8)])
+def test_vacant_is_a_count_for_each_row_and_kv_head(vacant):
+    with pytest.raises(ValueError, match=r"vacant .* it must be"):
+        trace_attention("xla", vacant=vacant)
 
 
 def test_the_largest_pool_is_accepted():

@@ -147,12 +147,13 @@ BAD_SECOND_ROWS = {
 }
 
 
-def run_small(backend, changes, rows=SOUND):
+def run_small(backend, changes, rows=SOUND, **options):
     """Returns Q's bits, which slots of the pools changed, and the refusals."""
     rows = rows._replace(**{name: np.int32(value) for name, value in changes.items()})
     q, k, v = noise(3, 3, 1, 32)
     pools = noise(2, 5, 1, 16, 32, seed=1)
-    q, *new, refused = prep(q, k, v, *pools, rows, rope=quarter_turns(40, 16), backend=backend)
+    rope = quarter_turns(40, 16)
+    q, *new, refused = prep(q, k, v, *pools, rows, rope=rope, **options, backend=backend)
     changed = (bits(new) != bits(pools)).any(axis=(0, 2, 4))
     return bits(q), np.argwhere(changed).tolist(), refused.tolist()
 
@@ -180,6 +181,34 @@ def test_a_bad_row_is_refused_whole(backend, fault):
 )
 def test_only_what_a_row_uses_is_held_against_it(backend, changes, changed, refused):
     assert run_small(backend, changes)[1:] == (changed, refused)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_offset_moves_the_rotation_and_not_the_write(backend):
+    """The second row stands at the end of int32, far beyond the table."""
+    rows = SOUND._replace(kv_lens=np.int32([4, INT_MAX]), page_origin=np.int32([0, 2**27 - 2]))
+    operands = *noise(3, 3, 1, 32), *noise(2, 5, 1, 16, 32, seed=1)
+    rope, offset = quarter_turns(40, 16), np.int32([-6, INT_MAX - 29])
+    *got, refused = prep(*operands, rows, rope=rope, rope_offset=offset, backend=backend)
+    assert not refused.any()
+    want = reference.prep(*operands, rows, rope=rope, rope_offset=offset)
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_array_equal(np.float64(x), y)
+    moved = rows_of([0, 1, 3], [10, 29], [0, 1, 4], [4, 2, 0, 1], [0, 0])
+    np.testing.assert_array_equal(
+        np.float64(got[0]), reference.prep(*operands, moved, rope=rope)[0]
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("offset", "bad"),
+    [(31, False), (32, True), (-7, False), (-8, True), (INT_MAX, True), (INT_MIN, True)],
+)
+def test_a_rotation_outside_the_table_is_refused(backend, offset, bad):
+    _, changed, refused = run_small(backend, {}, rope_offset=np.int32([0, offset]))
+    assert refused == [False, bad]
+    assert changed == ([[4, 3]] if bad else [[0, 0], [2, 15], [4, 3]])
 
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS)

@@ -39,6 +39,19 @@ def test_names_a_kernel_whose_window_is_off_by_one(monkeypatch, mode, name):
         check_kernels("xla", **LAYER)
 
 
+@pytest.mark.parametrize(
+    "line", [127, 128]
+)  # The second warpgroup's last, and the next tile's first.
+def test_names_a_prefill_that_is_wrong_late_in_a_tile(monkeypatch, line):
+    def broken(*args, **options):
+        out, *rest = attention(*args, **options)
+        return out.at[divmod(line, LAYER["q_heads"])].add(1, mode="drop"), *rest
+
+    monkeypatch.setattr(api, "attention", broken)
+    with pytest.raises(KernelMismatchError, match="prefill's output differs"):
+        check_kernels("xla", **LAYER)
+
+
 def test_names_a_cascade_that_drops_the_shared_pages(monkeypatch):
     layer = LAYER | {"window": None}
     check_kernels("xla", **layer)

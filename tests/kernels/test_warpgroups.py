@@ -14,7 +14,14 @@ from tests.kernels.builds import ROOT
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["90 256 bfloat16", "90 512 bfloat16", "90 512 float8_e4m3fn", "80 512 bfloat16"]
+    "case",
+    [
+        "90 256 bfloat16",
+        "90 512 bfloat16",
+        "90 512 float8_e4m3fn",
+        "80 256 bfloat16",
+        "80 512 bfloat16",
+    ],
 )
 def test_warpgroups_share_blocks_without_a_race(case):
     # Each waiting warpgroup holds one of XLA's threads, whose number is fixed at start-up.

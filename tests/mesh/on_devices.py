@@ -14,7 +14,9 @@ import pytest
 import jaxpaged as jp
 from jaxpaged.models.weights import named_weights
 from pallas_kernels import offline
+from tests.compression import scenarios
 from tests.models.helpers import config_of
+from tests.models.test_quantised_weights import assert_serves, with_lora
 from tests.support import (
     DATA,
     assert_logits,
@@ -25,6 +27,7 @@ from tests.support import (
     ids,
     padded_batch,
     paged,
+    runner_of,
     tiny,
 )
 
@@ -94,6 +97,19 @@ def check_engine(mesh, folder):
     print("drawn", [output.token_ids for output in unseeded[0].outputs])
 
 
+def check_edits(mesh, folder):
+    """The model has two KV heads, so four devices hold copies of them."""
+    for sparse in (None, scenarios.QUEST):
+        llm = engine(DATA / "llama", mesh=mesh, sparse=sparse, max_seqs=1, chunk_size=64)
+        if sparse:
+            scenarios.check_quest(llm, tiny("llama"))
+        else:
+            scenarios.check_compression(llm, tiny("llama"), folder=folder)
+        kv = runner_of(llm).cache.kv
+        for array in jax.tree.leaves((kv.pools, kv.bounds)):
+            assert array.addressable_shards[0].data.shape[1] == 1
+
+
 def check_odd_sizes(mesh):
     """Nothing but the query heads divides by 4."""
     sizes = {
@@ -117,6 +133,24 @@ def check_odd_sizes(mesh):
     assert math.isclose(logits[np.arange(39), tokens[0, 1:]].sum(), want[0], abs_tol=1e-3)
 
 
+def check_blocks(mesh):
+    """Four devices do not divide the blocks of a row, so some matrices are replicated."""
+    tokens = golden("gemma4-moe")["tokens"][:40].tolist()
+    plain = jp.load_model(DATA / "gemma4-moe", weights="int4")
+    model = jp.load_model(DATA / "gemma4-moe", weights="int4", mesh=mesh)
+    words = model.layers[0].experts.down_proj[...].words
+    assert words.addressable_shards[0].data.nbytes == words.nbytes // mesh.size
+    assert_logits(paged(model).feed(0, tokens), paged(plain).feed(0, tokens))
+
+    trained = with_lora(jp.load_model(DATA / "llama"))
+    llm = engine(trained, mesh=mesh, weights="int8", num_pages=24, max_seqs=1)
+    assert_serves(llm, with_lora(jp.load_model(DATA / "llama", weights="int8")))
+    compiles = llm.stats().compiles
+    llm.update_weights(trained)
+    assert_serves(llm, with_lora(jp.load_model(DATA / "llama", weights="int8")))
+    assert llm.stats().compiles == compiles
+
+
 def check_lowering(mesh):
     model = jp.load_model(DATA / "gemma4-dense", dtype="bfloat16", mesh=mesh)
     with offline.targeting(90):
@@ -127,6 +161,7 @@ def check_lowering(mesh):
 
 
 def main(case, *arguments):
+    jax.config.update("jax_disable_most_optimizations", case != "lowering")  # As in conftest.py.
     if case == "hosts":
         address, host, folder = arguments
         jax.config.update("jax_num_cpu_devices", 1)
@@ -148,6 +183,10 @@ def main(case, *arguments):
     if case == "step":
         check_step(arguments[0], mesh_of(2))
         check_step(arguments[0], mesh_of(4, explicit=True))
+    elif case == "edits":
+        check_edits(mesh_of(int(arguments[0])), Path(arguments[1]))
+    elif case == "blocks":
+        check_blocks(mesh_of(4))
     elif case == "engine":
         check_engine(mesh_of(4, explicit=True), Path(arguments[0]))
     else:

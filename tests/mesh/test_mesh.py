@@ -31,7 +31,7 @@ def assert_restores_on_one_device(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4-dense", "gemma4-moe", "qwen3"])
+@pytest.mark.parametrize("name", ["gemma4-dense", "gemma4-moe", "qwen3", "qwen3-moe"])
 def test_two_and_four_devices_match_the_goldens(name):
     run(["step", name])
 
@@ -40,6 +40,17 @@ def test_two_and_four_devices_match_the_goldens(name):
 def test_the_engine_on_a_mesh_and_contexts_between_meshes(tmp_path):
     run(["engine", tmp_path])
     assert_restores_on_one_device(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [2, 4])
+def test_compression_transforms_and_quest_on_a_mesh(tmp_path, devices):
+    run(["edits", devices, tmp_path])
+
+
+@pytest.mark.slow
+def test_quantised_weights_and_a_lora_on_a_mesh():
+    run(["blocks"])
 
 
 @pytest.mark.slow

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 import jaxpaged as jp
+from tests.kernels.backends import BACKEND
 
 DATA = Path(__file__).parents[1] / "data"
 GEMMA4 = ["gemma4-dense", "gemma4-edge", "gemma4-moe"]
 CHECKPOINTS = [*GEMMA4, "gemma3", "llama", "mistral", "qwen2", "qwen3"]
+CHECKPOINTS += ["mistral3", "qwen3-moe", "qwen3-moe-mixed", "smollm3"]
 
 _step = jax.jit(lambda model, kv, batch: jp.step(model, kv, batch, all_logits=True))
 
@@ -32,13 +35,20 @@ def copy_of(name, folder, without=(), **changes):
     return folder
 
 
+def in_16_bits(name, folder, dtype="bfloat16"):
+    """A copy of a tiny checkpoint with every tensor rounded, as published ones are."""
+    file = copy_of(name, folder) / "model.safetensors"
+    save_file({key: x.astype(dtype) for key, x in load_file(file).items()}, file)
+    return folder
+
+
 def dense(model):
     return jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=128, dtype=model.dtype)
 
 
 def paged(model):
     return jp.PagedKV.create(
-        model.kv_spec, num_pages=8, max_seqs=1, max_len=128, dtype=model.dtype, backend="xla"
+        model.kv_spec, num_pages=8, max_seqs=1, max_len=128, dtype=model.dtype, backend=BACKEND
     )
 
 

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file
 
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.models.decoder import init_model
-from jaxpaged.models.experts import _deal
 from tests.models.helpers import CHECKPOINTS, DATA, assert_same_model, config_of
 
 
@@ -85,14 +84,3 @@ def test_a_tokens_experts_give_the_same_bits_whatever_its_neighbours_choose(expe
         for new, old in zip(second, first, strict=True):
             new[place] = old[5]
         np.testing.assert_array_equal(call(experts, *second)[place], expected)
-
-
-@pytest.mark.parametrize("tokens", [1, 17, 512])
-def test_experts_compute_under_twice_the_rows_that_were_chosen(tokens):
-    deal = jax.jit(_deal, static_argnums=1)
-    spread = np.arange(tokens * 8, dtype=np.int32).reshape(tokens, 8)
-    for chosen in (spread % 128, spread % 8, spread % 127):
-        tile, row, owners, height = jax.device_get(deal(chosen, 128))
-        assert len(owners) * height < 2 * chosen.size
-        assert len(np.unique(tile * height + row)) == chosen.size
-        np.testing.assert_array_equal(owners[tile], chosen)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from tests.engine.test_reuse import assert_forks_equal_the_reset_loop
+from tests.api.test_reuse import assert_forks_equal_the_reset_loop
 from tests.io.gguf_helpers import TEXTS, real_gemma3
 from tests.support import DATA, Driver, cases, greedy
 
@@ -52,3 +52,13 @@ def test_paged_equals_contiguous_past_the_window(llm):
     logprobs = np.asarray(jax.nn.log_softmax(last[-33:-1]))
     assert paged.token_ids == logprobs.argmax(axis=1).tolist()
     np.testing.assert_allclose(paged.logprobs, logprobs.max(axis=1), rtol=0, atol=1e-3)
+
+
+def test_its_blocks_stay_and_give_the_text_of_the_widened_model(llm):
+    assert llm.stats().weight_bytes < real_gemma3().stat().st_size
+    wide = jp.LLM(real_gemma3(), weights="float", num_pages=128)
+    prompts = [case["prompt_ids"] for case in CASES[:-1]]
+    stored, widened = (
+        [x.outputs[0].text for x in y.generate(prompts, greedy(32))] for y in (llm, wide)
+    )
+    assert stored == widened

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
+from tests.kernels.backends import BACKEND
 from tests.support import DATA, Driver, assert_logits, tiny
 
 WINDOW = np.load(DATA / "gemma4-dense" / "window.npz")
@@ -14,7 +15,7 @@ WINDOW = np.load(DATA / "gemma4-dense" / "window.npz")
 def test_prompts_around_and_past_the_window(case, chunk):
     model = tiny(sliding_window=1024, max_position_embeddings=8192)
     kv = jp.PagedKV.create(
-        model.kv_spec, num_pages=260, max_seqs=1, max_len=8192, dtype="float32", backend="xla"
+        model.kv_spec, num_pages=260, max_seqs=1, max_len=8192, dtype="float32", backend=BACKEND
     )
     tokens, length = WINDOW["tokens"], int(WINDOW["lengths"][case])
 

@@ -1,0 +1,32 @@
+"""The public names. ``__init__.py`` reads this list, and imports each when it is first used."""
+
+from . import scores as scores
+from .api.context import Context as Context
+from .api.llm import LLM as LLM
+from .api.outputs import CompletionOutput as CompletionOutput
+from .api.outputs import RequestOutput as RequestOutput
+from .cache.paged import PagedKV as PagedKV
+from .cache.policies.lossy import SinkWindow as SinkWindow
+from .cache.policies.lossy import TopPages as TopPages
+from .cache.policies.pages import Pages as Pages
+from .cache.policies.quest import Quest as Quest
+from .cache.policies.retention import KeepAll as KeepAll
+from .cache.policies.retention import KeepWindow as KeepWindow
+from .cache.policies.retention import Retention as Retention
+from .cache.policies.tokens import Tokens as Tokens
+from .cache.policies.top_tokens import TopTokens as TopTokens
+from .cache.reference.dense import DenseKV as DenseKV
+from .cache.spec import KVSpec as KVSpec
+from .cache.spec import LayerSpec as LayerSpec
+from .cache.spec import Rope as Rope
+from .cache.status import Status as Status
+from .errors import CheckpointError as CheckpointError
+from .errors import OutOfPages as OutOfPages
+from .io.checkpoint import load_model as load_model
+from .io.saved.model import save_model as save_model
+from .models.batch import Batch as Batch
+from .models.decoder import init_model as init_model
+from .models.forward import step as step
+from .sampling.draw import sample as sample
+from .sampling.params import SamplingParams as SamplingParams
+from .training import logprobs as logprobs

@@ -1,0 +1,95 @@
+"""What ``LLM`` and ``Context`` both stand on: running requests, and holding contexts."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+from jaxpaged.api.calls import Call
+from jaxpaged.api.collector import Collector
+from jaxpaged.api.inputs import Inputs, replacing
+from jaxpaged.api.loop import Loop
+from jaxpaged.api.saving import ContextFiles
+from jaxpaged.engine.edits import Edits
+from jaxpaged.engine.engine import Engine
+from jaxpaged.engine.history import Edit
+from jaxpaged.engine.request import Outcome, Request
+from jaxpaged.engine.sequence import Sequence
+
+
+class Handle:
+    """Keeps one of the engine's contexts open until it is closed or collected."""
+
+    def __init__(self, loop: Loop, sequence: Sequence) -> None:
+        self.lock = threading.RLock()  # Calls that edit one context take turns.
+        self.close = weakref.finalize(self, loop.drop, sequence)
+        self._sequence = sequence
+
+    @property
+    def is_open(self) -> bool:
+        return self.close.alive
+
+    @property
+    def sequence(self) -> Sequence:
+        if not self.is_open:
+            raise ValueError("this context is closed: fork it first if you need it again")
+        return self._sequence
+
+
+class Client:
+    def __init__(self, loop: Loop, inputs: Inputs, files: ContextFiles) -> None:
+        self.loop, self.inputs, self.files = loop, inputs, files
+
+    def run(self, requests: Iterable[Request]) -> list[tuple[Collector, list[Handle]]]:
+        """Each request's results and new contexts. If one fails, none has any effect."""
+        return self.collect([Collector(x, self.inputs.text.tokenizer) for x in requests])
+
+    def collect(self, collectors: list[Collector]) -> list[tuple[Collector, list[Handle]]]:
+        """As ``run``, for requests that have their collectors."""
+        with self.loop.running(call := Call(collectors)):
+            if all(request.outcome is Outcome.CACHE for request in call.requests):
+                return [(collector, []) for collector in collectors]
+            with self.loop.paused():
+                opened = [[Handle(self.loop, x) for x in new] for new in self.loop.commit(call)]
+        return list(zip(collectors, opened, strict=True))
+
+    @contextlib.contextmanager
+    def editing(self, handles: Iterable[Handle]) -> Iterator[None]:
+        self.loop.check_may_wait()
+        with contextlib.ExitStack() as stack:
+            for handle in sorted(handles, key=id):  # In one order, so that none can deadlock.
+                stack.enter_context(handle.lock)
+            yield
+
+    def refresh(self, handles: Iterable[Handle], to_draw: bool = False) -> None:
+        """Recomputes the contexts that have lost their pages or, ``to_draw``, their last output."""
+        if not (stale := [x for x in dict.fromkeys(handles) if _is_stale(x.sequence, to_draw)]):
+            return
+        with self.editing(stale):
+            contexts = [x.sequence for x in stale if _is_stale(x.sequence, to_draw)]
+            self.run(replacing(x, x.token_ids) for x in contexts)
+
+    def edit(self, handle: Handle, make_edit: Callable[[Edits, Sequence], Edit]) -> None:
+        """Applies an edit now, after running again any tokens whose queries it reads."""
+        with self.editing([handle]):
+            with self.loop.paused() as engine:
+                edit = make_edit(engine.edits, handle.sequence)
+            while edit.length:
+                with self.computed(handle, to_draw=True) as (engine, context):
+                    if not (reads := engine.edits.to_observe_first(context, edit)):
+                        return engine.edit(context, edit)
+                self.run([replacing(context, context.token_ids, observes=reads)])
+
+    @contextlib.contextmanager
+    def computed(self, handle: Handle, to_draw: bool = False) -> Iterator[tuple[Engine, Sequence]]:
+        """The engine between two steps, at a time when this context needs no recomputing."""
+        while True:
+            with self.loop.paused() as engine:
+                if not _is_stale(handle.sequence, to_draw):
+                    yield engine, handle.sequence
+                    return
+            self.refresh([handle], to_draw)
+
+
+def _is_stale(context: Sequence, to_draw: bool) -> bool:
+    return not context.can_draw if to_draw and context.token_ids else not context.is_computed

@@ -1,0 +1,167 @@
+"""One sequence that the user extends, forks and rewinds."""
+
+import os
+from typing import Annotated, Any, Self
+
+import numpy as np
+
+from jaxpaged import validate
+from jaxpaged.api.client import Client, Handle
+from jaxpaged.api.engine_picture import engine_picture, kept_tokens
+from jaxpaged.api.inputs import Tokens, names, replacing
+from jaxpaged.api.outputs import CompletionOutput
+from jaxpaged.cache.edits.transform import Transform
+from jaxpaged.cache.policies.top_tokens import TopTokens
+from jaxpaged.cache.reading import Resident
+from jaxpaged.engine.request import Outcome
+from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sharding import devices
+from jaxpaged.viz.figure import plot
+from jaxpaged.viz.kept import Kept
+from jaxpaged.viz.svg import to_svg
+
+
+class Context:
+    """Tokens and their KV, from ``llm.context``. It equals a fresh run with the same edits."""
+
+    def __init__(self, client: Client, handle: Handle) -> None:
+        self._client, self._handle = client, handle
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._handle.sequence.token_ids)
+
+    def __len__(self) -> int:
+        return len(self._handle.sequence.token_ids)
+
+    @property
+    def logits(self) -> Annotated[np.ndarray, "vocab"]:
+        """The float32 logits for the next token."""
+        with self._client.computed(self._handle, to_draw=True) as (engine, sequence):
+            if not sequence.token_ids:
+                raise ValueError("an empty context has no logits: extend it first")
+            return engine.contexts.logits(sequence)
+
+    @property
+    def pages(self) -> dict[str, int]:
+        """Resident pages by group, shared ones included."""
+        with self._client.computed(self._handle) as (engine, sequence):
+            return engine.contexts.pages(sequence)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the pages that it holds, shared ones included, on all devices."""
+        needs = self._client.inputs.sizes.needs
+        return needs.bytes(self.pages) * devices(needs.spec.mesh)
+
+    def extend(
+        self, tokens: Tokens, all_logits: bool = False
+    ) -> Annotated[np.ndarray, "vocab | tokens vocab"]:
+        """Appends text or ids. With ``all_logits``, row ``i`` follows ``tokens[i]``."""
+        return extend_all(self._client, [self._handle], [tokens], all_logits)[0]
+
+    def generate(self, params: SamplingParams | None = None) -> CompletionOutput:
+        """Samples one reply and appends it."""
+        client, inputs = self._client, self._client.inputs
+        params = inputs.params(params)
+        if params.n != 1 or params.prompt_logprobs is not None:
+            raise ValueError(
+                "a context takes one reply: for n or prompt_logprobs, use llm.generate"
+            )
+        with client.editing([self._handle]):
+            sequence = self._handle.sequence
+            request = inputs.to_generate("the context", sequence, params, Outcome.REPLACE)
+            client.refresh([self._handle], to_draw=True)
+            [(collector, _)] = client.run([request])
+        return collector.whole().outputs[0]
+
+    def fork(self) -> "Context":
+        """An independent context that shares every page, copy on write."""
+        with self._client.computed(self._handle) as (engine, sequence):
+            return Context(self._client, Handle(self._client.loop, engine.contexts.fork(sequence)))
+
+    def rewind(self, length: int) -> None:
+        """Goes back to the first ``length`` tokens, and recomputes them if pages were released."""
+        with self._client.editing([self._handle]):
+            with self._client.loop.paused() as engine:
+                sequence = self._handle.sequence
+                length = validate.integer("the length to rewind to", length, 0, len(self))
+                if length == len(self) or engine.contexts.truncate(sequence, length):
+                    return
+            self._client.run([replacing(sequence, sequence.token_ids[:length])])
+
+    def compress(self, policy: TopTokens) -> None:
+        """Keeps each head's best tokens now, and frees the other pages. Its forks are unchanged."""
+        self._client.edit(self._handle, lambda edits, context: edits.compression(context, policy))
+
+    def transform(self, function: Transform) -> None:
+        """Replaces each layer's cache by ``function(layer, keys, values)``, as ``read`` has it."""
+        self._client.edit(
+            self._handle, lambda edits, context: edits.transformation(context, function)
+        )
+
+    def read(self, layer: int) -> Resident:
+        """That layer's resident keys and values, with their absolute positions.
+
+        Once it is compressed, each head has positions of its own, with -1 in an empty slot.
+        """
+        with self._client.computed(self._handle) as (engine, sequence):
+            return engine.contexts.read(sequence, layer, engine.timetable.is_compressed(sequence))
+
+    def kept(self, start: int = 0, end: int | None = None) -> Kept:
+        """Which of the tokens from ``start`` to ``end`` each layer and head holds, as a picture."""
+        return kept_tokens(self._client, self._handle, start, end)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder for ``llm.restore``. An earlier save there is replaced atomically."""
+        with self._client.computed(self._handle) as (engine, sequence):
+            snapshot, origin = engine.contexts.export(sequence), self._client.files.origin()
+        self._client.files.write(path, snapshot, origin)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws its pages with matplotlib, and returns the axes."""
+        return plot(engine_picture(self._client, self._handle.sequence), ax)
+
+    def close(self) -> None:
+        """Frees its pages, as do ``with`` and garbage collection."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Context cannot be copied or pickled: use its fork() or save()")
+
+    def _repr_html_(self) -> str | None:
+        if self._client.loop.closed or not self._handle.is_open:
+            return None
+        return to_svg(engine_picture(self._client, self._handle.sequence))
+
+    def __repr__(self) -> str:
+        return f"Context({len(self):,} tokens)" if self._handle.is_open else "Context(closed)"
+
+
+def handle_of(context: Context, client: Client) -> Handle:
+    if not isinstance(context, Context):
+        raise TypeError(f"expected a Context, from llm.context, not {type(context).__name__}")
+    if context._client is not client:
+        raise ValueError("this context belongs to another LLM: save it, and restore it here")
+    return context._handle
+
+
+def extend_all(
+    client: Client, handles: list[Handle], tokens: list[Tokens], all_logits: bool
+) -> list[Annotated[np.ndarray, "vocab | tokens vocab"]]:
+    if len(set(handles)) < len(handles):
+        raise ValueError("a context is listed twice: fork it, or join its tokens")
+    each = zip(names("extension", len(handles)), handles, tokens, strict=True)
+    with client.editing(handles):
+        results = client.run(
+            client.inputs.to_extend(what, handle.sequence, new, all_logits)
+            for what, handle, new in each
+        )
+    logits = [np.stack(collector.logits) for collector, _ in results]
+    return logits if all_logits else [rows[0] for rows in logits]

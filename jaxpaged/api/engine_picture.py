@@ -1,0 +1,76 @@
+"""The engine's cache as pictures: each sequence's pages, and one context's kept tokens."""
+
+from typing import get_args
+
+import numpy as np
+
+from jaxpaged import validate
+from jaxpaged.api.client import Client, Handle
+from jaxpaged.cache.spec import GLOBAL, SLIDING
+from jaxpaged.cache.table.inspection import picture_of
+from jaxpaged.engine.engine import Role
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.text.tokenizer import Tokenizer
+from jaxpaged.viz.kept import Kept
+from jaxpaged.viz.kept_layout import MOST_WORDS
+from jaxpaged.viz.picture import Picture
+
+_EXCERPT = 20  # Characters.
+
+
+def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
+    """Every sequence in the cache, or ``only`` one. It computes nothing that is missing."""
+    with client.loop.paused() as engine:
+        table, held = engine.inspect()
+
+        def label(slot: int) -> str:
+            role, sequence = held[slot]
+            computed = sequence.token_ids[: sequence.num_computed]
+            return f"{role} {_ending(computed, client.inputs.text.tokenizer)}"
+
+        slots = [slot for slot, (_, sequence) in held.items() if only in (None, sequence)]
+        slots.sort(key=lambda slot: get_args(Role).index(held[slot][0]))
+        picture = picture_of(table, slots, label)
+        contexts = engine.contexts if only is None else [only]
+        if absent := sum(context.slot is None for context in contexts):
+            picture.notes.append(f"Contexts that hold no pages until they are used: {absent:,}.")
+        return picture
+
+
+def kept_tokens(client: Client, handle: Handle, start: int, end: int | None) -> Kept:
+    """Of the global layers that have pools, since a sliding one just holds its window."""
+    spec, layers = client.inputs.sizes.needs.spec, {}
+    with client.computed(handle) as (engine, sequence):
+        if not (tokens := list(sequence.token_ids)):
+            raise ValueError("an empty context has no tokens to show: extend it first")
+        start = validate.integer("start", start, 0, len(tokens) - 1)
+        end = len(tokens) if end is None else validate.integer("end", end, start + 1, len(tokens))
+        for layer in spec.owners(GLOBAL) or spec.owners(SLIDING):
+            positions = engine.contexts.positions(sequence, layer)
+            layers[layer] = np.stack([np.isin(np.arange(start, end), x) for x in positions.T])
+    parts = [(start, end)]
+    if end - start > MOST_WORDS:
+        parts = [(start, start + MOST_WORDS // 2), (end - MOST_WORDS // 2, end)]
+    passages = {a: _words(tokens[:a], tokens[a:b], client.inputs.text.tokenizer) for a, b in parts}
+    notes = []
+    if others := len(spec.layers) - len(layers):
+        notes.append(f"Layers that slide or share another's KV, and are left out: {others:,}.")
+    return Kept(layers, start, passages, notes)
+
+
+def _words(earlier: list[int], tokens: list[int], tokenizer: Tokenizer | None) -> list[str]:
+    """A character of several tokens goes to the last, and a token with no text shows its id."""
+    if tokenizer is None:
+        return [f" {token}" for token in tokens]
+    stream = tokenizer.stream(earlier)
+    words = [stream.push(x) if tokenizer.has_text(x) else f"[{x}]" for x in tokens]
+    return [*words[:-1], words[-1] + stream.flush()]
+
+
+def _ending(tokens: list[int], tokenizer: Tokenizer | None) -> str:
+    """The end of the text, or else of the ids, since that is where forks differ."""
+    if tokenizer is None:
+        return f"[{'… ' * (len(tokens) > 3)}{' '.join(map(str, tokens[-3:]))}]"
+    text = tokenizer.decode(tokens[-_EXCERPT:])
+    cut = len(text) > _EXCERPT or len(tokens) > _EXCERPT
+    return f"“{'…' * cut}{text[-_EXCERPT:]}”"

@@ -1,0 +1,237 @@
+"""Checks what users pass, and turns it into requests, before any page is taken."""
+
+import dataclasses
+import functools
+import numbers
+import random
+import secrets
+from collections import abc
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpaged import validate
+from jaxpaged.engine.history import History
+from jaxpaged.engine.request import Outcome, Request
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.timetable import Timetable
+from jaxpaged.errors import OutOfPages
+from jaxpaged.models.text import TextAssets
+from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
+from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sampling.sample import Sample
+from jaxpaged.sampling.sampler import Sampler
+from jaxpaged.sharding import from_each_host
+from jaxpaged.text.messages import ChatOptions, is_conversation
+from jaxpaged.text.tokenizer import Tokenizer, count_past, encode_rendered, render
+
+if TYPE_CHECKING:
+    from jaxpaged.text.chat import Chat
+
+Tokens = str | abc.Sequence[int] | np.ndarray | jax.Array
+
+
+def listed(prompts: Any) -> list[Any]:
+    """One prompt or many, as many."""
+    if isinstance(prompts, np.ndarray | jax.Array):
+        return list(np.asarray(prompts)) if prompts.ndim == 2 else [prompts]
+    if not isinstance(prompts, list | tuple) or not prompts:
+        return [prompts]
+    is_id = isinstance(prompts[0], numbers.Number) or getattr(prompts[0], "ndim", 1) == 0
+    return [prompts] if is_id else list(prompts)
+
+
+def names(noun: str, count: int) -> list[str]:
+    """What to call each item in a message."""
+    return [f"the {noun}"] if count == 1 else [f"{noun} {index}" for index in range(count)]
+
+
+def replacing(context: Sequence, token_ids: list[int], **options: Any) -> Request:
+    """The request that makes a context hold these tokens, with the edits that they reach."""
+    history = context.history.until(len(token_ids))
+    return Request(
+        token_ids=token_ids, history=history, context=context, outcome=Outcome.REPLACE, **options
+    )
+
+
+def seed_source(mesh: Mesh | None) -> random.Random:
+    """For requests with no seed: fresh in each run, and the same on each host."""
+    entropy = np.frombuffer(secrets.token_bytes(16), np.uint8)
+    return random.Random(from_each_host(entropy, mesh)[0].tobytes())
+
+
+@dataclasses.dataclass
+class Inputs:
+    """In each method, ``what`` names the input in messages."""
+
+    text: TextAssets
+    sizes: Sizes
+    sampler: Sampler
+    timetable: Timetable
+    seeds: random.Random
+
+    def __post_init__(self) -> None:
+        # Not at first use, when two threads could each make one.
+        self._grammars: GrammarCompiler | None = None
+        if self.text.tokenizer is not None:
+            definition, vocab_size = self.text.tokenizer.to_json(), self.sizes.needs.spec.vocab_size
+            self._grammars = GrammarCompiler(definition, vocab_size, self.text.end_tokens)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.text.tokenizer is None:
+            raise ValueError("this model has no tokenizer, so it works on lists of token ids alone")
+        return self.text.tokenizer
+
+    def rendered(self, what: str, prompt: Any, options: ChatOptions) -> tuple[Any, "Chat | None"]:
+        """A conversation's ids and its rendering. Any other prompt comes back as it is."""
+        if not is_conversation(prompt):
+            options.check_unused(what)
+            return prompt, None
+        return self.conversation(what, prompt, options)
+
+    def conversation(
+        self, what: str, messages: Any, options: ChatOptions
+    ) -> tuple[list[int], "Chat"]:
+        chat = render(self.tokenizer, messages, options)
+        self._check_may_fit(what, chat.text)
+        return encode_rendered(self.tokenizer, chat), chat
+
+    def ids(self, what: str, tokens: Any, extending: Sequence | None = None) -> list[int]:
+        """Text or ids, which may be ``extending`` a context, or the tokens of a context."""
+        if isinstance(tokens, Sequence):
+            if not tokens.token_ids:
+                raise ValueError(f"{what} is an empty context: extend it first")
+            return tokens.token_ids
+        after = len(extending.token_ids) if extending else 0
+        dropped = extending.history.dropped if extending else 0
+        whole = f"with {what}, the context" if after else what
+        if isinstance(tokens, str) and tokens:
+            self._check_may_fit(whole, tokens, after, dropped)
+        if isinstance(tokens, str) and after:
+            tokens = self.tokenizer.encode_continuation(tokens)
+        elif isinstance(tokens, str):
+            tokens = self.tokenizer.encode(tokens) if tokens else []
+        ids = self._known_ids(what, tokens)
+        self.sizes.check_fits(whole, after + len(ids), dropped)
+        return ids
+
+    def continuation(
+        self, what: str, tokens: Any, after: int, context: Sequence | None = None
+    ) -> list[int]:
+        """Text or ids to score after that many tokens. The last needs no place in the cache."""
+        whole = f"with its continuation, {what}"
+        dropped = context.history.dropped if context else 0
+        if isinstance(tokens, str):
+            self._check_may_fit(whole, tokens, after - 1, dropped)
+            tokens = self.tokenizer.encode_continuation(tokens)
+        ids = self._known_ids(f"the continuation of {what}", tokens)
+        self.sizes.check_fits(whole, after + len(ids) - 1, dropped)
+        return ids
+
+    def long_text(self, text: Any) -> tuple[list[int], list[int]]:
+        """Text or ids of any length, and the BOS that the tokenizer put first, if it did."""
+        ids = self._known_ids(
+            "the text", self.tokenizer.encode(text) if isinstance(text, str) else text
+        )
+        if len(ids) < 2:
+            raise ValueError("a perplexity needs two tokens or more")
+        has_bos = isinstance(text, str) and ids[0] == self.tokenizer.bos_token_id
+        return ids, ids[:1] if has_bos else []
+
+    def default_params(self, **changes: Any) -> SamplingParams:
+        defaults, size = dict(self.text.sampling_defaults), self.sizes.needs.spec.vocab_size
+        if "suppress_tokens" in defaults:  # An id that the model lacks is never drawn anyway.
+            defaults["suppress_tokens"] = [x for x in defaults["suppress_tokens"] if x < size]
+        return SamplingParams(**defaults | changes)
+
+    def params(self, params: Any) -> SamplingParams:
+        if params is None:
+            return self.default_params()
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
+        if params.stop and self.text.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer: use stop_token_ids with this model")
+        self.sampler.check(params)
+        self._grammar(params)
+        return params
+
+    def to_generate(
+        self, what: str, prompt: Any, params: SamplingParams, outcome: Outcome = Outcome.CACHE
+    ) -> Request:
+        """``prompt`` is text, ids or a context, and ``params`` have been checked."""
+        token_ids = self.ids(what, prompt)
+        history = self.history(prompt, token_ids)
+        if outcome is not Outcome.CACHE and params.max_tokens:
+            self.sizes.check_fits(
+                f"with one token more, {what}", len(token_ids) + 1, history.dropped
+            )
+        room = self.sizes.longest_without(history.dropped) - len(token_ids)
+        ends = () if params.ignore_eos else self.text.end_tokens
+        sample = functools.partial(
+            Sample,
+            params,
+            prompt_ids=token_ids,
+            seed=self.seeds.getrandbits(64) if params.seed is None else params.seed,
+            max_tokens=min(params.max_tokens, max(room, 1)),
+            end_tokens=frozenset((*ends, *params.stop_token_ids)),
+            grammar=self._grammar(params),
+        )
+        scored = params.prompt_logprobs is not None
+        return Request(
+            token_ids=token_ids,
+            history=history,
+            context=prompt if isinstance(prompt, Sequence) else None,
+            samples=[sample(index=params.first_sample + index) for index in range(params.n)],
+            outcome=outcome,
+            unread=range(len(token_ids) - 1 if scored else 0),
+            scored=scored,
+            top_scores=params.prompt_logprobs,
+        )
+
+    def to_score(self, what: str, prompt: Any) -> Request:
+        token_ids = self.ids(what, prompt)
+        history, unread = self.history(prompt, token_ids), range(len(token_ids) - 1)
+        return Request(token_ids=token_ids, history=history, unread=unread, scored=True)
+
+    def to_open(self, what: str, prompt: Any) -> Request:
+        token_ids = self.ids(what, prompt)
+        history = self.history(prompt, token_ids)
+        return Request(token_ids=token_ids, history=history, outcome=Outcome.OPEN)
+
+    def to_extend(self, what: str, context: Sequence, tokens: Any, all_logits: bool) -> Request:
+        start = len(context.token_ids)
+        token_ids = context.token_ids + self.ids(what, tokens, extending=context)
+        unread = range(start if all_logits else len(token_ids) - 1, len(token_ids))
+        return replacing(context, token_ids, unread=unread)
+
+    def history(self, prompt: Any, token_ids: list[int]) -> History:
+        """A context has its own, and a new prompt gets what the engine's policies give it."""
+        if isinstance(prompt, Sequence):
+            return prompt.history
+        return self.timetable.after_prompt(len(token_ids))
+
+    def _known_ids(self, what: str, tokens: Any) -> list[int]:
+        ids = validate.token_ids(what, tokens)
+        if not len(ids):
+            raise ValueError(f"{what} is empty: give it at least one token")
+        validate.in_vocabulary(what, ids, self.sizes.needs.spec.vocab_size)
+        return ids.tolist()
+
+    def _check_may_fit(self, what: str, text: str, after: int = 0, dropped: int = 0) -> None:
+        """Refuses a text that is far too long, without tokenising all of it."""
+        if (least := count_past(self.tokenizer, text, self.sizes.max_len - after)) is None:
+            return
+        try:
+            self.sizes.check_fits(what, after + least, dropped)
+        except (ValueError, OutOfPages) as error:
+            message = str(error).replace(f"{what} has ", f"{what} has over ", 1)
+            raise type(error)(message) from None
+
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if params.constrained and self._grammars is None:
+            raise ValueError("json_schema, regex and choices need a model with a tokenizer")
+        return self._grammars.compile(params) if self._grammars else None

@@ -1,0 +1,497 @@
+"""Text in, text out."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Annotated, Any
+
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxpaged.api import likelihood, streams
+from jaxpaged.api.calls import FutureCall
+from jaxpaged.api.client import Client, Handle
+from jaxpaged.api.collector import Collector
+from jaxpaged.api.compiler import counted_by
+from jaxpaged.api.context import Context, extend_all, handle_of
+from jaxpaged.api.engine_picture import engine_picture
+from jaxpaged.api.inputs import Inputs, Tokens, listed, names, seed_source
+from jaxpaged.api.loop import Loop
+from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
+from jaxpaged.api.saving import ContextFiles
+from jaxpaged.api.settings import describe
+from jaxpaged.cache.backend import check_name
+from jaxpaged.cache.by_group import Policies
+from jaxpaged.cache.policies.quest import Quest
+from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.engine.engine import Engine
+from jaxpaged.engine.request import Outcome
+from jaxpaged.engine.runner.flat_model import FlatModel
+from jaxpaged.engine.runner.weights import float_copy, snapshot, snapshot_like
+from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, choose_sizes
+from jaxpaged.io.checkpoint import load_model
+from jaxpaged.io.hf.text import with_tokenizer
+from jaxpaged.memory import parse_bytes
+from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.forward import Model
+from jaxpaged.models.relayout import decoders_in
+from jaxpaged.models.text import TextAssets
+from jaxpaged.progress import Progress
+from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.text.messages import ChatOptions, Messages, Tools, is_conversation
+from jaxpaged.text.tokenizer import Tokenizer, encode_rendered, render
+from jaxpaged.viz.figure import plot
+from jaxpaged.viz.svg import to_svg
+
+PromptLike = Tokens | Context
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class LLM:
+    """Generates through a paged cache, with continuous batching. See docs/interface.md."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Model,
+        *,
+        dtype: DTypeLike | None = None,
+        kv_dtype: DTypeLike | None = None,
+        backend: str = "auto",
+        page_size: int = 16,
+        kv_memory: int | str | None = None,
+        num_pages: int | Mapping[str, int] | None = None,
+        max_len: int | None = None,
+        max_seqs: int | None = None,
+        max_contexts: int = DEFAULT_MAX_CONTEXTS,
+        chunk_size: int | None = None,
+        retention: Policies = None,
+        prefix_cache: bool = True,
+        deterministic: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+        mesh: Mesh | None = None,
+        tokenizer: Any = None,
+        weights: str | None = None,
+        copy_weights: bool = True,
+        progress: bool | None = None,
+        sparse: Quest | None = None,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_name(backend)
+        self._dtype, self._copy_weights = resolve_dtype(dtype, backend), copy_weights
+        kv_dtype = resolve_kv_dtype(self._dtype if kv_dtype is None else kv_dtype)
+        kv_memory = None if kv_memory is None else parse_bytes(kv_memory)
+        self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
+        with (bar := Progress(progress)).showing():
+            reading = {"overrides": overrides, "revision": revision, "adapter": adapter}
+            served = self._load(model, weights, mesh, reading)
+            module = served.build()
+            text = _text_of(module)
+            text = text if tokenizer is None else with_tokenizer(text, tokenizer)
+            sizes = choose_sizes(
+                module.kv_spec,
+                weight_bytes=served.float_bytes(),  # Whatever form they are held in.
+                kv_dtype=kv_dtype,
+                page_size=page_size,
+                kv_memory=kv_memory,
+                num_pages=num_pages,
+                max_len=max_len,
+                max_seqs=max_seqs,
+                max_contexts=max_contexts,
+                chunk_size=chunk_size,
+                retention=retention,
+                sparse=sparse,
+            )
+            self._engine = engine = Engine(served, sizes, backend, deterministic, prefix_cache)
+        named = {"model": model, "revision": revision, "adapter": adapter}
+        self._origin: dict[str, Any] = {
+            name: os.fspath(x) if isinstance(x, str | os.PathLike) else None
+            for name, x in named.items()
+        } | {"overrides": dict(overrides or {}), "prefix_cache": bool(prefix_cache)}
+        seeds = seed_source(module.kv_spec.mesh)
+        self._inputs = Inputs(text, sizes, engine.sampler, engine.timetable, seeds)
+        self._loop = Loop(engine, bar)
+        self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
+
+    def _load(
+        self,
+        model: str | os.PathLike[str] | Model,
+        weights: str | None,
+        mesh: Mesh | None,
+        reading: Mapping[str, Any],
+    ) -> FlatModel:
+        if isinstance(model, str | os.PathLike):
+            form = WeightForm.named("stored" if weights is None else weights)
+            options: Any = {"mesh": mesh, "weights": form.value, **reading}
+            return FlatModel.of(load_model(model, dtype=self._dtype, **options), self._dtype, form)
+        for name, value in reading.items():
+            if value:
+                raise ValueError(f"a loaded model cannot take {name}: pass that to load_model")
+        form = WeightForm.named("float" if weights is None else weights)
+        served = snapshot(model, self._dtype, mesh, form, copy=self._copy_weights)
+        self._given = weakref.ref(model)
+        return served
+
+    @property
+    def model(self) -> Any:
+        """The Flax module, with float weights. Training it cannot disturb the engine."""
+        given = self._given()
+        if given is None:
+            return self._copy
+        return given if all(x.form is WeightForm.FLOAT for x in decoders_in(given)) else self._copy
+
+    @functools.cached_property
+    def _copy(self) -> Any:
+        return float_copy(self._engine.model)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._inputs.text.tokenizer
+
+    @property
+    def backend(self) -> str:
+        return self._engine.backend
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides its results, as JSON values, with every default filled in."""
+        return self._origin | describe(self._engine)
+
+    def default_params(self, **changes: Any) -> SamplingParams:
+        """What ``params=None`` means: the checkpoint's generation config, here with ``changes``."""
+        return self._inputs.default_params(**changes)
+
+    def encode(
+        self,
+        text_or_messages: str | Messages,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        """The ids that ``generate`` or ``chat`` would use."""
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        tokenizer = self._inputs.tokenizer
+        if isinstance(text_or_messages, str):
+            options.check_unused("a text")
+            return tokenizer.encode(text_or_messages)
+        return encode_rendered(tokenizer, render(tokenizer, text_or_messages, options))
+
+    def check(
+        self,
+        prompt: PromptLike | Messages,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        """Raises what ``generate`` or ``chat`` would raise, or returns the prompt's ids."""
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        self._inputs.params(params)
+        tokens, _ = self._inputs.rendered("the prompt", self._unwrapped(prompt), options)
+        return list(self._inputs.ids("the prompt", tokens))
+
+    def generate(
+        self, prompts: PromptLike | Sequence[PromptLike], params: Params = None, keep: bool = False
+    ) -> list[RequestOutput]:
+        """Continues one prompt or a list. Each is text, ids, or a context, which is left as it was.
+
+        ``params`` is one value or one for each prompt. With ``keep``, replies have a ``.context``.
+        """
+        return self._generate(listed(prompts), params, keep)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
+        keep: bool = False,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """``generate`` through the checkpoint's chat template, for one conversation or a list.
+
+        Each reply has a ``.message``. See docs/conversations.md.
+        """
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        if isinstance(messages, str) or not isinstance(messages, Sequence):
+            raise TypeError(
+                "chat takes a list of messages, such as [{'role': 'user', 'content': 'Hi'}]"
+            )
+        many = bool(messages) and all(isinstance(x, list | tuple) for x in messages)
+        conversations: Any = messages if many else [messages]
+        each = zip(names("prompt", len(conversations)), conversations, strict=True)
+        ids, chats = zip(*(self._inputs.conversation(*x, options) for x in each), strict=True)
+        return self._generate(list(ids), params, keep, chats)
+
+    def submit(
+        self,
+        prompt: PromptLike | Messages,
+        params: SamplingParams | None = None,
+        *,
+        on_update: Callable[[RequestOutput], object] | None = None,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> Future[RequestOutput]:
+        """Returns at once. The request joins the next step, and ``cancel()`` ends it at any time.
+
+        ``on_update`` gets what each sample has gained since its last call. It must be quick, since
+        it runs between steps, and if it raises, the request fails.
+        """
+        if not (on_update is None or callable(on_update)):
+            raise TypeError(f"on_update must be a function, not {type(on_update).__name__}")
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        collector = self._collector("the prompt", prompt, self._inputs.params(params), options)
+        self._loop.submit(call := FutureCall(collector, on_update))
+        return call.future
+
+    def stream(
+        self,
+        prompt: PromptLike | Messages,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> Iterator[str]:
+        """The text of one reply, piece by piece. Dropping the iterator frees its pages."""
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        params = self._inputs.params(params)
+        if params.n != 1 or self.tokenizer is None:
+            raise ValueError("stream needs n=1 and a model with a tokenizer: use generate instead")
+        collector = self._collector("the prompt", prompt, params, options)
+        self._refresh([prompt])
+        return streams.text_pieces(self._loop, collector)
+
+    def generate_each(
+        self,
+        prompts: Iterable[
+            PromptLike | Messages | tuple[PromptLike | Messages, SamplingParams | None]
+        ],
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        """Reads prompts as they are needed, and gives each result, numbered, as it finishes.
+
+        An item may be a ``(prompt, params)`` pair. The keywords apply to those that are messages.
+        """
+        if isinstance(prompts, str) or is_conversation(prompts):
+            raise TypeError("generate_each takes an iterable of prompts, not one text or chat")
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        shared = self._inputs.params(params)
+
+        def collector(index: int, item: Any) -> Collector:
+            prompt, own = item if _is_pair(item) else (item, None)
+            checked = shared if own is None else self._inputs.params(own)
+            applied = options if is_conversation(prompt) else ChatOptions()
+            return self._collector(f"prompt {index}", prompt, checked, applied)
+
+        collectors = itertools.starmap(collector, enumerate(prompts))
+        return streams.as_completed(self._loop, collectors, ahead=2 * self._engine.max_rows)
+
+    def score(
+        self, prompts: PromptLike | Sequence[PromptLike]
+    ) -> list[Annotated[np.ndarray, "length-1"]]:
+        """For each prompt, the float32 log-probability of each token but the first."""
+        each = listed(prompts)
+        results = self._client.run(
+            self._inputs.to_score(what, self._unwrapped(prompt))
+            for what, prompt in zip(names("prompt", len(each)), each, strict=True)
+        )
+        return [np.array([x.logprob for x in result.scores], np.float32) for result, _ in results]
+
+    def loglikelihood(
+        self, prompts: PromptLike | Sequence[PromptLike], continuations: Tokens | Sequence[Tokens]
+    ) -> list[Likelihood]:
+        """Scores each continuation after its prompt. One prompt may stand for all of them.
+
+        A prompt that pairs share is computed once. See docs/evaluation.md.
+        """
+        if isinstance(prompts, list | tuple) and not prompts and not len(continuations):
+            return []
+        each, following = listed(prompts), listed(continuations)
+        each = each * len(following) if len(each) == 1 else each
+        if len(each) != len(following):
+            raise ValueError(
+                f"{len(each)} prompts for {len(following)} continuations: give one, or one each"
+            )
+        return likelihood.loglikelihood(self._client, [*map(self._handled, each)], following)
+
+    def perplexity(
+        self, text: PromptLike, window: int | None = None, stride: int | None = None
+    ) -> float:
+        """Scores each token but the first once, in windows that advance by ``stride``.
+
+        By default a window is the longest sequence, and the stride is half of it.
+        """
+        return likelihood.perplexity(self._client, self._handled(text), window, stride)
+
+    def context(self, prompt: PromptLike) -> Context:
+        """Computes a prompt, and keeps it for you to extend, fork, rewind and save."""
+        request = self._inputs.to_open("the prompt", self._unwrapped(prompt))
+        if isinstance(prompt, Context):
+            return prompt.fork()
+        [(_, [handle])] = self._client.run([request])
+        return Context(self._client, handle)
+
+    def extend(
+        self, contexts: Sequence[Context], tokens: Sequence[Tokens], all_logits: bool = False
+    ) -> list[Annotated[np.ndarray, "vocab | tokens vocab"]]:
+        """``Context.extend`` for many contexts in one batch. If it fails, none is changed."""
+        if isinstance(contexts, Context) or isinstance(tokens, str) or len(contexts) != len(tokens):
+            raise ValueError("extend takes a list of contexts, and a list with tokens for each")
+        handles = [handle_of(context, self._client) for context in contexts]
+        return extend_all(self._client, handles, list(tokens), all_logits)
+
+    def restore(self, path: str | os.PathLike[str]) -> Context:
+        """Opens what ``Context.save`` wrote, in this process or another."""
+        files = self._client.files
+        with self._loop.paused() as engine:
+            engine.contexts.check_room(1)
+            origin = files.origin()
+        snapshot = files.read(path, origin)
+        with self._loop.paused() as engine:
+            if files.origin() != origin:  # Another thread has updated the weights meanwhile.
+                snapshot = snapshot._replace(pages=None)
+            handle = Handle(self._loop, engine.load(snapshot, str(path)))
+        try:
+            self._client.refresh([handle])
+        except BaseException:
+            handle.close()
+            raise
+        return Context(self._client, handle)
+
+    def stats(self) -> Stats:
+        with self._loop.paused() as engine:
+            return Stats(
+                **engine.counters()._asdict(),
+                total_pages=dict(engine.sizes.num_pages),
+                compiles=self._loop.compiler.count,
+                weight_bytes=sum(leaf.nbytes for leaf in engine.model.leaves),
+            )
+
+    def warmup(self) -> None:
+        """Compiles every shape now, so that nothing compiles later."""
+        self._loop.work_through(self._engine.warmup())
+        with self._loop.paused():
+            self._client.files.origin()
+
+    def clear_cache(self) -> None:
+        """Drops the cached prefixes. Open contexts stay."""
+        with self._loop.paused() as engine:
+            engine.clear_cache()
+
+    def sleep(self) -> None:
+        """Gives back the pools, as for a training step, once the requests under way have ended.
+
+        Open contexts recompute when next used, and any call that needs the pools wakes it.
+        """
+        with self._loop.idle() as engine:
+            engine.sleep()
+
+    def wake(self) -> None:
+        """Takes the pools again, with no recompile."""
+        with self._loop.paused() as engine:
+            engine.wake()
+
+    def close(self) -> None:
+        """Cancels its futures and gives back the pools. Its contexts cannot be used again."""
+        self._loop.close()
+
+    def update_weights(self, model: Model | nnx.State) -> None:
+        """Serves these weights, all or some, once the requests under way have ended.
+
+        Cached prefixes are dropped, open contexts recompute when next used, and streams raise.
+        Nothing recompiles, unless stored matrices cannot hold the new values and become float.
+        """
+        changed = RuntimeError("the weights changed during this stream: start again")
+        with self._loop.idle() as engine:
+            with counted_by(None):  # Casting the caller's arrays is no program of the engine's.
+                weights = snapshot_like(model, engine.model, copy=self._copy_weights)
+            self._loop.fail_streams(changed)
+            engine.set_model(weights)
+            self._client.files.forget_weights()
+            self._given = (lambda: None) if isinstance(model, nnx.State) else weakref.ref(model)
+            if self.__dict__.get("_copy") is not model:
+                self.__dict__.pop("_copy", None)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draws the pages of every sequence with matplotlib, and returns the axes."""
+        return plot(engine_picture(self._client), ax)
+
+    def _repr_html_(self) -> str | None:
+        return None if self._loop.closed else to_svg(engine_picture(self._client))
+
+    def __repr__(self) -> str:
+        sizes = self._engine.sizes  # Only what is fixed, so that a debugger can ask during a step.
+        pools = f"num_pages={sizes.num_pages}, max_len={sizes.max_len}"
+        settings = f"{self._dtype}, {pools}, backend={self.backend!r}"
+        return f"LLM({'closed' if self._loop.closed else settings})"
+
+    def _handled(self, prompt: PromptLike) -> Any:
+        return handle_of(prompt, self._client) if isinstance(prompt, Context) else prompt
+
+    def _unwrapped(self, prompt: PromptLike | Messages) -> Any:
+        return handle_of(prompt, self._client).sequence if isinstance(prompt, Context) else prompt
+
+    def _generate(
+        self, prompts: list[Any], params: Params, keep: bool, chats: Sequence[Any] = ()
+    ) -> list[RequestOutput]:
+        count = len(prompts)
+        if not isinstance(params, Sequence):
+            checked = [self._inputs.params(params)] * count
+        elif len(params) == count:
+            checked = [self._inputs.params(x) for x in params]
+        else:
+            raise ValueError(f"{len(params)} params for {count} prompts: give one, or one each")
+        outcome = Outcome.OPEN if keep else Outcome.CACHE
+        requests = [
+            self._inputs.to_generate(what, self._unwrapped(prompt), options, outcome)
+            for what, prompt, options in zip(names("prompt", count), prompts, checked, strict=True)
+        ]
+        self._refresh(prompts)
+        each = itertools.zip_longest(requests, chats)
+        results = self._client.collect([Collector(x, self.tokenizer, chat) for x, chat in each])
+        return [self._with_contexts(collector.whole(), kept) for collector, kept in results]
+
+    def _collector(
+        self, what: str, prompt: PromptLike | Messages, params: SamplingParams, options: ChatOptions
+    ) -> Collector:
+        tokens, chat = self._inputs.rendered(what, self._unwrapped(prompt), options)
+        return Collector(self._inputs.to_generate(what, tokens, params), self.tokenizer, chat)
+
+    def _refresh(self, prompts: list[Any]) -> None:
+        """So that a context which has to be recomputed keeps the result."""
+        handles = [handle_of(x, self._client) for x in prompts if isinstance(x, Context)]
+        self._client.refresh(handles, to_draw=True)
+
+    def _with_contexts(self, result: RequestOutput, kept: list[Handle]) -> RequestOutput:
+        for index, handle in enumerate(kept):
+            context = Context(self._client, handle)
+            result.outputs[index] = dataclasses.replace(result.outputs[index], context=context)
+        return result
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], SamplingParams | None)
+
+
+def _text_of(module: Any) -> TextAssets:
+    """Its own, or that of the loaded model which it wraps."""
+    if isinstance(text := getattr(module, "text", None), TextAssets):
+        return text
+    size = module.kv_spec.vocab_size
+    wrapped = [x.text for x in decoders_in(module) if x.config.vocab_size == size]
+    return wrapped[0] if wrapped else TextAssets()

@@ -1,0 +1,29 @@
+"""An engine's settings as plain values, to record beside a score."""
+
+from typing import Any
+
+from jaxpaged.engine.engine import Engine
+from jaxpaged.sharding import devices
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    sizes, needs, timetable = engine.sizes, engine.sizes.needs, engine.timetable
+    return {
+        "dtype": engine.model.dtype.name,
+        "weights": engine.model.form.value,
+        "kv_dtype": needs.dtype.name,
+        "backend": engine.backend,
+        "devices": devices(needs.spec.mesh),
+        "page_size": needs.page_size,
+        "num_pages": dict(sizes.num_pages),
+        "max_len": sizes.longest,
+        "max_seqs": sizes.max_seqs,
+        "chunk_size": sizes.chunk_size,
+        "deterministic": bool(engine.deterministic),
+        "retention": {
+            group: repr(getattr(policy, "top_tokens", policy))
+            for group, policy in needs.policies.items()
+        },
+        "sparse": timetable.quest and repr(timetable.quest),
+        "acts_after_prompt": timetable.acts_after_prompt,
+    }

@@ -1,0 +1,66 @@
+"""Results that the caller reads as they come. The engine advances while the caller waits."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from jaxpaged.activity import Task
+from jaxpaged.api.calls import Call, StreamCall
+from jaxpaged.api.collector import Collector
+from jaxpaged.api.loop import Loop
+from jaxpaged.api.outputs import RequestOutput
+
+
+def text_pieces(loop: Loop, collector: Collector) -> Iterator[str]:
+    def pieces() -> Iterator[str]:
+        try:
+            loop.start(call)
+            yield ""
+            while True:
+                loop.wait(lambda: call.has_news, call.task)
+                if call.pieces:
+                    yield "".join([call.pieces.popleft() for _ in range(len(call.pieces))])
+                elif call.error is not None:
+                    raise call.error
+                else:
+                    return
+        finally:
+            if not call.done:
+                loop.drop(call)
+
+    call, started = StreamCall(collector), pieces()
+    next(started)  # So that a stream which is never read is still freed when it is collected.
+    return started
+
+
+def as_completed(
+    loop: Loop, collectors: Iterable[Collector], ahead: int
+) -> Iterator[tuple[int, RequestOutput]]:
+    """Keeps up to ``ahead`` requests in the engine. Ctrl-C comes after those that have finished."""
+    numbered = enumerate(collectors)
+    calls: dict[Call, tuple[int, Collector]] = {}
+
+    def finished() -> Iterator[tuple[int, RequestOutput]]:
+        for call in [call for call in calls if call.done and call.error is None]:
+            index, collector = calls.pop(call)
+            yield index, collector.whole()
+
+    try:
+        while True:
+            for index, collector in itertools.islice(numbered, ahead - len(calls)):
+                calls[call := Call([collector])] = index, collector
+                loop.start(call)
+            if not calls:
+                return
+            try:
+                loop.wait(lambda: any(call.done for call in calls), Task("generating"))
+            except KeyboardInterrupt:
+                yield from finished()
+                raise
+            yield from finished()
+            for call in calls:
+                if call.error is not None:
+                    raise call.error
+    finally:
+        for call in calls:
+            if not call.done:
+                loop.drop(call)

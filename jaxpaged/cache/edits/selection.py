@@ -1,0 +1,74 @@
+"""Chooses the tokens that a sequence keeps. Nothing here changes a cache."""
+
+import functools
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpaged.cache.edits.observation import Observation
+from jaxpaged.cache.policies.tokens import Tokens
+from jaxpaged.cache.policies.top_tokens import Rule, Score, call_score
+from jaxpaged.cache.reading import Listing, gather
+from jaxpaged.cache.spec import GLOBAL, KVSpec
+from jaxpaged.cache.storage import Storage
+from jaxpaged.sharding import replicated
+
+ByToken = Annotated[Array, "layers kv_heads tokens"]
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def select(
+    kv: Storage, sequence: Array | int, listing: Listing, seen: Observation | None, rule: Rule
+) -> ByToken:
+    """True for each token of ``listing`` that stays. Only the first program is the score's own."""
+    scores = _score(kv, sequence, listing, seen if rule.reads else None, rule.score)
+    return _best(scores, listing.positions >= 0, rule.budgets, rule.sure, kv.spec)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _score(
+    kv: Storage, sequence: Array, listing: Listing, seen: Observation | None, score: Score
+) -> ByToken:
+    spec, scores = kv.spec, []
+    for lane, layer in enumerate(spec.owners(GLOBAL)):
+        own = listing.of_layer(lane, spec.layers[layer].kv_heads)
+        pool = gather(kv.pools[layer], own.pages, own.slots, spec.mesh)
+        keys, values = (x.astype(jnp.float32) for x in pool)
+        tokens = Tokens(layer, kv.table.lengths[sequence], keys, values, own.positions)
+        if seen is not None and seen.queries:
+            tokens = tokens.replace(_queries=seen.queries[layer], _scale=seen.scales[layer])
+        if seen is not None and seen.totals:
+            totals = jnp.take_along_axis(seen.totals[layer], own.slots, 1, "fill", 0)
+            tokens = tokens.replace(_totals=totals)
+        missing_heads = (0, spec.lanes[1] - len(keys)), (0, 0)
+        scores.append(jnp.pad(call_score(score, tokens), missing_heads))
+    return replicated(jnp.stack(scores), spec.mesh)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _best(
+    scores: ByToken, filled: ByToken, budgets: Array, sure: Array | None, spec: KVSpec
+) -> ByToken:
+    heads = jnp.array([spec.layers[i].kv_heads for i in spec.owners(GLOBAL)])
+    filled &= (jnp.arange(scores.shape[1]) < heads[:, None])[..., None]
+    # From the bottom up: padding, NaN, and then every number.
+    scores = jnp.where(jnp.isnan(scores), _LOWEST, jnp.maximum(scores, _LOWEST / 2))
+    scores = jnp.where(filled, scores, -jnp.inf)
+    if sure is None:
+        return filled & _top(scores, budgets[:, None, None])
+    # Only the rest is at stake, so that no head ever keeps more than `TopTokens.most_kept`.
+    is_sure = _top(scores, sure[:, None, None])
+    rest = jnp.where(is_sure, -jnp.inf, scores).reshape(len(scores), -1)
+    at_stake = jnp.minimum(budgets - sure, scores.shape[2]) * heads
+    return filled & (is_sure | _top(rest, at_stake[:, None]).reshape(scores.shape))
+
+
+def _top(scores: Array, count: Array) -> Array:
+    """The ``count`` highest along the last axis. Of equal ones, the first."""
+    size = scores.shape[-1]
+    place = jnp.broadcast_to(jnp.clip(size - count, 0, size - 1), (*scores.shape[:-1], 1))
+    threshold = jnp.take_along_axis(jnp.sort(scores), place, axis=-1)
+    above, tied = scores > threshold, scores == threshold
+    return above | (tied & (jnp.cumsum(tied, -1) <= count - above.sum(-1, keepdims=True)))

@@ -1,0 +1,88 @@
+"""What a score sees of one sequence in one layer."""
+
+import dataclasses
+from typing import Annotated, cast
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxpaged import validate
+
+MAX_QUERIES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Reads:
+    """What a score needs that no page holds."""
+
+    queries: int = 0  # This many of the last.
+    totals: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.queries or self.totals)
+
+    def __or__(self, other: "Reads") -> "Reads":
+        return Reads(max(self.queries, other.queries), self.totals or other.totals)
+
+    def covers(self, other: "Reads") -> bool:
+        return self | other == self
+
+    def first_query(self, length: int) -> int:
+        """The earliest position whose query counts, for a score at ``length``."""
+        return 0 if self.totals else max(length - self.queries, 0)
+
+
+class ReadLog:
+    """Notes what a score reads while it is traced."""
+
+    reads = Reads()
+
+
+class Tokens(struct.PyTreeNode):
+    """Each head's tokens, oldest first, then padding up to a fixed size, which is never kept.
+
+    Numbers are float32, and zero on padding. What a score does not read is never computed.
+    """
+
+    layer: int = struct.field(pytree_node=False)
+    length: Annotated[Array, ""]
+    keys: Annotated[Array, "kv_heads tokens dim"]  # Normed and rotated.
+    values: Annotated[Array, "kv_heads tokens dim"]
+    positions: Annotated[Array, "kv_heads tokens"]  # In the sequence; -1 on padding.
+    _queries: Annotated[Array, "n heads dim"] | None = None
+    _scale: Annotated[Array, ""] | None = None
+    _totals: Annotated[Array, "kv_heads tokens"] | None = None
+    _log: ReadLog = struct.field(pytree_node=False, default=ReadLog())
+
+    @property
+    def filled(self) -> Annotated[Array, "kv_heads tokens"]:
+        return self.positions >= 0
+
+    def queries(self, n: int) -> Annotated[Array, "heads n dim"]:
+        """The last ``n``, normed and rotated. Those from before the sequence's start are zero."""
+        n = validate.integer("the number of queries that a score reads", n, most=MAX_QUERIES)
+        self._log.reads |= Reads(queries=n)
+        assert self._queries is not None, "a rehearsal has found what the score reads"
+        exists = self._query_positions(n) >= 0
+        return jnp.where(exists[:, None], self._queries[-n:].swapaxes(0, 1), 0)
+
+    def attention(self, n: int) -> Annotated[Array, "heads n tokens"]:
+        """The weights that the last ``n`` queries give to the tokens that are here now."""
+        kv_heads, size, dim = self.keys.shape
+        queries = self.queries(n).reshape(kv_heads, -1, n, dim) * cast(Array, self._scale)
+        logits = jnp.einsum("hgnd,htd->hgnt", queries, self.keys, precision="highest")
+        is_earlier = self.positions[:, None] <= self._query_positions(n)[:, None]
+        seen = self.filled[:, None] & is_earlier
+        return jax.nn.softmax(logits, where=seen[:, None]).reshape(-1, n, size)
+
+    @property
+    def total_attention(self) -> Annotated[Array, "kv_heads tokens"]:
+        """Summed over every query so far, and averaged over a KV head's query heads."""
+        self._log.reads |= Reads(totals=True)
+        assert self._totals is not None, "a rehearsal has found what the score reads"
+        return self._totals
+
+    def _query_positions(self, n: int) -> Annotated[Array, "n"]:
+        return self.length - n + jnp.arange(n)

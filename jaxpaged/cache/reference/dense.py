@@ -1,0 +1,156 @@
+"""The contiguous twin of the paged cache. An oracle, since they share no kernel or table."""
+
+from typing import Annotated, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxpaged import validate
+from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.ragged import locate
+from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
+from jaxpaged.cache.table.inspection import describe_lengths
+from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from pallas_kernels import Norms
+
+Layers = dict[int, Annotated[Array, "max_seqs max_len kv_heads dim"]]
+
+
+class DenseKV(struct.PyTreeNode):
+    """``max_len`` positions for every sequence and layer, used or not."""
+
+    lengths: Annotated[Array, "max_seqs"]
+    keys: Layers
+    values: Layers
+    spec: KVSpec = struct.field(pytree_node=False)
+    max_len: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls, spec: KVSpec, *, max_seqs: int, max_len: int, dtype: DTypeLike | None = None
+    ) -> "DenseKV":
+        shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
+        dtype = resolve_kv_dtype(resolve_dtype(None) if dtype is None else dtype)
+        owners = {i: x for i, x in enumerate(spec.layers) if x.donor is None}
+        keys, values = (
+            {i: jnp.zeros((*shape, x.kv_heads, x.head_dim), dtype) for i, x in owners.items()}
+            for _ in range(2)
+        )
+        return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, spec, max_len)
+
+    def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["DenseKV", Array]:
+        """As ``PagedKV.fork``, by copying."""
+        return rowwise(self._fork, source=source, destination=destination)
+
+    def truncate(self, slot: ArrayLike, length: ArrayLike) -> tuple["DenseKV", Array]:
+        """As ``PagedKV.truncate``, with everything resident."""
+        return rowwise(self._truncate, slot=slot, length=length)
+
+    def free(self, slot: ArrayLike) -> "DenseKV":
+        return self.truncate(validate.slots(slot, len(self.lengths)), 0)[0]
+
+    def __repr__(self) -> str:
+        return f"DenseKV({describe_lengths(self.lengths)}, max_len={self.max_len})"
+
+    @jax.jit
+    def _fork(self, sources: Array, destinations: Array) -> tuple["DenseKV", Array]:
+        slots = len(self.lengths)
+        status = check_slots(destinations, slots)
+        status = refuse(status, (sources < 0) | (sources >= slots), Status.BAD_BATCH)
+        into = jnp.where(status == Status.OK, destinations, slots)
+        return jax.tree.map(lambda x: x.at[into].set(x[sources], mode="drop"), self), status
+
+    @jax.jit
+    def _truncate(self, slots: Array, lengths: Array) -> tuple["DenseKV", Array]:
+        status = check_slots(slots, len(self.lengths))
+        status = refuse(status, (lengths < 0) | (lengths > self.lengths[slots]), Status.BAD_BATCH)
+        into = jnp.where(status == Status.OK, slots, len(self.lengths))
+        return self.replace(lengths=self.lengths.at[into].set(lengths, mode="drop")), status
+
+
+class DenseStep(Attending):
+    kv: DenseKV
+    slots: Array
+    counts: Array
+    status: Array
+
+    @classmethod
+    def begin(cls, kv: DenseKV, slots: Array, counts: Array, status: Array, tokens: int) -> Self:
+        before = kv.lengths[slots]
+        status = refuse(status, counts > kv.max_len - before, Status.ROW_FULL)
+        status = refuse(status, counts > kv.spec.max_positions - before, Status.BAD_BATCH)
+        counts *= status == Status.OK
+        slots = jnp.where(counts > 0, slots, len(kv.lengths))
+        row, nth, live = locate(counts, tokens)
+        positions = jnp.where(live, before[row] + nth, 0)
+        kv = kv.replace(lengths=kv.lengths.at[slots].add(counts, mode="drop"))
+        return cls(positions, kv.spec, frozenset(), kv, slots, counts, status)
+
+    def _attend(
+        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+    ) -> tuple[Array, Self]:
+        kv, spec = self.kv, self.spec.layers[layer]
+        row, _, live = locate(self.counts, len(q))
+        q = prepare(q, norms.q, norms.eps, spec, self.positions)
+        if k is not None:
+            place = jnp.where(live, self.slots[row], len(kv.lengths)), self.positions
+
+            def write(layers: Layers, new: Array) -> Layers:
+                largest = float(jnp.finfo(layers[layer].dtype).max)
+                new = jnp.clip(new.astype(jnp.float32), -largest, largest).astype(
+                    layers[layer].dtype
+                )
+                return layers | {layer: layers[layer].at[place].set(new, mode="drop")}
+
+            v = k if v is None else v
+            kv = kv.replace(
+                keys=write(kv.keys, prepare(k, norms.k, norms.eps, spec, self.positions)),
+                values=write(kv.values, unit(v, norms.eps) if norms.v else v),
+            )
+        owner = layer if spec.donor is None else spec.donor
+
+        def attend_row(index: Array, out: Array) -> Array:
+            keys, values = (x[owner][self.slots[index]] for x in (kv.keys, kv.values))
+            result = causal_attention(q, keys, values, self.positions, scale, spec.window)
+            return jnp.where((live & (row == index))[:, None, None], result, out)
+
+        return lax.fori_loop(0, len(self.slots), attend_row, jnp.zeros_like(q)), self.replace(kv=kv)
+
+    def finish(self) -> tuple[DenseKV, Array]:
+        return self.kv, self.status
+
+
+def unit(x: Array, eps: float) -> Array:
+    x = x.astype(jnp.float32)
+    return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + eps)
+
+
+def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positions: Array) -> Array:
+    """The norm and RoPE of queries or keys ``[tokens, heads, dim]``."""
+    y = x.astype(jnp.float32) if weight is None else unit(x, eps) * weight
+    if spec.rope is not None:
+        rotated, half = len(spec.rope.frequencies), spec.head_dim // 2
+        angles = positions[:, None, None] * np.array(spec.rope.frequencies, np.float32)
+        cos, sin = jnp.cos(angles) * spec.rope.magnitude, jnp.sin(angles) * spec.rope.magnitude
+        a, b = y[..., :rotated], y[..., half : half + rotated]
+        parts = a * cos - b * sin, y[..., rotated:half], b * cos + a * sin, y[..., half + rotated :]
+        y = jnp.concatenate(parts, axis=-1)
+    return y.astype(x.dtype)
+
+
+def causal_attention(
+    q: Array, keys: Array, values: Array, positions: Array, scale: float, window: int | None
+) -> Array:
+    """Queries at ``positions`` over one sequence's keys and values ``[length, kv_heads, dim]``."""
+    age = positions[:, None] - jnp.arange(len(keys))
+    visible = (age >= 0) & (age < (window or len(keys)))
+    grouped = q.reshape(len(q), keys.shape[1], -1, q.shape[2]).astype(jnp.float32)
+    scores = jnp.einsum("thgd,shd->hgts", grouped, keys.astype(jnp.float32), precision="highest")
+    weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))
+    out = jnp.einsum("hgts,shd->thgd", weights, values.astype(jnp.float32), precision="highest")
+    return out.reshape(q.shape).astype(q.dtype)

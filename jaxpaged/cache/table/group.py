@@ -1,0 +1,282 @@
+"""The page table of one group of layers, which share a window, a policy and their page ids."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxpaged.cache.policies.pages import Pages, Probe
+from jaxpaged.cache.policies.retention import Retention, releases
+from jaxpaged.cache.table.allocator import Allocator
+from pallas_kernels import Rows
+from pallas_kernels.ragged import NOWHERE
+
+
+class Packing(NamedTuple):
+    """How compression has left some sequences. All zero for one that it has not touched."""
+
+    length: Array  # [rows]: the slots before this position hold kept tokens, not their own.
+    vacant: Array  # [rows, layers, kv_heads]: slots at the front that hold nothing.
+    rope_offset: Array  # [rows]: how far RoPE's positions lag behind the sequence's.
+
+
+class Held(NamedTuple):
+    """What some sequences hold: a row each, left-packed, padded with ``NOWHERE``.
+
+    With pages of 16 and a window of 24, a sequence of 100 tokens has ``logical`` 4, 5, 6. Its
+    ``floor`` is 87, since position 87 is the first that sees nothing before 64.
+    """
+
+    pages: Array  # [rows, width]: ids in the pool.
+    logical: Array  # [rows, width]: which page of its sequence each one is.
+    size: Array
+    floor: Array  # The shortest length, other than 0, that the sequence can be truncated to.
+    state: Any  # The policy's.
+    packing: Packing | None = None
+    observation: Any = None  # What a score will read of its queries.
+
+    def select(self, chosen: Array, other: "Held") -> "Held":
+        """These rows where ``chosen``, and ``other``'s elsewhere."""
+        return jax.tree.map(
+            lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), self, other
+        )
+
+    def keep(self, wanted: Array) -> tuple["Held", Array]:
+        """Repacks the wanted pages, and returns the ids of the others."""
+        wanted &= self.pages != NOWHERE
+        place = jnp.where(wanted, jnp.cumsum(wanted, axis=1) - 1, NOWHERE)
+        row = jnp.arange(len(place))[:, None]
+        pages, logical = (
+            jnp.full_like(x, NOWHERE).at[row, place].set(x, mode="drop") for x in self[:2]
+        )
+        kept = self._replace(pages=pages, logical=logical, size=wanted.sum(1, dtype=jnp.int32))
+        return kept, jnp.where(wanted, NOWHERE, self.pages)
+
+    def first_pages(self, count: Array) -> "Held":
+        """What these rows hold of their sequences' first ``count`` pages."""
+        kept = self.logical < count[:, None]
+        pages, logical = (jnp.where(kept, x, NOWHERE) for x in self[:2])
+        return self._replace(pages=pages, logical=logical, size=kept.sum(1, dtype=jnp.int32))
+
+    @property
+    def last_page(self) -> Array:
+        return self.pages[jnp.arange(len(self.size)), jnp.maximum(self.size - 1, 0)]
+
+
+class Tails(NamedTuple):
+    """Each row's last page, and how many others hold it if it is partly filled."""
+
+    page: Array
+    others: Array
+
+    def must_copy(self, lengths: Array, writing: Array) -> Array:
+        """Which rows copy their last page. Of all its holders, the last to write may keep it."""
+        earlier = jnp.tril((self.page[:, None] == self.page) & writing, -1)
+        # A longer holder gets the page back if a kernel refuses it, so its tokens must survive.
+        left = (earlier & (lengths <= lengths[:, None])).sum(axis=1)
+        return writing & (self.others > left)
+
+
+class Growth(NamedTuple):
+    """An append that has its pages but is not in the table yet, since a kernel may refuse it."""
+
+    after: Held
+    taken: Array  # The new pages of all rows,
+    taker: Array  # and the row of each.
+    copy_from: Array  # [rows]: a shared last page that the row must not write, or NOWHERE,
+    copy_to: Array  # and the new page that replaces it.
+
+
+class Group(struct.PyTreeNode):
+    held: Held
+    allocator: Allocator
+    page_size: int = struct.field(pytree_node=False)
+    window: int | None = struct.field(pytree_node=False)
+    policy: Retention = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        slots: int,
+        width: int,
+        pages: int,
+        page_size: int,
+        window: int | None,
+        policy: Retention,
+    ) -> "Group":
+        return cls(_empty(slots, width, policy), Allocator.create(pages), page_size, window, policy)
+
+    @property
+    def width(self) -> int:
+        return self.held.pages.shape[1]
+
+    @property
+    def releases(self) -> bool:
+        return releases(self.policy, self.window)
+
+    def get(self, slots: Array) -> Held:
+        return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.held)
+
+    def put(self, slots: Array, rows: Held, dropped: Array) -> "Group":
+        """Stores rows, but none at slot ``NOWHERE``, and gives up the ``dropped`` pages."""
+        held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.held, rows)
+        return self.replace(held=held, allocator=self.allocator.drop(dropped))
+
+    def overwrite(self, slots: Array, rows: Held) -> "Group":
+        """Makes ``slots`` hold ``rows``, whose pages they share with whoever has them now."""
+        live = (slots != NOWHERE)[:, None]
+        # If XLA fuses these reads into later work, it copies the table to keep them readable.
+        held, rows, old = lax.optimization_barrier((self.held, rows, self.get(slots).pages))
+        allocator = self.allocator.share(jnp.where(live, rows.pages, NOWHERE))
+        return self.replace(held=held, allocator=allocator).put(
+            slots, rows, jnp.where(live, old, NOWHERE)
+        )
+
+    def empty(self, rows: int) -> Held:
+        packing, observation = jax.tree.map(
+            lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype),
+            (self.held.packing, self.held.observation),
+        )
+        plain = _empty(rows, self.width, self.policy)
+        return plain._replace(packing=packing, observation=observation)
+
+    def unshared(self, slot: Array) -> Array:
+        """The pages that freeing this slot would give back."""
+        pages = self.held.pages.at[slot].get(mode="clip")
+        return (self.allocator.refs.at[pages].get(mode="fill", fill_value=0) == 1).sum()
+
+    def room(self, slot: Array) -> Array:
+        """The most pages that ``repage`` can give this slot."""
+        return self.allocator.free + self.unshared(slot)
+
+    def repage(self, slot: Array, row: Held) -> tuple["Group", Array]:
+        """Stores a row on pages of its own, which may be those that the slot gives up."""
+        is_live = slot != NOWHERE
+        allocator = self.allocator.drop(jnp.where(is_live, self.get(slot).pages, NOWHERE))
+        allocator, pages = allocator.take(row.size * is_live, self.width)
+        row = row._replace(pages=pages)
+        held = jax.tree.map(lambda x, new: x.at[slot].set(new, mode="drop"), self.held, row)
+        return self.replace(held=held, allocator=allocator), pages
+
+    def tails(self, rows: Held, lengths: Array) -> Tails:
+        # If XLA fuses this read into later work, it copies all the counts to keep them readable.
+        others = (
+            lax.optimization_barrier(self.allocator.refs.at[rows.last_page].get(mode="clip")) - 1
+        )
+        return Tails(rows.last_page, jnp.where(lengths % self.page_size != 0, others, 0))
+
+    def grow(
+        self, rows: Held, lengths: Array, fresh: Array, copies: Array, most: int
+    ) -> tuple["Group", Growth]:
+        """Takes ``fresh`` pages for each row, and one more where it ``copies``; ``most`` in all."""
+        need = fresh + copies
+        ends = jnp.cumsum(need)
+        allocator, taken = self.allocator.take(ends[-1], most)
+        taker = jnp.minimum((jnp.arange(most)[:, None] >= ends).sum(axis=1), len(need) - 1)
+        nth = jnp.arange(most) - (ends - fresh)[taker]  # -1 is the copy.
+        place = taker, jnp.where(taken == NOWHERE, NOWHERE, rows.size[taker] + nth)
+        logical = -(-lengths // self.page_size)[taker] + nth
+        after = rows._replace(
+            pages=rows.pages.at[place].set(taken, mode="drop"),
+            logical=rows.logical.at[place].set(logical, mode="drop"),
+            size=rows.size + fresh,
+        )
+        copy_from = jnp.where(copies, rows.last_page, NOWHERE)
+        copy_to = taken.at[ends - need].get(mode="clip")
+        return self.replace(allocator=allocator), Growth(after, taken, taker, copy_from, copy_to)
+
+    def plan(self, rows: Held, lengths: Array, q_indptr: Array, row: Array, at: Array) -> Rows:
+        """What the kernels read, for tokens of these ``row``s ``at`` these positions.
+
+        Rows keep their padding, so their CSR form costs nothing. The origin counts every missing
+        page, holes too. That closes the holes up, and leaves the new tokens where they belong.
+        """
+        origin = -(-lengths // self.page_size) - rows.size
+        page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
+        plan = Rows(q_indptr, lengths, page_indptr, rows.pages.ravel())
+        if self.window is not None and self.policy.interval is not None:
+            # Old keys stay in order, so only the window's edge has to be moved with them.
+            page, offset = jnp.divmod(jnp.maximum(at - self.window + 1, 0), self.page_size)
+            before = (rows.logical[row] < page[:, None]).sum(axis=1)
+            offset *= (rows.logical[row] == page[:, None]).any(axis=1)
+            plan = plan._replace(first_visible=(origin[row] + before) * self.page_size + offset)
+        may_lack_pages = self.releases or rows.packing is not None
+        return plan._replace(page_origin=origin) if may_lack_pages else plan
+
+    def commit(
+        self, slots: Array, growth: Growth, lengths: Array, probes: Mapping[int, Probe]
+    ) -> "Group":
+        """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took."""
+        done = slots != NOWHERE
+        rows = growth.after
+        dropped = [
+            jnp.where(done, growth.copy_from, NOWHERE),
+            jnp.where(done[growth.taker], NOWHERE, growth.taken),
+        ]
+        if self.policy.interval is not None:
+            due = done & (lengths % self.policy.interval == 0)
+            rows, released = self.evict(rows, lengths, due, probes)
+        elif self.releases:
+            rows, released = self.release(rows, lengths)
+        if self.releases:
+            dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
+        return self.put(slots, rows, jnp.concatenate(dropped))
+
+    def release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
+        """Returns what an exact policy keeps of these rows, and the ids of the other pages."""
+
+        def decide(index: Array) -> tuple[Array, Array, Any]:
+            pages, wanted, state = self.ask(rows, lengths, index, {})
+            wanted |= pages.visible()
+            gone = pages.resident & ~wanted
+            return wanted, jnp.where(gone, pages.ends + (self.window or 1) - 1, 0).max(), state
+
+        wanted, floor, state = jax.vmap(decide)(jnp.arange(len(lengths)))
+        return rows._replace(floor=jnp.maximum(rows.floor, floor), state=state).keep(wanted)
+
+    def evict(
+        self, rows: Held, lengths: Array, due: Array, probes: Mapping[int, Probe]
+    ) -> tuple[Held, Array]:
+        """As ``release``, for a lossy policy. A loop, since in most steps no row is ``due``."""
+
+        def decide(nth: Array, decided: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+            index = (jnp.cumsum(due) <= nth).sum()
+            pages, wanted, state = self.ask(rows, lengths, index, probes)
+            wanted |= pages.ends >= pages.length
+            changed = (pages.resident & ~wanted).any() | bool(jax.tree.leaves(state))
+            new = wanted, jnp.where(changed, pages.length, rows.floor[index]), state
+            return jax.tree.map(lambda x, value: x.at[index].set(value), decided, new)
+
+        undecided = jnp.ones(rows.pages.shape, bool), rows.floor, rows.state
+        wanted, floor, state = lax.fori_loop(0, due.sum(), decide, undecided)
+        return rows._replace(floor=floor, state=state).keep(wanted)
+
+    def ask(
+        self, rows: Held, lengths: Array, index: Array, probes: Mapping[int, Probe]
+    ) -> tuple[Pages, Array, Any]:
+        """What the policy sees of one row, the pages that it wants, and its next state."""
+        row = jax.tree.map(lambda x: x[index], rows)
+        resident = row.logical != NOWHERE
+        starts = jnp.where(resident, row.logical, 0) * self.page_size
+        pages = Pages(
+            lengths[index], starts, resident, self.page_size, self.window, row.pages, index, probes
+        )
+        wanted, state = self.policy.update(row.state, pages)
+        got, want = (jax.tree.map(_type_of, x) for x in ((wanted, state), (resident, row.state)))
+        if got != want:
+            name = type(self.policy).__name__
+            raise ValueError(f"{name}.update must return a mask and a state like {want}: got {got}")
+        return pages, wanted, state
+
+
+def _type_of(x: Any) -> str:
+    return f"{jnp.result_type(x)}{list(jnp.shape(x))}"
+
+
+def _empty(rows: int, width: int, policy: Retention) -> Held:
+    state = jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], rows, axis=0), policy.init())
+    pages, logical = (jnp.full((rows, width), NOWHERE, jnp.int32) for _ in range(2))
+    return Held(pages, logical, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), state)

@@ -1,0 +1,96 @@
+"""Reads a page table into a picture. All of it is NumPy, so looking compiles nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpaged.cache.table.group import Group
+from jaxpaged.cache.table.page_table import PageTable
+from jaxpaged.viz.picture import Cell, Kind, Panel, Picture, Row
+
+MOST_ROWS, MOST_COLUMNS = 16, 64
+
+
+def unreadable(array: Any) -> str | None:
+    """One word for why a cache with these lengths has no values to show, if it has none."""
+    if isinstance(array, jax.core.Tracer):
+        return "traced"
+    if not isinstance(array, jax.Array | np.ndarray) or array.ndim != 1:
+        return "abstract"  # As `eval_shape`, `vmap` and `tree.map` can leave it.
+    return "donated" if isinstance(array, jax.Array) and array.is_deleted() else None
+
+
+def describe_lengths(lengths: Any) -> str:
+    """For a ``repr``."""
+    if reason := unreadable(lengths):
+        return reason
+    lengths = np.asarray(lengths)
+    return f"{lengths.sum():,} tokens in {np.count_nonzero(lengths):,}/{len(lengths):,} slots"
+
+
+def describe_table(table: PageTable) -> str:
+    """For a ``repr``."""
+    parts = [describe_lengths(table.lengths)]
+    for name, group in _groups(table):
+        if not unreadable(refs := group.allocator.refs):
+            parts.append(f"{np.count_nonzero(np.asarray(refs)):,}/{len(refs):,} {name} pages")
+    return ", ".join([*parts, f"page_size={table.page_size}"])
+
+
+def picture_of(
+    table: PageTable,
+    slots: Sequence[int] | None = None,
+    label: Callable[[int], str] = "slot {}".format,
+) -> Picture:
+    """Draws the first of ``slots``, which by default are all that hold a token."""
+    if reason := unreadable(table.lengths):
+        raise ValueError(f"this cache is {reason}: draw one that a jitted function has returned")
+    table = jax.device_get(table)
+    if slots is None:
+        slots = np.flatnonzero(table.lengths).tolist()
+    drawn = [(slot, label(slot), int(table.lengths[slot])) for slot in slots[:MOST_ROWS]]
+    longest = max([1, *(length for _, _, length in drawn)])
+    stride = -(-longest // (table.page_size * MOST_COLUMNS))
+
+    panels = []
+    for name, group in _groups(table):
+        rows = [Row(text, n, _cells(group, slot, n, stride)) for slot, text, n in drawn]
+        window = "" if group.window is None else f", window {group.window:,}"
+        matters = group.window is not None or group.policy.interval is not None
+        title = f"{name} layers{window}" + (f", {type(group.policy).__name__}" if matters else "")
+        panels.append(Panel(title, rows, _pool(np.asarray(group.allocator.refs))))
+
+    notes = []
+    if stride > 1:
+        notes.append(f"A cell is {stride:,} pages, and is released only if all of them are.")
+    if left_out := len(slots) - len(drawn):
+        notes.append(f"Left out: {left_out:,} of {len(slots):,} sequences. The pools count all.")
+    return Picture(panels, stride * table.page_size, notes)
+
+
+def _groups(table: PageTable) -> list[tuple[str, Group]]:
+    """Sliding first. A dict that has been through ``jit`` is sorted by key."""
+    return sorted(table.groups.items(), key=lambda item: item[1].window is None)
+
+
+def _cells(group: Group, slot: int, length: int, stride: int) -> list[Cell]:
+    """A cell of several pages takes the kind of most of its resident ones."""
+    size = int(group.held.size[slot])
+    pages, columns = group.held.pages[slot, :size], group.held.logical[slot, :size] // stride
+    cells = []
+    for column in range(-(-length // (group.page_size * stride))):
+        inside = pages[columns == column]
+        if len(inside):
+            shared = (group.allocator.refs[inside] > 1).mean() >= 0.5
+            page = int(inside[0]) if stride == 1 else None
+            cells.append(Cell(Kind.SHARED if shared else Kind.OWN, page))
+        else:
+            cells.append(Cell(Kind.RELEASED))
+    return cells
+
+
+def _pool(refs: np.ndarray) -> dict[Kind, int]:
+    kinds = {Kind.SHARED: refs > 1, Kind.OWN: refs == 1, Kind.FREE: refs == 0}
+    return {kind: int(mask.sum()) for kind, mask in kinds.items()}

@@ -1,0 +1,158 @@
+"""The page table: the only allocator. Its groups advance together or not at all."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxpaged.cache.policies.pages import Probe
+from jaxpaged.cache.status import Status, check_slots, refuse
+from jaxpaged.cache.table.group import Group, Growth, Tails
+from pallas_kernels.ragged import NOWHERE
+
+
+class Append(NamedTuple):
+    """The rows of one step, between ``PageTable.reserve`` and ``PageTable.commit``."""
+
+    slots: Array
+    counts: Array  # 0 for a refused row.
+    lengths: Array  # With the new tokens.
+    status: Array
+    growth: dict[str, Growth]
+
+
+class PageTable(struct.PyTreeNode):
+    lengths: Array
+    groups: dict[str, Group]
+    page_size: int = struct.field(pytree_node=False)
+    max_len: int = struct.field(pytree_node=False)
+    chunk_size: int = struct.field(pytree_node=False)
+
+    def reserve(
+        self, slots: Array, counts: Array, status: Array, tokens: int, settled: bool = False
+    ) -> tuple["PageTable", Append]:
+        """Takes pages for ``counts`` more tokens in each row that ``status`` has not refused.
+
+        ``settled`` promises that the pages suffice and that no row has to copy one. Then there is
+        no loop, for which a GPU's host would wait, and a row that breaks the promise is refused.
+        """
+        before = self.lengths.at[slots].get(mode="clip")
+        too_long = (counts > self.chunk_size) | (counts > self.max_len - before)
+        status = refuse(status, too_long, Status.ROW_FULL)
+        fresh = self._pages(before + counts) - self._pages(before)
+        held = {name: group.get(slots) for name, group in self.groups.items()}
+        for name, group in self.groups.items():
+            if (interval := group.policy.interval) is not None:
+                status = refuse(status, counts > interval - before % interval, Status.BAD_BATCH)
+            too_wide = (counts > 0) & (held[name].size + fresh > group.width)
+            status = refuse(status, too_wide, Status.ROW_FULL)
+        tails = {name: group.tails(held[name], before) for name, group in self.groups.items()}
+
+        writing = wanting = (status == Status.OK) & (counts > 0)
+        if settled:
+            for name, group in self.groups.items():
+                enough = (fresh * wanting).sum() <= group.allocator.free
+                writing &= enough & (tails[name].others == 0)
+        else:
+            writing = self._admit(wanting, fresh, before, tails)
+        status = refuse(status, wanting & ~writing, Status.NO_PAGES)
+
+        most = tokens // self.page_size + 2 * len(slots)
+        groups, growth = {}, {}
+        for name, group in self.groups.items():
+            copies = jnp.zeros_like(writing) if settled else tails[name].must_copy(before, writing)
+            groups[name], growth[name] = group.grow(
+                held[name], before, fresh * writing, copies, most
+            )
+        counts *= writing
+        return self.replace(groups=groups), Append(slots, counts, before + counts, status, growth)
+
+    def _admit(self, wanting: Array, fresh: Array, before: Array, tails: dict[str, Tails]) -> Array:
+        """When pages are short, rows are served in order, and a large one blocks no later one."""
+
+        def fits(writing: Array) -> Array:
+            enough = [
+                (fresh * writing + tails[name].must_copy(before, writing)).sum()
+                <= group.allocator.free
+                for name, group in self.groups.items()
+            ]
+            return jnp.stack(enough).all()
+
+        def admit(row: Array, writing: Array) -> Array:
+            with_row = writing.at[row].set(wanting[row])
+            return jnp.where(fits(with_row), with_row, writing)
+
+        trials = jnp.where(fits(wanting), 0, len(wanting))
+        return lax.fori_loop(0, trials, admit, wanting & (trials == 0))
+
+    def detach(self, slots: Array, active: Array) -> tuple["PageTable", dict[str, Growth]]:
+        """Replaces each shared, partly filled last page by a new one, for the caller to fill."""
+        lengths = self.lengths.at[slots].get(mode="clip")
+        groups, growth = {}, {}
+        for name, group in self.groups.items():
+            rows = group.get(slots)
+            copies = group.tails(rows, lengths).must_copy(lengths, active)
+            copies &= jnp.cumsum(copies) <= group.allocator.free
+            group, grown = group.grow(rows, lengths, jnp.zeros_like(slots), copies, len(slots))
+            groups[name] = group.put(
+                jnp.where(copies, slots, NOWHERE), grown.after, grown.copy_from
+            )
+            growth[name] = grown
+        return self.replace(groups=groups), growth
+
+    def commit(
+        self, append: Append, refused: Array, probes: dict[str, dict[int, Probe]]
+    ) -> tuple["PageTable", Array]:
+        """Ends a step. Release comes only now, since every layer needed the old window."""
+        slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
+        groups = {
+            name: group.commit(slots, append.growth[name], append.lengths, probes.get(name, {}))
+            for name, group in self.groups.items()
+        }
+        status = refuse(append.status, refused, Status.BAD_BATCH)
+        return self._with(groups, slots, append.lengths), status
+
+    @jax.jit
+    def free(self, slots: Array) -> "PageTable":
+        slots = jnp.where(check_slots(slots, len(self.lengths)) == Status.OK, slots, NOWHERE)
+        groups = {n: g.overwrite(slots, g.empty(len(slots))) for n, g in self.groups.items()}
+        return self._with(groups, slots, 0)
+
+    @jax.jit
+    def fork(self, sources: Array, destinations: Array) -> tuple["PageTable", Array]:
+        status = check_slots(destinations, len(self.lengths))
+        status = refuse(status, (sources < 0) | (sources >= len(self.lengths)), Status.BAD_BATCH)
+        slots = jnp.where(status == Status.OK, destinations, NOWHERE)
+        groups = {n: g.overwrite(slots, g.get(sources)) for n, g in self.groups.items()}
+        return self._with(groups, slots, self.lengths.at[sources].get(mode="clip")), status
+
+    @jax.jit
+    def truncate(self, slots: Array, lengths: Array) -> tuple["PageTable", Array]:
+        return self.share(slots, slots, lengths)
+
+    def share(self, sources: Array, slots: Array, lengths: Array) -> tuple["PageTable", Array]:
+        """Gives each slot the first ``lengths`` tokens of its source, which must exist."""
+        status = check_slots(slots, len(self.lengths))
+        beyond = (lengths < 0) | (lengths > self.lengths.at[sources].get(mode="clip"))
+        status = refuse(status, beyond, Status.BAD_BATCH)
+        released = (lengths > 0) & (lengths < self.floors.at[sources].get(mode="clip"))
+        status = refuse(status, released, Status.NOT_RESIDENT)
+        slots = jnp.where(status == Status.OK, slots, NOWHERE)
+        groups = {}
+        for name, group in self.groups.items():
+            rows = group.get(sources).first_pages(self._pages(lengths))
+            groups[name] = group.overwrite(slots, rows.select(lengths > 0, group.empty(len(slots))))
+        return self._with(groups, slots, lengths), status
+
+    @property
+    def floors(self) -> Array:
+        """The shortest length, other than 0, that each sequence can be truncated to."""
+        return jnp.stack([group.held.floor for group in self.groups.values()]).max(axis=0)
+
+    def _pages(self, lengths: Array) -> Array:
+        return -(-lengths // self.page_size)
+
+    def _with(self, groups: dict[str, Group], slots: Array, lengths: Array | int) -> "PageTable":
+        return self.replace(groups=groups, lengths=self.lengths.at[slots].set(lengths, mode="drop"))

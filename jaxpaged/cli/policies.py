@@ -1,0 +1,73 @@
+"""Reads a policy as Python spells it, with ``module:name`` for a user's own. No text is run."""
+
+import ast
+import os
+import pkgutil
+import re
+import sys
+from typing import Any
+
+import jaxpaged as jp
+
+_SHORT = {"keep-window": "KeepWindow()", "keep-all": "KeepAll()"}
+_POLICIES = ("KeepWindow", "KeepAll", "SinkWindow", "TopPages", "TopTokens", "Quest")
+_OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
+_EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
+
+
+def parse(text: str) -> Any:
+    """A class that is named with no brackets is made with its defaults."""
+    own: dict[str, str] = {}
+
+    def stand_in(match: re.Match[str]) -> str:
+        own[name := f"own_{len(own)}"] = match[0]
+        return name
+
+    try:
+        tree = ast.parse(_OWN.sub(stand_in, _SHORT.get(text, text)).strip(), mode="eval")
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(f"{text!r:.80} is not a policy, such as {_EXAMPLE}") from None
+    return _value(tree.body, own)
+
+
+def _value(node: ast.expr, own: dict[str, str]) -> Any:
+    match node:
+        case ast.Call(func=function, args=arguments, keywords=keywords):
+            named = {str(x.arg): _value(x.value, own) for x in keywords}
+            return _named(function, own)(*(_value(x, own) for x in arguments), **named)
+        case ast.Name() | ast.Attribute():
+            found = _named(node, own)
+            return found() if isinstance(found, type) else found
+        case ast.Dict(keys=keys, values=values):
+            return {_literal(k): _value(x, own) for k, x in zip(keys, values, strict=True)}
+        case _:
+            return _literal(node)
+
+
+def _literal(node: Any) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise ValueError(f"write numbers, strings, lists and names, as in {_EXAMPLE}") from None
+
+
+def _named(node: ast.expr, own: dict[str, str]) -> Any:
+    name = ast.unparse(node).removeprefix("jp.").removeprefix("scores.")
+    if name in own:
+        return _imported(own[name])
+    built_in = {x: getattr(jp, x) for x in _POLICIES}
+    built_in |= {x: getattr(jp.scores, x) for x in jp.scores.__all__}
+    if name not in built_in:
+        raise ValueError(
+            f"{name!r:.80} is not module:name, or one of {', '.join([*_SHORT, *built_in])}"
+        )
+    return built_in[name]
+
+
+def _imported(name: str) -> Any:
+    if os.getcwd() not in sys.path:  # As `python -m` would have it, but behind what is installed.
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, SyntaxError) as error:
+        raise ValueError(f"cannot import {name} ({error})") from None

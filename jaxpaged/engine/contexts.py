@@ -1,0 +1,182 @@
+"""Opens, edits and reads contexts, between steps. None of this runs the model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxpaged.cache.edits.observation import Observation, empty_observation
+from jaxpaged.cache.policies.tokens import Reads
+from jaxpaged.cache.reading import Resident
+from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.transfer import Pages
+from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.history import History
+from jaxpaged.engine.request import Request
+from jaxpaged.engine.runner.runner import Runner, are_finite
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.errors import OutOfPages
+
+
+class Snapshot(NamedTuple):
+    """A context on the host."""
+
+    token_ids: list[int]
+    rows: dict[str, Held]  # By group.
+    pages: Pages | None  # In order. Without them it has to be recomputed.
+    hidden: Annotated[np.ndarray, "1 hidden"] | None
+    history: History = History()
+    # The rest is as in a `Sequence`.
+    edited_at: int = 0
+    hidden_at_edit: Annotated[np.ndarray, "1 hidden"] | None = None
+    observation: Observation | None = None
+
+
+class Contexts:
+    """To edit one in a way that needs the model, add a request with ``Outcome.REPLACE``."""
+
+    def __init__(self, runner: Runner, cache: CacheManager) -> None:
+        self._runner, self._device, self._cache = runner, runner.cache, cache
+        self._promised = 0  # To requests that will open them.
+        self._being_edited: set[Sequence] = set()
+        self._to_close: set[Sequence] = set()  # When their edit has ended.
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._cache.contexts)
+
+    @property
+    def room(self) -> int:
+        """How many more can be opened. Cached prefixes give way, but other contexts do not."""
+        return max(self._cache.max_contexts - len(self._cache.contexts) - self._promised, 0)
+
+    def check_room(self, count: int) -> None:
+        if count > self.room:
+            held, most = len(self._cache.contexts) + self._promised, self._cache.max_contexts
+            raise OutOfPages(
+                f"{held:,} contexts are open and {count:,} more are needed, but "
+                f"max_contexts is {most:,}: close some, or raise max_contexts"
+            )
+
+    def reserve(self, requests: Iterable[Request]) -> None:
+        """Holds the contexts that these requests will open or replace: for all of them, or none."""
+        requests = list(requests)
+        edited = [x.edited_context for x in requests if x.edited_context is not None]
+        if any(context not in self._cache.contexts for context in edited):
+            raise ValueError("this context is closed: fork it first if you need it again")
+        self.check_room(count := sum(request.num_new_contexts for request in requests))
+        self._promised += count
+        self._being_edited.update(edited)
+
+    def commit(self, request: Request, sequences: list[Sequence]) -> None:
+        if (context := request.edited_context) is None:
+            for sequence in sequences:
+                self._cache.open(sequence)
+        else:
+            [sequence] = sequences
+            self._cache.move(sequence, context)
+            if request.observes:  # Only its queries were wanted, and its forks may want them too.
+                self._share_observation(context)
+            else:
+                context.token_ids, context.history = sequence.token_ids, sequence.history
+                context.hidden = sequence.hidden
+            self._cache.offer(context)
+        self._unreserve(request)
+
+    def roll_back(self, request: Request, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            self._cache.discard(sequence, request.edited_context)
+        self._unreserve(request)
+
+    def fork(self, context: Sequence) -> Sequence:
+        self.check_room(1)
+        fork = Sequence(context.token_ids, context.history, hidden=context.hidden)
+        if context.num_computed:
+            self._cache.allocate(fork, context, context.num_computed)
+        self._cache.open(fork)
+        return fork
+
+    def truncate(self, context: Sequence, length: int) -> bool:
+        """Keeps its first ``length`` tokens, unless that needs a page that was released."""
+        if 0 < length < context.num_computed and not self._cache.is_resident(context, length):
+            return False
+        self._cache.truncate(context, length)
+        context.token_ids, context.history = (
+            context.token_ids[:length],
+            context.history.until(length),
+        )
+        context.hidden = context.hidden_at_edit if length == context.edited_at else None
+        self._cache.offer(context)
+        return True
+
+    def close(self, context: Sequence) -> None:
+        if context in self._being_edited:
+            self._to_close.add(context)
+        else:
+            self._cache.close(context)
+
+    def logits(self, context: Sequence) -> Annotated[np.ndarray, "vocab"]:
+        [(_, logits)] = self._runner.logits_after([context.hidden])
+        if not are_finite(row := np.asarray(logits)[0].copy()):
+            raise self._runner.overflow(f"the logits after {len(context.token_ids):,} tokens")
+        return row
+
+    def pages(self, context: Sequence) -> dict[str, int]:
+        return self._device.held_pages(context.slot)
+
+    def read(self, context: Sequence, layer: int, by_head: bool) -> Resident:
+        keys, values, positions = self._device.read(context.slot, layer)
+        if not all(np.isfinite(x).all() for x in (keys, values)):
+            raise self._runner.overflow(f"the keys and values of layer {layer}")
+        return Resident(keys, values, positions if by_head else positions[:, 0])
+
+    def positions(self, context: Sequence, layer: int) -> Annotated[np.ndarray, "tokens kv_heads"]:
+        return np.asarray(self._device.read(context.slot, layer).positions)
+
+    def export(self, context: Sequence) -> Snapshot:
+        rows, pages = ({}, Pages({})) if context.slot is None else self._device.export(context.slot)
+        outputs = context.hidden, context.hidden_at_edit, context.observation
+        hidden, hidden_at_edit, seen = jax.device_get(outputs)
+        history = context.history, context.edited_at, hidden_at_edit, seen
+        return Snapshot(context.token_ids, rows, pages, hidden, *history)
+
+    def empty_observation(self, reads: Reads) -> Observation:
+        return jax.device_get(empty_observation(self._device.kv, reads))
+
+    def fresh_rows(self, length: int) -> dict[str, Held]:
+        """What exact policies hold after ``length`` tokens, and an empty row for each lossy one."""
+        return self._device.fresh_rows(length)
+
+    def load(self, snapshot: Snapshot) -> Sequence:
+        """The inverse of ``export``. There must be room."""
+        context, length = Sequence(snapshot.token_ids, snapshot.history), len(snapshot.token_ids)
+        if length and snapshot.pages is not None:
+            slot = self._cache.allocate(context)
+            try:
+                self._device.load(slot, length, snapshot.rows, snapshot.pages)
+            except BaseException:
+                self._cache.release(context)
+                raise
+            context.num_computed, context.num_applied = length, len(snapshot.history.edits)
+            context.edited_at = snapshot.edited_at
+            context.hidden, context.hidden_at_edit, context.observation = jax.tree.map(
+                self._runner.place, (snapshot.hidden, snapshot.hidden_at_edit, snapshot.observation)
+            )
+        self._cache.open(context)
+        return context
+
+    def _share_observation(self, context: Sequence) -> None:
+        seen = context.observation
+        if seen and seen.totals and context.edited_at:
+            return  # Totals go by slot, and a replay may have broken a tie another way.
+        for twin in self._cache.contexts:
+            if twin.is_computed and twin.is_same_as(context):
+                twin.observation = seen
+
+    def _unreserve(self, request: Request) -> None:
+        self._promised -= request.num_new_contexts
+        if (context := request.edited_context) is not None:
+            self._being_edited.remove(context)
+            if context in self._to_close:
+                self._to_close.remove(context)
+                self._cache.close(context)

@@ -1,0 +1,336 @@
+"""The engine's door: add requests, step, and take what they gained. Ids go in, and ids come out."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from jax.stages import Lowered
+
+from jaxpaged.cache.table.page_table import PageTable
+from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.contexts import Contexts, Snapshot
+from jaxpaged.engine.edits import Edits
+from jaxpaged.engine.history import Edit
+from jaxpaged.engine.job import Job, Row
+from jaxpaged.engine.recorder import Recorder, Step
+from jaxpaged.engine.request import Outcome, Request, Update
+from jaxpaged.engine.runner.flat_model import FlatModel
+from jaxpaged.engine.runner.runner import Inputs, Runner
+from jaxpaged.engine.runner.warmup import warmup
+from jaxpaged.engine.scheduler import Scheduler
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.timetable import Timetable
+from jaxpaged.errors import OutOfPages
+from jaxpaged.memory import memory_advice
+from jaxpaged.sampling.sampler import Sampler
+
+Role = Literal["running", "context", "cached prefix"]
+
+
+class Counters(NamedTuple):
+    free_pages: dict[str, int]
+    prefill_tokens: int
+    preemptions: int
+    running: int
+    waiting: int
+
+
+@dataclasses.dataclass
+class _Progress:
+    """Of a request, from ``add`` until it is aborted or has nothing left in the engine."""
+
+    group: tuple[Request, ...]
+    unfinished: int  # Sequences.
+    kept: dict[int, Sequence] = dataclasses.field(default_factory=dict)  # For `commit`, by sample.
+
+
+class Engine:
+    """All of an ``LLM``'s mutable state. It is for one thread at a time."""
+
+    def __init__(
+        self, model: FlatModel, sizes: Sizes, backend: str, deterministic: bool, prefix_cache: bool
+    ) -> None:
+        spec = sizes.needs.spec
+        self.sizes, self.deterministic = sizes, deterministic
+        self.sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
+        self.timetable = Timetable(sizes.needs)
+        self._runner = Runner(model, sizes, backend, deterministic, self.timetable)
+        self._cache = CacheManager(self._runner.cache, sizes.max_contexts, prefix_cache)
+        self._scheduler = Scheduler(self._cache, sizes, self._runner.shapes, self.timetable)
+        self.edits = Edits(self._runner.editor, self.timetable, self._cache, self._scheduler)
+        self._recorder = Recorder(self._runner, self.sampler, self._cache)
+        self.contexts = Contexts(self._runner, self._cache)
+        self.backend, self.max_rows = self._runner.backend, self._scheduler.max_rows
+        # Set if `step` has stopped short of a new shape, so that its caller may compile that while
+        # it listens for Ctrl-C. Otherwise the next `step` compiles it.
+        self.uncompiled: Lowered | None = None
+
+        self._requests: dict[Request, _Progress] = {}
+        self._arrivals = itertools.count()
+        self._undrawn: list[Job] = []  # Prompts that are contexts, and need no step.
+        self._unforked: list[Job] = []  # Prompts whose samples have their first tokens.
+        self._scheduled: list[Row] = []  # A step that is waiting for its shape.
+        self._ahead: Step | None = None  # One that was launched before the last was recorded.
+        self._prefill_tokens = 0
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Takes all of them, or raises and takes none. If one fails later, they all do."""
+        group = tuple(requests)
+        self.contexts.reserve(group)
+        for request in group:
+            self._requests[request] = _Progress(group, max(len(request.samples), 1))
+            context, sequence = request.context, Sequence(request.token_ids, request.history)
+            job = Job(
+                request=request,
+                sequence=sequence,
+                source=context,
+                group=group,
+                arrival=next(self._arrivals),
+            )
+            is_computed = context and context.can_draw and context.is_same_as(sequence)
+            if context and is_computed and request.samples and not request.unread:
+                request.num_cached_tokens, sequence.hidden = len(request.token_ids), context.hidden
+                self._undrawn.append(job)
+            else:
+                self._scheduler.add([job])
+
+    def step(self) -> list[Update]:
+        """Does the next piece of work, which is at most one pass of the model."""
+        try:
+            self._step()
+        except BaseException as error:
+            self._fail_step(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._abort_failed()
+        updates, self._recorder.updates = self._recorder.updates, {}
+        return list(updates.values())
+
+    def stop(self, request: Request, sample: int) -> None:
+        """Ends a sample at the token that the last step gave it, as a stop string does."""
+        request.samples[sample].finish_reason = "stop"
+
+    def commit(self, request: Request) -> list[Sequence]:
+        """Opens or replaces the contexts of a finished request, and returns those that are new."""
+        if request.outcome is Outcome.CACHE:
+            return []
+        sequences = [x for _, x in sorted(self._requests.pop(request).kept.items())]
+        self.contexts.commit(request, sequences)
+        return sequences if request.outcome is Outcome.OPEN else []
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Frees all that they took, finished or not, and leaves their contexts as they were."""
+        known = {x: self._requests.pop(x) for x in requests if x in self._requests}
+        if not known:
+            return
+        self._scheduler.remove(known)
+        for prompt in self._unforked:
+            if prompt.request in known:
+                self._cache.release(prompt.sequence)
+        self._undrawn = [job for job in self._undrawn if job.request not in known]
+        self._unforked = [job for job in self._unforked if job.request not in known]
+        for request, progress in known.items():
+            self.contexts.roll_back(request, progress.kept.values())
+        if not self._scheduler.running:
+            self._ahead = None
+
+    def load(self, snapshot: Snapshot, name: str) -> Sequence:
+        """Opens what ``contexts.export`` gave. Requests are preempted if it needs their pages."""
+        self.contexts.check_room(1)
+        self._fork_samples()
+        for group, row in snapshot.rows.items():
+            size, free = int(row.size), functools.partial(self._runner.cache.free_pages, group)
+            if not self._scheduler.make_room(lambda size=size, free=free: free() >= size):  # type: ignore[misc]
+                raise OutOfPages(
+                    f"{name} needs {size:,} {group} pages, but only {free():,} are free: "
+                    f"close some contexts, or raise kv_memory or num_pages{memory_advice()}"
+                )
+        return self.contexts.load(snapshot)
+
+    def edit(self, context: Sequence, edit: Edit) -> None:
+        """Edits a computed context now. Requests are preempted if it needs their pages."""
+        self._fork_samples()
+        self.edits.apply_to_context(context, edit, self._scheduler.make_room)
+
+    @property
+    def has_work(self) -> bool:
+        jobs = self._scheduler.running or self._scheduler.waiting or self._undrawn or self._unforked
+        return bool(jobs or self._recorder.updates)
+
+    @property
+    def model(self) -> FlatModel:
+        return self._runner.model
+
+    def set_model(self, model: FlatModel) -> None:
+        self._runner.model = model
+        self.sleep()
+
+    def sleep(self) -> None:
+        """Gives back the pools. Requests and contexts keep their tokens, and recompute."""
+        self._runner.cache.release()
+        self._cache.reset()
+        self._scheduled, self._ahead = [], None
+        self._scheduler.add(self._undrawn)
+        self._undrawn = []
+        for progress in self._requests.values():
+            for sequence in progress.kept.values():
+                sequence.hidden = None
+        self._finish_complete_jobs()
+        self._scheduler.requeue_running()
+
+    def wake(self) -> None:
+        self._runner.cache.allocate()
+
+    def recover(self) -> None:
+        """To be called if anything but ``step`` has raised, since that may have lost the pools."""
+        if self._runner.cache.is_lost:
+            self.sleep()
+
+    def clear_cache(self) -> None:
+        while self._cache.evict():
+            pass
+
+    def warmup(self) -> Iterator[Lowered | None]:
+        """Runs every program. It pauses often, and before each large one, as ``step`` does."""
+        return warmup(
+            self._runner, self.sampler, self.timetable, lambda: self._cache.free_slots[-1]
+        )
+
+    def counters(self) -> Counters:
+        table = self._runner.cache
+        table.apply_edits()
+        free = {group: table.free_pages(group) for group in self.sizes.num_pages}
+        scheduler = self._scheduler
+        queues = len(scheduler.running), len(scheduler.waiting)
+        return Counters(free, self._prefill_tokens, scheduler.preemptions, *queues)
+
+    def inspect(self) -> tuple[PageTable, dict[int, tuple[Role, Sequence]]]:
+        """The page table, and what is in each slot."""
+
+        def role(sequence: Sequence) -> Role:
+            if sequence in self._cache.contexts:
+                return "context"
+            return "cached prefix" if sequence in self._cache.cached else "running"
+
+        slots = {slot: (role(x), x) for slot, x in self._cache.by_slot.items()}
+        return self._runner.cache.kv.table, slots
+
+    def _step(self) -> None:
+        self._fork_samples()
+        if self._ahead is None:
+            self._finish_complete_jobs()
+        if self._undrawn:
+            self._recorder.record_tokens(self._recorder.draw_after_contexts(self._undrawn))
+            self._undrawn, self._unforked = [], self._undrawn
+        if self._recorder.updates:  # They need not wait for the model.
+            return
+
+        step, self._ahead = self._ahead or self._schedule_and_launch(), None
+        if step is None:
+            return
+        draws: Iterable = self._recorder.draw(step)
+        can_repeat = step.outputs.logits is not None and not self._unforked
+        if can_repeat and (rows := self._scheduler.repeat(step.rows)):
+            # The next step takes its tokens on the device, so it need not wait for the host.
+            [(_, drawn)] = draws = list(draws)
+            self._ahead = self._launch(rows, step.inputs.with_tokens(drawn.tokens))
+        self._recorder.record_tokens(draws)
+        self._recorder.record_rows(step)
+        if self._ahead is None:
+            self._apply_due_edits(step)
+        for job in [row.job for row in step.rows if row.job.running and row.job.index is None]:
+            if job.is_complete and job.request.samples:
+                self._scheduler.finish(job)
+                self._unforked.append(job)
+
+    def _schedule_and_launch(self) -> Step | None:
+        rows, self._scheduled = self._scheduled, []
+        if not (rows and self._scheduler.still_holds(rows)):
+            rows = self._scheduler.schedule()
+        if not rows:
+            if self._scheduler.running:
+                request, error = self._scheduler.stuck()
+                self._recorder.update_for(request).error = error
+            return None
+        observed = any(self.timetable.to_observe(*row) for row in rows)
+        inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], observed)
+        self.uncompiled = self._runner.lower_if_new(inputs)
+        if self.uncompiled is not None:
+            self._scheduled = rows
+            return None
+        self._runner.copy_shared_tails([row.job.sequence for row in rows])
+        return self._launch(rows, inputs)
+
+    def _launch(self, rows: list[Row], inputs: Inputs) -> Step:
+        outputs = self._runner.run(inputs)
+        for job, start, end in rows:
+            job.sequence.num_computed = end
+            is_new_token = job.index is not None and job.sequence.num_pending <= 0
+            self._prefill_tokens += end - start - is_new_token
+        self.edits.follow_step(rows, outputs)
+        return Step(rows, inputs, outputs)
+
+    def _apply_due_edits(self, step: Step) -> None:
+        # Lazily, since one job's edit may preempt the job of a later row.
+        for _, (job, _, _), places in step.live_rows():
+            if not job.sequence.edit_is_due or job.is_complete:
+                continue
+            try:
+                self.edits.apply_due(job, self._runner.hidden_at(step.outputs, places[-1]))
+            except Exception as error:  # Such as a user's own function's, which is theirs alone.
+                if self._runner.cache.is_lost:
+                    raise
+                self._recorder.update_for(job.request).error = error
+
+    def _fork_samples(self) -> None:
+        """Only now, since the caller may have stopped some of them at their first tokens."""
+        prompts, self._unforked = self._unforked, []
+        for prompt in prompts:
+            request, jobs = prompt.request, []
+            parent = prompt.sequence if prompt.sequence.slot is not None else None
+            for index, sample in enumerate(request.samples):
+                if sample.finish_reason and request.outcome is Outcome.CACHE:
+                    self._count_finished(request)
+                    continue
+                sequence = Sequence(request.token_ids + sample.token_ids, request.history)
+                source = parent or request.context
+                jobs.append(
+                    dataclasses.replace(prompt, sequence=sequence, source=source, index=index)
+                )
+            self._scheduler.add(jobs, parent)
+
+    def _finish_complete_jobs(self) -> None:
+        for job in [job for job in self._scheduler.running if job.is_complete]:
+            self._scheduler.finish(job)
+            if job.is_kept:
+                self._requests[job.request].kept[job.index or 0] = job.sequence
+            else:
+                self._cache.cache_prefix(job.sequence)
+            self._count_finished(job.request)
+
+    def _count_finished(self, request: Request) -> None:
+        progress = self._requests[request]
+        progress.unfinished -= 1
+        if not progress.unfinished:
+            self._recorder.update_for(request).finished = True
+            if request.outcome is Outcome.CACHE:
+                del self._requests[request]
+
+    def _fail_step(self, error: BaseException) -> None:
+        """A step that raises may have lost the pools. Only the requests that were in it fail."""
+        if not isinstance(error, Exception):
+            error = RuntimeError(f"the engine was reset by {error!r}: start again")
+        jobs = self._undrawn or self._scheduler.running
+        unfinished = [request for request, x in self._requests.items() if x.unfinished]
+        for request in [job.request for job in jobs] or unfinished:
+            self._recorder.update_for(request).error = error
+        self.sleep()
+
+    def _abort_failed(self) -> None:
+        for update in list(self._recorder.updates.values()):
+            if update.error and update.request in self._requests:
+                self.abort(self._requests[update.request].group)

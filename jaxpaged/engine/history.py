@@ -1,0 +1,83 @@
+"""What, beside its tokens, decides a sequence's KV. From the two it can always be recomputed."""
+
+import dataclasses
+import sys
+from typing import NamedTuple
+
+from jaxpaged.cache.edits.transform import Transform
+from jaxpaged.cache.policies.tokens import MAX_QUERIES, Reads
+from jaxpaged.cache.policies.top_tokens import Rule, TopTokens
+from jaxpaged.cache.spec import KVSpec
+
+
+class Unsaved(NamedTuple):
+    """Stands, in a restored context, for a function of the user's own."""
+
+    is_compression: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Edit:
+    length: int  # It is applied once this many tokens are computed.
+    change: TopTokens | Transform | Unsaved
+    reads: Reads = Reads()
+    dropped: int = 0  # At least this many tokens give their room back.
+
+    @classmethod
+    def compression(cls, length: int, policy: TopTokens, spec: KVSpec) -> "Edit":
+        dropped = max(length - policy.most_kept(spec), 0)
+        return cls(length, policy, reads_of(policy.rule(spec)), dropped)
+
+    @property
+    def is_compression(self) -> bool:
+        if isinstance(self.change, Unsaved):
+            return self.change.is_compression
+        return isinstance(self.change, TopTokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The compressions of a retention's interval are not listed, as they follow from the length."""
+
+    edits: tuple[Edit, ...] = ()
+    sparse_from: int | None = None  # Under Quest, the end of the prompt.
+
+    def then(self, edit: Edit) -> "History":
+        return History((*self.edits, edit), self.sparse_from)
+
+    def until(self, length: int) -> "History":
+        """After a rewind, which keeps the edits that were made at that very length."""
+        sparse_from = None if self.sparse_from is None else min(self.sparse_from, length)
+        return History(tuple(x for x in self.edits if x.length <= length), sparse_from)
+
+    @property
+    def dense_length(self) -> int:
+        return sys.maxsize if self.sparse_from is None else self.sparse_from
+
+    def is_sparse(self, position: int) -> bool:
+        return position >= self.dense_length
+
+    def shared_with(self, other: "History", num_applied: int) -> int:
+        """The most that it can take of a sequence which has applied that many of ``other``'s edits.
+
+        It stops short of its own next edit, so that an edit always follows a step.
+        """
+        if self.edits[:num_applied] != other.edits[:num_applied]:
+            return 0
+        limits = [edit.length - 1 for edit in self.edits[num_applied : num_applied + 1]]
+        if self.sparse_from != other.sparse_from:
+            limits.append(min(self.dense_length, other.dense_length))
+        return min(limits, default=sys.maxsize)
+
+    @property
+    def dropped(self) -> int:
+        return max((edit.dropped for edit in self.edits), default=0)
+
+    @property
+    def can_replay(self) -> bool:
+        return not any(isinstance(edit.change, Unsaved) for edit in self.edits)
+
+
+def reads_of(rule: Rule) -> Reads:
+    """Rounded up, so that one observation serves many scores, and few programs compile."""
+    return Reads(MAX_QUERIES if rule.reads.queries else 0, rule.reads.totals)

@@ -1,0 +1,77 @@
+"""The scheduler's unit of work."""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxpaged.engine.request import Outcome, Request
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.sampling.sample import Sample
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Job:
+    """One sequence on its way through the model: a request's prompt, and then each sample."""
+
+    request: Request
+    sequence: Sequence
+    source: Sequence | None  # A sequence to fork from, if it still has its pages.
+    group: tuple[Request, ...]  # The requests that were added with its own.
+    arrival: int
+    index: int | None = None  # Of its sample, or None for the prompt.
+    running: bool = False
+    cache_at: int = 0  # A branch point that other prompts have shared, to cache on the way.
+
+    def __lt__(self, other: "Job") -> bool:
+        return (self.arrival, self.index or 0) < (other.arrival, other.index or 0)
+
+    @property
+    def sample(self) -> Sample | None:
+        return None if self.index is None else self.request.samples[self.index]
+
+    @property
+    def is_drawing(self) -> bool:
+        return self.sample is not None and self.sample.finish_reason is None
+
+    @property
+    def has_samples_to_come(self) -> bool:
+        return self.index is None and bool(self.request.samples)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether its sequence will be a context, and so needs its last token computed too."""
+        return self.request.outcome is not Outcome.CACHE and not self.has_samples_to_come
+
+    @property
+    def replaces(self) -> Sequence | None:
+        return self.request.edited_context if self.is_kept else None
+
+    @property
+    def is_complete(self) -> bool:
+        """An edit that is due counts only if something will follow it."""
+        if self.is_kept or self.has_samples_to_come:
+            return not self.is_drawing and self.sequence.is_computed
+        return not (self.is_drawing if self.sample else self.sequence.num_pending)
+
+    @property
+    def reusable(self) -> int:
+        """The longest prefix that it can take from another sequence, which gives no logits."""
+        unread = self.request.unread
+        return unread.start if unread else len(self.sequence.token_ids) - 1
+
+    @property
+    def most_to_come(self) -> int:
+        """The most tokens that it may still append."""
+        undrawn = self.sample.max_tokens - len(self.sample.token_ids) if self.sample else 0
+        return self.sequence.num_pending + undrawn
+
+
+class Row(NamedTuple):
+    """A job's part in one step: the tokens from ``start`` to ``end``."""
+
+    job: Job
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start

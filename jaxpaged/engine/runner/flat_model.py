@@ -1,0 +1,63 @@
+"""A model as a list of arrays, which is quick to pass to a compiled program."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxpaged.dtypes import is_float
+from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.forward import Model
+from jaxpaged.models.relayout import matrix_names
+from jaxpaged.models.weights import with_weights
+from pallas_kernels.blocks import is_quantised
+from pallas_kernels.xla.widen import widen
+
+
+class _Structure:
+    """A model's tree, hashed once. Walking a Flax module costs milliseconds a call."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tree, self._hash = tree, hash(tree)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Structure) and self.tree == other.tree)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatModel:
+    leaves: list[Array]
+    structure: _Structure = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})  # Of the activations.
+    form: WeightForm = dataclasses.field(metadata={"static": True})
+    # Each set of names that were one variable in the module, which a tree cannot express.
+    ties: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Model, dtype: np.dtype, form: WeightForm) -> "FlatModel":
+        leaves, tree = jax.tree.flatten(model)
+        return cls(leaves, _Structure(tree), dtype, form)
+
+    def build(self) -> Any:
+        """The module, with its matrices as they are held."""
+        return jax.tree.unflatten(self.structure.tree, self.leaves)
+
+    def runnable(self) -> Any:
+        """Within a step. Only built-in layers read blocks, so a user's own get them widened."""
+        module = self.build()
+        if not self.form.quantises or matrix_names(module):
+            return module
+        return with_weights(module, lambda _, x: widen(x, self.dtype) if is_quantised(x) else x)
+
+    def float_bytes(self) -> int:
+        """The memory that the weights would take in ``dtype``."""
+        return sum(
+            x.size * self.dtype.itemsize if is_quantised(x) or is_float(x) else x.nbytes
+            for x in jax.tree.leaves(self.build(), is_quantised)
+        )

@@ -1,0 +1,191 @@
+"""Runs the model, with its work padded to a few compiled shapes."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.stages import Lowered
+
+from jaxpaged.cache.backend import choose_backend
+from jaxpaged.cache.paged_step import StepKind
+from jaxpaged.engine.runner import programs
+from jaxpaged.engine.runner.device_cache import DeviceCache
+from jaxpaged.engine.runner.editor import Editor
+from jaxpaged.engine.runner.flat_model import FlatModel
+from jaxpaged.engine.runner.programs import Outputs
+from jaxpaged.engine.runner.shapes import Shapes, bucket, padded
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.timetable import Timetable
+from jaxpaged.errors import not_finite
+from jaxpaged.models.batch import Batch
+from jaxpaged.sharding import place
+from pallas_kernels.operands import Mode
+
+# Logits come a bucket of rows at a time, each with the part of the wanted rows that it holds.
+Blocks = Iterator[tuple[slice, Annotated[Array, "rows vocab"]]]
+
+
+class Inputs(NamedTuple):
+    batch: Batch
+    kind: StepKind
+    sparse_rows: Annotated[Any, "rows"] | None = None
+
+    def with_tokens(self, tokens: Annotated[Array, "rows"]) -> "Inputs":
+        return self._replace(batch=dataclasses.replace(self.batch, tokens=tokens))
+
+
+class Runner:
+    """Nothing here waits for the device: it launches programs, and returns their future results."""
+
+    def __init__(
+        self,
+        model: FlatModel,
+        sizes: Sizes,
+        backend: str,
+        deterministic: bool,
+        timetable: Timetable,
+    ) -> None:
+        needs = sizes.needs
+        self.model, self.spec, self._deterministic = model, needs.spec, deterministic
+        self.backend = choose_backend(backend, needs.spec, needs.page_size, needs.dtype)
+        self.shapes = Shapes.choose(sizes, self.backend, deterministic)
+        self._quest, self._kv_dtype = timetable.quest, needs.dtype
+        # Deterministic bits need one program for every step, whatever a context may come to need.
+        fixed = deterministic and needs.is_compressible and self._quest is None
+        has_places = fixed or timetable.policy is not None
+        self.cache = DeviceCache(sizes, self.backend, self.shapes.tokens[-1], has_places)
+        self.editor = Editor(self.cache, needs, deterministic)
+        # Steps that are often observed always are, which saves compiling them twice.
+        self.observes_decode = bool(timetable.reads and timetable.period)
+        self.observes_mixed = bool(fixed or timetable.reads or timetable.keeps_queries_past)
+
+    @property
+    def model(self) -> FlatModel:
+        return self._model
+
+    @model.setter
+    def model(self, model: FlatModel) -> None:
+        self._model = model
+        self._lowered: set[tuple[StepKind, int, bool]] = set()  # New weights may have new dtypes.
+
+    def inputs(self, rows: list[tuple[Sequence, int]], observed: bool = False) -> Inputs:
+        """A step in which each sequence computes that many of its pending tokens."""
+        slots = _slots([sequence for sequence, _ in rows])
+        chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
+        tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
+        sparse = [x.history.is_sparse(x.num_computed) for x, _ in rows]
+        is_unusual = (observed and not self.observes_decode) or (self._quest and not all(sparse))
+        if not shapes.decode or len(tokens) > len(rows) or is_unusual:
+            counts, size = [count for _, count in rows], bucket(shapes.tokens, len(tokens))
+            return self.mixed_inputs(slots, tokens, counts, size, sparse, observed)
+        sharing = bool(shapes.sharing) and self.cache.share_a_prefix(slots)
+        size = bucket(shapes.sharing if sharing else shapes.decode, len(slots))
+        return self.decode_inputs(slots, tokens, size, sharing)
+
+    def mixed_inputs(
+        self,
+        slots: list[int],
+        tokens: list[int],
+        counts: list[int],
+        size: int,
+        sparse: list[bool] | None = None,
+        observed: bool = False,
+    ) -> Inputs:
+        rows = min(size, self.shapes.rows)
+        batch = Batch(_ints(slots, rows), _ints(tokens, size), _ints(counts, rows))
+        mode: Mode = "invariant" if self._deterministic else "mixed"
+        kind = StepKind(mode, settled=True, observed=observed or self.observes_mixed)
+        return Inputs(batch, kind, self._quest and padded(np.array(sparse or [], bool), rows))
+
+    def decode_inputs(
+        self, slots: list[int], tokens: list[int], size: int, sharing: bool
+    ) -> Inputs:
+        # On the device, as they must be when the step is repeated on the tokens that it drew.
+        fields: Any = (self.place(_ints(x, size)) for x in (slots, tokens, [1] * len(slots)))
+        batch = Batch(*fields)
+        apart = bool(self.shapes.sharing) and not sharing
+        kind = StepKind("decode", settled=True, apart=apart, observed=self.observes_decode)
+        return Inputs(batch, kind, self._quest and np.ones(size, bool))
+
+    def lower_if_new(self, inputs: Inputs) -> Lowered | None:
+        """The step's program, traced and lowered, the first time that its shape comes."""
+        shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_places
+        if shape in self._lowered:
+            return None
+        lowered = _program(inputs).lower(self.model, self.cache.allocate(), *inputs)
+        self._lowered.add(shape)
+        return lowered
+
+    def copy_shared_tails(self, sequences: list[Sequence], always: bool = False) -> None:
+        """Copy on write is a program of its own, since few steps need it."""
+        slots, rows = _slots(sequences), self.shapes.rows
+        if always or any(
+            self.cache.may_copy_tail(group, slot, sequence.num_computed)
+            for slot, sequence in zip(slots, sequences, strict=True)
+            for group in self.spec.windows
+        ):
+            active = np.arange(rows) < len(slots)
+            self.cache.replace(programs.detach(self.cache.kv, _ints(slots, rows), active))
+
+    def run(self, inputs: Inputs) -> Outputs:
+        kv, counts, outputs = _program(inputs)(self.model, self.cache.kv, *inputs)
+        self.cache.replace(kv, counts)
+        return outputs
+
+    def hidden_at(self, outputs: Outputs, place: int) -> Annotated[Array, "1 hidden"]:
+        return programs.take(outputs.hidden, _ints([place], 1))
+
+    def logits_at(self, outputs: Outputs, places: list[int]) -> Blocks:
+        """The logits after these tokens of a step. The head runs only if the step's did not."""
+        for part, size in self._head_buckets(len(places)):
+            rows = _ints(places[part], size)
+            if outputs.logits is None:
+                yield part, self._head(programs.take(outputs.hidden, rows))
+            else:
+                yield part, programs.take(outputs.logits, rows)
+
+    def logits_after(self, hidden: list[Any]) -> Blocks:
+        """The logits after results of ``hidden_at``."""
+        for part, size in self._head_buckets(len(hidden)):
+            rows = hidden[part]
+            yield part, self._head(programs.stack(rows + rows[:1] * (size - len(rows))))
+
+    def overflow(self, what: str) -> RuntimeError:
+        return not_finite(what, self.model.dtype, self._kv_dtype)
+
+    def place(self, array: np.ndarray) -> Array:
+        """On the device as a program's result is, so that ``jit`` takes the two for one."""
+        weight = self.model.leaves[0]
+        if self.spec.mesh is None and getattr(weight, "committed", False):
+            return jax.device_put(array, weight.sharding)
+        return place(array, self.spec.mesh)
+
+    def _head(self, hidden: Array) -> Array:
+        return programs.head(self.model, hidden, self.backend)
+
+    def _head_buckets(self, count: int) -> Iterator[tuple[slice, int]]:
+        most = self.shapes.head[-1]
+        for start in range(0, count, most):
+            rows = min(most, count - start)
+            yield slice(start, start + rows), bucket(self.shapes.head, rows)
+
+
+def are_finite(logits: Annotated[np.ndarray, "vocab"]) -> bool:
+    """As for a draw, some may be -inf, with which a model can rule tokens out."""
+    return bool(np.isfinite(logits.max()))
+
+
+def _program(inputs: Inputs) -> Any:
+    return programs.decode if inputs.kind.mode == "decode" else programs.forward
+
+
+def _slots(sequences: list[Sequence]) -> list[int]:
+    return [sequence.slot for sequence in sequences if sequence.slot is not None]
+
+
+def _ints(values: list[int], size: int) -> Any:
+    return padded(np.array(values, np.int32), size)

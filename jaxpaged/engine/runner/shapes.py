@@ -1,0 +1,55 @@
+"""The few sizes to which the engine pads its work. Each is a program to compile."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpaged import machine
+from jaxpaged.engine.sizing import Sizes
+from pallas_kernels.operands import MOSAIC
+
+
+class Shapes(NamedTuple):
+    """Each list is in rising order."""
+
+    tokens: list[int]  # Of a step of any rows.
+    decode: list[int]  # Rows of a step with one token in each.
+    # Likewise, for rows that share a prefix. Without these, every decode step looks for one.
+    sharing: list[int]
+    head: list[int]  # Rows of logits.
+    rows: int  # The most rows in a step.
+
+    @classmethod
+    def choose(cls, sizes: Sizes, backend: str, deterministic: bool) -> "Shapes":
+        here = machine.current()
+        if deterministic:
+            # XLA orders its sums by shape, so only one shape for everything gives equal bits.
+            step = here.deterministic_step
+            return cls([step], [], [], [here.deterministic_head], step)
+        if backend == "native":  # Its product skips padding.
+            tokens = ladder(64, 8, sizes.chunk_size)
+        else:
+            tokens = ladder(here.smallest_step, 4, sizes.chunk_size)
+        # A lossy policy ends a row's chunk at each multiple of its interval.
+        tokens += [x for x in sizes.needs.intervals if tokens[0] < x < sizes.chunk_size]
+        decode = sorted({1, *ladder(8, 4, sizes.max_seqs)})
+        # Only on a GPU does the search for shared pages cost a step much when there are none.
+        splits_off = backend in MOSAIC and sizes.max_seqs > 1
+        sharing = ladder(32, 4, sizes.max_seqs) if splits_off else []
+        return cls(sorted(set(tokens)), decode, sharing, [1, *ladder(8, 4, 64)], sizes.max_seqs)
+
+
+def bucket(sizes: Sequence[int], needed: int) -> int:
+    return next(size for size in sizes if size >= needed)
+
+
+def padded(array: np.ndarray, rows: int) -> np.ndarray:
+    """Its first ``rows`` rows, with zeros for those that it lacks."""
+    whole = np.zeros((rows, *array.shape[1:]), array.dtype)
+    whole[: len(array)] = array[:rows]
+    return whole
+
+
+def ladder(first: int, ratio: int, top: int) -> list[int]:
+    return [first * ratio**i for i in range(top.bit_length()) if first * ratio**i < top] + [top]

@@ -1,0 +1,60 @@
+"""Runs every program at every shape, on idle rows, so that nothing compiles later."""
+
+from collections.abc import Callable, Iterator
+
+from jax.stages import Lowered
+
+from jaxpaged.engine.runner.device_cache import EDIT_SIZES
+from jaxpaged.engine.runner.runner import Runner
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.timetable import LAST_QUERIES, Timetable
+from jaxpaged.sampling.sampler import Sampler
+
+
+def warmup(
+    runner: Runner, sampler: Sampler, timetable: Timetable, free_slot: Callable[[], int]
+) -> Iterator[Lowered | None]:
+    """Wherever it pauses, other work may run. It gives what is about to be compiled, if large."""
+    shapes, cache = runner.shapes, runner.cache
+    noted = [x for x in (timetable.reads, timetable.keeps_queries_past and LAST_QUERIES) if x]
+
+    def empty() -> Sequence:
+        return Sequence([], slot=free_slot())
+
+    steps = [runner.decode_inputs([], [], size, sharing=False) for size in shapes.decode]
+    steps += [runner.decode_inputs([], [], size, sharing=True) for size in shapes.sharing]
+    steps += [runner.mixed_inputs([], [], [], size) for size in shapes.tokens]
+    for inputs in steps:
+        yield runner.lower_if_new(inputs)
+        outputs = runner.run(inputs)
+        hidden = runner.hidden_at(outputs, 0)
+        for reads in noted if outputs.layers else ():
+            for count in (1, 2):  # A lone query has a program of its own.
+                runner.editor.observe(empty(), reads, outputs.layers, 0, count)
+        if outputs.logits is not None:
+            sampler.warmup(outputs.logits)
+            runner.run(inputs.with_tokens(sampler.draw(outputs.logits, []).tokens))
+        for size in shapes.head:
+            yield None
+            list(runner.logits_at(outputs, [0] * size))
+    for size in shapes.head:
+        yield None
+        [(_, logits)] = runner.logits_after([hidden] * size)
+        sampler.warmup(logits)
+
+    if timetable.policy is not None:
+        yield from runner.editor.warmup(timetable.policy, timetable.reads, empty)
+
+    yield None
+    runner.copy_shared_tails([], always=True)
+    cache.apply_edits()
+    for size in EDIT_SIZES:
+        cache.apply_edits(size)
+    slot = free_slot()
+    cache.fresh_rows(0)
+    rows, pages = cache.export(slot)
+    for places in (pages.places, None):
+        cache.load(slot, 0, rows, pages._replace(places=places))
+    cache.unshared_pages(slot)
+    for layer in range(len(runner.spec.layers)):
+        cache.read(slot, layer)

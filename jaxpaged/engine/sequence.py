@@ -1,0 +1,78 @@
+"""Tokens and their edits, and how much of them the cache holds."""
+
+import dataclasses
+from typing import Annotated
+
+from jax import Array
+
+from jaxpaged.cache.edits.observation import Observation
+from jaxpaged.cache.policies.tokens import Reads
+from jaxpaged.engine.history import Edit, History
+
+Hidden = Annotated[Array, "1 hidden"]
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    """Its tokens and its history are the truth. All the rest can be computed again."""
+
+    token_ids: list[int]
+    history: History = History()
+    slot: int | None = None  # Its row in the page table.
+    num_computed: int = 0  # The cache holds this many of its first tokens,
+    num_applied: int = 0  # with this many of its edits.
+    edited_at: int = 0  # The length at which its KV was last edited, by the retention too.
+    compression_is_due: bool = False  # It has just reached a multiple of the retention's interval.
+    observation: Observation | None = None  # Up to its last computed token.
+    hidden: Hidden | None = None  # The model's output after the last token,
+    hidden_at_edit: Hidden | None = None  # and at `edited_at`, where a step cannot get it again.
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def next_edit(self) -> Edit | None:
+        return next(iter(self.history.edits[self.num_applied :]), None)
+
+    @property
+    def edit_is_due(self) -> bool:
+        edit = self.next_edit
+        return self.compression_is_due or (edit is not None and edit.length == self.num_computed)
+
+    @property
+    def is_computed(self) -> bool:
+        return not (self.num_pending or self.edit_is_due)
+
+    @property
+    def can_draw(self) -> bool:
+        """Whether its next token can be drawn with no step."""
+        return self.hidden is not None and self.is_computed
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its tokens alone decide what the cache holds of it."""
+        is_sparse = self.history.is_sparse(self.num_computed - 1)
+        return not (self.edited_at or self.compression_is_due or is_sparse)
+
+    def is_same_as(self, other: "Sequence") -> bool:
+        return self.history == other.history and self.token_ids == other.token_ids
+
+    def has_observed(self, reads: Reads, first: int, length: int) -> bool:
+        """Whether it can say that much of the queries from ``first`` to ``length``."""
+        seen = self.observation
+        if seen is None or length != self.num_computed or not seen.reads.covers(reads):
+            return False
+        return int(seen.start) <= first
+
+    def start_from(self, source: "Sequence", length: int) -> None:
+        """Records that the cache holds for it what it holds of that many tokens of ``source``."""
+        self.observation = source.observation if length == source.num_computed else None
+        self.num_computed, self.num_applied = length, source.num_applied
+        self.edited_at, self.hidden_at_edit = source.edited_at, source.hidden_at_edit
+        self.compression_is_due = False
+
+    def forget(self) -> None:
+        """Records that the cache holds nothing of it."""
+        self.slot = None
+        self.start_from(Sequence([]), 0)

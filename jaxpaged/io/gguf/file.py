@@ -1,0 +1,212 @@
+"""The GGUF container: its metadata, and its tensors a few rows at a time.
+
+The header is read here because ``gguf.GGUFReader`` makes two arrays for every token, which takes
+tens of seconds for Gemma's vocabulary, and because it trusts the counts that a file claims.
+"""
+
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import gguf
+import ml_dtypes
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType
+
+from jaxpaged import validate
+from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.files import check_readable, damaged
+from jaxpaged.models.encoding import Values
+from jaxpaged.models.forms import Encoding, Shape
+from jaxpaged.models.settings import Settings
+from pallas_kernels.blocks import BlockType, Quantised
+
+# The most that a header may claim. Gemma 4's has about 16 MB and 1.3 million values.
+MAX_HEADER_BYTES = 2**27
+MAX_VALUES = 2**23  # in all its arrays together
+MAX_KEYS = 2**14
+MAX_TENSORS = 2**16
+MAX_AXES = 4
+MAX_PARTS = 1024
+
+_PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    path: Path
+    start: int
+    shape: Shape  # in NumPy's order, which is the reverse of the file's
+    type: GGMLQuantizationType
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
+
+    @property
+    def encoding(self) -> Encoding:
+        """Float32 for what has to be widened."""
+        if len(self.shape) > 1 and self.type.name in BlockType.__members__:
+            return BlockType[self.type.name]
+        return np.dtype(_FLOATS.get(self.type.name, np.float32))
+
+    @property
+    def is_rare(self) -> bool:
+        """Whether it is quantised in a way that no product of ours reads."""
+        return self.type.name not in _FLOATS | BlockType.__members__
+
+
+class GGUFFile:
+    """One file, or all the parts of a split one. Each is checked before any tensor is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.metadata, self.tensors = _read_header(path)
+        try:
+            count = Settings(self.metadata).size("split.count", 1, least=0, most=MAX_PARTS)
+        except ValueError as error:
+            raise damaged(path, error) from error
+        if count > 1:
+            headers = [_read_header(part) for part in _parts(path, count)]
+            self.metadata = headers[0][0]
+            self.tensors = {name: x for _, tensors in headers for name, x in tensors.items()}
+
+    def read(self, name: str, rows: slice = slice(None)) -> Any:
+        """A range of the first axis, in the tensor's blocks if it can stay so, or else float32."""
+        tensor = self.tensors[name]
+        if len(tensor.shape) == 1:  # It is one row, whose blocks cannot be cut.
+            return self._values(name, tensor.start, tensor.shape)[rows]
+        first, stop, _ = rows.indices(tensor.shape[0])
+        start = tensor.start + first * (tensor.size // tensor.shape[0])
+        return self._values(name, start, (stop - first, *tensor.shape[1:]))
+
+    def _values(self, name: str, start: int, shape: Shape) -> Values:
+        path, kind = self.tensors[name].path, self.tensors[name].type
+        stored = gguf.quant_shape_to_byte_shape(shape, kind)
+        try:
+            # Not mapped, or every page read would stay in this process.
+            data = np.fromfile(path, np.uint8, math.prod(stored), offset=start).reshape(stored)
+        except (OSError, ValueError) as error:
+            raise damaged(path, error) from error
+        if isinstance(encoding := self.tensors[name].encoding, BlockType):
+            return Quantised.from_bytes(data, encoding)
+        try:
+            return gguf.dequantize(data, kind)
+        except NotImplementedError:
+            raise CheckpointError(
+                f"tensor {name} of {path} is stored as {kind.name}, which the gguf package "
+                "cannot dequantise: upgrade that package, or use another quantisation"
+            ) from None
+
+
+def _parts(path: Path, count: int) -> list[Path]:
+    if not (match := _PART.fullmatch(path.name)):
+        raise CheckpointError(
+            f"{path} is one of {count} parts: name them like model-00001-of-{count:05}.gguf"
+        )
+    stem, suffix = match.groups()
+    parts = [path.with_name(f"{stem}-{i + 1:05}-of-{count:05}{suffix}") for i in range(count)]
+    for part in parts:
+        if not part.is_file():
+            raise CheckpointError(f"{part} is missing: download all {count} parts to one folder")
+    return parts
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    check_readable(path)
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise damaged(path, "it does not start as a GGUF file does")
+        try:
+            return _Header(path, file).read()
+        except ValueError as error:
+            raise damaged(path, error) from error
+
+
+class _Header:
+    """Reads fields in order, and raises ``ValueError`` before it acts on an absurd count."""
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file = path, file
+        self.file_size = os.fstat(file.fileno()).st_size
+        self.bytes_left = min(self.file_size, MAX_HEADER_BYTES) - file.tell()
+        self.values_left = MAX_VALUES
+
+    def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if (version := self._integer(4)) not in (2, 3):
+            raise CheckpointError(
+                f"{self.path} has GGUF version {version}: "
+                "use a little-endian file of version 2 or 3"
+            )
+        tensor_count = self._count(8, MAX_TENSORS, "tensors")
+        key_count = self._count(8, MAX_KEYS, "metadata keys")
+        metadata = {self._string(): self._value() for _ in range(key_count)}
+        tensors = {self._string(): self._tensor() for _ in range(tensor_count)}
+        alignment = Settings(metadata).size(
+            "general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT, most=validate.INT32_MAX
+        )
+        return metadata, self._placed(tensors, self.file.tell() + -self.file.tell() % alignment)
+
+    def _placed(self, tensors: dict[str, Tensor], base: int) -> dict[str, Tensor]:
+        """Each tensor must have bytes of its own, so a small file cannot claim a large model."""
+        placed, end = {}, base
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
+            start = base + tensor.start
+            if start < end:
+                raise ValueError(f"tensor {name} overlaps another")
+            if (end := start + tensor.size) > self.file_size:
+                raise ValueError(f"tensor {name} ends at byte {end} of {self.file_size}")
+            placed[name] = dataclasses.replace(tensor, start=start)
+        return placed
+
+    def _tensor(self) -> Tensor:
+        shape = tuple(self._integer(8) for _ in range(self._count(4, MAX_AXES, "axes")))[::-1]
+        if not shape or 0 in shape:
+            raise ValueError(f"a tensor has the shape {shape}")
+        if (kind := self._integer(4)) not in gguf.GGML_QUANT_SIZES:
+            raise CheckpointError(
+                f"{self.path} has a tensor of type {kind}, unknown to the gguf package: "
+                "upgrade that package, or use another quantisation"
+            )
+        return Tensor(self.path, self._integer(8), shape, GGMLQuantizationType(kind))
+
+    def _value(self) -> Any:
+        kind = GGUFValueType(self._integer(4))
+        if kind == GGUFValueType.ARRAY:
+            kind = GGUFValueType(self._integer(4))
+            count = self._count(8, self.values_left, "values in an array")
+            self.values_left -= count
+            return self._values(kind, count)
+        [value] = self._values(kind, 1)
+        # The shortest decimal of a float32 is what the converter was given: 1e-6, not 9.99999e-7.
+        return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
+
+    def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
+        if kind == GGUFValueType.STRING:
+            return [self._string() for _ in range(count)]
+        if kind == GGUFValueType.ARRAY:
+            raise ValueError("it has an array of arrays")
+        dtype = np.dtype(gguf.GGUFReader.gguf_scalar_to_np[kind])
+        return np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist()
+
+    def _string(self) -> str:
+        return self._bytes(self._integer(8)).decode(errors="replace")
+
+    def _count(self, size: int, most: int, what: str) -> int:
+        if (count := self._integer(size)) > most:
+            raise ValueError(f"it claims {count} {what}, and the limit is {most}")
+        return count
+
+    def _integer(self, size: int) -> int:
+        return int.from_bytes(self._bytes(size), "little")
+
+    def _bytes(self, size: int) -> bytes:
+        if size > self.bytes_left:
+            raise ValueError(f"its header claims {size} bytes where {self.bytes_left} are left")
+        self.bytes_left -= size
+        return self.file.read(size)

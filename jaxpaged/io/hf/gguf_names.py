@@ -1,0 +1,110 @@
+"""Finds a GGUF on the hub, by ``owner/repo:Q4_K_M`` or ``owner/repo/path/file.gguf``."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jaxpaged.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from jaxpaged.io.hf.hub import HubRepo
+
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*)|((?:/[^/\\.][^/\\]*)+\.gguf))", re.I)
+_PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.I)
+_TAG = re.compile(r"(?<![a-z\d])(?:[it]?q\d|b?f16|fp?32|fp16|mxfp4)\w*", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$", re.I)  # Vision towers, and calibration.
+
+
+@dataclasses.dataclass(frozen=True)
+class HubGGUF:
+    repo_id: str
+    tag: str | None
+    file: str | None
+
+    def fetch(self, revision: str | None, download: bool) -> Path:
+        """The first part's place in the cache, with any others beside it."""
+        from jaxpaged.io.hf.hub import HubRepo  # huggingface_hub is slow to import
+
+        repo = HubRepo(self.repo_id, revision)
+        parts = _parts(self.file or self._tagged_file(repo))
+        if not download and not all(map(repo.is_cached, parts)):
+            pinned = ["--revision", revision] if revision else []
+            command = shlex.join(["hf", "download", self.repo_id, *parts, *pinned])
+            raise CheckpointError(
+                f"{parts[0]} is not in the cache, and this reads no weights from the hub: "
+                f"run `{command}` first, or give the safetensors model with int8 or int4 weights"
+            )
+        first, *_ = [self._require(repo, part) for part in parts]
+        return first
+
+    def _tagged_file(self, repo: "HubRepo") -> str:
+        # Q4_K is not Q4_K_M, and F16 is not BF16.
+        tagged = re.compile(rf"(?<![a-z\d]){re.escape(self.tag or '')}(?=[-./])", re.I).search
+        names = repo.cached_names()
+        if not self.tag or not any(map(tagged, models(names))):
+            names = repo.names()
+        found = list(filter(tagged, models(names))) if self.tag else []
+        if not found:
+            raise CheckpointError(f"{self.repo_id} has no tag {self.tag!r}: {_on_offer(names)}")
+        if len(found) > 1:
+            raise CheckpointError(
+                f"the tag {self.tag} fits several files of {self.repo_id}: give one of "
+                + ", ".join(f"{self.repo_id}/{name}" for name in found)
+            )
+        return found[0]
+
+    def _require(self, repo: "HubRepo", part: str) -> Path:
+        try:
+            path = repo.fetch(part)
+        except CheckpointError as error:
+            if not self.file:
+                raise
+            # It may well be a mistyped local path.
+            raise CheckpointError(
+                f"there is no file {self.repo_id}/{self.file} here, and {error}"
+            ) from error
+        if path:
+            return path
+        if repo.unreachable:
+            raise CheckpointError(
+                f"the cached {self.repo_id} has no {part}, and the hub cannot be reached: "
+                "check the connection and HF_HUB_OFFLINE"
+            )
+        raise CheckpointError(f"{self.repo_id} has no file {part}: {_on_offer(repo.known_names())}")
+
+
+def parse(name: str) -> HubGGUF | None:
+    """None if the name has neither form."""
+    match = _NAME.fullmatch(name)
+    return HubGGUF(match[1], match[2], match[3] and match[3][1:]) if match else None
+
+
+def models(names: Iterable[str]) -> list[str]:
+    """The language models among a repository's files, each by its first part."""
+    ggufs = (x for x in names if x.lower().endswith(".gguf") and not _NOT_A_MODEL.search(x))
+    return sorted({_PART.sub("-00001", name) for name in ggufs})
+
+
+def choice_needed(repo_id: str, names: Iterable[str]) -> CheckpointError:
+    choices = {
+        f"{repo_id}:{tags[-1].upper()}" if (tags := _TAG.findall(name)) else f"{repo_id}/{name}"
+        for name in models(names)
+    }
+    return CheckpointError(
+        f"{repo_id} holds only GGUF files: give one of {', '.join(sorted(choices))}"
+    )
+
+
+def _parts(name: str) -> list[str]:
+    if not (match := _PART.search(name)):
+        return [name]
+    return [_PART.sub(f"-{index + 1:05}", name) for index in range(int(match[1]))] or [name]
+
+
+def _on_offer(names: Iterable[str]) -> str:
+    if found := models(names):
+        return f"its GGUF files are {', '.join(found)}"
+    return "check the name, since it lists no GGUF file"

@@ -1,0 +1,218 @@
+"""A PEFT LoRA folder: its config, and what it does to each parameter."""
+
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxpaged import validate
+from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.files import Files, damaged
+from jaxpaged.io.hf.source import FLOATS, named_twice, open_safetensors, unwrapped
+from jaxpaged.models.forms import Shape
+from jaxpaged.models.settings import MAX_WIDTH, Settings
+from jaxpaged.warning import warn
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
+# Settings under which an adapter is more than a scaled product added to each matrix.
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal factors",
+    "alora_invocation_tokens": "aLoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "layer_replication": "repeated layers",
+    "lora_bias": "biases in its factors",
+    "target_parameters": "LoRAs on bare parameters, such as experts",
+    "trainable_token_indices": "trainable tokens",
+}
+# The others, such as PiSSA, OLoRA and LoftQ, train beside a base that they have changed.
+_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
+_KEY = re.compile(r"(?:base_model\.model\.)?(?P<path>(?:model\.|language_model\.)*(?P<name>.*))")
+_FACTOR = re.compile(r"\.lora_(?:([AB])\.weight|embedding_([AB]))$")
+_OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
+_PACKAGING = re.compile(r"\b(gguf|bnb|\d+bit|hf|b?fp?(16|32)|awq|gptq|i1|imatrix|i?q\d[\w-]*)\b")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    key: str
+    shape: Shape
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """Adds ``scale * b @ a`` to a matrix, or the transpose of that to an embedding table."""
+
+    a: Stored
+    b: Stored
+    scale: float
+    transposed: bool
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.b.shape[0], self.a.shape[1]
+        return shape[::-1] if self.transposed else shape
+
+
+def is_adapter(files: Files) -> bool:
+    """Whether it has an adapter and no weights of a whole model, which would win."""
+    if not files.find("config.json"):
+        return files.find(CONFIG) is not None
+    if any(map(files.is_here, _MODEL_WEIGHTS)) or not files.find(CONFIG):
+        return False
+    names = files.hub.known_names() if files.hub and not files.is_here(WEIGHTS) else []
+    return not set(names) & set(_MODEL_WEIGHTS)
+
+
+class Adapter:
+    """Its tensors go by the decoder's parameter paths. Opening it reads only their shapes."""
+
+    def __init__(self, files: Files) -> None:
+        self.name, self.files = files.name, files
+        self.updates: dict[str, LowRank] = {}
+        self.trained: dict[str, Stored] = {}  # Whole, as from modules_to_save.
+        self.frozen: dict[str, Stored] = {}  # Copies of the base's, which may have been resized.
+        if not files.find(CONFIG):
+            raise files.missing(f"no {CONFIG!r}", "give the folder or hub id of a PEFT LoRA")
+        self._settings = s = Settings(files.json(CONFIG))
+        try:
+            self._check_kind()
+            self.base, self.base_revision = s.text("base_model_name_or_path"), s.text("revision")
+            self.keeps_ties = s.flag("ensure_weight_tying")
+            self._path = self._find_weights()
+            self._sort(self._list_tensors())
+        except (ValueError, re.error) as error:
+            raise CheckpointError(
+                f"in the {CONFIG} of {self.name}, {error}: correct the file"
+            ) from None
+
+    def targets(self, name: str) -> bool:
+        """Whether the config plainly says that this parameter has a LoRA."""
+        s = self._settings
+        listed = s.values.get("target_modules")
+        if not isinstance(listed, list) or s.has("layers_to_transform") or s.has("exclude_modules"):
+            return False
+        return any(name.endswith(f".{module}.weight") for module in listed)
+
+    def read(self, tensor: Stored, rows: slice = slice(None)) -> np.ndarray:
+        with open_safetensors(self._path) as file:
+            return file.get_slice(tensor.key)[rows]
+
+    def change(self, update: LowRank, rows: slice) -> np.ndarray:
+        """What ``update`` adds to these rows, in float32."""
+        a, b = (self.read(factor).astype(np.float32) for factor in (update.a, update.b))
+        left, right = (a.T, b.T) if update.transposed else (b, a)
+        return left[rows] * np.float32(update.scale) @ right
+
+    def check_base_name(self, given: str) -> None:
+        """Only two hub ids can be compared, since a local copy may have any name."""
+        names = (self.base or "", given)
+        ids = [x for x in map(_HUB_ID.fullmatch, names) if x and not os.path.exists(x[0])]
+        if len(ids) < 2:
+            return
+        # Those who publish a copy often put the first owner's name in it, or their own.
+        owners = {word for x in ids for word in _words(x[1]) if word.isalpha()}
+        ours, theirs = (_words(x[2]) - owners for x in ids)
+        about = f"{self.name} was trained on {self.base}, not {given}"
+        if ours < theirs or theirs < ours:
+            warn(f"{about}: check that they hold the same model")
+        elif ours != theirs:
+            raise CheckpointError(
+                f"{about}: use that base, or if this is a copy of it, give the copy's local path"
+            )
+
+    def _check_kind(self) -> None:
+        s = self._settings
+        if (kind := s.get("peft_type", None, validate.text)) != "LORA":
+            raise CheckpointError(
+                f"{self.name} is a {kind} adapter, and only LORA is merged: use a LoRA, "
+                f"or if its kind allows, {_MERGE_IT}"
+            )
+        for key, variant in _VARIANTS.items():
+            if s.values.get(key):
+                raise CheckpointError(f"{self.name} uses {variant}, says its {key}: {_MERGE_IT}")
+        if str(init := s.values.get("init_lora_weights", True)).lower() not in _PLAIN_INITS:
+            raise CheckpointError(
+                f"{self.name} has init_lora_weights={init!r}, so it may have been trained beside "
+                f"a changed base: {_MERGE_IT}"
+            )
+
+    def _find_weights(self) -> Path:
+        if path := self.files.find(WEIGHTS):
+            return path
+        pickle, hub = "adapter_model.bin", self.files.hub
+        if pickle in hub.known_names() if hub else self.files.is_here(pickle):
+            raise CheckpointError(
+                f"{self.name} has only {pickle}, a pickle, which could run code: "
+                "save it again with safe_serialization=True"
+            )
+        return self.files.require(WEIGHTS)
+
+    def _list_tensors(self) -> list[Stored]:
+        tensors = []
+        with open_safetensors(self._path) as file:
+            for key in file.keys():  # noqa: SIM118  (it is not a dict)
+                tensor = file.get_slice(key)
+                if (kind := tensor.get_dtype()) not in FLOATS:
+                    raise CheckpointError(f"tensor {key} of {self.name} is {kind}: {_MERGE_IT}")
+                tensors.append(Stored(key, tuple(tensor.get_shape()), np.dtype(FLOATS[kind])))
+        return tensors
+
+    def _sort(self, tensors: list[Stored]) -> None:
+        factors: dict[tuple[str, str], dict[str, Stored]] = {}
+        keys: dict[str, str] = {}
+        for tensor in tensors:
+            key: Any = _KEY.match(unwrapped(tensor.key))
+            if (other := keys.setdefault(key["name"], tensor.key)) != tensor.key:
+                raise named_twice(self.name, other, tensor.key)
+            path, name = key["path"], key["name"]
+            if _OTHER_TOWER.match(name):
+                continue
+            if factor := _FACTOR.search(name):
+                module = _FACTOR.sub("", path), _FACTOR.sub("", name)
+                factors.setdefault(module, {})[factor[1] or factor[2]] = tensor
+            elif ".base_layer." in name:
+                self.frozen[name.replace(".base_layer.", ".")] = tensor
+            else:
+                self.trained[name] = tensor
+        for (path, name), pair in factors.items():
+            self.updates[f"{name}.weight"] = self._low_rank(path, pair)
+        if not self.updates and not self.trained:
+            raise CheckpointError(f"{self.name} has no tensor for a text model: save it again")
+
+    def _low_rank(self, module: str, pair: dict[str, Stored]) -> LowRank:
+        if len(pair) < 2:
+            raise damaged(self._path, f"{module} has only its factor {next(iter(pair))}")
+        a, b, s = pair["A"], pair["B"], self._settings
+        ranks, key = self._setting_for(module, "rank_pattern", "r")
+        rank = ranks.size(key, 8, most=MAX_WIDTH)
+        alphas, key = self._setting_for(module, "alpha_pattern", "lora_alpha")
+        alpha = alphas.get(key, 8, validate.number)
+        if (a.shape[:-1], b.shape[1:]) != ((rank,), (rank,)):
+            raise ValueError(f"{module} has rank {rank}, but factors of {a.shape} and {b.shape}")
+        scale = alpha / (math.sqrt(rank) if s.flag("use_rslora") else rank)
+        return LowRank(a, b, scale, transposed=not a.key.endswith(".weight"))
+
+    def _setting_for(self, module: str, patterns: str, default: str) -> tuple[Settings, str]:
+        """As in peft, the first pattern wins that matches the module's path from a dot on."""
+        section = self._settings.section(patterns)
+        for pattern in section.values:
+            if re.search(rf"(?:^|\.)(?:{pattern})$", module):
+                return section, pattern
+        return self._settings, default
+
+
+def _words(name: str) -> set[str]:
+    """Those that say which model it is, and not how it is stored."""
+    return set(re.findall(r"[a-z]+|\d+(?:\.\d+)?", _PACKAGING.sub("", name.lower())))

@@ -1,0 +1,157 @@
+"""A checkpoint with a LoRA merged in, a slab at a time as it is read."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.source import HEAD, TABLE
+from jaxpaged.io.hf.text import read_tokenizer, with_tokenizer
+from jaxpaged.io.lora.adapter import Adapter, LowRank, Stored
+from jaxpaged.io.opened import Checkpoint
+from jaxpaged.io.tensors import TensorSource
+from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.configs import parse_config
+from jaxpaged.models.decoder import parameter_shapes
+from jaxpaged.models.encoding import Values, to_floats
+from jaxpaged.models.forms import Encoding, WeightForm
+from jaxpaged.models.text import TextAssets
+from jaxpaged.text.tokenizer import Tokenizer, contents_of
+
+_LAYER = re.compile(r"layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    """A parameter starts as a tensor of the adapter, or as the base's of that name."""
+
+    start: Stored | str
+    update: LowRank | None
+
+    def encoding(self, base: Mapping[str, Encoding]) -> Encoding:
+        if self.update:
+            return np.dtype(np.float32)
+        return base[self.start] if isinstance(self.start, str) else self.start.dtype
+
+
+class MergedCheckpoint:
+    """A ``Checkpoint``. With ``first_layers``, the adapter may have more layers than the base."""
+
+    def __init__(self, base: Checkpoint, adapter: Adapter, first_layers: bool) -> None:
+        self.name = f"{base.name} with {adapter.name}"
+        self._base, self._adapter = base, adapter
+        self._own = adapter.frozen | adapter.trained
+        if base.config.tied_embeddings:
+            # The table and the head were one tensor, of which the adapter may hold a copy.
+            shared = adapter.frozen.get(TABLE) or adapter.frozen.get(HEAD)
+            if adapter.keeps_ties:
+                shared = self._own.get(TABLE) or self._own.get(HEAD)
+            self._own = (dict.fromkeys((TABLE, HEAD), shared) if shared else {}) | self._own
+        self.config = self._adapted(base.config)
+        self._recipes = {name: self._recipe(name) for name in parameter_shapes(self.config)}
+        self._check_names(first_layers)
+        self._check_shapes()
+
+    def encodings(self) -> dict[str, Encoding]:
+        base = self._base.encodings()
+        return {name: recipe.encoding(base) for name, recipe in self._recipes.items()}
+
+    def text(self) -> TextAssets:
+        text = self._base.text()
+        if not (own := read_tokenizer(self._adapter.files)):
+            return text
+        if own.chat_template is None and text.tokenizer:
+            contents = contents_of(text.tokenizer)
+            contents.update(definition=own.definition, special_tokens=own.special_tokens)
+            own = Tokenizer(**contents)
+        return with_tokenizer(text, own)
+
+    def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
+        untied = self._base.config.tied_embeddings and not self.config.tied_embeddings
+        base = self._base.tensors(form, {*reread, TABLE} if untied else reread)
+        return _MergedSource(self.name, base, self._adapter, self._recipes)
+
+    def _adapted(self, config: ModelConfig) -> ModelConfig:
+        changes: dict[str, Any] = {}
+        table = self._own.get(TABLE)
+        if table and table.shape[1:] == (config.hidden_size,) and table.shape[0] > 0:
+            changes["vocab_size"] = table.shape[0]  # Tokens may have been added.
+        # Unless told otherwise, peft trains each end of a tied model apart from the other.
+        edited = self._adapter.updates.keys() | self._adapter.trained.keys()
+        if edited & {TABLE, HEAD} and not self._adapter.keeps_ties:
+            changes["tie_word_embeddings"] = False
+        return parse_config(json.loads(config.source or "{}"), changes) if changes else config
+
+    def _recipe(self, name: str) -> _Recipe:
+        in_base = TABLE if name == HEAD and self._base.config.tied_embeddings else name
+        return _Recipe(self._own.get(name, in_base), self._adapter.updates.get(name))
+
+    def _check_names(self, first_layers: bool) -> None:
+        updates, layers = self._adapter.updates, self.config.layers
+        for name in sorted((self._own.keys() | updates.keys()) - self._recipes.keys()):
+            if layer := _LAYER.match(name):
+                index = int(layer[1])
+                # A layer that borrows another's cache may still have had K and V weights.
+                is_spare = index < len(layers) and layer[2] and layers[index].donor is not None
+                if is_spare or (first_layers and index >= len(layers)):
+                    continue
+            if name != HEAD or (name in updates and TABLE not in updates):
+                raise self._mismatch(f"it has a tensor for {name}, which that model lacks")
+        last = [name for name in self._recipes if name.startswith(f"layers.{len(layers) - 1}.")]
+        expected = list(filter(self._adapter.targets, last))
+        if expected and not updates.keys() & last:
+            raise self._mismatch(f"it targets {expected[0]}, but has nothing for that layer")
+
+    def _check_shapes(self) -> None:
+        in_base = parameter_shapes(self._base.config)
+        for name, shape in parameter_shapes(self.config).items():
+            start, update = self._recipes[name].start, self._recipes[name].update
+            found = in_base[start] if isinstance(start, str) else start.shape
+            if found != shape and isinstance(start, str):
+                raise self._mismatch(f"it resizes the vocabulary, but has no {name}")
+            for given in (found, update.shape if update else shape):
+                if given != shape:
+                    raise self._mismatch(f"its {name} has shape {given}, and the model's {shape}")
+
+    def _mismatch(self, cause: str) -> CheckpointError:
+        adapter = self._adapter
+        return CheckpointError(
+            f"{adapter.name} is not a plain LoRA for {self._base.name}: {cause}; use the base "
+            f"that it was trained on ({adapter.base or 'it names none'}), or merge it with peft"
+        )
+
+
+class _MergedSource:
+    """A ``TensorSource`` around the base's."""
+
+    def __init__(
+        self, name: str, base: TensorSource, adapter: Adapter, recipes: Mapping[str, _Recipe]
+    ) -> None:
+        self.name, self._base, self._adapter = name, base, adapter
+        # What the base's files lack is left out, for the loader to name.
+        self._recipes = {
+            key: x
+            for key, x in recipes.items()
+            if isinstance(x.start, Stored) or x.start in base.shapes
+        }
+        self.shapes = {
+            key: base.shapes[x.start] if isinstance(x.start, str) else x.start.shape
+            for key, x in self._recipes.items()
+        }
+        self.encodings = {key: x.encoding(base.encodings) for key, x in self._recipes.items()}
+
+    def read(self, name: str, rows: slice) -> Values:
+        start, update = self._recipes[name].start, self._recipes[name].update
+        if isinstance(start, str):
+            values = self._base.read(start, rows)
+        else:
+            values = self._adapter.read(start, rows)
+        if update is None:
+            return values
+        merged = self._adapter.change(update, rows)
+        merged += to_floats(values).astype(np.float32, copy=False)
+        return merged

@@ -1,0 +1,32 @@
+"""A prompt file's text, a line at a time."""
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from jaxpaged.text.tokenizer import MAX_TEXT_LENGTH
+
+# Bytes that did not decode, and the zeros of UTF-16, which can decode without an error.
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+
+
+def at(path: Path, line: int) -> str:
+    return f"{path}, line {line}"
+
+
+def open_text(path: Path) -> TextIO:
+    """Bad bytes are escaped, since a decoder's error would not say which line has them."""
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def read_lines(path: Path, longest: int = MAX_TEXT_LENGTH) -> Iterator[str]:
+    """Each ends in ``\\n``, whatever the file has, but perhaps the last."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(functools.partial(file.readline, longest + 1), ""), 1):
+            if _NOT_UTF8.search(line):
+                raise ValueError(f"{at(path, number)} is not UTF-8 text: save it as UTF-8")
+            if len(line) - line.endswith("\n") > longest:
+                raise ValueError(f"{at(path, number)} is over the limit of {longest:,} characters")
+            yield line

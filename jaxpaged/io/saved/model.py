@@ -1,0 +1,124 @@
+"""A built-in model's weights, config and tokenizer, stored through Orbax."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+import numpy as np
+import psutil
+from flax import nnx
+from jax import Array
+
+from jaxpaged.errors import CheckpointError
+from jaxpaged.io.saved.archive import damaged, open_archive, write_archive
+from jaxpaged.io.tensors import TensorSource
+from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.configs import parse_config
+from jaxpaged.models.decoder import Decoder, parameter_shapes
+from jaxpaged.models.encoding import Values
+from jaxpaged.models.forms import Encoding, Shape, WeightForm, encoding_of
+from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights import Weights, named_weights
+from jaxpaged.sharding import to_host
+from jaxpaged.text.tokenizer import Tokenizer, contents_of
+from pallas_kernels.blocks import BlockType, Quantised, array_of, is_quantised
+
+
+def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
+    """Writes a folder that ``load_model`` reads. An earlier save there is replaced atomically."""
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            "save_model stores the built-in families: use Orbax for a model of your own"
+        )
+    config, text = json.loads(model.config.source or "{}"), model.text
+    if not config or parse_config(config) != model.config.on_mesh(None):
+        raise ValueError("this config was edited by hand, so it cannot be saved: use overrides")
+    _check_unedited(model)
+    contents = {
+        "config": config,
+        "tokenizer": text.tokenizer and contents_of(text.tokenizer),
+        "end_tokens": sorted(text.end_tokens),
+        "sampling_defaults": text.sampling_defaults,
+    }
+    weights = named_weights(model)
+    arrays = {name: to_host(array_of(x)) for name, x in weights.items()}
+    if blocks := {name: x.kind.name for name, x in weights.items() if is_quantised(x)}:
+        contents["blocks"] = blocks
+        arrays |= {name: np.ascontiguousarray(arrays[name]).view(np.uint8) for name in blocks}
+    write_archive(path, "model", contents, arrays, model.kv_spec.mesh, version=2 if blocks else 1)
+
+
+def _check_unedited(model: Decoder) -> None:
+    """A save has only the config and the weights, so they must be all that there is to it."""
+    dtype = None if model.form is WeightForm.FLOAT else model.dtype.name
+    blank = Weights(lambda _, shape: cast(Array, np.broadcast_to(0, shape)), dtype=dtype)
+    ours, plain = _description(model), _description(Decoder(model.config, blank))
+    for name in sorted(plain, key=len) + sorted(ours.keys() - plain.keys()):
+        if ours.get(name) != plain.get(name):
+            raise ValueError(
+                f"this model's {name} is {ours.get(name, 'missing')}, where its config gives "
+                f"{plain.get(name, 'nothing')}, and a save would lose that: merge the edit into "
+                "the weights, or save the module with Orbax"
+            )
+
+
+def _description(model: Decoder) -> dict[str, Any]:
+    """The shape of each weight, the class of each layer that has any, and the layers' settings."""
+    described: dict[str, Any] = {name: x.shape for name, x in named_weights(model).items()}
+    for path, node in nnx.iter_graph(model):
+        if path and isinstance(node, nnx.Module) and not isinstance(node, nnx.Dropout | nnx.Rngs):
+            described[name := ".".join(map(str, path))] = f"a {type(node).__name__}"
+            settings = {k: x for k, x in vars(node).items() if isinstance(x, int | float | str)}
+            described |= {f"{name}.{k}": x for k, x in settings.items() if not k.startswith("_")}
+    return described
+
+
+class SavedModel:
+    """A ``Checkpoint``."""
+
+    def __init__(self, path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
+        self._archive = open_archive(path, "model")
+        self.name = str(self._archive.folder)
+        contents = self._archive.contents
+        try:
+            parse_config(contents["config"])
+            tokenizer = contents["tokenizer"] and Tokenizer(**contents["tokenizer"])
+            ends = frozenset(contents["end_tokens"])
+            self._text = TextAssets(tokenizer, ends, contents["sampling_defaults"])
+            self.blocks = {name: BlockType[x] for name, x in contents.get("blocks", {}).items()}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise damaged(self._archive.folder, error) from error
+        self.config: ModelConfig = parse_config(contents["config"], overrides)
+
+    def encodings(self) -> dict[str, Encoding]:
+        encodings: dict[str, Encoding] = {**self._archive.dtypes(), **self.blocks}
+        for name in parameter_shapes(self.config):
+            if name not in encodings:
+                raise CheckpointError(f"{self.name} has no tensor {name}: check any overrides")
+        return encodings
+
+    def text(self) -> TextAssets:
+        return self._text
+
+    def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
+        arrays: dict[str, Any] = self._archive.arrays(psutil.virtual_memory().available)
+        try:
+            for name, kind in self.blocks.items():
+                rows = arrays[name].reshape(*arrays[name].shape[:-2], -1)
+                arrays[name] = Quantised.from_bytes(rows, kind)
+        except (KeyError, ValueError) as error:
+            raise damaged(self._archive.folder, error) from error
+        return _Source(self.name, arrays, reread)
+
+
+class _Source:
+    def __init__(self, name: str, arrays: dict[str, Values], reread: Collection[str]) -> None:
+        self.name, self.arrays, self._reread = name, arrays, reread
+        self.shapes: dict[str, Shape] = {key: array.shape for key, array in arrays.items()}
+        self.encodings = {key: encoding_of(array) for key, array in arrays.items()}
+
+    def read(self, name: str, rows: slice) -> Values:
+        """Lets go of each array with its last rows, so that the weights are never held twice."""
+        last = rows.stop >= self.shapes[name][0] and name not in self._reread
+        return (self.arrays.pop(name) if last else self.arrays[name])[rows]

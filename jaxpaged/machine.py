@@ -1,0 +1,106 @@
+"""Every choice that depends on the machine, as one record."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+
+import jax
+
+from pallas_kernels.operands import Backend
+
+MEMORY_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+DEFAULT_MEMORY_SHARE = 0.75  # JAX's.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Machine:
+    platform: str
+    backend: Backend  # What "auto" tries.
+    dtype: str
+    max_seqs: int
+    chunk_size: int
+
+    smallest_step: int  # Tokens. A step of fewer would be no quicker.
+    deterministic_step: int  # Tokens of the one step shape,
+    deterministic_head: int  # and rows of the one shape of logits.
+    caches_collectives: bool  # Whether hosts can safely run programs from JAX's compilation cache.
+
+    # The share of free memory that the default pools take: for a batch, at most for the sake of
+    # one long sequence, and at most for a `max_len` that was asked for.
+    batch_pool_share: float
+    long_pool_share: float
+    asked_pool_share: float
+    pools_per_weight_byte: int | None  # A further cap on them.
+
+    memory_share: float | None  # Of the device's memory, which JAX may use.
+    free_bytes: int | None = None  # On each device, of a machine that is only described.
+
+
+CPU = Machine(
+    platform="cpu",
+    backend="native",
+    dtype="float32",
+    max_seqs=64,
+    chunk_size=512,
+    smallest_step=32,
+    deterministic_step=32,
+    deterministic_head=8,
+    caches_collectives=False,
+    # Other programs share the memory, and filling it with zeros takes about a second a gigabyte.
+    batch_pool_share=0.25,
+    long_pool_share=0.25,
+    asked_pool_share=0.25,
+    pools_per_weight_byte=2,
+    memory_share=None,
+)
+
+GPU = Machine(
+    platform="gpu",
+    backend="pallas",
+    dtype="bfloat16",
+    max_seqs=256,
+    chunk_size=2048,
+    smallest_step=128,  # Up to there, a step is as long as reading the weights.
+    deterministic_step=256,
+    deterministic_head=64,
+    caches_collectives=True,
+    # What is left is for training, or for a second model.
+    batch_pool_share=0.25,
+    long_pool_share=0.5,
+    asked_pool_share=0.9,
+    pools_per_weight_byte=None,
+    memory_share=DEFAULT_MEMORY_SHARE,
+)
+
+_assumed: list[Machine] = []
+
+
+def current() -> Machine:
+    return _assumed[-1] if _assumed else for_platform(jax.default_backend())
+
+
+@functools.cache
+def for_platform(platform: str) -> Machine:
+    if platform == "cpu":
+        return CPU
+    if platform == "gpu":
+        share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(MEMORY_SHARE_VARIABLE)
+        return dataclasses.replace(GPU, memory_share=float(share or DEFAULT_MEMORY_SHARE))
+    return dataclasses.replace(GPU, platform=platform, backend="xla", memory_share=None)
+
+
+def card(memory: int, share: float = DEFAULT_MEMORY_SHARE, in_use: int = 0) -> Machine:
+    """A GPU of ``memory`` bytes, of which JAX may take ``share`` and has filled ``in_use``."""
+    return dataclasses.replace(GPU, memory_share=share, free_bytes=int(memory * share) - in_use)
+
+
+@contextlib.contextmanager
+def assume(machine: Machine) -> Iterator[None]:
+    """Within this, every thread chooses as it would on ``machine``."""
+    _assumed.append(machine)
+    try:
+        yield
+    finally:
+        _assumed.pop()

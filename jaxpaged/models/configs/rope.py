@@ -1,0 +1,102 @@
+"""RoPE frequencies from a config.
+
+They are computed in float32 and in transformers' order of operations, since at position 4,096
+the last bit of a frequency already shows in the logits.
+"""
+
+import math
+
+import numpy as np
+
+from jaxpaged import validate
+from jaxpaged.cache.spec import Rope
+from jaxpaged.models.settings import Settings
+
+Scaled = tuple[np.ndarray, float]  # frequencies, and the magnitude of cos and sin
+
+
+def make_rope(settings: Settings, theta: float, head_dim: int, max_positions: int) -> Rope:
+    """``settings`` is a ``rope_parameters`` or ``rope_scaling`` object, and may be empty."""
+    key = "type" if settings.has("type") and not settings.has("rope_type") else "rope_type"
+    kind = settings.choice(key, _SCALINGS, "default")
+    fraction = settings.number("partial_rotary_factor", 1.0)
+    if fraction > 1 or (fraction < 1 and kind != "proportional"):
+        raise ValueError(
+            f"partial_rotary_factor is {fraction}, but must be 1, or below 1 with proportional RoPE"
+        )
+    if head_dim % 2 or theta <= 1:
+        raise ValueError(f"RoPE needs an even head_dim and rope_theta > 1: got {head_dim}, {theta}")
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    # Rounding a float64 power gives the same bits on every machine. A float32 power does not.
+    powers = (np.float64(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, magnitude = _SCALINGS[kind](powers, settings, theta, max_positions)
+    return Rope(tuple(frequencies[: int(fraction * head_dim // 2)].tolist()), magnitude)
+
+
+def _default(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    return 1 / powers, 1.0
+
+
+def _linear(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    return 1 / powers / settings.number("factor"), 1.0
+
+
+def _proportional(
+    powers: np.ndarray, settings: Settings, theta: float, max_positions: int
+) -> Scaled:
+    """``make_rope`` then keeps the first ``partial_rotary_factor`` of the pairs."""
+    return 1 / powers / settings.number("factor", 1.0), 1.0
+
+
+def _divided(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    """A divisor for each pair, which is how GGUF stores Llama 3's scaling."""
+    divisors = settings.each("divisors", validate.positive)
+    validate.sequence(f"{settings.path}divisors", divisors, len(powers))
+    return 1 / powers / np.array(divisors, np.float32), 1.0
+
+
+def _llama3(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    factor = settings.number("factor")
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    trained = settings.number("original_max_position_embeddings", max_positions)
+    if high < low:
+        raise ValueError(f"high_freq_factor is {high}, but must be at least low_freq_factor, {low}")
+    frequencies = 1 / powers
+    turns = 1 / (powers * (2 * math.pi)) * trained
+    kept = np.clip((turns - low) / (high - low or 1e-9), 0, 1)
+    return (1 - kept) * frequencies / factor + kept * frequencies, 1.0
+
+
+def _yarn(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+    trained = settings.number("original_max_position_embeddings", max_positions)
+    factor = settings.number("factor", max_positions / trained)
+    pairs = len(powers)
+
+    def pair_that_makes(turns: float) -> float:
+        return pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = pair_that_makes(settings.number("beta_fast", 32))
+    high = pair_that_makes(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+    frequencies = 1 / (factor * powers) * (1 - kept) + 1 / powers * kept
+
+    magnitude = gain(1)
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        magnitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    return frequencies, settings.number("attention_factor", magnitude)
+
+
+_SCALINGS = {
+    "default": _default,
+    "divided": _divided,
+    "linear": _linear,
+    "llama3": _llama3,
+    "proportional": _proportional,
+    "yarn": _yarn,
+}

@@ -1,0 +1,133 @@
+"""One step of a model over a cache, as a pure function."""
+
+import dataclasses
+import functools
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpaged import validate
+from jaxpaged.cache.edits.observation import Attended
+from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.paged_step import PagedStep, StepKind
+from jaxpaged.cache.ragged import indptr, locate
+from jaxpaged.cache.reference.dense import DenseKV, DenseStep
+from jaxpaged.cache.spec import KVSpec
+from jaxpaged.cache.status import Status, check_slots, refuse
+from jaxpaged.models.batch import Batch
+from jaxpaged.models.linear import product_backend
+from jaxpaged.sharding import replicated
+
+KV = TypeVar("KV", PagedKV, DenseKV)
+
+
+class Model(Protocol):
+    """A Flax module whose layers each call ``kv.attend`` once."""
+
+    @property
+    def kv_spec(self) -> KVSpec: ...
+
+    def __call__(
+        self, tokens: Annotated[Array, "tokens"], kv: Any
+    ) -> tuple[Annotated[Array, "tokens hidden"], Any]: ...
+
+    def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]: ...
+
+
+class Hidden(NamedTuple):
+    """The model's outputs before its head, each with a mask of those that were computed."""
+
+    tokens: Annotated[Array, "tokens hidden"]
+    token_done: Annotated[Array, "tokens"]
+    last: Annotated[Array, "rows hidden"]
+    row_done: Annotated[Array, "rows"]
+    layers: dict[int, Attended]  # If the step is observed.
+
+
+def step(
+    model: Model, kv: KV, batch: Batch, all_logits: bool = False
+) -> tuple[Annotated[Array, "rows|tokens vocab"], KV, Annotated[Array, "rows"]]:
+    """Appends a batch. Returns float32 logits, the next cache and a ``Status`` for each row.
+
+    The logits follow each row's last token or, with ``all_logits``, every token. They are zero for
+    an idle or refused row. ``kv`` stays valid, so outside a ``jit`` that donates it, it is copied.
+    """
+    if not isinstance(kv, PagedKV | DenseKV) or not isinstance(batch, Batch):
+        raise TypeError("step takes a model, a PagedKV or DenseKV, and a Batch, in that order")
+    if model.kv_spec != kv.spec:
+        raise ValueError("this cache was made for another model: create one from model.kv_spec")
+    arrays = {x: validate.int32s(x, getattr(batch, x)) for x in ("slots", "tokens", "counts")}
+    slots, tokens, counts = arrays.values()
+    if not (
+        slots.ndim == tokens.ndim == 1
+        and slots.shape == counts.shape
+        and slots.size
+        and tokens.size
+    ):
+        shapes = {name: x.shape for name, x in arrays.items()}
+        raise ValueError(f"a batch needs a count for each slot, and flat tokens: got {shapes}")
+    if isinstance(tokens, np.ndarray) and not batch._decoding:
+        # Prompts of like length share a program. A row that runs into the padding is refused.
+        size = max(16, 2 ** int(np.log2(len(tokens))) // 4)
+        arrays["tokens"] = np.pad(tokens, (0, -len(tokens) % size), constant_values=-1)
+    logits, kv, status = _step(model, kv, dataclasses.replace(batch, **arrays), all_logits)
+    return logits[: len(tokens)] if all_logits else logits, kv, status
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _step(model: Model, kv: KV, batch: Batch, all_logits: bool) -> tuple[Array, KV, Array]:
+    hidden, kv, status = advance(
+        model, kv, batch, StepKind("decode" if batch._decoding else "mixed")
+    )
+    states, done = hidden[:2] if all_logits else hidden[2:4]
+    return jnp.where(done[:, None], apply_head(model, states, _backend(kv)), 0), kv, status
+
+
+def apply_head(
+    model: Model, states: Annotated[Array, "rows hidden"], backend: str
+) -> Annotated[Array, "rows vocab"]:
+    with product_backend(backend):
+        return model.logits(states).astype(jnp.float32)
+
+
+def _backend(kv: PagedKV | DenseKV) -> str:
+    return kv.backend if isinstance(kv, PagedKV) else "xla"
+
+
+def advance(
+    model: Model,
+    kv: KV,
+    batch: Batch,
+    kind: StepKind,
+    sparse_rows: Annotated[Array, "rows"] | None = None,
+) -> tuple[Hidden, KV, Array]:
+    """A step up to the model's head."""
+    size = len(batch.tokens)
+    given = jnp.clip(batch.counts, 0, size + 1)
+    starts = indptr(given)
+    known = (batch.tokens >= 0) & (batch.tokens < kv.spec.vocab_size)
+    known_before = indptr(known.astype(jnp.int32)).at[starts].get(mode="clip")
+    status = check_slots(batch.slots, len(kv.lengths), batch.counts != 0)
+    status = refuse(status, jnp.diff(known_before) != batch.counts, Status.BAD_BATCH)
+
+    run: Any
+    if isinstance(kv, PagedKV):
+        run = PagedStep.begin(kv, batch.slots, given, status, size, kind, sparse_rows)
+    else:
+        run = DenseStep.begin(kv, batch.slots, given, status, size)
+    # Refused rows drop out, and the others close ranks.
+    row, nth, live = locate(run.counts, size)
+    with product_backend(_backend(kv)):
+        states, run = model(jnp.where(live, batch.tokens[starts[row] + nth], 0), run)
+    run.check_complete()
+    states = replicated(states, kv.spec.mesh)
+    kv, status = run.finish()
+
+    done, bounds = (status == Status.OK) & (given > 0), indptr(run.counts)
+    row, nth, live = locate(given, size)
+    every, last = states[bounds[row] + nth], states[bounds[1:] - 1]
+    layers = run.layers if kind.observed else {}
+    return Hidden(every, live & done[row], last, done, layers), kv, status

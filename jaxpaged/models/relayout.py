@@ -1,0 +1,77 @@
+"""Changes where a module's weights lie, or their form, and keeps what a user has edited in it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxpaged.models.decoder import Decoder
+from jaxpaged.models.experts import Experts
+from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.layers import Embedding, Linear
+from jaxpaged.models.layout import split_axis
+from jaxpaged.models.weights import place_weight, with_weights
+from jaxpaged.sharding import replicated, to_host
+
+MatrixLayer = Linear | Embedding | Experts
+
+
+def on_mesh(model: Any, mesh: Mesh | None) -> Any:
+    """The model with its weights laid out for ``mesh``. A user's own layers are replicated."""
+    if dataclasses.replace(model.kv_spec, mesh=mesh) == model.kv_spec:
+        return model
+    if not isinstance(model, Decoder):
+        raise ValueError("a model of your own lays itself out: give the mesh to its KVSpec")
+    config, split = model.config.on_mesh(mesh), matrix_names(model)
+    mesh = config.kv_spec.mesh
+
+    def move(name: str, x: Any) -> Any:
+        if name in split:
+            return place_weight(name, jax.tree.map(to_host, x), mesh)
+        if not isinstance(x, jax.Array):
+            return x
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return replicated(x, mesh) if mesh else jax.device_put(x, jax.local_devices()[0])
+        return place_weight("", to_host(x), mesh)
+
+    moved = with_weights(model, move)
+    moved.config = nnx.static(config)
+    for prefix, layer in _matrix_layers(moved):
+        name = layer.MATRICES[0]
+        layer.mesh = mesh
+        layer.axis = split_axis(prefix + name, getattr(layer, name).shape, mesh)
+    return moved
+
+
+def set_form(model: Any, form: WeightForm, dtype: np.dtype) -> None:
+    """Tells the built-in modules within ``model`` what form their matrices have been given."""
+    for node in _modules(model).values():
+        if isinstance(node, Decoder):
+            node.form = form
+        elif isinstance(node, Embedding):
+            node.widens_to = None if form is WeightForm.FLOAT else dtype.name
+
+
+def matrix_names(model: Any) -> set[str]:
+    """The parameters that built-in layers read, and that may so be held in any encoding."""
+    return {prefix + name for prefix, layer in _matrix_layers(model) for name in layer.MATRICES}
+
+
+def decoders_in(model: Any) -> list[Decoder]:
+    return [node for node in _modules(model).values() if isinstance(node, Decoder)]
+
+
+def _matrix_layers(model: Any) -> Iterator[tuple[str, MatrixLayer]]:
+    return ((name, x) for name, x in _modules(model).items() if isinstance(x, MatrixLayer))
+
+
+def _modules(model: Any) -> dict[str, nnx.Module]:
+    return {
+        "".join(f"{part}." for part in path): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Module)
+    }

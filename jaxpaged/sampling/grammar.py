@@ -1,0 +1,174 @@
+"""Constraints on a reply, which llguidance turns into a mask of tokens at each step.
+
+llguidance decides only which text may come next. Which ids end a reply differs from request to
+request, so it is given an end token that no model draws, and the real ones take that one's bit.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+import threading
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+
+from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
+from jaxpaged.sampling.recursion import is_endless
+
+_CACHED_GRAMMARS = 32
+_END = "<|end of a constrained reply|>"
+# Between two parts of JSON: nothing, a space, or a new line with its indent.
+_WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
+# By default llguidance tokenizes the text that a grammar forces, and allows only those ids. That
+# passes it through the tokenizer's normalizer, and reads a special token's name as that token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
+
+class Vocabulary:
+    """The tokenizer as llguidance holds it. It may have more ids than the model, or fewer."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+        import llguidance
+
+        definition, self.end = _with_end_token(tokenizer_json)
+        try:
+            self.tokenizer = llguidance.LLTokenizer(definition, eos_token=self.end)
+        except ValueError as error:
+            raise ValueError(
+                f"json_schema, regex and choices cannot work with this tokenizer: {error}"
+            ) from None
+        self.executor = llguidance.LLExecutor()
+        self.size = vocab_size
+        self.never_text = (self.end, *end_tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grammar:
+    """A compiled constraint, which replies share."""
+
+    name: str  # Of the setting that it came from.
+    vocabulary: Vocabulary
+    start: Any  # llguidance's matcher before any token. It is only ever copied.
+
+
+class GrammarCompiler:
+    """``end_tokens`` are the checkpoint's. They never count as text, even under ``ignore_eos``."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._vocabulary = functools.cache(
+            functools.partial(Vocabulary, tokenizer_json, vocab_size, end_tokens)
+        )
+        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(_compile)
+        self._lock = threading.Lock()  # Replies that share a step must share one vocabulary.
+
+    def compile(self, params: SamplingParams) -> Grammar | None:
+        for name in CONSTRAINTS:
+            if (constraint := getattr(params, name)) is not None:
+                with self._lock:
+                    vocabulary = self._vocabulary()
+                return self._compile(vocabulary, name, constraint)
+        return None
+
+
+class Matcher:
+    """One reply's place in its grammar."""
+
+    def __init__(self, grammar: Grammar, end_tokens: Collection[int]) -> None:
+        self.grammar, self.end_tokens = grammar, end_tokens
+        self.state = grammar.start.deep_copy()
+
+    def consume(self, token: int) -> None:
+        self.state.consume_token(token)
+
+    @property
+    def complete(self) -> bool:
+        """The text conforms, and nothing can follow it."""
+        return self.state.is_stopped() and not self.state.is_error()
+
+    @property
+    def error(self) -> ValueError | None:
+        if not self.state.is_error():
+            return None
+        return ValueError(f"the reply cannot go on under {self.grammar.name}: {_cause(self.state)}")
+
+
+def allowed_tokens(
+    matchers: Mapping[int, Matcher], rows: int
+) -> Annotated[np.ndarray, "rows words"]:
+    """A bit for each of the model's ids, in uint32 words. A row with no matcher allows them all."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    [vocabulary] = {matcher.grammar.vocabulary for matcher in matchers.values()}
+    known = np.zeros((rows, _words(vocabulary.tokenizer.vocab_size)), np.int32)
+    states = [(matcher.state, row) for row, matcher in matchers.items()]
+    fill_next_token_bitmask_par(vocabulary.executor, states, known)
+
+    width = _words(vocabulary.size)
+    allowed = np.zeros((rows, max(width, known.shape[1])), np.uint32)
+    allowed[:, : known.shape[1]] = known.view(np.uint32)
+    allowed[[row not in matchers for row in range(rows)]] = 2**32 - 1
+    for row, matcher in matchers.items():
+        words = allowed[row].data
+        may_end = words[vocabulary.end // 32] >> vocabulary.end % 32 & 1
+        for token in (*vocabulary.never_text, *matcher.end_tokens):
+            if token // 32 < width:
+                words[token // 32] &= ~(1 << token % 32)
+                words[token // 32] |= (may_end and token in matcher.end_tokens) << token % 32
+    return allowed[:, :width]
+
+
+def _words(bits: int) -> int:
+    return -(-bits // 32)
+
+
+def _compile(vocabulary: Vocabulary, name: str, constraint: Any) -> Grammar:
+    from llguidance import LLMatcher
+
+    lark = LLMatcher.grammar_from_lark(f"{_OPTIONS}\nstart: {_rule(name, constraint)}")
+    start = LLMatcher(vocabulary.tokenizer, lark, log_level=0)
+    first = int.from_bytes(start.compute_bitmask(), "little")  # Only this finds an empty language.
+    if start.is_error():
+        raise ValueError(f"{name} cannot be used: {_cause(start)}")
+    if first == 1 << vocabulary.end:
+        raise ValueError(f"{name} cannot be used: it allows only an empty reply")
+    if name == "json_schema" and is_endless(json.loads(constraint)):
+        raise ValueError(
+            "json_schema cannot be used: it is unsatisfiable, as its required $refs never end"
+        )
+    return Grammar(name, vocabulary, start)
+
+
+def _rule(name: str, constraint: Any) -> str:
+    """The constraint in llguidance's dialect of Lark."""
+    from llguidance import regex_to_lark
+
+    if name == "choices":
+        # As one terminal: the parser has a limit on alternatives, and the lexer has none.
+        quoted = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in constraint)
+        return "CHOICE\nCHOICE: " + quoted.replace("\x7f", r"\u007f")  # Lark wants DEL escaped.
+    if name == "regex":
+        return f"/{regex_to_lark(constraint, '')}/" if constraint else '""'
+    options = {"x-guidance": {"whitespace_pattern": _WHITE_SPACE}}
+    return "%json " + json.dumps(json.loads(constraint) | options)
+
+
+def _cause(state: Any) -> str:
+    """llguidance's error, without its parser's state or the Lark that the user never wrote."""
+    message = re.split(r"<state>|\n +\d+ \| ", state.get_error())[0].strip()
+    message = re.sub(r"^at \d+\(\d+\): ", "", message)
+    if message.startswith("NoExtension"):
+        return "it is unsatisfiable, or needs text that the tokenizer cannot spell"
+    return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"
+
+
+def _with_end_token(tokenizer_json: str) -> tuple[str, int]:
+    """The tokenizer with one more special token, and that token's id."""
+    definition = json.loads(tokenizer_json)
+    vocab, added = definition["model"]["vocab"], definition.get("added_tokens", [])
+    ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+    end = 1 + max([*ids, *(token["id"] for token in added)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    definition["added_tokens"] = [*added, {"id": end, "content": _END, "special": True, **flags}]
+    return json.dumps(definition), end

@@ -1,0 +1,67 @@
+"""The log-probabilities of given tokens, and of each row's likeliest."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxpaged.sampling.draw import in_blocks
+from jaxpaged.sampling.params import MAX_LOGPROBS
+from jaxpaged.sharding import to_host
+
+SIZES = (20, MAX_LOGPROBS)  # A program for each. Any other count is cut from the next larger.
+
+
+@jax.jit
+def score(
+    logits: Annotated[Array, "rows vocab"], tokens: Annotated[Array, "rows"]
+) -> tuple[Annotated[Array, "rows"], Annotated[Array, "rows"]]:
+    """Each token's log-probability, and the log-sum-exp of its row."""
+    logits = logits.astype(jnp.float32)
+    log_total = jax.nn.logsumexp(logits, axis=1)
+    return logits[jnp.arange(len(tokens)), tokens] - log_total, log_total
+
+
+class Likeliest:
+    """Dispatches the search for each of ``counts``. Only ``of`` waits for the device."""
+
+    def __init__(
+        self,
+        logits: Annotated[Array, "rows vocab"],
+        log_total: Annotated[Array, "rows"],
+        counts: Iterable[int | None],
+    ) -> None:
+        sizes = sorted({_size_for(count) for count in counts if count})
+        self._found = {size: _likeliest(logits, log_total, size) for size in sizes}
+
+    def of(self, row: int, count: int | None) -> dict[int, float] | None:
+        """Ids and their log-probabilities, the likeliest first."""
+        if not count:
+            return None if count is None else {}
+        ids, logprobs = self._on_host[_size_for(count)]
+        return dict(zip(ids[row, :count].tolist(), logprobs[row, :count].tolist(), strict=True))
+
+    @functools.cached_property
+    def _on_host(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        return jax.tree.map(to_host, self._found)
+
+
+def _size_for(count: int) -> int:
+    return next(size for size in SIZES if size >= count)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _likeliest(logits: Array, log_total: Array, count: int) -> tuple[Array, Array]:
+    """The best tokens lie in the best blocks, and two short searches cost less than a long one."""
+    rows, vocab = logits.shape
+    count = min(count, vocab)
+    size = 2 ** round(math.log2(vocab / count) / 2)
+    blocks, row = in_blocks(logits.astype(jnp.float32), size, -jnp.inf), jnp.arange(rows)[:, None]
+    best = jnp.sort(lax.top_k(blocks.max(axis=2), count)[1])  # In order: a tie goes to the low id.
+    values, places = lax.top_k(blocks[row, best].reshape(rows, -1), count)
+    return best[row, places // size] * size + places % size, values - log_total[:, None]

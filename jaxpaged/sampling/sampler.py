@@ -1,0 +1,151 @@
+"""The one sampler: from a step's logits to each row's next token.
+
+The host picks the programs that a batch's settings need, and gives them those settings as data.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxpaged import validate
+from jaxpaged.sampling import edits, grammar, logprobs, processing
+from jaxpaged.sampling.draw import EVERY_KIND, Draws, Picks, draw
+from jaxpaged.sampling.edits import Logits
+from jaxpaged.sampling.logprobs import Likeliest
+from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sampling.penalties import Penalties
+from jaxpaged.sampling.sample import Sample, Token
+from jaxpaged.sharding import place, to_host
+
+_PADDING = SamplingParams(temperature=0), 0, 0, 0  # As `Draws.of` takes a row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawn:
+    """A draw that the device may still be working on."""
+
+    _picks: Picks
+    _likeliest: Likeliest
+    _rows: Sequence[tuple[SamplingParams, int] | None]  # Params and position, as they were then.
+    _errors: Mapping[int, Exception]
+
+    @property
+    def tokens(self) -> Annotated[Array, "rows"]:
+        """On the device, and a valid id in every row, so the next step can take them unread."""
+        return self._picks.tokens
+
+    def results(self) -> list[Token | Exception | None]:
+        """Waits for the device. An exception concerns only its own row."""
+        tokens, chosen, log_totals, allowed = (to_host(x).tolist() for x in self._picks)
+
+        def result(row: int, params: SamplingParams, position: int) -> Token | Exception:
+            if not math.isfinite(log_totals[row]):
+                return FloatingPointError(f"the logits after {position:,} tokens are not finite")
+            if row in self._errors:
+                return self._errors[row]
+            if not allowed[row]:
+                return ValueError(
+                    f"no token is left to draw at position {position:,}: logit_bias, min_tokens, "
+                    "stop_token_ids, logits_processor and the constraint together rule out all"
+                )
+            return Token(tokens[row], chosen[row], self._likeliest.of(row, params.logprobs))
+
+        return [None if x is None else result(row, *x) for row, x in enumerate(self._rows)]
+
+
+class Sampler:
+    """Logits are on the device, and replicated if there is a mesh. They are never changed."""
+
+    def __init__(self, vocab_size: int, max_len: int, mesh: Mesh | None) -> None:
+        self._vocab_size, self._max_len, self._mesh = vocab_size, max_len, mesh
+
+    def check(self, params: SamplingParams) -> None:
+        """Refuses what cannot work with this vocabulary."""
+        for name in ("stop_token_ids", "logit_bias", "suppress_tokens"):
+            ids = np.array(list(getattr(params, name) or ()))
+            validate.in_vocabulary(name, ids, self._vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._vocab_size:
+                raise ValueError(
+                    f"{name} is {count:,}, but the vocabulary has only {self._vocab_size:,} tokens"
+                )
+        if params.logits_processor and params.max_tokens:
+            processing.check(params, self._vocab_size, self._max_len)
+
+    def draw(self, logits: Logits, samples: Sequence[Sample | None]) -> Drawn:
+        """Dispatches a draw for each sample. Other rows are padding.
+
+        It waits for the device only to run a ``logits_processor``.
+        """
+        live = {row: sample for row, sample in enumerate(samples) if sample is not None}
+        edited, errors = self._edit(logits, live)
+        rows = [_PADDING] * len(logits)
+        for row, sample in live.items():
+            rows[row] = sample.params, sample.seed, sample.index, sample.position
+        picks = draw(edited, Draws.of(rows), raw=logits)
+        likeliest = Likeliest(logits, picks.log_total, (x.params.logprobs for x in live.values()))
+        asked = [None if x is None else (x.params, x.position) for x in samples]
+        return Drawn(picks, likeliest, asked, errors)
+
+    def score(self, logits: Logits, tokens: Sequence[int], top: int | None) -> list[Token | None]:
+        """A given token for each of the first rows. Its own id follows the ``top`` likeliest.
+
+        A row whose logits are not finite gives None.
+        """
+        padded = np.zeros(len(logits), np.int32)
+        padded[: len(tokens)] = tokens
+        chosen, log_total = logprobs.score(logits, padded)
+        likeliest = Likeliest(logits, log_total, [top])
+        scored: list[Token | None] = []
+        finite = np.isfinite(to_host(log_total))
+        for row, logprob in enumerate(to_host(chosen)[: len(tokens)].tolist()):
+            token, best = int(tokens[row]), likeliest.of(row, top)
+            score = Token(token, logprob, None if best is None else best | {token: logprob})
+            scored.append(score if finite[row] else None)
+        return scored
+
+    def warmup(self, logits: Logits) -> None:
+        """Compiles every program for logits like these."""
+        bias = {0: Penalties(SamplingParams(logit_bias={0: 0}))}
+        edited = edits.penalise(edits.copy(logits), bias)
+        edited = edits.set_row(edited, 0, place(to_host(edits.get_row(edited, 0)), self._mesh))
+        allowed = np.ones((len(logits), math.ceil(self._vocab_size / 32)), np.uint32)
+        edited = edits.mask(edited, place(allowed, self._mesh))
+        for params in EVERY_KIND:
+            draws = Draws.of([(params, 0, 0, 0)] * len(logits))
+            for source in (logits, edited):
+                Likeliest(logits, draw(source, draws, raw=logits).log_total, logprobs.SIZES)
+        for size in logprobs.SIZES:
+            self.score(logits, [0], size)
+
+    def _edit(
+        self, logits: Array, samples: Mapping[int, Sample]
+    ) -> tuple[Array, dict[int, Exception]]:
+        """The logits to draw from, and the rows that failed on the way."""
+        tables = {row: x.penalties for row, x in samples.items() if x.penalties}
+        processed = {row: x for row, x in samples.items() if x.params.logits_processor}
+        matchers = {row: x.matcher for row, x in samples.items() if x.matcher}
+        errors: dict[int, Exception] = {}
+        if tables or processed or matchers:
+            logits = edits.copy(logits)
+        if tables:
+            logits = edits.penalise(logits, tables)
+        for row, sample in processed.items():
+            # By way of the host: on the device, a failure inside it would spoil every row.
+            values = to_host(edits.get_row(logits, row))
+            try:
+                values = processing.process(sample.params, sample.token_ids, values, self._max_len)
+            except Exception as error:  # The user's function may raise anything.
+                errors[row] = error
+            else:
+                logits = edits.set_row(logits, row, place(values, self._mesh))
+        if matchers:
+            allowed = grammar.allowed_tokens(matchers, len(logits))
+            logits = edits.mask(logits, place(allowed, self._mesh))
+            errors |= {row: failure for row, x in matchers.items() if (failure := x.error)}
+        return logits, errors

@@ -1,0 +1,44 @@
+"""Failures in OpenAI's shape."""
+
+import json
+import logging
+import traceback
+from collections.abc import Mapping
+
+from fastapi import Response
+
+from jaxpaged.errors import OutOfPages
+
+_KINDS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+GONE = 499  # The usual status, in counts, for a client that left before its answer.
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    def to_json(self) -> str:
+        kind = _KINDS.get(self.status, "invalid_request_error")
+        kind = "server_error" if self.status >= 500 else kind
+        fields = {"message": str(self), "type": kind, "param": None, "code": self.code}
+        return json.dumps({"error": fields})
+
+    def to_response(self, headers: Mapping[str, str] | None = None) -> Response:
+        headers = headers or _HEADERS.get(self.status)
+        return Response(self.to_json(), self.status, headers, "application/json")
+
+
+def explain(error: BaseException) -> ApiError:
+    """What the client is told. A fault of ours is logged too."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ValueError | TypeError | OutOfPages):
+        return ApiError(400, str(error))
+    if isinstance(error, RecursionError):
+        return ApiError(400, "the request is nested too deeply: flatten it")
+    # Not its message, which could quote a prompt.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger(__name__).error("a request failed with %s:\n%s", type(error).__name__, frames)
+    return ApiError(500, f"{type(error).__name__}: {error}")

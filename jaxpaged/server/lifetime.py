@@ -1,0 +1,100 @@
+"""From binding the port to the last reply.
+
+uvicorn has a thread of its own. So the main one loads the model and hears signals, while
+``/health`` already answers.
+"""
+
+import errno
+import gc
+import ipaddress
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import uvicorn
+
+from jaxpaged.api.llm import LLM
+from jaxpaged.server.app import make_app
+from jaxpaged.server.errors import ApiError
+from jaxpaged.server.limits import SEND_BUFFER, Limits
+from jaxpaged.server.service import Service
+
+_LAST_WORDS = 1.0  # Seconds to tell the clients whose replies were cut off.
+_POLL = 0.1
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            remedy = "stop what has it, or choose another with --port"
+            raise OSError(f"port {port} is in use on {host}: {remedy}") from None
+        remedy = "choose another --host or --port"
+        raise OSError(f"cannot listen on port {port} of {host} ({error}): {remedy}") from None
+    # Connections inherit both.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+    return listener
+
+
+def exposure(address: str, api_key: str | None) -> str | None:
+    """A warning, if others can reach the server and need no key."""
+    if api_key or ipaddress.ip_address(address).is_loopback:
+        return None
+    return f"warning: anyone who can reach {address} can use this server: set JAXPAGED_API_KEY"
+
+
+def serve(
+    listener: socket.socket,
+    load: Callable[[], LLM],
+    name: str,
+    api_key: str | None,
+    limits: Limits,
+    shutdown_timeout: float,
+) -> None:
+    address, port = listener.getsockname()[:2]
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    app = make_app(api_key)
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    _say(f"listening on {url}, and loading the model")
+    if warning := exposure(address, api_key):
+        _say(warning)
+    try:
+        llm = load()
+        service = Service(llm, name, limits)
+        llm.warmup()
+        gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        app.state.service = service
+        _say(f"serving {name} at {url}/v1")
+        while not server.should_exit:
+            if not thread.is_alive():
+                raise RuntimeError("the HTTP server has stopped: see the error above")
+            time.sleep(_POLL)
+        _say(f"stopping, once the requests under way end or {shutdown_timeout:g} seconds pass")
+        thread.join(shutdown_timeout)
+    finally:
+        server.should_exit = True
+        if app.state.service is not None:
+            app.state.service.fail_all(ApiError(503, "the server is stopping: try again later"))
+        thread.join(_LAST_WORDS)
+
+
+def _say(line: str) -> None:
+    print(f"jaxpaged: {line}", file=sys.stderr, flush=True)

@@ -1,0 +1,190 @@
+"""Brings messages and tools, as clients send them, to the one plain form that templates get.
+
+Everything is copied as JSON, so that a template reaches no live object.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxpaged import validate
+
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1_024
+MAX_NESTING = 64
+
+Json = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+_REASONING = ("reasoning", "reasoning_content", "thinking")  # Each template reads one of them.
+_EXAMPLE = "such as {'role': 'user', 'content': 'Hello'}"
+_TOOL_EXAMPLE = "such as {'type': 'function', 'function': {'name': 'add', 'parameters': {...}}}"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatOptions:
+    """The keywords that go with messages."""
+
+    tools: list[Json] | None = None
+    variables: Json = dataclasses.field(default_factory=dict)
+    continues: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        tools: Tools | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        continue_final_message: bool,
+    ) -> "ChatOptions":
+        continues = validate.flag("continue_final_message", continue_final_message)
+        return cls(_plain_tools(tools), _plain_variables(chat_template_kwargs), continues)
+
+    def check_unused(self, what: str) -> None:
+        if self != ChatOptions():
+            raise ValueError(
+                "tools, chat_template_kwargs and continue_final_message go with messages, "
+                f"which {what} is not: give messages, or leave them out"
+            )
+
+
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def plain_messages(messages: Messages) -> list[Json]:
+    """In each, ``content`` is a str or a list of text parts, and no other field is empty."""
+    if not isinstance(messages, list | tuple):
+        raise TypeError(f"messages must be a list of dicts {_EXAMPLE}")
+    if not messages:
+        raise ValueError(f"messages is empty: give at least one, {_EXAMPLE}")
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(
+            f"{len(messages):,} messages are over the limit of {MAX_MESSAGES:,}: drop the oldest"
+        )
+    return [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
+
+
+def text_of(message: Json) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def json_copy(what: str, value: Any) -> Any:
+    too_deep = f"{what} is nested over the limit of {MAX_NESTING} levels: flatten it"
+    try:
+        copy = json.loads(_ENCODER.encode(value))
+    except TypeError as error:
+        raise TypeError(f"{what} must hold only JSON values: {error}") from None
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    level = [copy]
+    for _ in range(MAX_NESTING + 1):
+        if not (nested := [x for x in level if isinstance(x, dict | list)]):
+            return copy
+        level = [item for x in nested for item in (x.values() if isinstance(x, dict) else x)]
+    raise ValueError(too_deep)
+
+
+def _as_dict(value: Any) -> Json:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it has a value of type {type(value).__name__}")
+    return dict(value)
+
+
+# A value that contains itself is refused for its nesting.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_as_dict)
+
+
+def _plain_message(what: str, message: Any) -> Json:
+    if not isinstance(message, Mapping):
+        raise TypeError(f"{what} must be a dict {_EXAMPLE}")
+    if not (isinstance(message.get("role"), str) and message["role"]):
+        raise ValueError(f"{what} needs a 'role' that is a str, {_EXAMPLE}")
+    fields = _filled(json_copy(what, message))
+    if thoughts := [fields.pop(name) for name in _REASONING if name in fields]:
+        if not all(isinstance(x, str) and x == thoughts[0] for x in thoughts):
+            raise ValueError(f"{what} must have one str as its {', '.join(_REASONING)}")
+        fields |= dict.fromkeys(_REASONING, thoughts[0])
+    if "tool_calls" in fields:
+        calls = validate.sequence(f"tool_calls in {what}", fields["tool_calls"])
+        fields["tool_calls"] = [
+            _plain_call(f"tool call {index} of {what}", x) for index, x in enumerate(calls)
+        ]
+    may_be_silent = "content" in message or thoughts or "tool_calls" in fields
+    content = fields.setdefault("content", "" if may_be_silent else None)
+    if isinstance(content, list):
+        fields["content"] = [_plain_part(what, part) for part in content]
+    elif not isinstance(content, str):
+        raise ValueError(f"{what} needs a 'content' that is a str, {_EXAMPLE}")
+    return fields
+
+
+def _plain_part(what: str, part: Any) -> Json:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    raise ValueError(f"{what} has 'content' other than text, which is all that models read")
+
+
+def _plain_call(what: str, call: Any) -> Json:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"{what} needs a 'function' with a 'name' and 'arguments'")
+    arguments = function.get("arguments")
+    if arguments in (None, ""):
+        arguments = {}
+    elif isinstance(arguments, str):
+        try:
+            arguments = json_copy("it", json.loads(arguments))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the arguments of {what} must be a JSON object ({error})") from None
+    if not isinstance(arguments, dict):
+        raise ValueError(f"the arguments of {what} must be a JSON object, not {arguments!r:.80}")
+    named = {"name": function["name"], "arguments": _Arguments(arguments)}
+    plain = {"type": "function", "function": named}
+    return _filled({"id": call.get("id")}) | plain
+
+
+class _Arguments(dict):
+    """Some templates were written for JSON text, and add it to their own."""
+
+    def __add__(self, text: str) -> str:
+        return json.dumps(self, ensure_ascii=False) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + json.dumps(self, ensure_ascii=False)
+
+
+def _plain_tools(tools: Any) -> list[Json] | None:
+    if tools is None:
+        return None
+    if len(listed := validate.sequence("tools", tools)) > MAX_TOOLS:
+        raise ValueError(f"{len(listed):,} tools are over the limit of {MAX_TOOLS:,}: give fewer")
+    return [_plain_tool(f"tool {index}", tool) for index, tool in enumerate(listed)] or None
+
+
+def _plain_tool(what: str, tool: Any) -> Json:
+    validate.instance(what, tool, Mapping, f"a dict {_TOOL_EXAMPLE}")
+    plain = json_copy(what, tool)
+    function = plain.get("function", plain)
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"{what} needs a function with a 'name', {_TOOL_EXAMPLE}")
+    for fields in (plain, function):
+        for name in [name for name, value in fields.items() if value is None]:
+            del fields[name]
+    return plain
+
+
+def _plain_variables(variables: Any) -> Json:
+    if variables is None:
+        return {}
+    validate.instance("chat_template_kwargs", variables, Mapping, "a dict")
+    for name in ("messages", "tools", "continue_final_message"):
+        if name in variables:
+            raise ValueError(f"{name} cannot be in chat_template_kwargs: pass it as an argument")
+    return json_copy("chat_template_kwargs", variables)
+
+
+def _filled(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value not in (None, "", [], {})}

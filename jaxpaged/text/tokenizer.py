@@ -1,0 +1,239 @@
+"""Text to ids and back."""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from jaxpaged.text.formats import choose_format
+from jaxpaged.text.messages import ChatOptions, Messages, Tools
+from jaxpaged.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from jaxpaged.text.chat import Chat
+
+MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest context of any model here
+_PIECE = 2**15  # characters that are counted at a time
+_SEAM = 2**10  # characters on each side of a cut, which is more than any token has
+_GEMMA4_TOKEN = "<|turn>"
+_NO_PREFIX = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
+}
+
+
+class Tokenizer:
+    """Immutable, and equal to any other that was built from the same contents.
+
+    ``definition`` is the text of a tokenizer.json. ``special_tokens`` has names such as
+    ``bos_token``, which are also the chat template's variables. ``tool_template`` replaces
+    ``chat_template`` when there are tools. With ``needs_bos``, every prompt starts with a BOS,
+    whatever the definition and the template do.
+    """
+
+    def __init__(
+        self,
+        definition: str,
+        special_tokens: Mapping[str, str] | None = None,
+        chat_template: str | None = None,
+        tool_template: str | None = None,
+        needs_bos: bool = False,
+    ) -> None:
+        self.definition = definition
+        self.special_tokens = dict(special_tokens or {})
+        self.chat_template, self._tool_template = chat_template, tool_template
+        self._backend, added = _compile(definition)
+        self._needs_bos = needs_bos or self._is_token(_GEMMA4_TOKEN)
+        templates = chat_template, tool_template
+        extras = repr((sorted(self.special_tokens.items()), templates, self._needs_bos))
+        self._digest = hashlib.sha256((definition + extras).encode()).digest()
+        self._special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.bos_token_id = self._special_id("bos_token")
+        self.eos_token_id = self._special_id("eos_token")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self._digest.hex()[:12]})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        templates = self.chat_template, self._tool_template
+        return Tokenizer, (self.definition, self.special_tokens, *templates, self._needs_bos)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """With ``add_special_tokens``, a text that starts with a BOS does not get a second."""
+        ids = _encode(self._backend, text, add_special_tokens)
+        ids = self._with_bos(ids) if add_special_tokens else ids
+        doubled = add_special_tokens and ids[:2] == [self.bos_token_id] * 2
+        return ids[1:] if doubled else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other text, so it gets no BOS and no space in front."""
+        return _encode(self._continuing, text, add_special_tokens=False)
+
+    @functools.cached_property
+    def _continuing(self) -> Any:
+        definition = json.loads(self.definition)
+        parts = {x: _unprefixed(definition.get(x)) for x in ("normalizer", "pre_tokenizer")}
+        if all(part == definition.get(name) for name, part in parts.items()):
+            return self._backend
+        return _compile(json.dumps(definition | parts))[0]
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Leaves out the ids that only pad a model's vocabulary, and by default special tokens."""
+        is_shown = self.has_text if skip_special_tokens else self._is_known
+        shown = [int(index) for index in ids if is_shown(index)]
+        return self._backend.decode(shown, skip_special_tokens=skip_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds within a text, which may be part of a character or a special's name."""
+        once, twice = (self.decode([token_id] * n, skip_special_tokens=False) for n in (1, 2))
+        if "\ufffd" not in once:
+            return twice.removeprefix(once).encode()  # The first of a text may lose its space.
+        piece = self._backend.id_to_token(int(token_id))
+        if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+            return bytes.fromhex(fallback[1])
+        if all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        return twice.removeprefix(once).encode()
+
+    def has_text(self, token_id: int) -> bool:
+        """Special tokens have none, nor have the ids that only pad a model's vocabulary."""
+        return self._is_known(token_id) and int(token_id) not in self._special_ids
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        """A conversation, up to where the assistant's next reply starts."""
+        options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
+        return encode_rendered(self, render(self, messages, options))
+
+    def stream(
+        self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> TextStream:
+        """Decodes what follows ``prompt_ids``, a token at a time."""
+        if skip_special_tokens:
+            return TextStream(self.decode, self.has_text, prompt_ids)
+        decode = functools.partial(self.decode, skip_special_tokens=False)
+        return TextStream(decode, self._is_known, prompt_ids)
+
+    def to_json(self) -> str:
+        """The text of a tokenizer.json, as other libraries take it."""
+        return self.definition
+
+    def _special_id(self, name: str) -> int | None:
+        token = self.special_tokens.get(name)
+        return None if token is None else self._backend.token_to_id(token)
+
+    def _is_known(self, token_id: int) -> bool:
+        index = int(token_id)
+        if not 0 <= index < 2**32:
+            raise ValueError(f"{index} is not a token id: ids count from 0")
+        return self._backend.id_to_token(index) is not None
+
+    def _is_token(self, text: str) -> bool:
+        return self._backend.token_to_id(text) is not None
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        if not self._needs_bos or self.bos_token_id is None:
+            return ids
+        return [self.bos_token_id, *itertools.dropwhile(self.bos_token_id.__eq__, ids)]
+
+
+# The rest is for the package's own use. A tokenizer's methods are public.
+
+
+def contents_of(tokenizer: Tokenizer) -> dict[str, Any]:
+    """The keywords that build it again. The newer ones are left out where they are not set."""
+    names = ("definition", "special_tokens", "chat_template")
+    newer = {"tool_template": tokenizer._tool_template, "needs_bos": tokenizer._needs_bos}
+    return {x: getattr(tokenizer, x) for x in names} | {k: x for k, x in newer.items() if x}
+
+
+def render(tokenizer: Tokenizer, messages: Messages, options: ChatOptions) -> "Chat":
+    from jaxpaged.text.chat import render_chat  # jinja2 is slow to import
+
+    template = (tokenizer._tool_template if options.tools else None) or tokenizer.chat_template
+    if template is None:
+        raise ValueError(
+            "this model has no chat template: give it plain text (generate, or --raw), "
+            "or use an instruction-tuned model"
+        )
+    form = choose_format(template, tokenizer._is_token)
+    return render_chat(template, messages, tokenizer.special_tokens, options, form)
+
+
+def encode_rendered(tokenizer: Tokenizer, chat: "Chat") -> list[int]:
+    return tokenizer._with_bos(tokenizer.encode(chat.text, add_special_tokens=False))
+
+
+def count_past(tokenizer: Tokenizer, text: str, limit: int) -> int | None:
+    """A number above ``limit`` that the text has more tokens than, if its start shows one.
+
+    It counts piece by piece, and takes off what each cut adds. A cut can also shift the tokens
+    after it, so a sixteenth of the count is not trusted.
+    """
+
+    def count(start: int, end: int) -> int:
+        return len(tokenizer.encode(text[start:end], add_special_tokens=False))
+
+    if not max(limit, 2 * _PIECE) < len(text) <= MAX_TEXT_LENGTH:
+        return None  # Encoding it, or refusing to, is quick.
+    text.encode()  # So that an error names a position in the whole text.
+    total = 0
+    for cut in range(_PIECE, len(text), _PIECE):
+        before, after = cut - _SEAM, cut + _SEAM
+        added = count(before, cut) + count(cut, after) - count(before, after)
+        total += count(cut - _PIECE, cut) - max(added, 0) - 1
+        if (least := total * 15 // 16) > max(limit, 0):
+            return least
+    return None
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ValueError(f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it")
+    text.encode()  # A lone surrogate raises a ValueError here, which names its position.
+    return list(map(int, backend.encode(text, add_special_tokens=add_special_tokens).ids))
+
+
+def _unprefixed(part: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space before a text."""
+    if isinstance(part, list):
+        return [_unprefixed(x) for x in part]
+    if isinstance(part, dict):
+        return {name: _NO_PREFIX.get(name, _unprefixed(x)) for name, x in part.items()}
+    return part
+
+
+def _compile(definition: str) -> tuple[Any, Mapping[int, Any]]:
+    """The library's tokenizer, neither truncating nor padding, and its added tokens by id."""
+    try:
+        backend: Any = tokenizers.Tokenizer.from_str(definition)
+        if hasattr(backend, "compile"):  # since tokenizers 1.0
+            backend.truncation = backend.padding = None
+            backend = backend.compile()
+            return backend, backend.added_tokens
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"not a tokenizer definition: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, backend.get_added_tokens_decoder()

@@ -1,0 +1,69 @@
+// What the shared library exports. It is built once for each instruction set; see build.py.
+
+#include "attention.h"
+#include "grouped.h"
+#include "prep.h"
+#include "product.h"
+#include "select.h"
+
+namespace {
+
+using namespace paged;
+
+template <int Count, typename Binding>
+auto with_buffers(Binding&& binding) {
+  if constexpr (Count == 1) {
+    return std::move(binding).template Arg<Buffer>();
+  } else {
+    return with_buffers<Count - 1>(std::move(binding).template Arg<Buffer>());
+  }
+}
+
+template <int Buffers>
+auto taking() {
+  return with_buffers<Buffers>(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>());
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
+                              taking<15>()
+                                  .Attr<bool>("v_norm")
+                                  .Attr<float>("eps")
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>()
+                                  .RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_attention, reporting_errors<attention>,
+                              taking<12>()
+                                  .Attr<float>("scale")
+                                  .Attr<int32_t>("window")
+                                  .Attr<int32_t>("mode")
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_best_pages, reporting_errors<best_pages>,
+                              taking<6>().Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    paged_product, reporting_errors<product>,
+    taking<1>().RemainingArgs().Attr<ffi::Span<const int32_t>>("kinds").RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_grouped_product, reporting_errors<grouped_product>,
+                              taking<3>().Attr<int32_t>("kind").Ret<Buffer>());
+
+// How many of build.py's instruction sets this CPU runs. Only the baseline build is safe to ask.
+extern "C" int paged_instruction_sets() {
+#ifdef __x86_64__
+  // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") ? 3 : 2;
+#else
+  return 1;
+#endif
+}
+
+#pragma GCC visibility pop

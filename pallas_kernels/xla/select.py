@@ -1,0 +1,64 @@
+"""Which pages a sparse query reads."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.fp8 import from_pool
+from pallas_kernels.operands import Bounds
+from pallas_kernels.ragged import NOWHERE
+
+_CHUNK = 128  # Pages that are ranked together.
+
+
+@functools.partial(jax.jit, static_argnames=("count", "width", "at_once"))
+def best_pages(
+    q: Array,
+    bounds: Bounds,
+    page_indices: Array,
+    entry: Array,
+    earlier: Array,
+    *,
+    count: int,
+    width: int,
+    at_once: bool = False,
+) -> Array:
+    """For each token and KV head, ``count`` places in the token's list of pages, in order.
+
+    The list begins at ``entry``, and has fewer than ``width`` pages that are ``earlier`` than the
+    token's own. The best ``count - 1`` of those come first, and its own fills the rest.
+    ``at_once`` ranks all ``width`` with no loop.
+    """
+    tokens, _, dim = q.shape
+    kv_heads, chunk = bounds.least.shape[1], width if at_once else min(width, _CHUNK)
+    q = q.reshape(tokens, 1, kv_heads, -1, dim).astype(jnp.float32)
+    earlier = earlier[:, None, None]
+
+    def rank(step: Array | int, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        nth = step * chunk + jnp.arange(chunk, dtype=jnp.int32)
+        page = page_indices.at[entry[:, None] + nth].get(mode="clip")
+        page = jnp.clip(page, 0, len(bounds.least) - 1)
+        least, greatest = (from_pool(x[page]).astype(jnp.float32)[..., None, :] for x in bounds)
+        bound = (jnp.maximum(q, 0) * greatest + jnp.minimum(q, 0) * least).sum(axis=-1)
+        bound = _comparable(bound.max(axis=-1).swapaxes(1, 2))
+        new = jnp.where(nth < earlier, bound, -jnp.inf), jnp.broadcast_to(nth, bound.shape)
+        bound, nth = (jnp.concatenate(pair, axis=-1) for pair in zip(best, new, strict=True))
+        bound, kept = lax.top_k(bound, count - 1)  # Of equals it takes the first, which is older.
+        return bound, jnp.take_along_axis(nth, kept, axis=-1)
+
+    shape = tokens, kv_heads, count - 1
+    best = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, NOWHERE, jnp.int32)
+    if count > 1 and chunk == width:
+        best = rank(0, best)
+    elif count > 1:
+        best = lax.fori_loop(0, -(-earlier.max() // chunk), rank, best)
+    places = jnp.pad(jnp.sort(best[1]), ((0, 0), (0, 0), (0, 1)), constant_values=NOWHERE)
+    return jnp.minimum(places, earlier)
+
+
+def _comparable(bound: Array) -> Array:
+    """Keeps -inf for no page at all, and one zero, since ``top_k`` tells the two apart."""
+    lowest = jnp.finfo(jnp.float32).min
+    return jnp.where(bound == 0, 0, jnp.where(bound > lowest, bound, lowest))

@@ -1,0 +1,35 @@
+import concurrent.futures
+
+import pytest
+
+from tests import soak
+from tests.kernels.backends import slow
+from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, ids
+
+
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [("gemma4-dense", {}), *(slow(name, {"compress": 16, "transform": 6}) for name in soak.POOLS)],
+)
+def test_a_short_soak(tmp_path, ctrl_c, name, edits):
+    mix = soak.MIX | edits | {"save": 3, "restore": 3, "sleep": 8}
+    run = soak.Soak(tmp_path, name, checked=0.5, mix=mix)
+    run.run(150, seed=0)
+    assert run.done.keys() >= {*mix, "replies checked", "futures finished", "futures cancelled"}
+    assert run.llm.stats().preemptions > 0
+
+
+def test_calls_from_several_threads(llm):
+    root = llm.context(ids(0, 20))
+
+    def work(seed):
+        with root.fork() as ctx:
+            logits = ctx.extend(ids(seed, 9))
+            return logits, ctx.generate(greedy(8)), llm.generate(ids(seed, 9), greedy(8))[0]
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        results = list(threads.map(work, range(12)))
+    for seed, (logits, reply, result) in enumerate(results):
+        assert_logits(logits, fresh(ids(0, 20) + ids(seed, 9))[-1])
+        assert_follows_oracle(ids(0, 20) + ids(seed, 9), reply, greedy=True)
+        assert_follows_oracle(ids(seed, 9), result.outputs[0], greedy=True)

@@ -1,0 +1,198 @@
+"""Compression, transforms and Quest by their definitions: NumPy, dense, one token at a time.
+
+It stands in for `kv` in one pass of the model. A dropped token is masked, and nothing is packed.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+import jaxpaged as jp
+from tests.support import tiny
+
+PADDED = 64  # The model runs op by op, so lengths are rounded up to share their programs.
+
+
+def top(scores, count):
+    """The highest along the last axis; of equal ones, the first."""
+    return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < count
+
+
+def softmax(logits, visible):
+    logits = np.where(visible, logits, -np.inf)
+    weights = np.exp(logits - np.maximum(logits.max(-1, keepdims=True), -1e30))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+class Layer:
+    """One layer's cache. Each array has a place for every token, held or not."""
+
+    def __init__(self, spec, size, scale):
+        self.spec, self.scale, self.length, self.offset = spec, scale, 0, 0
+        self.keys, self.values = np.zeros((2, spec.kv_heads, size, spec.head_dim))
+        self.queries = np.zeros((spec.kv_heads, spec.q_heads // spec.kv_heads, size, spec.head_dim))
+        self.held = np.zeros((spec.kv_heads, size), bool)
+        self.rotations, self.totals = np.zeros((2, spec.kv_heads, size))
+        self.views = []  # What each position saw, for the layers that share this one's KV.
+
+    def rotate(self, x, positions, magnitude=1.0):
+        if self.spec.rope is None:
+            return x
+        turned = len(self.spec.rope.frequencies)
+        real, imaginary = np.split(x, 2, axis=-1)
+        z = real + 1j * imaginary
+        angles = np.asarray(positions)[..., None] * np.array(self.spec.rope.frequencies)
+        z[..., :turned] *= magnitude * np.exp(1j * angles)
+        return np.concatenate([z.real, z.imag], axis=-1)
+
+    def weights(self, last):
+        """[kv_heads, group, last, size]: of the last queries, over what is held now."""
+        at = np.arange(max(self.length - last, 0), self.length)
+        logits = np.einsum("hgqd,hkd->hgqk", self.queries[:, :, at], self.keys) * self.scale
+        earlier = np.arange(self.held.shape[1]) <= at[:, None]
+        return softmax(logits, self.held[:, None, None] & earlier)
+
+    def scores(self, score):
+        positions = np.broadcast_to(np.arange(self.held.shape[1]), self.held.shape)
+        norms, stay = np.linalg.norm(self.keys, axis=2), 0
+        match type(score).__name__:
+            case "KeyNorm":
+                scores = -norms
+            case "KeyDiff":
+                units = self.keys / np.maximum(norms, 1e-30)[..., None] * self.held[..., None]
+                scores = -np.einsum("hkd,hd->hk", units, units.sum(axis=1))
+                scores /= np.linalg.norm(units.sum(axis=1), axis=1)[:, None]
+            case "Streaming":
+                scores = np.where(positions < score.sinks, np.inf, positions)
+            case "TOVA":
+                scores, stay = self.weights(1).mean(axis=(0, 1, 2)) + 0 * positions, 1
+            case "SnapKV":
+                stay = score.window
+                weights = self.weights(stay).mean(axis=(1, 2)) * (positions < self.length - stay)
+                scores = np.zeros_like(weights)
+                for row, held, own in zip(scores, self.held, weights, strict=True):
+                    row[held] = np.convolve(own[held], np.ones(score.kernel), "same")
+            case "Observed":
+                scores = self.totals / np.maximum(self.length - positions, 1)
+            case "H2O":
+                scores, stay = self.totals, score.recent
+        return np.where(positions >= self.length - stay, np.inf, scores)
+
+    def compress(self, index, policy):
+        budget = policy.budget if isinstance(policy.budget, int) else policy.budget[index]
+        scores = np.where(self.held, self.scores(policy.score), -np.inf)
+        sure = top(scores, int(budget * policy.head_share)) & self.held
+        if policy.head_share < 1:
+            rest = np.where(sure, -np.inf, scores).ravel()
+            at_stake = (budget - int(budget * policy.head_share)) * len(scores)
+            sure |= top(rest, at_stake).reshape(scores.shape) & self.held
+        drops_any, self.held = (sure != self.held).any(), sure
+        if policy.rerotate and drops_any:
+            most = sure.sum(axis=1).max()
+            moved = most - sure[:, ::-1].cumsum(axis=1)[:, ::-1]
+            self.keys = self.rotate(self.keys, moved - self.rotations)
+            self.queries = self.rotate(self.queries, self.offset - (self.length - most))
+            self.rotations, self.offset = moved.astype(float), self.length - most
+
+    def transform(self, index, function):
+        """For functions that treat each token alone."""
+        new = function(index, *(x.swapaxes(0, 1) for x in (self.keys, self.values)))
+        self.keys, self.values = (np.array(x, float).swapaxes(0, 1) for x in new)
+
+
+@dataclasses.dataclass
+class Oracle:
+    spec: jp.KVSpec
+    length: int
+    edits: list  # Of (length, policy or function), in order.
+    quest: tuple | None  # A `Quest`, and the length of the prompt.
+    store: np.dtype = np.float32  # What the pools round to,
+    query: np.dtype = np.float32  # and the kernels' queries.
+    page_size: int = 16
+    layers: dict = dataclasses.field(default_factory=dict)
+
+    def attend(self, index, q, k=None, v=None, *, scale=None, q_norm=None, k_norm=None, **options):
+        spec, eps = self.spec.layers[index], options.get("eps", 1e-6)
+        magnitude = spec.rope.magnitude if spec.rope else 1.0
+
+        def normed(x, weight):
+            x = np.asarray(x, float)
+            if weight is None:
+                return x
+            return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * np.asarray(weight)
+
+        def stored(x):
+            return x.astype(self.store).astype(float)
+
+        if k is not None:
+            self.layers[index] = Layer(spec, len(q), scale or spec.head_dim**-0.5)
+            v = normed(k if v is None else v, 1.0 if options.get("v_norm") else None)
+            k = normed(k, k_norm)
+        layer, q = self.layers[self.spec.owner(index)], normed(q, q_norm)
+        out = np.zeros_like(q)
+        for t in range(self.length):
+            if k is not None:
+                layer.keys[:, t] = stored(layer.rotate(k[t], t - layer.offset, magnitude))
+                layer.values[:, t], layer.held[:, t] = stored(v[t]), True
+                layer.rotations[:, t], layer.length = t - layer.offset, t + 1
+                layer.held[:, : max(t + 1 - (spec.window or t + 1), 0)] = False
+                layer.views.append((layer.keys, layer.values, layer.held.copy(), layer.offset))
+            keys, values, held, offset = layer.views[t]
+            query = layer.rotate(q[t], t - offset, magnitude).reshape(len(keys), -1, spec.head_dim)
+            query = query.astype(self.query).astype(float)
+            visible = held & self._pages_read(index, t, query, keys)
+            weights = softmax(query @ keys.swapaxes(1, 2) * layer.scale, visible[:, None])
+            out[t] = (weights @ values).reshape(-1, spec.head_dim)
+            if k is not None:
+                layer.queries[:, :, t] = query
+                layer.totals += weights.mean(axis=1)
+                self._edit(index, layer)
+        return jnp.asarray(out, jnp.float32), self
+
+    def _edit(self, index, layer):
+        for change in [change for length, change in self.edits if length == layer.length]:
+            if not isinstance(change, jp.TopTokens):
+                layer.transform(index, change)
+            elif layer.spec.window is None:
+                layer.compress(index, change)
+            layer.keys, layer.values = (
+                x.astype(self.store).astype(float) for x in (layer.keys, layer.values)
+            )
+
+    def _pages_read(self, index, t, query, keys):
+        quest, prompt = self.quest or (None, np.inf)
+        if t < prompt or index < quest.dense_layers or self.spec.layers[index].window:
+            return True
+        size = keys.shape[1]
+        keys = np.pad(keys, ((0, 0), (0, -size % self.page_size), (0, 0)))
+        pages = keys.reshape(len(keys), -1, self.page_size, keys.shape[2])
+        products = (query[:, :, None] * f(pages, axis=2)[:, None] for f in (np.min, np.max))
+        bounds = np.maximum(*products).sum(axis=3).max(axis=1)
+        bounds[:, t // self.page_size :] = -np.inf
+        bounds[:, t // self.page_size] = np.inf
+        return top(bounds, quest.pages).repeat(self.page_size, axis=1)[:, :size]
+
+
+def run(tokens, edits=(), model=None, retention=None, quest=None, **cache):
+    """The logits after every token, and each layer's final cache. `retention` has an interval."""
+    model = model or tiny()
+    if retention is not None:
+        multiples = range(retention.interval, len(tokens) + 1, retention.interval)
+        edits = [*((length, retention) for length in multiples), *edits]
+    kv = Oracle(model.kv_spec, len(tokens), list(edits), quest, **cache)
+    hidden, _ = model(jnp.asarray(np.pad(tokens, (0, -len(tokens) % PADDED))), kv)
+    return np.asarray(model.logits(hidden))[: len(tokens)], kv.layers
+
+
+def logits(*arguments, **options):
+    return run(*arguments, **options)[0]
+
+
+def assert_follows(prompt, output, *arguments, atol=1e-3, **options):
+    """A greedy completion has the oracle's tokens and log-probabilities."""
+    want = logits([*prompt, *output.token_ids], *arguments, **options)[len(prompt) - 1 : -1]
+    assert output.token_ids == want.argmax(axis=1).tolist()
+    np.testing.assert_allclose(
+        output.logprobs, np.log(softmax(want, True).max(1)), rtol=0, atol=atol
+    )

@@ -1,0 +1,251 @@
+"""The scheduler and the cache manager, on a table that only counts. No model runs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import jaxpaged as jp
+from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.job import Job
+from jaxpaged.engine.request import Request
+from jaxpaged.engine.runner.shapes import Shapes
+from jaxpaged.engine.scheduler import Scheduler
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import choose_sizes
+from jaxpaged.engine.timetable import Timetable
+from jaxpaged.sampling.sample import Sample
+
+PAGE = 16
+SPEC = jp.KVSpec((jp.LayerSpec(q_heads=1, kv_heads=1, head_dim=32),), 256, 1024)
+
+
+class FakeTable:
+    """One group that keeps everything. Like the real one, it counts edits only once applied."""
+
+    page_size = PAGE
+
+    def __init__(self, num_pages, num_slots):
+        self.num_pages, self.num_slots = num_pages, num_slots
+        self.rows = [[] for _ in range(num_slots)]
+        self._names, self._free, self._is_stale = itertools.count(), num_pages, False
+
+    def share(self, source, slot, length):
+        self.rows[slot], self._is_stale = self.rows[source][: -(-length // PAGE)], True
+
+    def apply_edits(self):
+        was_stale, self._is_stale = self._is_stale, False
+        self._free = self.num_pages - len(set().union(*self.rows))
+        return was_stale
+
+    def free_pages(self, group):
+        return self._free
+
+    def may_copy_tail(self, group, slot, length):
+        return length % PAGE != 0 and self._holders(self.rows[slot][-1]) > 1
+
+    def floor(self, slot):
+        return 0
+
+    def unshared_pages(self, slot):
+        return {"global": sum(self._holders(page) == 1 for page in self.rows[slot])}
+
+    def write(self, slot, start, end):
+        row = self.rows[slot]
+        if self.may_copy_tail("global", slot, start):
+            row.pop()
+        row += [next(self._names) for _ in range(-(-end // PAGE) - len(row))]
+        self.apply_edits()
+        assert self._free >= 0, "the scheduler promised a page that the table lacks"
+
+    def _holders(self, page):
+        return sum(page in row for row in self.rows)
+
+
+class Bench:
+    """Plays the engine's part. Each job has a name, and draws zeros."""
+
+    def __init__(self, pages, max_seqs=4, chunk_size=32):
+        sizes = choose_sizes(
+            SPEC,
+            weight_bytes=0,
+            kv_dtype=np.dtype("float32"),
+            page_size=PAGE,
+            kv_memory=None,
+            num_pages=pages,
+            max_len=None,
+            max_seqs=max_seqs,
+            max_contexts=8,
+            chunk_size=chunk_size,
+            retention=None,
+        )
+        self.table = FakeTable(pages, sizes.slots)
+        self.cache = CacheManager(self.table, sizes.max_contexts, prefix_cache=True)
+        shapes = Shapes([chunk_size], [], [], [], max_seqs)
+        self.scheduler = Scheduler(self.cache, sizes, shapes, Timetable(sizes.needs))
+        self.names = {}
+
+    def add(self, name, tokens, draws=0, source=None):
+        sample = Sample(
+            jp.SamplingParams(),
+            prompt_ids=tokens,
+            seed=0,
+            index=0,
+            max_tokens=draws,
+            end_tokens=frozenset(),
+        )
+        request = Request(token_ids=tokens, samples=[sample] if draws else [])
+        job = Job(
+            request=request,
+            sequence=Sequence(list(tokens)),
+            source=source,
+            group=(request,),
+            arrival=len(self.names),
+            index=0 if draws else None,
+        )
+        self.names[job] = name
+        self.scheduler.add([job])
+        return job
+
+    def step(self, rows=None):
+        """Returns each row's name and how many tokens it computed, in order."""
+        rows = self.scheduler.schedule() if rows is None else rows
+        for job, start, end in rows:
+            self.table.write(job.sequence.slot, start, end)
+            job.sequence.num_computed = end
+            if job.is_drawing and not job.sequence.num_pending:
+                job.sample.append(0)
+                job.sequence.token_ids.append(0)
+            if job.is_complete:
+                self.scheduler.finish(job)
+                self.cache.cache_prefix(job.sequence)
+        return [(self.names[row.job], row.size) for row in rows]
+
+    def run(self):
+        return list(iter(self.step, []))
+
+    def cached(self, tokens):
+        job = self.add("cached", tokens)
+        self.run()
+        return job.sequence
+
+    def context(self, tokens):
+        del self.cache.cached[sequence := self.cached(tokens)]
+        self.cache.open(sequence)
+        return sequence
+
+
+def test_prompts_are_chunked_in_the_order_in_which_they_came():
+    bench = Bench(pages=20)
+    for token, (name, length) in enumerate({"a": 70, "b": 5, "c": 30}.items()):
+        bench.add(name, [token] * length)
+    assert bench.run() == [[("a", 32)], [("a", 32)], [("a", 6), ("b", 5), ("c", 21)], [("c", 9)]]
+
+
+def test_a_reply_gains_a_token_in_each_step_of_a_later_prompt():
+    bench = Bench(pages=20)
+    bench.add("a", [1] * 4, draws=4)
+    bench.step()
+    bench.add("b", [2] * 70)
+    assert bench.run() == [[("a", 1), ("b", 31)], [("a", 1), ("b", 31)], [("a", 1), ("b", 8)]]
+
+
+def test_a_row_goes_to_the_oldest_waiting_job_once_it_is_free():
+    bench = Bench(pages=20, max_seqs=2)
+    for token, (name, draws) in enumerate({"a": 1, "b": 3, "c": 1, "d": 1}.items()):
+        bench.add(name, [token + 1] * 3, draws)
+    assert bench.run() == [[("a", 3), ("b", 3)], [("b", 1), ("c", 3)], [("b", 1), ("d", 3)]]
+
+
+def test_a_small_job_does_not_overtake_one_that_waits_for_pages():
+    bench = Bench(pages=3, chunk_size=64)
+    bench.add("a", [1] * 20, draws=2)
+    bench.add("b", [2] * 30)
+    bench.add("c", [3] * 2)
+    assert [[name for name, _ in step] for step in bench.run()[:3]] == [["a"], ["a"], ["b", "c"]]
+
+
+def test_the_youngest_is_preempted_and_recomputes_its_reply_too():
+    bench = Bench(pages=3, chunk_size=64)
+    bench.add("a", [1] * 15, draws=4)
+    bench.add("b", [2] * 5, draws=4)
+    bench.add("c", [3] * 5, draws=4)
+    assert bench.run() == [
+        [("a", 15), ("b", 5), ("c", 5)],
+        [("a", 1), ("b", 1), ("c", 1)],
+        [("a", 1), ("b", 1)],
+        [("a", 1), ("b", 1)],
+        [("c", 7)],
+        [("c", 1)],
+    ]
+    assert bench.scheduler.preemptions == 1
+
+
+def test_cached_prefixes_go_before_any_job_and_the_least_recently_used_first():
+    bench = Bench(pages=5)
+    first, second, third = (bench.cached([token] * PAGE) for token in (1, 2, 3))
+    bench.cache.find(Sequence([1] * 20), 19, None)
+    bench.add("a", [4] * PAGE, draws=40)
+    bench.add("b", [5] * 8, draws=40)
+    left = [list(bench.cache.cached) for _ in range(20) if bench.step()]
+    assert [x for x, _ in itertools.groupby(left)] == [
+        [second, third, first],
+        [third, first],
+        [first],
+        [],
+    ]
+    assert bench.scheduler.preemptions == 0
+
+
+def test_pages_that_a_queued_free_gives_back_spare_the_cache():
+    bench = Bench(pages=3)
+    cached, context = bench.cached([1] * PAGE), bench.context([2] * 2 * PAGE)
+    bench.cache.close(context)
+    bench.add("a", [3] * 2 * PAGE)
+    assert bench.run() == [[("a", 32)]]
+    assert cached in bench.cache.cached
+
+
+def test_a_cached_prefix_is_not_computed_again():
+    bench = Bench(pages=8)
+    bench.cached([1] * 40)
+    job = bench.add("a", [1] * 35 + [2] * 10)
+    assert bench.run() == [[("a", 13)]]
+    assert job.request.num_cached_tokens == 32
+
+
+def test_a_fork_pays_for_the_copy_of_a_shared_last_page():
+    bench = Bench(pages=3)
+    context = bench.context([1] * 20)
+    for name in "ab":
+        bench.add(name, [1] * 20 + [ord(name)], draws=2, source=context)
+    assert bench.run() == [[("a", 1)], [("a", 1)], [("b", 1)], [("b", 1)]]
+
+
+def test_contexts_never_give_way_so_the_oldest_job_is_told():
+    bench = Bench(pages=3)
+    context = bench.context([1] * 2 * PAGE)
+    job = bench.add("a", [2] * PAGE, draws=4)
+    assert bench.run() == [[("a", 16)]]
+    request, error = bench.scheduler.stuck()
+    assert request is job.request and context.num_computed == 2 * PAGE
+    with pytest.raises(jp.OutOfPages, match=r"17 tokens .* 1 contexts open only 0 of 3 global"):
+        raise error
+
+
+def test_a_step_repeats_only_while_its_pages_are_sure_and_nobody_waits():
+    def repeats(pages, newcomer=False):
+        bench = Bench(pages)
+        bench.add("a", [1] * 12, draws=30)
+        bench.step()
+        rows = bench.scheduler.schedule()
+        if newcomer:
+            bench.add("b", [2])
+        for count in itertools.count():
+            [(job, _, job.sequence.num_computed)] = rows  # Launched, and not yet recorded.
+            following = bench.scheduler.repeat(rows)
+            bench.step(rows)
+            if not (rows := following):
+                return count
+
+    assert [repeats(1), repeats(2), repeats(3), repeats(3, newcomer=True)] == [3, 19, 28, 0]

@@ -1,0 +1,169 @@
+"""Products with quantised and grouped matrices, against the gguf package and float64."""
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import api
+from pallas_kernels.blocks import BlockType, Quantised
+from pallas_kernels.native import library
+from pallas_kernels.xla.grouped import deal
+from pallas_kernels.xla.widen import widen
+from tests.kernels.backends import ON_GPU
+
+SETS = [] if ON_GPU else library.instruction_sets()
+KINDS = pytest.mark.parametrize("kind", BlockType, ids=lambda kind: kind.name)
+# Where each type has its float16 factors, if not in its first two bytes alone.
+FACTORS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,)}
+FACTORS |= {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+def random_blocks(kind, *shape, seed=0, scale=1e-3):
+    """A matrix of any bytes but for finite factors, and its values as the gguf package has them."""
+    rng = np.random.default_rng(seed)
+    data = rng.integers(256, size=(*shape[:-1], shape[-1] // kind.weights, kind.nbytes), dtype="B")
+    for at in FACTORS.get(kind.name, (0,)):
+        factors = rng.standard_normal((*data.shape[:-1], 1)) * scale
+        data[..., at : at + 2] = factors.astype(np.float16).view(np.uint8)
+    rows = data.reshape(*shape[:-1], -1)
+    values = gguf.dequantize(rows, gguf.GGMLQuantizationType[kind.name])
+    return Quantised.from_bytes(rows, kind), values
+
+
+def noise(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+def assert_product(got, x, values):
+    """To the rounding of a float32 sum of those terms."""
+    want, bound = np.float64(x) @ np.float64(values).T, abs(x) @ abs(values).T
+    assert (abs(got - want) <= 1e-6 * bound).all()
+
+
+@pytest.fixture(params=["xla", *SETS])
+def backend(request):
+    with library.assume(None if request.param == "xla" else request.param):
+        yield "xla" if request.param == "xla" else "native"
+
+
+@KINDS
+def test_a_type_is_the_one_that_gguf_numbers_so(kind):
+    theirs = gguf.GGMLQuantizationType(kind.number)
+    assert (theirs.name, *gguf.GGML_QUANT_SIZES[theirs]) == (kind.name, kind.weights, kind.nbytes)
+
+
+@KINDS
+def test_widening_gives_the_bits_that_gguf_gives(kind):
+    """A saved context's fingerprint is of those bits. Some factors here are subnormal."""
+    matrix, values = random_blocks(kind, 5, 512, scale=1e-4)
+    assert np.asarray(widen(matrix, jnp.float32)).tobytes() == values.tobytes()
+
+
+def test_a_gather_keeps_words_that_would_be_nan():
+    words = np.arange(17 * 2**12).astype(np.uint16).view(np.float16).reshape(-1, 4, 17)
+    rows = np.arange(len(words))[::-1]
+    gathered = jax.jit(lambda x, rows: x[rows])(Quantised(words, BlockType.Q8_0), rows)
+    assert np.asarray(gathered.words).tobytes() == words[rows].tobytes()
+
+
+@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("rows", [1, 2, 7, 12, 13, 261])
+def test_the_native_product_reads_every_type_in_one_call(name, rows):
+    for depth in (96, 256, 2304):
+        kinds = [kind for kind in BlockType if depth % kind.weights == 0]
+        pairs = [random_blocks(kind, 1 + 9 * i, depth) for i, kind in enumerate(kinds)]
+        x = noise(rows, depth)
+        with library.assume(name):
+            products = api.project(x, [matrix for matrix, _ in pairs], backend="native")
+        for got, (_, values) in zip(products, pairs, strict=True):
+            assert_product(np.asarray(got), x, values)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_the_native_product_widens_exactly(name):
+    pairs = [random_blocks(kind, 3, 256, scale=1e-4) for kind in BlockType]
+    with library.assume(name):
+        products = api.project(np.eye(256, dtype="f"), [x for x, _ in pairs], backend="native")
+    for got, (_, values) in zip(products, pairs, strict=True):
+        np.testing.assert_array_equal(got.T, values)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_a_row_has_the_same_bits_alone_among_padding(name):
+    matrices, x = [random_blocks(kind, 7, 512)[0] for kind in BlockType], noise(4, 512)
+    with library.assume(name):
+        mixed, alone = (api.project(y, matrices, backend="native") for y in (x, x[[2] * 4]))
+    for one, other in zip(mixed, alone, strict=True):
+        np.testing.assert_array_equal(one[2], other[0])
+
+
+@pytest.mark.parametrize("rows", [1, 67])
+def test_the_xla_product_reads_every_type(rows):
+    pairs, x = [random_blocks(kind, 13, 768) for kind in BlockType], noise(rows, 768)
+    products = api.project(x, [matrix for matrix, _ in pairs], backend="xla")
+    for got, (_, values) in zip(products, pairs, strict=True):
+        assert_product(np.asarray(got), x, values)
+
+
+def test_xla_widens_a_part_of_one_quantised_matrix_at_a_time():
+    def chain(x, matrices):
+        for matrix in matrices:
+            [x] = api.project(x, (matrix,), backend="xla")
+        return x
+
+    small, large = (random_blocks(BlockType.Q4_K, rows, 1024)[0] for rows in (1024, 32768))
+    compiled = jax.jit(chain).lower(noise(1, 1024), [small] * 16 + [large]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * large.size / 4
+
+
+@pytest.mark.parametrize("rows", [1, 9, 150])
+@pytest.mark.parametrize("kind", [None, BlockType.Q5_K])
+def test_a_grouped_product_reads_only_the_chosen_matrices(backend, rows, kind):
+    matrices, values = random_blocks(kind or BlockType.Q8_0, 6, 53, 256)
+    matrices = matrices if kind else values.copy()
+    (matrices.words if kind else matrices)[[0, 5]] = np.nan
+    x, chosen = noise(rows, 256), np.resize(np.int32([3, 1, 3, -1, 4, 6, 3, 2**31 - 1, 3]), rows)
+    got = np.asarray(api.project_grouped(x, matrices, chosen, backend=backend))
+    for index in (1, 3, 4):
+        assert_product(got[chosen == index], x[chosen == index], values[index])
+    assert not got[(chosen < 0) | (chosen > 5)].any()
+
+
+def test_the_native_grouped_product_has_a_gradient():
+    x, matrices, chosen = noise(5, 8), noise(3, 4, 8), np.int32([2, 0, 2, 2, 0])
+    gradient = jax.grad(lambda w: api.project_grouped(x, w, chosen, backend="native").sum())
+    want = [np.tile(x[chosen == index].sum(axis=0), (4, 1)) for index in range(3)]
+    np.testing.assert_allclose(gradient(matrices), want, atol=1e-6)
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 512])
+def test_xla_computes_under_twice_the_rows_that_were_chosen(tokens):
+    spread = np.arange(tokens * 8, dtype=np.int32)
+    for chosen in (spread % 128, spread % 8, spread % 127):
+        tile, row, owners, height = jax.device_get(jax.jit(deal, static_argnums=1)(chosen, 128))
+        assert len(owners) * height < 2 * chosen.size
+        assert len(np.unique(tile * height + row)) == chosen.size
+        np.testing.assert_array_equal(owners[tile], chosen)
+
+
+@pytest.mark.parametrize("name", SETS[-1:])
+@pytest.mark.parametrize(
+    ("depth", "shape", "dtype", "kind", "message"),
+    [
+        (64, (4, 2, 17), "float16", 2, "has the wrong shape"),
+        (96, (4, 2, 17), "float16", 8, "has the wrong shape"),
+        (70, (4, 2, 17), "float16", 8, "has the wrong shape"),
+        (64, (4, 2, 17), "uint8", 8, "has the wrong dtype"),
+        (64, (4, 2, 17), "float16", 9, "has an unknown type of block"),
+    ],
+)
+def test_the_library_checks_blocks_itself(name, depth, shape, dtype, kind, message):
+    x, words, result = noise(2, depth), np.zeros(shape, dtype), jax.ShapeDtypeStruct((2, 4), "f")
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"a matrix {message}"):
+        call = jax.ffi.ffi_call(library.target("product"), result)
+        call(x, words, kinds=np.int32([kind])).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"a matrix {message}"):
+        call = jax.ffi.ffi_call(library.target("grouped_product"), result)
+        call(x, words[None], np.int32([0, 0]), kind=np.int32(kind)).block_until_ready()

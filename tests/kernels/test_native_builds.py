@@ -1,0 +1,64 @@
+"""The native kernels under the sanitizers, and built for another machine."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from pallas_kernels.native import build, library
+from tests.kernels.backends import ON_GPU
+from tests.kernels.builds import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="these kernels are for a CPU")]
+SANITIZE = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+RUN_TESTS = """
+import pathlib, sys, pytest
+from pallas_kernels.native import build, library
+build.FOLDER = pathlib.Path(sys.argv[1])
+library.instruction_sets = lambda: ["sanitized"]
+sys.exit(pytest.main(sys.argv[2:]))
+"""
+
+
+def runtime(name):
+    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+
+def test_the_sanitizers_find_nothing(tmp_path):
+    flags = [*build.instruction_sets()[library.instruction_set()], *SANITIZE]
+    build.compile_library(tmp_path / "sanitized.so", jax.ffi.include_dir(), flags, "g++")
+    env = os.environ | {
+        # With C++'s runtime beside it, or the first exception finds nothing to throw it.
+        "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",
+    }
+    names = "native", "attention", "prep", "cascade", "vacant", "sparse", "blocks"
+    files = [f"tests/kernels/test_{name}.py" for name in names]
+    command = [
+        sys.executable,
+        "-c",
+        RUN_TESTS,
+        tmp_path,
+        *files,
+        "-k",
+        "native or sanitized",
+        "-x",
+        "-s",
+        "-v",
+    ]
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:6000]
+    assert "test_each_instruction_set_runs_its_own_library[sanitized] PASSED" in result.stdout
+
+
+def test_clang_compiles_them_for_arm64(tmp_path):
+    compiler = f"{sys.executable} -m ziglang c++ -target aarch64-linux-gnu"
+    [flags] = build.instruction_sets("arm64").values()
+    output = tmp_path / "arm64.o"
+    build.compile_library(output, jax.ffi.include_dir(), [*flags, "-c", "-g0"], compiler)
+    elf = output.read_bytes()
+    assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # The machine is AArch64.
+    kernels = "prep", "attention", "best_pages", "product", "grouped_product"
+    assert all(f"paged_{name}".encode() in elf for name in kernels)

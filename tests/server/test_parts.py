@@ -1,0 +1,66 @@
+"""What needs no server process."""
+
+import json
+import math
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import jaxpaged as jp
+from jaxpaged.cli import main
+from jaxpaged.server import errors, lifetime
+from jaxpaged.server.logprobs import Logprobs
+from jaxpaged.server.orders import OrderReader
+from jaxpaged.text.tokenizer import Tokenizer
+from tests.text.test_text import SPECIAL, definition
+
+
+def test_a_port_in_use_is_one_line_before_any_model_is_read(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--model", "./none", "--port", str(taken.getsockname()[1])]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "is in use" in line and "--port" in line
+
+
+@pytest.mark.slow
+def test_a_missing_extra_is_one_line():
+    code = "import sys, jaxpaged.cli as c; sys.modules['uvicorn'] = None; exit(c.main(['serve']))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 1 and "jaxpaged[serve]" in line
+
+
+def test_only_an_open_address_with_no_key_warns():
+    assert "JAXPAGED_API_KEY" in lifetime.exposure("0.0.0.0", None)
+    assert lifetime.exposure("0.0.0.0", "key") is lifetime.exposure("::1", None) is None
+
+
+def test_a_fault_is_logged_without_its_message(caplog):
+    assert errors.explain(KeyError("private")).status == 500
+    assert "KeyError" in caplog.text and "private" not in caplog.text
+
+
+@pytest.mark.parametrize("fields", [{"echo": True, "logprobs": 0}, {"prompt_logprobs": 0}])
+def test_a_prompt_is_not_scored_under_a_method_that_acts_after_it(fields):
+    reader = OrderReader(SimpleNamespace(settings={"acts_after_prompt": True}), "m", 1)
+    with pytest.raises(ValueError, match="jaxpaged eval"):
+        reader.completion(json.dumps({"prompt": "a"} | fields))
+
+
+def test_tokens_keep_their_spaces_and_bytes_and_json_gets_no_infinity():
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        *({"type": kind} for kind in ("ByteFallback", "Fuse")),
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    pieces = ["▁a", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    source = definition(pieces, byte_fallback=True, decoder={"type": "Sequence", "decoders": steps})
+    logprobs = Logprobs(Tokenizer(source, SPECIAL))
+    assert [logprobs.name(x) for x in (1, 2, 4 + 0xE2, 999)] == ["<eos>", " a", "bytes:\\xe2", ""]
+    assert logprobs.by_name({3: -2.0, 4 + ord("a"): -1.0, 2: -math.inf}) == {"a": -1, " a": -9999}
+    result = jp.RequestOutput([2, 3], 0, [], [None, {2: -1.0, 3: -5.0}])
+    own = {"logprob": -5.0, "rank": None, "decoded_token": "a"}
+    assert logprobs.of_prompt(result, 0) == [None, {"3": own}]
