@@ -126,7 +126,7 @@ class Contexts:
 
     def read(self, context: Sequence, layer: int, by_head: bool) -> Resident:
         keys, values, positions = self._device.read(context.slot, layer)
-        if not all(np.isfinite(x).all() for x in (keys, values)):
+        if not all(np.isfinite(np.asarray(x)).all() for x in (keys, values)):
             raise self._runner.overflow(f"the keys and values of layer {layer}")
         return Resident(keys, values, positions if by_head else positions[:, 0])
 
