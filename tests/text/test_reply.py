@@ -75,6 +75,11 @@ BY_TOKENS = Tokenizer(definition(["[TOOL_CALLS]", "[THINK]"]), SPECIAL, "{{ tool
             'Sure.<|python_tag|>{"name": "weather", "parameters": {"city": "12", "days": 3}}',
         ),
         (
+            "llama3",
+            'Sure.<|python_tag|>{\n  "type": "function",\n  "name": "weather",\n'
+            '  "parameters": {\n    "city": "12",\n    "days": 3\n  }\n}',
+        ),
+        (
             XML,
             "Sure.\n\n<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n"
             "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
@@ -85,6 +90,30 @@ def test_the_other_forms_of_a_call(family, reply):
     message = parsed(chat_of(family), *reply)
     assert message["content"] == "Sure."
     assert calls_in(message) == [("weather", {"city": "12", "days": 3})]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '[TOOL_CALLS][{"name": "weather", "arguments": {}, "id": "abcDEF123"}]',
+        "[TOOL_CALLS]weather[CALL_ID]abcDEF123[ARGS]{}",
+    ],
+)
+def test_a_call_keeps_the_id_that_mistral_wrote(reply):
+    [call] = parsed(chat_of("mistral"), *reply)["tool_calls"]
+    assert call["id"] == "abcDEF123"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "[weather(city='Bern')]",
+        '<|python_tag|>weather.call(city="Bern")',
+        '<function=weather>{"city": "Bern"}</function>',
+    ],
+)
+def test_llama_s_other_ways_to_call_stay_in_the_content(reply):
+    assert parsed(chat_of("llama3"), *reply) == plain(reply)
 
 
 @pytest.mark.parametrize("family", CALLS)
