@@ -1,5 +1,6 @@
 """What needs no server process."""
 
+import asyncio
 import json
 import math
 import socket
@@ -8,10 +9,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from fastapi import Request
 
 import jaxpaged as jp
 from jaxpaged.cli import main
-from jaxpaged.server import errors, lifetime
+from jaxpaged.server import errors, guards, lifetime
 from jaxpaged.server.logprobs import Logprobs
 from jaxpaged.server.orders import OrderReader
 from jaxpaged.text.tokenizer import Tokenizer
@@ -36,6 +38,19 @@ def test_a_missing_extra_is_one_line():
 def test_only_an_open_address_with_no_key_warns():
     assert "JAXPAGED_API_KEY" in lifetime.exposure("0.0.0.0", None)
     assert lifetime.exposure("0.0.0.0", "key") is lifetime.exposure("::1", None) is None
+
+
+def test_a_body_that_trickles_in_gets_a_408(monkeypatch):
+    monkeypatch.setattr(guards, "BODY_SECONDS", 0.05)
+
+    async def one_byte():
+        await asyncio.sleep(0.01)
+        return {"type": "http.request", "body": b" ", "more_body": True}
+
+    request = Request({"type": "http", "headers": []}, one_byte)
+    with pytest.raises(errors.ApiError, match="send it again") as refusal:
+        asyncio.run(guards.read_body(request, limit=100))
+    assert refusal.value.status == 408
 
 
 def test_a_fault_is_logged_without_its_message(caplog):
