@@ -48,9 +48,12 @@ def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
     return json.loads(returned)
 
 
-def _pool_bytes(tree: Any) -> list[int]:
-    pools = [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] == POOL_PAGES]
-    return [math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in pools]
+def _pools(tree: Any) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] == POOL_PAGES]
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * np.dtype(array.dtype).itemsize
 
 
 def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> None:
@@ -58,7 +61,7 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> No
 
     with offline.targeting(sm):
         fn, args, donate = factory(**case)
-    assert _pool_bytes(args), f"no argument is a pool of {POOL_PAGES} pages"
+    assert _pools(args), f"no argument is a pool of {POOL_PAGES} pages"
     build = offline.compile_for(sm, fn, *args, donate=donate)
     print(f"sm_{sm} {case}: {build.registers} registers, {build.smem_bytes} B SMEM", flush=True)
     assert build.spill_bytes == 0, f"{case} spills {build.spill_bytes} bytes"
@@ -69,8 +72,10 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> No
     # Copy on write replaces one page, in place: the checks of memory below would show otherwise.
     makers = {op for name, op in made if not re.search("dynamic.update.slice", name)}
     assert makers <= _FREE_OPS, f"{case} copies a pool: {makers - _FREE_OPS}"
-    assert build.temp_bytes < min(_pool_bytes(args)), f"{case} has a pool's worth of scratch"
-    donated = sum(_pool_bytes([args[i] for i in donate]))
+    # The tokens' positions are paged too, but are smaller than a step's own activations.
+    smallest_kv = min(_bytes(x) for x in _pools(args) if x.dtype != np.int32)
+    assert build.temp_bytes < smallest_kv, f"{case} has a pool's worth of scratch"
+    donated = sum(map(_bytes, _pools([args[i] for i in donate])))
     assert build.aliased_bytes >= donated, f"{case} does not update its pools in place"
 
 
