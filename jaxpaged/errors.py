@@ -5,6 +5,10 @@ class OutOfPages(RuntimeError):
     """A request needs more pages than the pools can give it."""
 
 
+class TooLong(ValueError):
+    """A prompt is past ``max_len``, or past the limit of a text."""
+
+
 class CheckpointError(RuntimeError):
     """A model or a saved context is unreadable, or does not match."""
 

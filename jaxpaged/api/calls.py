@@ -17,7 +17,9 @@ class Call:
 
     def __init__(self, collectors: list[Collector], is_streamed: bool = False) -> None:
         self.collectors = {collector.request: collector for collector in collectors}
+        tenant = object()
         for request in self.collectors:
+            request.tenant = tenant if request.tenant is None else request.tenant
             # By thread, so that `generate_each` or a loop over `submit` is one batch.
             request.caller, request.is_streamed = threading.current_thread(), is_streamed
         self.error: BaseException | None = None

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Annotated, Any
 
@@ -14,6 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxpaged import validate
 from jaxpaged.api import likelihood, streams
 from jaxpaged.api.calls import FutureCall
 from jaxpaged.api.client import Client, Handle
@@ -37,6 +38,7 @@ from jaxpaged.engine.runner.weights import float_copy, snapshot, snapshot_like
 from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, choose_sizes
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.hf.text import with_tokenizer
+from jaxpaged.io.saved.fingerprint import digest
 from jaxpaged.memory import parse_bytes
 from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.forward import Model
@@ -163,6 +165,12 @@ class LLM:
         """What decides its results, as JSON values, with every default filled in."""
         return self._origin | describe(self._engine)
 
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the model that it serves, weights included, which a moved copy shares."""
+        with self._loop.paused():
+            return digest(self._client.files.origin()["model"])
+
     def default_params(self, **changes: Any) -> SamplingParams:
         """What ``params=None`` means: the checkpoint's generation config, here with ``changes``."""
         return self._inputs.default_params(**changes)
@@ -238,6 +246,8 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         on_update: Callable[[RequestOutput], object] | None = None,
+        cache_salt: str | None = None,
+        group: Hashable = None,
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -246,11 +256,17 @@ class LLM:
 
         ``on_update`` gets what each sample has gained since its last call. It must be quick, since
         it runs between steps, and if it raises, the request fails.
+
+        It shares cached prefixes only with requests of the same ``cache_salt``. Requests of the
+        same ``group`` count as one when the batch's rows are shared out.
         """
+        validate.instance("cache_salt", cache_salt, str | None, "a string")
+        hash(group)  # Here, since the scheduler would fail every request in its step.
         if not (on_update is None or callable(on_update)):
             raise TypeError(f"on_update must be a function, not {type(on_update).__name__}")
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         collector = self._collector("the prompt", prompt, self._inputs.params(params), options)
+        collector.request.salt, collector.request.tenant = cache_salt, group
         self._loop.submit(call := FutureCall(collector, on_update))
         return call.future
 

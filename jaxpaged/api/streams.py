@@ -36,7 +36,7 @@ def as_completed(
     loop: Loop, collectors: Iterable[Collector], ahead: int
 ) -> Iterator[tuple[int, RequestOutput]]:
     """Keeps up to ``ahead`` requests in the engine. Ctrl-C comes after those that have finished."""
-    numbered = enumerate(collectors)
+    numbered, tenant = enumerate(collectors), object()
     calls: dict[Call, tuple[int, Collector]] = {}
 
     def finished() -> Iterator[tuple[int, RequestOutput]]:
@@ -47,6 +47,7 @@ def as_completed(
     try:
         while True:
             for index, collector in itertools.islice(numbered, ahead - len(calls)):
+                collector.request.tenant = tenant
                 calls[call := Call([collector])] = index, collector
                 loop.start(call)
             if not calls:

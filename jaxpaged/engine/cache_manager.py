@@ -115,7 +115,8 @@ class CacheManager:
         self._index.remove(sequence)
         if self.prefix_cache and sequence.slot is not None and not sequence.edited_at:
             dense = min(sequence.num_computed, sequence.history.dense_length)
-            self._index.add(sequence, sequence.token_ids[:dense], self.table.floor(sequence.slot))
+            floor = self.table.floor(sequence.slot)
+            self._index.add(sequence, sequence.token_ids[:dense], floor, sequence.salt)
 
     def find(self, sequence: Sequence, limit: int, source: Sequence | None) -> Match[Sequence]:
         """Its best start, up to ``limit``: from ``source``, or else from the cache."""
@@ -127,7 +128,7 @@ class CacheManager:
             if self.is_resident(source, length) and source.token_ids[:length] == token_ids[:length]:
                 return Match(source, length, 0)
         limit = min(limit, history.shared_with(History(), 0))
-        match = self._index.find(token_ids, limit)
+        match = self._index.find(token_ids, limit, sequence.salt)
         if match.entry in self.cached:
             self.cached[match.entry] = self.cached.pop(match.entry)
         return match
@@ -144,6 +145,13 @@ class CacheManager:
             self._trim()
         else:
             self.release(sequence)
+
+    def cache_copy(self, sequence: Sequence, length: int) -> None:
+        """Caches the first ``length`` tokens of a sequence that is still in use."""
+        if sequence.is_plain:
+            copy = Sequence(sequence.token_ids[:length], salt=sequence.salt)
+            self.allocate(copy, sequence, length)
+            self.cache_prefix(copy)
 
     def evict(self, spare: Sequence | None = None) -> bool:
         """Frees the least recently used cached prefix, if there is one."""

@@ -82,7 +82,8 @@ class Engine:
         self.contexts.reserve(group)
         for request in group:
             self._requests[request] = _Progress(group, max(len(request.samples), 1))
-            context, sequence = request.context, Sequence(request.token_ids, request.history)
+            context = request.context
+            sequence = Sequence(request.token_ids, request.history, request.salt)
             job = Job(
                 request=request,
                 sequence=sequence,
@@ -296,7 +297,8 @@ class Engine:
                 if sample.finish_reason and request.outcome is Outcome.CACHE:
                     self._count_finished(request)
                     continue
-                sequence = Sequence(request.token_ids + sample.token_ids, request.history)
+                token_ids = request.token_ids + sample.token_ids
+                sequence = Sequence(token_ids, request.history, request.salt)
                 source = parent or request.context
                 job = dataclasses.replace(prompt, sequence=sequence, source=source, index=index)
                 job.began = next(self._arrivals)

@@ -1,6 +1,7 @@
 """The scheduler's unit of work."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jaxpaged.engine.request import Outcome, Request
@@ -20,10 +21,21 @@ class Job:
     index: int | None = None  # Of its sample, or None for the prompt.
     began: int = 0  # When its sample began, in the order of arrivals.
     running: bool = False
+    rank: int = 0  # Set by the scheduler: how many of its tenant's jobs run ahead of it.
     cache_at: int = 0  # A branch point that other prompts have shared, to cache on the way.
 
     def __lt__(self, other: "Job") -> bool:
         return (self.arrival, self.index or 0) < (other.arrival, other.index or 0)
+
+    def goes_before(self, other: "Job") -> bool:
+        """In a step. So the samples of an old prompt do not wait for all of a younger one."""
+        if self.tenant == other.tenant or self.rank == other.rank:
+            return self < other
+        return self.rank < other.rank
+
+    @property
+    def tenant(self) -> Hashable:
+        return self.request.tenant
 
     @property
     def sample(self) -> Sample | None:

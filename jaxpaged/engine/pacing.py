@@ -3,6 +3,8 @@
 It goes by counts and never by the clock, since every host of a mesh must schedule alike.
 """
 
+from collections.abc import Iterable
+
 from jaxpaged import machine
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.runner.shapes import Shapes, bucket
@@ -13,6 +15,8 @@ TOKENS_PER_SEQUENCE = 4
 # So many do not count. A few new prompts then leave the pace to the replies, and a crowd of them
 # lengthens the steps, to be worked off sooner.
 UNCOUNTED_SEQUENCES = 4
+# A prompt with more chunks than this to go lets other tenants' short prompts in beside it.
+LONG_PROMPT_CHUNKS = 4
 
 
 class Pacing:
@@ -34,6 +38,13 @@ class Pacing:
         if smaller and pending < 0.7 * size:
             return smaller[-1]  # Two small steps are quicker than one that is mostly padding.
         return min(bucket(sizes, most), self._most)  # Padding would take as long as tokens.
+
+    def for_short_prompts(self, job: Job, later: Iterable[Job], budget: int) -> int:
+        """The tokens of ``budget`` that a long prompt leaves to ``later`` jobs: up to half."""
+        if (length := _num_pending(job)) <= LONG_PROMPT_CHUNKS * self._most:
+            return 0
+        others = (_num_pending(x) - x.running for x in later if x.tenant != job.tenant)
+        return min(sum(x for x in others if 2 * x <= length), budget // 2)
 
 
 def _prompts_would_stall_replies(jobs: list[Job]) -> bool:

@@ -13,7 +13,7 @@ class _Node:
     """A prefix of whole pages."""
 
     users: int = 0
-    children: dict[Tokens, "_Node"] = dataclasses.field(default_factory=dict)
+    children: dict[Hashable, "_Node"] = dataclasses.field(default_factory=dict)
     # The entries that can be truncated to this prefix plus less than a page, by those last tokens.
     offers: dict[Tokens, dict] = dataclasses.field(default_factory=dict)
 
@@ -25,22 +25,26 @@ class Match(NamedTuple, Generic[Entry]):
 
 
 class PrefixIndex(Generic[Entry]):
-    """A trie of pages. A sliding sequence has lost its front, so it offers only long prefixes."""
+    """A trie of pages. A sliding sequence has lost its front, so it offers only long prefixes.
+
+    Its first level is the salt, so a prompt finds only the entries that have its own.
+    """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
         self._root = _Node()
-        self._entries: dict[Entry, tuple[list[Tokens], list[tuple[_Node, Tokens]]]] = {}
+        self._entries: dict[Entry, tuple[list[Hashable], list[tuple[_Node, Tokens]]]] = {}
 
-    def add(self, entry: Entry, tokens: Sequence[int], floor: int) -> None:
+    def add(self, entry: Entry, tokens: Sequence[int], floor: int, salt: str | None) -> None:
         """Offers ``tokens`` at each page boundary from ``floor`` on, and at their very end."""
         self.remove(entry)
         size, length = self._page_size, len(tokens)
         pages = [tuple(tokens[end - size : end]) for end in range(size, length + 1, size)]
-        path = [self._root]
-        for page in pages:
-            path.append(path[-1].children.setdefault(page, _Node()))
-            path[-1].users += 1
+        keys: list[Hashable] = [salt, *pages]
+        node, path = self._root, []
+        for key in keys:
+            path.append(node := node.children.setdefault(key, _Node()))
+            node.users += 1
         # A repeat of the same prompt replays its last token, and a longer one goes on from there.
         lengths = {*range(-(-floor // size) * size, length, size), length - 1, length}
         offers = [
@@ -50,24 +54,24 @@ class PrefixIndex(Generic[Entry]):
         ]
         for node, tail in offers:
             node.offers.setdefault(tail, {})[entry] = None
-        self._entries[entry] = pages, offers
+        self._entries[entry] = keys, offers
 
     def remove(self, entry: Entry) -> None:
-        pages, offers = self._entries.pop(entry, ([], []))
+        keys, offers = self._entries.pop(entry, ([], []))
         for node, tail in offers:
             del node.offers[tail][entry]
             if not node.offers[tail]:
                 del node.offers[tail]
         node = self._root
-        for page in pages:
-            parent, node = node, node.children[page]
+        for key in keys:
+            parent, node = node, node.children[key]
             node.users -= 1
             if not node.users:
-                del parent.children[page]
+                del parent.children[key]
 
-    def find(self, tokens: Sequence[int], limit: int) -> Match[Entry]:
+    def find(self, tokens: Sequence[int], limit: int, salt: str | None) -> Match[Entry]:
         """The longest offer that is a prefix of ``tokens[:limit]``."""
-        size, path = self._page_size, [self._root]
+        size, path = self._page_size, [self._root.children.get(salt) or _Node()]
         for end in range(size, limit + 1, size):
             if (child := path[-1].children.get(tuple(tokens[end - size : end]))) is None:
                 break

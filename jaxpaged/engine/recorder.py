@@ -11,7 +11,6 @@ from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Outputs, Runner, are_finite
-from jaxpaged.engine.sequence import Sequence
 from jaxpaged.sampling.sample import Sample
 from jaxpaged.sampling.sampler import Drawn, Sampler
 
@@ -123,10 +122,8 @@ class Recorder:
                 unread = range(request.unread.start, min(request.unread.stop, row.end))
                 reads += [Read(request, x, places[x - row.start]) for x in unread]
                 request.unread = request.unread[len(unread) :]
-            if row.end == job.cache_at and sequence.is_plain:
-                branch_point = Sequence(sequence.token_ids[: row.end])
-                self._cache.allocate(branch_point, sequence, row.end)
-                self._cache.cache_prefix(branch_point)
+            if row.end == job.cache_at:
+                self._cache.cache_copy(sequence, row.end)
             if job.is_kept and not job.is_drawing and row.end == len(sequence.token_ids):
                 sequence.hidden = self._runner.hidden_at(step.outputs, places[-1])
         self._read_logits(step, [read for read in reads if not read.request.scored])
@@ -161,9 +158,13 @@ class Recorder:
 
 
 def _draws_after(job: Job) -> list[Draw]:
+    """The samples whose next token follows this job's last.
+
+    A prompt that is preempted after its samples' first tokens comes to its end a second time.
+    """
     numbers = range(len(job.request.samples)) if job.index is None else [job.index]
-    draws = (Draw(job, number) for number in numbers)
-    return [draw for draw in draws if draw.sample.finish_reason is None]
+    draws, length = (Draw(job, number) for number in numbers), len(job.sequence.token_ids)
+    return [x for x in draws if x.sample.finish_reason is None and x.sample.position == length]
 
 
 def _refusal(status: Status, row: Row) -> RuntimeError:

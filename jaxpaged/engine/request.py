@@ -37,6 +37,9 @@ class Request:
     last_target: int | None = None  # The token that follows the prompt, if that is scored too.
     observes: Reads = Reads()  # What its context is to know of its queries, for an edit to come.
 
+    salt: str | None = None  # It shares cached prefixes only with requests of the same.
+    tenant: Hashable = None  # Tenants get equal shares of a batch's rows. See `scheduler.py`.
+
     # These two say whose prompts must not stall its replies. See `pacing.py`.
     caller: Hashable = None  # The requests of one caller are a batch.
     is_streamed: bool = False  # Its tokens are read as they come.

@@ -1,8 +1,8 @@
 """Chooses the rows of each step. It counts pages, and leaves the choice of them to the table."""
 
 import collections
-import heapq
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator
 
 from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.job import Job, Row
@@ -13,12 +13,17 @@ from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.timetable import Timetable
+from jaxpaged.engine.waiting import WaitingJobs
 from jaxpaged.errors import OutOfPages
 from jaxpaged.memory import memory_advice
 
 
 class Scheduler:
-    """First come, first served. Under pressure the cache gives way, then the youngest job."""
+    """Tenants share the rows equally, and each one's jobs are first come, first served.
+
+    Running jobs stand in order: each tenant's oldest, then each one's second, and so on. Under
+    pressure the cache gives way, and then the last job in that order.
+    """
 
     def __init__(
         self, cache: CacheManager, sizes: Sizes, shapes: Shapes, timetable: Timetable
@@ -29,8 +34,8 @@ class Scheduler:
         self._page_size = sizes.needs.page_size
         self.max_rows = min(sizes.max_seqs, shapes.rows)
         self.preemptions = 0
-        self.waiting: list[Job] = []  # A heap.
-        self.running: list[Job] = []  # Oldest first.
+        self.waiting = WaitingJobs()
+        self.running: list[Job] = []
         # Computed prompts, with how many of their samples have yet to fork from them.
         self._parents: collections.Counter[Sequence] = collections.Counter()
         self._reserved = dict.fromkeys(sizes.num_pages, 0)
@@ -39,7 +44,7 @@ class Scheduler:
     def add(self, jobs: list[Job], parent: Sequence | None = None) -> None:
         """Their ``parent`` is held until they have forked from it, and is then a cached prefix."""
         for job in jobs:
-            heapq.heappush(self.waiting, job)
+            self.waiting.add(job)
         if parent is not None and jobs:
             self._parents[parent] = len(jobs)
         elif parent is not None:
@@ -56,13 +61,13 @@ class Scheduler:
                 self._leave_parent(job)
                 self._take_pages_from(job)
         self.running = [job for job in self.running if job.request not in requests]
-        self.waiting = sorted(job for job in self.waiting if job.request not in requests)
+        self.waiting.keep_only(lambda job: job.request not in requests)
 
     def requeue_running(self) -> None:
         """For when the cache has been reset."""
         for job in list(self.running):
             self.finish(job)
-            heapq.heappush(self.waiting, job)
+            self.waiting.add(job)
 
     def make_room(self, enough: Callable[[], bool]) -> bool:
         """Frees pages between steps until there are enough, if anything but contexts holds them."""
@@ -73,7 +78,7 @@ class Scheduler:
         )
 
     def make_room_for(self, job: Job, enough: Callable[[], bool]) -> bool:
-        """Likewise for a running job, to which only younger ones give way."""
+        """Likewise for a running job, to which only later ones give way."""
         self._spare, self._reserved = -1, dict.fromkeys(self._reserved, 0)
         return self._until(enough, lambda: self._cache.evict() or self._relieve(job))
 
@@ -85,25 +90,28 @@ class Scheduler:
         """The next step. If there are jobs and it has no rows, see ``stuck``."""
         self._reserved = dict.fromkeys(self._reserved, 0)
         rows: list[Row] = []
-        newcomers = self.waiting[: self.max_rows - len(self.running)]
+        self._make_way_for_the_least_served()
+        self._sort_running()
+        newcomers = list(itertools.islice(self.waiting, self.max_rows - len(self.running)))
         budget, preemptions = self._pacing.budget(self.running, newcomers), self.preemptions
+        candidates = self._candidates()
         while budget:
-            # The samples of an old prompt do not wait for all of a younger one.
-            upcoming = self.running[len(rows) : len(rows) + 1]
-            is_next = self.waiting and all(self.waiting[0] < job for job in upcoming)
-            has_room = budget > len(self.running) - len(rows) and self.preemptions == preemptions
-            if is_next and has_room and self._admit():
-                self.running.insert(len(rows), self.running.pop())
-            elif not upcoming:
+            place = len(rows)
+            has_room = budget > len(self.running) - place and self.preemptions == preemptions
+            if has_room and self._admit_at(place, candidates):
+                candidates = self._candidates()
+            elif place == len(self.running):
                 break
-            # It leaves a token for each younger job, so that no reply misses a step.
-            job, younger = self.running[len(rows)], len(self.running) - len(rows) - 1
-            if not (count := self._reserve(job, budget - younger)):
+            # It leaves a token for each later job, so that no reply misses a step.
+            job, *later = self.running[place:]
+            most, unadmitted = budget - len(later), (x for x in newcomers if not x.running)
+            most -= self._pacing.for_short_prompts(job, itertools.chain(later, unadmitted), most)
+            if not (count := self._reserve(job, most)):
                 break
             start = job.sequence.num_computed
             rows.append(Row(job, start, start + count))
             budget -= count
-        self.running.sort()
+        self._sort_running()
         self._spare = min(map(self._available, self._reserved))
         return rows
 
@@ -113,7 +121,8 @@ class Scheduler:
 
     def repeat(self, rows: list[Row]) -> list[Row]:
         """The step after these rows, if it is sure to be one more token for each. Else no rows."""
-        if len(rows) < len(self.running) or (self.waiting and len(rows) < self.max_rows):
+        may_admit = self.waiting and (len(rows) < self.max_rows or self._claim())
+        if len(rows) < len(self.running) or may_admit:
             return []
         self._spare -= sum(row.end % self._page_size == 0 for row in rows)
         going_on = all(
@@ -137,24 +146,90 @@ class Scheduler:
             f"close some contexts, or raise kv_memory or num_pages{memory_advice()}"
         )
 
-    def _admit(self) -> bool:
-        """Starts the oldest waiting job, if what it has to compute fits beside the others."""
+    def _rows_by_tenant(self) -> collections.Counter[Hashable]:
+        return collections.Counter(job.request.tenant for job in self.running)
+
+    def _sort_running(self) -> None:
+        ranks: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
+        self.running.sort()
+        for job in self.running:
+            job.rank = next(ranks[job.request.tenant])
+        self.running.sort(key=lambda job: job.rank)
+
+    def _candidates(self) -> list[Job]:
+        """Who may take a free row. A turn that cannot be used does not hold up the oldest job."""
         if not self.waiting or len(self.running) == self.max_rows:
-            return False
-        job, needs = self.waiting[0], self._sizes.needs
+            return []
+        rows = self._rows_by_tenant()
+        jobs = list(dict.fromkeys((self.waiting.least_served(rows), self.waiting.oldest)))
+        for job in jobs:
+            job.rank = rows[job.tenant]
+        return jobs
+
+    def _admit_at(self, place: int, candidates: list[Job]) -> bool:
+        """Starts a candidate that goes before the running job at ``place``. Each has one try."""
+        upcoming = self.running[place : place + 1]
+        while candidates and all(candidates[0].goes_before(x) for x in upcoming):
+            if self._admit(job := candidates.pop(0)):
+                self.running.insert(place, job)
+                return True
+        return False
+
+    def _claim(self) -> tuple[Job, list[Job]] | None:
+        """A waiting job whose tenant lacks its share, and the jobs that it may displace."""
+        rows = self._rows_by_tenant()
+        job = self.waiting.least_served(rows)
+        if max(rows.values(), default=0) <= (share := rows[job.tenant] + 1):
+            return None
+        self._sort_running()
+        surplus = [x for x in self.running if x.rank >= share and x.sequence.history.can_replay]
+        return (job, surplus) if surplus else None
+
+    def _make_way_for_the_least_served(self) -> None:
+        """Frees a row and pages for one job, from tenants that have more than their share."""
+        if not (self.waiting and (claim := self._claim())):
+            return
+        job, surplus = claim
+        source, length, _ = self._find_start(job)
+        if self._longer_prefix_is_coming(job, length):
+            return
+        self._evict_for(job, source, length)
+        lacking, displaced = self._lacking(job, length), list[Job]()
+        while len(self.running) - len(displaced) == self.max_rows or max(lacking.values()) > 0:
+            if not surplus:
+                return  # They would give way in vain.
+            displaced.append(other := surplus.pop())
+            if max(lacking.values()) > 0:
+                assert other.sequence.slot is not None
+                freed = self._table.unshared_pages(other.sequence.slot)
+                lacking = {group: pages - freed[group] for group, pages in lacking.items()}
+        for other in displaced:
+            # Unless its pages are needed, it will go on from this copy.
+            self._cache.cache_copy(other.sequence, other.sequence.num_computed)
+            self._preempt([other])
+
+    def _lacking(self, job: Job, length: int) -> dict[str, int]:
+        """The pages that it needs past its first ``length`` tokens, less those that are free."""
+        pages = -(-len(job.sequence.token_ids) // self._page_size) - length // self._page_size
+        bounds = {group: self._sizes.needs.bound(group) or pages for group in self._reserved}
+        return {group: min(pages, most) - self._available(group) for group, most in bounds.items()}
+
+    def _evict_for(self, job: Job, source: Sequence | None, length: int) -> bool:
+        """Evicts cached prefixes until a job that starts from ``source`` fits, if it then does."""
+        return self._until(
+            lambda: max(self._lacking(job, length).values()) <= 0,
+            lambda: self._cache.evict(spare=source),
+        )
+
+    def _admit(self, job: Job) -> bool:
+        """Starts a waiting job, if what it has to compute fits beside the others."""
         sequence = job.sequence
         source, length, seen = self._find_start(job)
         if self._longer_prefix_is_coming(job, length):
             return False
-        pages = -(-len(sequence.token_ids) // self._page_size) - length // self._page_size
-
-        def fits() -> bool:
-            bounds = {group: needs.bound(group) or pages for group in self._reserved}
-            return all(self._available(group) >= min(pages, most) for group, most in bounds.items())
-
-        if self.running and not self._until(fits, lambda: self._cache.evict(spare=source)):
+        if self.running and not self._evict_for(job, source, length):
             return False
-        if source is not None and source is job.replaces and not needs.releases:
+        if source is not None and source is job.replaces and not self._sizes.needs.releases:
             # A truncation can undo the edit, so the context need not stay behind as a backup.
             self._cache.move(source, sequence)
             self._cache.truncate(sequence, length)
@@ -164,7 +239,7 @@ class Scheduler:
         if job.request.num_cached_tokens is None:
             job.request.num_cached_tokens = length
         self._leave_parent(job)
-        self.running.append(heapq.heappop(self.waiting))
+        self.waiting.take(job)
         return True
 
     def _find_start(self, job: Job) -> Match[Sequence]:
@@ -188,7 +263,7 @@ class Scheduler:
         prefix = job.sequence.token_ids[:end]
         prompts = (other.sequence for other in self.running if other.has_samples_to_come)
         cacheable = (x for x in prompts if x.is_plain and not x.history.edits)
-        return any(x.token_ids[:end] == prefix for x in cacheable)
+        return any(x.salt == job.sequence.salt and x.token_ids[:end] == prefix for x in cacheable)
 
     def _reserve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can have, and says how many."""
@@ -243,12 +318,12 @@ class Scheduler:
         )
 
     def _preempt(self, jobs: list[Job]) -> bool:
-        """The youngest of them is recomputed later."""
+        """The last of them is recomputed later."""
         if not jobs:
             return False
-        self._take_pages_from(youngest := jobs[-1])
-        self.running.remove(youngest)
-        heapq.heappush(self.waiting, youngest)
+        self._take_pages_from(last := jobs[-1])
+        self.running.remove(last)
+        self.waiting.add(last)
         self.preemptions += 1
         return True
 

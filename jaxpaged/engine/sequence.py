@@ -18,6 +18,7 @@ class Sequence:
 
     token_ids: list[int]
     history: History = History()
+    salt: str | None = None  # The part of the prefix cache that it reads and joins.
     slot: int | None = None  # Its row in the page table.
     num_computed: int = 0  # The cache holds this many of its first tokens,
     num_applied: int = 0  # with this many of its edits.

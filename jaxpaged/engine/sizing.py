@@ -13,7 +13,7 @@ from jaxpaged.cache.policies.quest import Quest
 from jaxpaged.cache.policies.top_tokens import top_tokens_in
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.engine.needs import Needs
-from jaxpaged.errors import OutOfPages
+from jaxpaged.errors import OutOfPages, TooLong
 from jaxpaged.memory import format_bytes, free_memory, memory_advice
 from jaxpaged.warning import warn
 
@@ -61,12 +61,12 @@ class Sizes:
             return
         needs, positions = self.needs, self.needs.spec.max_positions
         if outruns_positions(needs.spec, needs.policies):
-            raise ValueError(
+            raise TooLong(
                 f"{what} has {length:,} tokens, but max_len is {self.max_len:,}: raise max_len"
             )
         if length > positions or ((self.asked_max_len or dropped) and length > self.max_len):
             beyond = f", and {_MORE_POSITIONS} adds more" if length > positions else ""
-            raise ValueError(
+            raise TooLong(
                 f"{what} has {length:,} tokens, but max_len is {self.max_len:,}: shorten it, or "
                 f"raise max_len (the model knows {positions:,} positions{beyond})"
             )

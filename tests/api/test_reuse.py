@@ -97,9 +97,9 @@ def test_a_look_up_does_not_scan_the_entries():
     index, uses = PrefixIndex(16), []
     for entries in (range(3), range(3, 1000)):
         for entry in entries:
-            index.add(entry, TOKENS[:32] + [entry] * 20, floor=0)
+            index.add(entry, TOKENS[:32] + [entry] * 20, floor=0, salt=None)
         Counted.uses = 0
-        assert index.find([Counted(x) for x in TOKENS[:32] + [2] * 30], 61) == (2, 52, 48)
+        assert index.find([Counted(x) for x in TOKENS[:32] + [2] * 30], 61, None) == (2, 52, 48)
         uses.append(Counted.uses)
     assert uses[0] == uses[1]
 

@@ -41,6 +41,12 @@ def fingerprint(model: Any, dtype: np.dtype) -> dict[str, Any]:
     return json.loads(json.dumps(described))
 
 
+def digest(described: dict[str, Any]) -> str:
+    """A fingerprint as a short text. RoPE is rounded, since machines differ in its last bit."""
+    ropes = [[f"{x:.4g}" for x in rope] for rope in described["rope"]]
+    return hashlib.sha256(json.dumps(described | {"rope": ropes}).encode()).hexdigest()[:32]
+
+
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """The first way in which two fingerprints differ, in words."""
     for name, value in ours.items():
