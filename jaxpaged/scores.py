@@ -9,12 +9,14 @@ from jax import Array, lax
 
 from jaxpaged import validate
 from jaxpaged.cache.policies.tokens import MAX_QUERIES, Tokens
+from jaxpaged.cache.policies.top_tokens import decided_by_fields
 
 __all__ = ["H2O", "TOVA", "KeyDiff", "KeyNorm", "Observed", "SnapKV", "Streaming"]
 
 Scores = Annotated[Array, "kv_heads tokens"]
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class KeyNorm:
     """A small key."""
@@ -23,6 +25,7 @@ class KeyNorm:
         return -jnp.linalg.norm(tokens.keys, axis=2)
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class KeyDiff:
     """A key unlike the mean direction."""
@@ -32,6 +35,7 @@ class KeyDiff:
         return -(directions * _unit(directions.sum(axis=1, keepdims=True))).sum(axis=2)
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class Streaming:
     """Being among the first ``sinks``, or recent."""
@@ -49,6 +53,7 @@ class Streaming:
         return jnp.where(tokens.positions < self.sinks, jnp.inf, tokens.positions - tokens.length)
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class TOVA:
     """The last query's attention, averaged over the layer's heads. The last token stays."""
@@ -66,6 +71,7 @@ class TOVA:
         return _keep_last(1, tokens, jax.vmap(from_head)(in_order, weights).mean(axis=0))
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class SnapKV:
     """The attention of the last ``window`` tokens, which stay, as a moving mean of ``kernel``."""
@@ -90,6 +96,7 @@ class SnapKV:
         return _keep_last(self.window, tokens, sums / self.kernel)
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class Observed:
     """A token's mean attention from the queries that could see it."""
@@ -98,6 +105,7 @@ class Observed:
         return tokens.total_attention / (tokens.length - tokens.positions)
 
 
+@decided_by_fields
 @dataclasses.dataclass(frozen=True)
 class H2O:
     """A token's total attention so far. The last ``recent`` tokens stay."""

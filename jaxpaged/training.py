@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxpaged import validate
 from jaxpaged.cache.reference.uncached import Uncached
 from jaxpaged.errors import not_finite
+from jaxpaged.forks import check_not_forked
 from jaxpaged.models.forward import Model
 from jaxpaged.sampling.draw import log_probability
 
@@ -28,6 +29,7 @@ def logprobs(
     It is differentiable, and uses no cache. A traced id outside the vocabulary gives a row of NaN.
     An overflow raises, unless the call is traced.
     """
+    check_not_forked()
     ids, sizes = validate.int32s("tokens", tokens), validate.int32s("lengths", lengths)
     spec = model.kv_spec
     if ids.ndim != 2 or sizes.shape != ids.shape[:1] or not ids.size:

@@ -5,6 +5,8 @@ import collections
 import concurrent.futures
 import contextlib
 import faulthandler
+import itertools
+import multiprocessing
 import random
 import signal
 import tempfile
@@ -36,12 +38,25 @@ from tests.support import (
 STEMS = [ids(seed, 120) for seed in range(3)]
 MIX = {"generate": 40, "context": 8, "fork": 8, "extend": 10, "rewind": 8, "reply": 8, "close": 6}
 MIX |= {"stream": 8, "interrupt": 3, "save": 0.5, "restore": 0.5}
-MIX |= {"submit": 12, "cancel": 5, "threads": 4, "sleep": 4}
+MIX |= {"submit": 12, "cancel": 5, "threads": 4, "sleep": 4, "crowd": 10}
 EDITS = {"compress": 6, "transform": 2}
+BLOCK = 500  # Requests between two measurements.
 ROUND = 50  # Requests between two checks that every page is free.
 ON_A_CONTEXT = {"fork", "extend", "rewind", "reply", "close", "threads", "save", *EDITS}
 # An edit forks its context where a window slides, and borrows its slot where none does.
-POOLS = {"gemma4-dense": {"sliding": 12, "global": 24}, "llama": 24}
+# Each setup is a model and its engine's settings. Under a retention, edits themselves preempt.
+SETUPS = {
+    "sliding": ("gemma4-dense", {"num_pages": {"sliding": 12, "global": 24}}),
+    "global": ("llama", {"num_pages": 24}),
+    "interval": (
+        "llama",
+        {"page_size": 4, "num_pages": 16, "retention": jp.TopTokens(16, KeyDiff(), interval=8)},
+    ),
+    "prompt": (
+        "gemma4-dense",
+        {"num_pages": {"sliding": 12, "global": 14}, "retention": jp.TopTokens(24, SnapKV(8, 1))},
+    ),
+}
 
 
 class Truth(list):
@@ -62,8 +77,12 @@ class Soak:
     """Beside each context it keeps a ``Truth``."""
 
     def __init__(self, folder, name, checked, mix=MIX | EDITS):
-        self.folder, self.model, self.checked, self.mix = Path(folder), tiny(name), checked, mix
-        self.llm = engine(with_letters(self.folder, model=name), num_pages=POOLS[name])
+        model, options = SETUPS[name]
+        self.folder, self.model, self.checked, self.mix = Path(folder), tiny(model), checked, mix
+        self.llm = engine(with_letters(self.folder, model=model), **options)
+        policy = options.get("retention")
+        self.after_prompt = policy if policy and not policy.period else None
+        self.at_intervals = policy if policy and policy.period else None
         self.contexts, self.streams, self.futures, self.saved = [], [], [], None
         self.done = collections.Counter()
 
@@ -97,27 +116,34 @@ class Soak:
         return ids(self.rng.getrandbits(32), self.rng.randint(1, most))
 
     def prompt(self):
-        return self.rng.choice(STEMS)[: self.rng.choice([0, 20, 48, 70, 120])] + self.tokens(30)
+        stem = self.rng.choice(STEMS)[: self.rng.choice([0, 20, 48, 70, 120])]
+        return self.as_prompt(stem + self.tokens(30))
 
-    def params(self, n=1):
+    def as_prompt(self, tokens):
+        return Truth(tokens, [(len(tokens), self.after_prompt)] if self.after_prompt else [])
+
+    def params(self, n=1, most=24):
         options = {
             "temperature": self.rng.choice([0, 2]),
             "top_k": self.rng.choice([0, 20]),
             "n": n,
         }
         return jp.SamplingParams(
-            max_tokens=self.rng.randint(1, 24), seed=self.rng.getrandbits(32), **options
+            max_tokens=self.rng.randint(1, most), seed=self.rng.getrandbits(32), **options
         )
 
     def fresh(self, tokens):
-        edits = getattr(tokens, "edits", ())
-        return oracle.logits(tokens, edits, self.model) if edits else fresh(tokens, self.model)
+        if tokens.edits or self.at_intervals:
+            return oracle.logits(tokens, tokens.edits, self.model, self.at_intervals)
+        return fresh(tokens, self.model)
 
     def pick(self):
         return self.rng.choice(self.contexts)
 
     def verify(self, prompt, params, outputs):
         """Each token is what a fresh run draws, unless two were within rounding of each other."""
+        for output in outputs:
+            assert len(output.token_ids) <= params.max_tokens
         for sample, output in enumerate(outputs if self.rng.random() < self.checked else ()):
             count = len(output.token_ids)
             logits = np.zeros((24, 256), np.float32)
@@ -152,13 +178,21 @@ class Soak:
     def generate(self):
         pairs = [(x, x) for x in (self.prompt() for _ in range(self.rng.randint(1, 3)))]
         pairs += self.contexts[: self.rng.randint(0, 1)]
-        params = [self.params(self.rng.choice([1, 1, 3])) for _ in pairs]
+        self.generate_all(pairs, [self.params(self.rng.choice([1, 1, 3])) for _ in pairs])
+
+    def crowd(self):
+        """Short prompts with short replies, so that many of them start and fork in a full pool."""
+        prompts = [self.as_prompt(self.tokens(48)) for _ in range(self.rng.randint(2, 6))]
+        params = [self.params(self.rng.randint(1, 3), most=6) for _ in prompts]
+        self.generate_all([(x, x) for x in prompts], params)
+
+    def generate_all(self, pairs, params):
         results = self.llm.generate([prompt for prompt, _ in pairs], params)
         for (_, tokens), each, result in zip(pairs, params, results, strict=True):
             self.verify(tokens, each, result.outputs)
 
     def context(self):
-        self.contexts.append((self.llm.context(tokens := self.prompt()), Truth(tokens)))
+        self.contexts.append((self.llm.context(tokens := self.prompt()), tokens))
 
     def fork(self):
         context, tokens = self.pick()
@@ -221,10 +255,11 @@ class Soak:
         while len(self.futures) >= 3:
             self.verify_future(*self.futures.pop(0))
         prompt, tokens = self.rng.choice([(x := self.prompt(), x), *self.contexts[:1]])
-        return self.start_future(prompt, tokens, self.params(self.rng.choice([1, 3])))
+        return self.start_future(prompt, tokens, self.params(self.rng.choice([1, 3, 6])))
 
     def start_future(self, prompt, tokens, params):
-        future = self.llm.submit(prompt, params, on_update=(gains := []).append)
+        salt = self.rng.choice([None, None, "a"])
+        future = self.llm.submit(prompt, params, on_update=(gains := []).append, cache_salt=salt)
         self.futures.append((future, tokens.copy(), params, gains))
         return future
 
@@ -232,7 +267,8 @@ class Soak:
         """Cancels a new request at once, or after a few of its steps."""
         future, steps = self.submit(), self.rng.choice([0, 1, 3, 8])
         if steps:
-            tokens, params = self.tokens(4), jp.SamplingParams(max_tokens=steps, seed=0)
+            tokens = self.as_prompt(self.tokens(4))
+            params = jp.SamplingParams(max_tokens=steps, seed=0)
             self.start_future(tokens, tokens, params).add_done_callback(lambda _: future.cancel())
         else:
             future.cancel()
@@ -307,39 +343,44 @@ class Soak:
             assert_logits(self.contexts[-1][0].logits, self.fresh(self.saved)[-1])
 
 
-def soak_model(name, blocks):
+def soak(name, blocks):
+    """Returns whether its last block, which repeats its first, took as long in as much memory."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
-        soak, figures = Soak(folder, name, checked=0.1), []
-        soak.llm.warmup()
-        soak.run(400, seed=0)
-        soak.done.clear()
+        run, figures = Soak(folder, name, checked=0.1), []
+        run.llm.warmup()
+        run.run(BLOCK, seed=0)
+        run.done.clear()
         for block in range(1, blocks + 1):
-            faulthandler.dump_traceback_later(900, exit=True)  # A hang ends the run.
+            faulthandler.dump_traceback_later(600, exit=True)  # A hang ends the run.
             start = time.process_time()
-            soak.run(1000, seed=1 if block == blocks else block)  # The last repeats the first.
-            figures.append(
-                (time.process_time() - start, psutil.Process().memory_info().rss / 2**20)
-            )
-            print(
-                f"{name}, {block * 1000:,}: {figures[-1][0]:.1f} CPU ms each, "
-                f"{figures[-1][1]:.0f} MiB",
-                flush=True,
-            )
-        print(dict(soak.done), soak.llm.stats())
-    growth = np.array(figures[-1]) / figures[0]
-    print(f"no wrong token and every page free; time {growth[0]:.2f}x, memory {growth[1]:.2f}x")
-    if growth.max() > 1.1:
-        raise SystemExit("time or memory grew by more than 10%")
+            run.run(BLOCK, seed=1 if block == blocks else block)
+            each = (time.process_time() - start) / BLOCK * 1000
+            figures.append((each, memory := psutil.Process().memory_info().rss / 2**20))
+            print(f"{name}, {block * BLOCK:,}: {each:.1f} CPU ms each, {memory:.0f} MiB", flush=True)
+        faulthandler.cancel_dump_traceback_later()
+        print(f"{name}: {dict(run.done)} {run.llm.stats()}")
+    time_growth, memory_growth = np.array(figures[-1]) / figures[0]
+    print(
+        f"{name}: no wrong token and every page free; "
+        f"time {time_growth:.2f}x, memory {memory_growth:.2f}x",
+        flush=True,
+    )
+    return max(time_growth, memory_growth) <= 1.1
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000, help="for each model")
-    parser.add_argument("--models", nargs="+", choices=POOLS, default=list(POOLS))
+    parser.add_argument("--requests", type=int, default=2_000, help="for each setup")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     arguments = parser.parse_args()
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    for name in arguments.models:
-        soak_model(name, arguments.requests // 1000)
+    # A process for each, so that one setup's memory is not counted as the next one's.
+    with concurrent.futures.ProcessPoolExecutor(
+        2, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        blocks = itertools.repeat(arguments.requests // BLOCK)
+        if not all(list(pool.map(soak, arguments.setups, blocks))):
+            raise SystemExit("time or memory grew by more than 10%")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.timetable import Timetable
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
+from jaxpaged.sampling import processing
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.sample import Sample
@@ -32,6 +33,25 @@ if TYPE_CHECKING:
     from jaxpaged.text.chat import Chat
 
 Tokens = str | abc.Sequence[int] | np.ndarray | jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """A prompt whose reply is to be marked, so that all of the reply must feel the policy."""
+
+    token_ids: list[int]
+    chat: "Chat | None" = None  # If a chat template made it.
+
+
+def check_feels_edits(context: Sequence, result: str) -> None:
+    """Refuses a ``result`` of a context's own tokens, if none followed its last edit."""
+    history = context.history
+    changes = [history.sparse_from, *(edit.length for edit in history.edits)]
+    if any(at is not None and at >= len(context.token_ids) - 1 for at in changes):
+        raise ValueError(
+            f"no token of this context was predicted after its last edit, so {result} would "
+            "be the baseline's: extend it first, or use loglikelihood"
+        )
 
 
 def listed(prompts: Any) -> list[Any]:
@@ -76,6 +96,9 @@ class Inputs:
     def __post_init__(self) -> None:
         # Not at first use, when two threads could each make one.
         self._grammars: GrammarCompiler | None = None
+        # An id that the model lacks is never drawn anyway.
+        suppressed = self.text.sampling_defaults.get("suppress_tokens", ())
+        self._suppressed = [x for x in suppressed if x < self.sizes.needs.spec.vocab_size]
         if self.text.tokenizer is not None:
             definition, vocab_size = self.text.tokenizer.to_json(), self.sizes.needs.spec.vocab_size
             self._grammars = GrammarCompiler(definition, vocab_size, self.text.end_tokens)
@@ -88,6 +111,8 @@ class Inputs:
 
     def rendered(self, what: str, prompt: Any, options: ChatOptions) -> tuple[Any, "Chat | None"]:
         """A conversation's ids and its rendering. Any other prompt comes back as it is."""
+        if isinstance(prompt, Question):
+            return prompt, prompt.chat
         if not is_conversation(prompt):
             options.check_unused(what)
             return prompt, None
@@ -143,28 +168,45 @@ class Inputs:
         return ids, ids[:1] if has_bos else []
 
     def default_params(self, **changes: Any) -> SamplingParams:
-        defaults, size = dict(self.text.sampling_defaults), self.sizes.needs.spec.vocab_size
-        if "suppress_tokens" in defaults:  # An id that the model lacks is never drawn anyway.
-            defaults["suppress_tokens"] = [x for x in defaults["suppress_tokens"] if x < size]
+        defaults = self.text.sampling_defaults | {"suppress_tokens": self._suppressed or None}
         return SamplingParams(**defaults | changes)
 
     def params(self, params: Any) -> SamplingParams:
-        if params is None:
-            return self.default_params()
+        """Checks them, and fills in what they leave to the checkpoint."""
+        params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
         if params.stop and self.text.tokenizer is None:
             raise ValueError("stop strings need a tokenizer: use stop_token_ids with this model")
+        if params.prompt_logprobs is not None:
+            self.check_feels_policy("a prompt's log-probabilities")
+        if params.suppress_tokens is None and self._suppressed:
+            params = dataclasses.replace(params, suppress_tokens=self._suppressed)
+        if params.logits_processor and params.max_tokens:
+            sizes = self.sizes.needs.spec.vocab_size, self.sizes.max_len
+            params = dataclasses.replace(params, logits_processor=processing.frozen(params, *sizes))
         self.sampler.check(params)
         self._grammar(params)
         return params
 
+    def check_feels_policy(self, result: str) -> None:
+        """Refuses a ``result`` of a prompt's own logits, if those escape the policy."""
+        if self.timetable.acts_after_prompt:
+            raise ValueError(
+                f"this LLM's policy acts only after a prompt, so {result} would be the "
+                "baseline's: use loglikelihood, or a TopTokens with an interval"
+            )
+
     def to_generate(
         self, what: str, prompt: Any, params: SamplingParams, outcome: Outcome = Outcome.CACHE
     ) -> Request:
-        """``prompt`` is text, ids or a context, and ``params`` have been checked."""
-        token_ids = self.ids(what, prompt)
-        history = self.history(prompt, token_ids)
+        """``prompt`` is text, ids, a context or a ``Question``, and ``params`` are checked."""
+        if isinstance(prompt, Question):
+            token_ids = self.ids(what, prompt.token_ids)
+            history = self.history_to_evaluate(token_ids)
+        else:
+            token_ids = self.ids(what, prompt)
+            history = self.history(prompt, token_ids)
         if outcome is not Outcome.CACHE and params.max_tokens:
             self.sizes.check_fits(
                 f"with one token more, {what}", len(token_ids) + 1, history.dropped
@@ -195,6 +237,10 @@ class Inputs:
     def to_score(self, what: str, prompt: Any) -> Request:
         token_ids = self.ids(what, prompt)
         history, unread = self.history(prompt, token_ids), range(len(token_ids) - 1)
+        if isinstance(prompt, Sequence):
+            check_feels_edits(prompt, "its scores")
+        else:
+            self.check_feels_policy("a prompt's scores")
         return Request(token_ids=token_ids, history=history, unread=unread, scored=True)
 
     def to_open(self, what: str, prompt: Any) -> Request:
@@ -213,6 +259,10 @@ class Inputs:
         if isinstance(prompt, Sequence):
             return prompt.history
         return self.timetable.after_prompt(len(token_ids))
+
+    def history_to_evaluate(self, token_ids: list[int]) -> History:
+        """The prompt ends one token early, so that even the first token after it feels a policy."""
+        return self.timetable.after_prompt(len(token_ids) - 1)
 
     def _known_ids(self, what: str, tokens: Any) -> list[int]:
         ids = validate.token_ids(what, tokens)

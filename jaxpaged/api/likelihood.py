@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.api.inputs import names
+from jaxpaged.api.inputs import check_feels_edits, names
 from jaxpaged.api.outputs import Likelihood
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Outcome, Request
@@ -42,12 +42,11 @@ def loglikelihood(client: Client, prompts: list[Any], continuations: list[Any]) 
             ids = inputs.ids(what, context or prompt)
             following = inputs.continuation(what, continuations[index], len(ids), context)
             if context:
-                _check_feels_edits(what, context, following)
+                _check_first_token(what, context, following)
                 of_contexts.setdefault(prompt, {})[index] = following
             else:
                 if (key := tuple(ids)) not in plain:
-                    # One token early, so that a policy's work shows in the very first score.
-                    plain[key] = _Prompt(ids, inputs.timetable.after_prompt(len(ids) - 1))
+                    plain[key] = _Prompt(ids, inputs.history_to_evaluate(ids))
                 plain[key].continuations[index] = following
         results = _after_contexts(client, of_contexts)
     for wave in _waves(client, [plain[key] for key in sorted(plain)]):
@@ -57,11 +56,7 @@ def loglikelihood(client: Client, prompts: list[Any], continuations: list[Any]) 
 
 def perplexity(client: Client, text: Any, window: int | None, stride: int | None) -> float:
     inputs = client.inputs
-    if inputs.timetable.acts_after_prompt:
-        raise ValueError(
-            "this LLM's policy acts only after a prompt, so a text's perplexity would be the "
-            "baseline's: use loglikelihood, or a TopTokens with an interval"
-        )
+    inputs.check_feels_policy("a text's perplexity")
     if isinstance(text, Handle):
         if window is not None or stride is not None:
             raise ValueError("a context is scored whole: leave out window and stride")
@@ -104,18 +99,13 @@ def _windows(ids: list[int], bos: list[int], window: int, stride: int) -> Iterat
 
 
 def _whole_context(context: Sequence) -> Request:
-    length, edits = len(context.token_ids), context.history.edits
-    if length < 2:
+    if (length := len(context.token_ids)) < 2:
         raise ValueError("a perplexity needs two tokens or more")
-    if edits and edits[-1].length >= length - 1:
-        raise ValueError(
-            "no token of this context was predicted after its last edit, so its perplexity would "
-            "be the baseline's: extend it first, or use loglikelihood"
-        )
+    check_feels_edits(context, "its perplexity")
     return _scoring(context.token_ids, 1, history=context.history.until(length - 2))
 
 
-def _check_feels_edits(what: str, context: Sequence, following: list[int]) -> None:
+def _check_first_token(what: str, context: Sequence, following: list[int]) -> None:
     history, length = context.history, len(context.token_ids)
     changes = {history.dense_length, *(edit.length for edit in history.edits)}
     if len(following) == 1 and length in changes:

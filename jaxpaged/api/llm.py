@@ -36,6 +36,7 @@ from jaxpaged.engine.request import Outcome
 from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.engine.runner.weights import float_copy, snapshot, snapshot_like
 from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, choose_sizes
+from jaxpaged.forks import check_not_forked
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.io.saved.fingerprint import digest
@@ -85,6 +86,7 @@ class LLM:
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
     ) -> None:
+        check_not_forked()
         check_name(backend)
         self._dtype, self._copy_weights = resolve_dtype(dtype, backend), copy_weights
         kv_dtype = resolve_kv_dtype(self._dtype if kv_dtype is None else kv_dtype)

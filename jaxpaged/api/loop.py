@@ -7,6 +7,7 @@ its own steps, and callers who are not share them. Only ``submit`` needs a threa
 import atexit
 import contextlib
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from jaxpaged.api.fair_lock import FairLock
 from jaxpaged.api.interrupts import deferred_interrupt
 from jaxpaged.engine.engine import Engine
 from jaxpaged.engine.sequence import Sequence
+from jaxpaged.forks import check_not_forked
 from jaxpaged.progress import Progress
 
 _POLL = 0.1  # Seconds between two looks for a Ctrl-C that is being held back.
@@ -46,6 +48,7 @@ class Loop:
 
     def start(self, call: Call) -> None:
         """The call joins the next step, whoever drives that."""
+        check_not_forked()
         if self.closed:
             raise ValueError(_CLOSED)
         self._dispatcher.arrivals.append(call)
@@ -84,12 +87,14 @@ class Loop:
                     self._drive_or_follow(lambda: until() or interrupted())
 
     def check_may_wait(self) -> None:
+        check_not_forked()
         if self._driver is threading.current_thread():
             raise RuntimeError("a callback cannot wait for the LLM that calls it: use submit")
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[Engine]:
         """The engine between two steps, for this thread alone."""
+        check_not_forked()
         with deferred_interrupt(), self.compiler.counting(), self._lock:
             if self.closed:
                 raise ValueError(_CLOSED)
@@ -141,6 +146,7 @@ class Loop:
                     pass
 
     def submit(self, call: FutureCall) -> None:
+        check_not_forked()
         if self._dispatcher.has_peers:
             raise ValueError(
                 "on several hosts, each must take a request at the same step, which submit cannot "
@@ -262,6 +268,8 @@ class Loop:
 
 
 _with_background: weakref.WeakSet[Loop] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):  # A child has none of those threads, and may find a lock held.
+    os.register_at_fork(after_in_child=_with_background.clear)
 
 
 @atexit.register

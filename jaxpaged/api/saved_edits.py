@@ -9,11 +9,12 @@ import numpy as np
 from jaxpaged import scores, validate
 from jaxpaged.cache.edits.observation import Observation
 from jaxpaged.cache.policies.top_tokens import TopTokens
-from jaxpaged.cache.rehearsal import digest_score
+from jaxpaged.cache.rehearsal import Description, digest_score
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.storage import Places
 from jaxpaged.cache.table.group import Packing
 from jaxpaged.engine.contexts import Snapshot
+from jaxpaged.engine.engine import Engine
 from jaxpaged.engine.history import Edit, History, Unsaved
 from jaxpaged.engine.needs import Needs
 from jaxpaged.engine.timetable import Timetable
@@ -73,11 +74,11 @@ def restore(
     plain: Snapshot,
     archive: Archive,
     saved: Arrays,
-    needs: Needs,
-    timetable: Timetable,
+    engine: Engine,
     unseen: Observation | None,
 ) -> Snapshot:
     """Adds to what version 1 holds. ``unseen`` is an empty observation, if the engine needs one."""
+    needs, timetable = engine.sizes.needs, engine.timetable
     length, described = len(plain.token_ids), archive.contents.get("edits")
     if described is None:
         if is_packed(saved):
@@ -85,7 +86,9 @@ def restore(
         return plain._replace(
             history=History(sparse_from=_sparse_from(archive, None, timetable, length))
         )
-    edits = tuple(_edit(x, needs.spec, length) for x in described["list"])
+    edits: tuple[Edit, ...] = ()
+    for each in described["list"]:
+        edits += (_edit(each, engine, History(edits), length),)
     if [x.length for x in edits] != sorted(x.length for x in edits):
         raise ValueError("its edits are out of order")
     if any(x.is_compression for x in edits) and (timetable.quest or not needs.is_compressible):
@@ -104,12 +107,15 @@ def restore(
     return _with_packing(snapshot, saved, needs) if is_packed(saved) else snapshot
 
 
-def describe_retention(policy: TopTokens, spec: KVSpec) -> str:
+def describe_retention(policy: TopTokens, spec: KVSpec) -> Description:
     """Equal for policies that keep the same tokens."""
-    is_built_in = _settings(policy) is not None
-    score = policy.score if is_built_in else f"#{digest_score(policy.score, spec)}"
-    fields = vars(policy) | {"score": score}
-    return f"TopTokens({', '.join(f'{name}={value}' for name, value in fields.items())})"
+    own = digest_score(policy.score, spec) if _settings(policy) is None else None
+
+    def describe() -> str:
+        fields = vars(policy) | ({"score": f"#{own()}"} if own else {})
+        return f"TopTokens({', '.join(f'{name}={value}' for name, value in fields.items())})"
+
+    return describe
 
 
 def _with_packing(snapshot: Snapshot, saved: Arrays, needs: Needs) -> Snapshot:
@@ -139,14 +145,14 @@ def _settings(change: object) -> dict[str, Any] | None:
     return vars(change) | {"score": {"name": type(change.score).__name__, **vars(change.score)}}
 
 
-def _edit(described: dict[str, Any], spec: KVSpec, most: int) -> Edit:
+def _edit(described: dict[str, Any], engine: Engine, before: History, most: int) -> Edit:
     length = validate.integer("an edit's length", described["length"], most=most)
     if (settings := described["policy"]) is None:
         dropped = validate.integer("the tokens dropped", described["dropped"], 0, length)
         return Edit(length, Unsaved(bool(described["compression"])), dropped=dropped)
     score = dict(settings["score"])
     policy = TopTokens(**settings | {"score": _BUILT_IN[score.pop("name")](**score)})
-    return Edit.compression(length, policy, spec)
+    return engine.edits.compression_at(length, before, policy)
 
 
 def _sparse_from(archive: Archive, sparse: Any, timetable: Timetable, length: int) -> int | None:

@@ -13,12 +13,13 @@ import numpy as np
 from jaxpaged.api import saved_edits
 from jaxpaged.api.loop import Loop
 from jaxpaged.cache.policies.pages import Pool
-from jaxpaged.cache.rehearsal import describe_policy
+from jaxpaged.cache.rehearsal import Description, describe_policy
 from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.table.group import Held
 from jaxpaged.cache.transfer import Pages
 from jaxpaged.engine.contexts import Snapshot
 from jaxpaged.engine.engine import Engine
+from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.saved.archive import (
     Archive,
@@ -28,9 +29,10 @@ from jaxpaged.io.saved.archive import (
     open_archive,
     write_archive,
 )
-from jaxpaged.io.saved.fingerprint import difference, fingerprint
+from jaxpaged.io.saved.fingerprint import difference, fingerprint, samples_agree
+from jaxpaged.models.computation import as_built, sample_run
 from jaxpaged.models.settings import MAX_WIDTH
-from jaxpaged.sharding import devices
+from jaxpaged.sharding import devices, to_host
 from pallas_kernels.ragged import NOWHERE
 
 Path = str | os.PathLike[str]
@@ -43,11 +45,17 @@ class ContextFiles:
         self._engine, self._loop = engine, loop
         self._needs, self._mesh = engine.sizes.needs, engine.sizes.needs.spec.mesh
         self._fingerprint: dict[str, Any] | None = None
+        self._descriptions = _describe_lossy_policies(engine)
 
     def origin(self) -> dict[str, Any]:
         """What pages from this engine are valid for. The engine must be paused."""
         if self._fingerprint is None:
-            self._fingerprint = fingerprint(self._engine.model.build(), self._engine.model.dtype)
+            model = self._engine.model
+            self._fingerprint = fingerprint(model.build(), model.dtype)
+            self._fingerprint["computation"] = model.program and {
+                "program": model.program,
+                "sample": _sample(model),
+            }
         # What the last bits of a deterministic engine's pages depend on.
         machine = [jax.devices()[0].device_kind, devices(self._mesh), jax.__version__]
         return {
@@ -93,6 +101,8 @@ class ContextFiles:
                 token_ids = self._token_ids(archive)
         archive.check_same_on_every_host(self._mesh)
         with self._loop.paused() as engine:
+            with _blaming(archive):
+                is_same_program = self._is_the_same_program(archive, origin["model"]["computation"])
             rows, timetable = engine.contexts.fresh_rows(len(token_ids)), engine.timetable
             reads = timetable.period and timetable.reads
             unseen = engine.contexts.empty_observation(reads) if reads else None
@@ -106,19 +116,35 @@ class ContextFiles:
             pools = self._pages(archive, arrays, rows) if usable else None
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
             plain = Snapshot(token_ids, rows, None if pools is None else Pages(pools), hidden)
-            return saved_edits.restore(plain, archive, arrays, self._needs, timetable, unseen)
+            whole = saved_edits.restore(plain, archive, arrays, self._engine, unseen)
+        # Likewise those of a program that may differ in ways that the sample does not show.
+        is_doubted = not is_same_program and whole.history.can_replay
+        return whole._replace(pages=None) if is_doubted else whole
 
     @functools.cached_property
     def _lossy_policies(self) -> dict[str, str]:
-        needs = self._needs
-        lossy = {
-            group: describe_policy(policy, needs.spec, group, needs.page_size)
-            for group, policy in needs.policies.items()
-            if policy.interval
-        }
-        if (policy := self._engine.timetable.policy) and policy.period:
-            lossy[GLOBAL] = saved_edits.describe_retention(policy, needs.spec)
-        return lossy
+        return {group: describe() for group, describe in self._descriptions.items()}
+
+    def _is_the_same_program(self, archive: Archive, ours: dict[str, Any] | None) -> bool:
+        """Raises if the model that saved it gave other results from the same config and weights."""
+        described, model = archive.contents["model"], self._engine.model
+        if "computation" not in described:  # Releases that did not record it.
+            return ours is None
+        theirs = described["computation"]
+        if (theirs and theirs["program"]) == (ours and ours["program"]):
+            return True
+        # Another JAX, mesh or form of the weights traces differently too. Only results can tell.
+        unedited = None if theirs else as_built(model.build())
+        saved = (
+            theirs["sample"]
+            if theirs
+            else unedited and _sample(FlatModel.of(unedited, model.dtype, model.form))
+        )
+        if not (
+            saved and samples_agree(saved, ours["sample"] if ours else _sample(model), model.dtype)
+        ):
+            raise _another_model(archive, "it computes something else from the same weights")
+        return False
 
     def _token_ids(self, archive: Archive) -> list[int]:
         ids, vocab_size = list(archive.contents["tokens"]), self._needs.spec.vocab_size
@@ -160,6 +186,32 @@ class ContextFiles:
         return pages
 
 
+def _describe_lossy_policies(engine: Engine) -> dict[str, Description]:
+    needs = engine.sizes.needs
+    lossy = {
+        group: describe_policy(policy, needs.spec, group, needs.page_size)
+        for group, policy in needs.policies.items()
+        if policy.interval
+    }
+    if (policy := engine.timetable.policy) and policy.period:
+        lossy[GLOBAL] = saved_edits.describe_retention(policy, needs.spec)
+    return lossy
+
+
+_sample_numbers = jax.jit(lambda model: sample_run(model.runnable())[0])
+
+
+def _sample(model: FlatModel) -> list[float]:
+    return np.nan_to_num(to_host(_sample_numbers(model))).tolist()
+
+
+def _another_model(archive: Archive, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"{archive.folder} was saved from another model: {cause}. Restore it with the model, "
+        "dtype and overrides that saved it"
+    )
+
+
 @contextlib.contextmanager
 def _blaming(archive: Archive) -> Iterator[None]:
     try:
@@ -184,10 +236,7 @@ def _saved_row(archive: Archive, arrays: dict[str, Any], group: str, empty: Held
 
 def _check_match(archive: Archive, origin: dict[str, Any]) -> None:
     if cause := difference(archive.contents["model"], origin["model"]):
-        raise CheckpointError(
-            f"{archive.folder} was saved from another model: {cause}. Restore it with the model, "
-            "dtype and overrides that saved it"
-        )
+        raise _another_model(archive, cause)
     if (theirs := archive.contents.get("lossy", {})) != origin["lossy"]:
         raise CheckpointError(
             f"{archive.folder} was saved under the retention {theirs or 'of an exact policy'}, but "

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.cache.backend import choose_backend
+from jaxpaged.cache.policies.frozen import frozen
 from jaxpaged.cache.policies.pages import Pool
 from jaxpaged.cache.policies.retention import KeepWindow, Retention
 from jaxpaged.cache.policies.top_tokens import Compressed, top_tokens_in
@@ -39,14 +40,14 @@ def empty_cache(
     chunk_size: int,
     dtype: np.dtype,
     backend: str,
+    rows: Mapping[str, tuple[int, Retention]] | None = None,
 ) -> KV:
+    """``rows`` is what ``row_layouts`` gave, if an earlier cache's policies are to be kept."""
     groups, shapes = {}, {}
+    rows = rows or row_layouts(spec, policies, page_size, max_len, chunk_size)
     for name, window in spec.windows.items():
-        policy = policies[name]
-        width = row_width(policy, window, page_size, max_len, chunk_size)
+        width, policy = rows[name]
         check_extent(f"the {name} page table", (max_seqs, width))
-        if isinstance(policy, Compressed):  # The table keeps every page, so all share its programs.
-            policy = KeepWindow()
         groups[name] = max_seqs, width, num_pages[name], page_size, window, policy
         for index in spec.owners(name):
             heads, dim = spec.pool_heads(index), spec.layers[index].head_dim
@@ -79,6 +80,19 @@ def empty_cache(
     ropes = tuple(_rope_table(*item) for item in positions.items())
     table, ropes = replicated((table, ropes), spec.mesh)
     return cls(table, pools, ropes, spec, chosen)
+
+
+def row_layouts(
+    spec: KVSpec, policies: Mapping[str, Retention], page_size: int, max_len: int, chunk_size: int
+) -> dict[str, tuple[int, Retention]]:
+    """By group, the width of a row and the policy that the table runs, as that is now."""
+    layouts = {}
+    for name, window in spec.windows.items():
+        width = row_width(policy := policies[name], window, page_size, max_len, chunk_size)
+        if isinstance(policy, Compressed):  # The table keeps every page, so all share its programs.
+            policy = KeepWindow()
+        layouts[name] = width, frozen(policy, spec, name, page_size, width)
+    return layouts
 
 
 def row_width(

@@ -22,6 +22,7 @@ from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.inspection import describe_table, picture_of, unreadable
 from jaxpaged.cache.table.invariants import check_table
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.forks import check_not_forked
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
 from pallas_kernels.fp8 import BYTES, FP8
@@ -51,6 +52,7 @@ class PagedKV(Storage):
 
         ``chunk_size`` is the longest append, and ``max_len`` if left out.
         """
+        check_not_forked()
         if not isinstance(spec, KVSpec):
             raise TypeError(f"spec must be a KVSpec, such as model.kv_spec, not {type(spec)}")
         max_seqs = validate.integer("max_seqs", max_seqs)

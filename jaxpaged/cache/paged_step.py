@@ -17,6 +17,7 @@ from jaxpaged.cache.policies.pages import Pool, Probe
 from jaxpaged.cache.policies.quest import Quest
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.spec import GLOBAL, KVSpec
+from jaxpaged.cache.status import Status, refuse
 from jaxpaged.cache.table.group import Growth
 from jaxpaged.cache.table.page_table import Append
 from jaxpaged.sharding import AXIS, along, replicated, split
@@ -179,8 +180,11 @@ class PagedStep(Attending):
         pages = append.growth[GLOBAL].after.pages.at[row, first[row] + nth].get(mode="clip")
         return jnp.where(live, pages, NOWHERE)
 
-    def finish(self) -> tuple[PagedKV, Array]:
-        table, status = self.kv.table.commit(self.append, self.refused, self.probes)
+    def finish(self, overflowed: Array | bool = False) -> tuple[PagedKV, Array]:
+        """Rows that ``overflowed`` give back what they took, as do those that a kernel refused."""
+        status = refuse(self.append.status, self.refused, Status.BAD_BATCH)
+        status = refuse(status, overflowed, Status.NOT_FINITE)
+        table = self.kv.table.commit(self.append, self.refused | overflowed, self.probes)
         kv, most = self.kv.replace(table=table), 1 if self.mode == "decode" else len(self.positions)
         kv = pure.after_step(kv, self.append.slots, self.counts, status, self.layers, most)
         return kv, status

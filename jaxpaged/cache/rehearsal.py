@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import numbers
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,11 @@ from jaxpaged.cache.policies.tokens import MAX_QUERIES, Tokens
 from jaxpaged.cache.policies.top_tokens import Compressed, Score, call_score
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.table.group import Group
+from jaxpaged.traced import Traced
 from pallas_kernels.ragged import NOWHERE
+
+# Gives a text about a policy as it was when this was made. Only a call compiles anything.
+Description = Callable[[], str]
 
 _NOISE = 10_007  # A prime, so that no two pages, heads or layers get the same run of it.
 _KNOWN_EXACT = KeepAll, KeepWindow, Compressed  # Rehearsing these would only slow every start.
@@ -44,19 +50,18 @@ def is_overruled(policy: Retention, spec: KVSpec, group: str, page_size: int) ->
         return True  # It reads keys, say. But this group never runs it, so the cache works.
 
 
-def describe_policy(policy: Retention, spec: KVSpec, group: str, page_size: int) -> str:
+def describe_policy(policy: Retention, spec: KVSpec, group: str, page_size: int) -> Description:
     """Its class, its plain settings, and a digest of what it keeps, which stands for its code."""
     settings = [
         f"{name}={value}"
         for name, value in sorted((vars(policy) | {"interval": policy.interval}).items())
         if isinstance(value, numbers.Real | str)
     ]
-    kept = jax.jit(functools.partial(_rehearse, policy, spec, group, page_size))()
-    digest = hashlib.sha256(np.asarray(kept, "<i4").tobytes()).hexdigest()[:12]
-    return f"{type(policy).__name__}({', '.join(settings)}) #{digest}"
+    kept = Traced.of(functools.partial(_rehearse, policy, spec, group, page_size))
+    return lambda: f"{type(policy).__name__}({', '.join(settings)}) #{_digest(kept.run())}"
 
 
-def digest_score(score: Score, spec: KVSpec) -> str:
+def digest_score(score: Score, spec: KVSpec) -> Description:
     """Of the order in which it ranks made-up tokens, which stands for its code."""
     noise = np.random.RandomState(0).standard_normal(_NOISE).astype(np.float32)
 
@@ -73,8 +78,12 @@ def digest_score(score: Score, spec: KVSpec) -> str:
         return jnp.argsort(-call_score(score, tokens))[:, :8]
 
     owners = spec.owners(GLOBAL)
-    best = jax.jit(lambda: jnp.concatenate([rank(owners[0]), rank(owners[-1])]))()
-    return hashlib.sha256(np.sort(np.asarray(best, "<i4")).tobytes()).hexdigest()[:12]
+    best = Traced.of(lambda: jnp.concatenate([rank(owners[0]), rank(owners[-1])]))
+    return lambda: _digest(np.sort(best.run()))
+
+
+def _digest(integers: Any) -> str:
+    return hashlib.sha256(np.asarray(integers, "<i4").tobytes()).hexdigest()[:12]
 
 
 def _drops_visible(policy: Retention, spec: KVSpec, name: str, page_size: int) -> Array:

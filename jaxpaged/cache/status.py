@@ -21,9 +21,10 @@ class Status(enum.IntEnum):
     ROW_FULL = 2  # The append is longer than `chunk_size`, or would pass `max_len`.
     NOT_RESIDENT = 3  # Truncating needs a page that was released.
     BAD_BATCH = 4  # A bad slot, count, token id or position.
+    NOT_FINITE = 5  # The model gave a NaN or an infinity.
 
 
-def refuse(status: Array, where: Array, code: Status) -> Array:
+def refuse(status: Array, where: Array | bool, code: Status) -> Array:
     """Gives ``code`` to the rows in ``where``. An earlier refusal stands."""
     return jnp.where((status == Status.OK) & where, jnp.int32(code), status)
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxpaged.cache.policies.pages import Pool
 from jaxpaged.cache.policies.quest import Quest
-from jaxpaged.cache.policies.top_tokens import TopTokens
+from jaxpaged.cache.policies.top_tokens import Serving
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.cache.table.page_table import PageTable
@@ -37,7 +37,7 @@ class Storage(struct.PyTreeNode):
     # Of the global pools. An engine goes without until it first compresses.
     places: Places | None = None
     # The retention that `step` serves. An engine has none here, as it serves its own.
-    top_tokens: TopTokens | None = struct.field(pytree_node=False, default=None)
+    top_tokens: Serving | None = None
     bounds: dict[int, sparse.Bounds] = struct.field(default_factory=dict)  # By layer, for `quest`.
     quest: Quest | None = struct.field(pytree_node=False, default=None)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from jaxpaged.cache.edits.replay import RecordedTransform
 from jaxpaged.cache.edits.transform import Transform, check_transform
 from jaxpaged.cache.policies.tokens import Reads
 from jaxpaged.cache.policies.top_tokens import TopTokens
 from jaxpaged.engine.cache_manager import CacheManager
-from jaxpaged.engine.history import Edit
+from jaxpaged.engine.history import Edit, History
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.runner.editor import Editor
 from jaxpaged.engine.runner.programs import Outputs
@@ -28,12 +29,16 @@ class Edits:
         self._cache, self._scheduler = cache, scheduler
 
     def compression(self, context: Sequence, policy: TopTokens) -> Edit:
-        self._editor.rule_for(policy)
-        return Edit.compression(len(context.token_ids), policy, self._editor.spec)
+        self._editor.check(policy)
+        return self.compression_at(len(context.token_ids), context.history, policy)
+
+    def compression_at(self, length: int, before: History, policy: TopTokens) -> Edit:
+        """For a history that is being restored. It touches no state, so it needs no lock."""
+        return self._editor.compression(length, before, policy)
 
     def transformation(self, context: Sequence, function: Transform) -> Edit:
         check_transform(function)
-        return Edit(len(context.token_ids), function)
+        return Edit(len(context.token_ids), RecordedTransform(function))
 
     def to_observe_first(self, context: Sequence, edit: Edit) -> Reads:
         """What a request must note by running tokens again, before this edit can be applied."""
@@ -44,7 +49,7 @@ class Edits:
 
     def apply_to_context(self, context: Sequence, edit: Edit, make_room: MakeRoom) -> None:
         """If it raises, the context is as it was."""
-        self._apply(context, edit.change, context.hidden, make_room)
+        self._apply(context, edit, context.hidden, make_room)
         context.history = context.history.then(edit)
         context.num_applied += 1
         if not self._timetable.period:
@@ -70,9 +75,9 @@ class Edits:
 
         while job.running and sequence.edit_is_due:
             edit = None if sequence.compression_is_due else sequence.next_edit
-            change = edit.change if edit else self._timetable.policy
+            due = edit or self._timetable.compression(sequence.num_computed)
             try:
-                self._apply(sequence, change, hidden, make_room)
+                self._apply(sequence, due, hidden, make_room)
             except OutOfPages:
                 if not self._scheduler.give_way(job):
                     raise
@@ -83,9 +88,9 @@ class Edits:
             sequence.observation = None
 
     def _apply(
-        self, sequence: Sequence, change: object, hidden: Hidden | None, make_room: MakeRoom
+        self, sequence: Sequence, edit: Edit, hidden: Hidden | None, make_room: MakeRoom
     ) -> None:
-        prepared = self._editor.prepare(sequence, change)
+        prepared = self._editor.prepare(sequence, edit)
         table, slot = self._cache.table, sequence.slot
         assert slot is not None
 

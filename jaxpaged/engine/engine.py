@@ -56,7 +56,7 @@ class Engine:
         spec = sizes.needs.spec
         self.sizes, self.deterministic = sizes, deterministic
         self.sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
-        self.timetable = Timetable(sizes.needs)
+        self.timetable = Timetable(sizes)
         self._runner = Runner(model, sizes, backend, deterministic, self.timetable)
         self._cache = CacheManager(self._runner.cache, sizes.max_contexts, prefix_cache)
         self._scheduler = Scheduler(self._cache, sizes, self._runner.shapes, self.timetable)
@@ -168,6 +168,7 @@ class Engine:
 
     def set_model(self, model: FlatModel) -> None:
         self._runner.model = model
+        self._runner.editor.weights_version += 1
         self.sleep()
 
     def sleep(self) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from typing import NamedTuple
 
-from jaxpaged.cache.edits.transform import Transform
+from jaxpaged.cache.edits.replay import RecordedTransform
 from jaxpaged.cache.policies.tokens import MAX_QUERIES, Reads
 from jaxpaged.cache.policies.top_tokens import Rule, TopTokens
 from jaxpaged.cache.spec import KVSpec
@@ -19,14 +19,17 @@ class Unsaved(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Edit:
     length: int  # It is applied once this many tokens are computed.
-    change: TopTokens | Transform | Unsaved
-    reads: Reads = Reads()
+    change: TopTokens | RecordedTransform | Unsaved
+    rule: Rule | None = None  # Of a `TopTokens`, whose score the user may change later.
     dropped: int = 0  # At least this many tokens give their room back.
 
     @classmethod
-    def compression(cls, length: int, policy: TopTokens, spec: KVSpec) -> "Edit":
-        dropped = max(length - policy.most_kept(spec), 0)
-        return cls(length, policy, reads_of(policy.rule(spec)), dropped)
+    def compression(cls, length: int, policy: TopTokens, rule: Rule, spec: KVSpec) -> "Edit":
+        return cls(length, policy, rule, max(length - policy.most_kept(spec), 0))
+
+    @property
+    def reads(self) -> Reads:
+        return Reads() if self.rule is None else reads_of(self.rule)
 
     @property
     def is_compression(self) -> bool:

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+from jaxpaged.cache.creation import row_width
 from jaxpaged.cache.policies.tokens import MAX_QUERIES, Reads
-from jaxpaged.cache.policies.top_tokens import top_tokens_in
-from jaxpaged.cache.spec import SLIDING
+from jaxpaged.cache.policies.top_tokens import Rule, top_tokens_in
+from jaxpaged.cache.spec import GLOBAL, SLIDING
 from jaxpaged.engine.history import Edit, History, reads_of
 from jaxpaged.engine.job import Job
-from jaxpaged.engine.needs import Needs
 from jaxpaged.engine.request import Outcome
+from jaxpaged.engine.runner.shapes import edit_sizes
 from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
 
 LAST_QUERIES = Reads(MAX_QUERIES)
 
@@ -22,12 +24,16 @@ class Watch(NamedTuple):
 
 
 class Timetable:
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        needs = sizes.needs
         self.policy, self.quest = top_tokens_in(needs.policies), needs.quest
         self.period = self.policy and self.policy.period
         self.reads, self._least_budget = Reads(), 0
+        self.rule: Rule | None = None
         if self.policy is not None:
-            rule = self.policy.rule(needs.spec)
+            lengths = needs.page_size, sizes.max_len, sizes.chunk_size
+            pages = edit_sizes(needs, GLOBAL, row_width(needs.policies[GLOBAL], None, *lengths))
+            self.rule = rule = self.policy.rule(needs.spec, [x * needs.page_size for x in pages])
             self.reads, self._least_budget = reads_of(rule), int(rule.budgets.min())
         self._intervals, self._spec = needs.intervals, needs.spec
         # A context that has released its old window cannot run its last tokens again. So a long
@@ -46,7 +52,12 @@ class Timetable:
         history = History(sparse_from=length if self.quest else None)
         if self.policy is None or self.period or length <= self._least_budget:
             return history
-        return history.then(Edit.compression(length, self.policy, self._spec))
+        return history.then(self.compression(length))
+
+    def compression(self, length: int) -> Edit:
+        """The retention's own, at that length."""
+        assert self.policy and self.rule
+        return Edit.compression(length, self.policy, self.rule, self._spec)
 
     def compresses_at(self, length: int) -> bool:
         return bool(self.period and length % self.period == 0 and length > self._least_budget)

@@ -17,6 +17,7 @@ from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.reference.dense import DenseKV, DenseStep
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import Status, check_slots, refuse
+from jaxpaged.forks import check_not_forked
 from jaxpaged.models.batch import Batch
 from jaxpaged.models.linear import product_backend
 from jaxpaged.sharding import replicated
@@ -38,12 +39,10 @@ class Model(Protocol):
 
 
 class Hidden(NamedTuple):
-    """The model's outputs before its head, each with a mask of those that were computed."""
+    """The model's outputs before its head. Those of a refused row mean nothing."""
 
     tokens: Annotated[Array, "tokens hidden"]
-    token_done: Annotated[Array, "tokens"]
     last: Annotated[Array, "rows hidden"]
-    row_done: Annotated[Array, "rows"]
     layers: dict[int, Attended]  # If the step is observed.
 
 
@@ -53,8 +52,10 @@ def step(
     """Appends a batch. Returns float32 logits, the next cache and a ``Status`` for each row.
 
     The logits follow each row's last token or, with ``all_logits``, every token. They are zero for
-    an idle or refused row. ``kv`` stays valid, so outside a ``jit`` that donates it, it is copied.
+    an idle or refused row, and NaN for one that overflowed. ``kv`` stays valid, so outside a
+    ``jit`` that donates it, it is copied.
     """
+    check_not_forked()
     if not isinstance(kv, PagedKV | DenseKV) or not isinstance(batch, Batch):
         raise TypeError("step takes a model, a PagedKV or DenseKV, and a Batch, in that order")
     if model.kv_spec != kv.spec:
@@ -79,11 +80,23 @@ def step(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _step(model: Model, kv: KV, batch: Batch, all_logits: bool) -> tuple[Array, KV, Array]:
-    hidden, kv, status = advance(
-        model, kv, batch, StepKind("decode" if batch._decoding else "mixed")
-    )
-    states, done = hidden[:2] if all_logits else hidden[2:4]
-    return jnp.where(done[:, None], apply_head(model, states, _backend(kv)), 0), kv, status
+    kind = StepKind("decode" if batch._decoding else "mixed")
+    run, given, every, last = _run_layers(model, kv, batch, kind)
+    logits = apply_head(model, every if all_logits else last, _backend(kv))
+    row, _, live = locate(given, len(every))
+    # A model may rule tokens out with -inf, so only the best logit has to be finite.
+    bad_logits, bad_tokens = ~jnp.isfinite(logits.max(axis=1)), ~jnp.isfinite(every).all(axis=1)
+    bad_tokens |= all_logits and bad_logits
+    overflowed = jnp.zeros(len(given), bool).at[row].max(live & bad_tokens, mode="drop")
+    overflowed |= not all_logits and bad_logits
+    kv, status = run.finish(overflowed & (run.counts > 0))
+
+    # NaN stays NaN, so that a loop which ignores the status cannot take it for a result.
+    fill = jnp.where(status == Status.NOT_FINITE, jnp.nan, 0)
+    done = (status == Status.OK) & (given > 0)
+    if all_logits:
+        done, fill = live & done[row], jnp.where(live, fill[row], 0)
+    return jnp.where(done[:, None], logits, fill[:, None]), kv, status
 
 
 def apply_head(
@@ -105,6 +118,19 @@ def advance(
     sparse_rows: Annotated[Array, "rows"] | None = None,
 ) -> tuple[Hidden, KV, Array]:
     """A step up to the model's head."""
+    run, _, every, last = _run_layers(model, kv, batch, kind, sparse_rows)
+    kv, status = run.finish()
+    return Hidden(every, last, run.layers if kind.observed else {}), kv, status
+
+
+def _run_layers(
+    model: Model,
+    kv: KV,
+    batch: Batch,
+    kind: StepKind,
+    sparse_rows: Annotated[Array, "rows"] | None = None,
+) -> tuple[Any, Array, Array, Array]:
+    """The unfinished step, each row's count, and the outputs of every token and of each last."""
     size = len(batch.tokens)
     given = jnp.clip(batch.counts, 0, size + 1)
     starts = indptr(given)
@@ -127,10 +153,5 @@ def advance(
         states, run = model(tokens, run)
     run.check_complete()
     states = replicated(states, kv.spec.mesh)
-    kv, status = run.finish()
-
-    done, bounds = (status == Status.OK) & (given > 0), indptr(run.counts)
-    row, nth, live = locate(given, size)
-    every, last = states[bounds[row] + nth], states[bounds[1:] - 1]
-    layers = run.layers if kind.observed else {}
-    return Hidden(every, live & done[row], last, done, layers), kv, status
+    (row, nth, _), bounds = locate(given, size), indptr(run.counts)
+    return run, given, states[bounds[row] + nth], states[bounds[1:] - 1]

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
+from jaxpaged.forks import check_not_forked
 from jaxpaged.sampling import edits
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.penalties import Penalties, has_bias
@@ -84,8 +85,10 @@ def sample(
     value or one for each row. ``samples`` is each row's sample index: by default ``first_sample``
     plus, where one value serves all rows, the row's number modulo ``n``.
 
-    It applies ``logit_bias``, and refuses the settings that depend on earlier tokens.
+    It applies ``logit_bias``, and refuses the settings that depend on earlier tokens. A row of NaN
+    raises or, if it is traced, gets the id -1, which ``step`` refuses.
     """
+    check_not_forked()
     if jnp.ndim(logits) != 2:
         raise ValueError(f"logits must be [rows, vocab], not {jnp.shape(logits)}")
     rows = len(logits)
@@ -106,7 +109,18 @@ def sample(
     draws = draws._replace(position=jnp.broadcast_to(validate.int32s("positions", positions), rows))
     if samples is not None:
         draws = draws._replace(sample=jnp.broadcast_to(validate.int32s("samples", samples), rows))
-    return draw(_biased(logits, [p for p, _ in each]), draws).tokens
+    tokens = _drawn_or_none(draw(_biased(logits, [p for p, _ in each]), draws, logits))
+    if not validate.is_traced(tokens) and (failed := np.flatnonzero(np.asarray(tokens) < 0)).size:
+        raise RuntimeError(
+            f"row {failed[0]} has no token to draw: its logits are not finite, as when the model "
+            "has overflowed, or every token is ruled out"
+        )
+    return tokens
+
+
+@jax.jit
+def _drawn_or_none(picks: Picks) -> Array:
+    return jnp.where(jnp.isfinite(picks.log_total) & picks.allowed, picks.tokens, -1)
 
 
 def _biased(logits: Array, params: Sequence[SamplingParams]) -> Array:

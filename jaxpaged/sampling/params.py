@@ -23,7 +23,7 @@ CONSTRAINTS = ("json_schema", "regex", "choices")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The defaults change no logit and filter nothing.
+    """The defaults change no logit and filter nothing, but for a checkpoint's suppressed tokens.
 
     Settings apply in this order: ``logit_bias``, the repetition penalty, the presence and frequency
     penalties, ``min_tokens``, ``logits_processor``, a constraint, temperature, top-k, top-p, min-p.
@@ -52,7 +52,8 @@ class SamplingParams:
     presence_penalty: float = 0.0  # These two as in OpenAI's API, over the reply.
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None  # -inf bans an id.
-    suppress_tokens: Sequence[int] = ()  # Never drawn, whatever their bias.
+    # Never drawn, whatever their bias. With None, an `LLM` takes its checkpoint's.
+    suppress_tokens: Sequence[int] | None = None
     min_tokens: int = 0
     skip_special_tokens: bool = True  # In the text. Stop strings match them either way.
     # At most one constraint. A reply that ends with "stop" conforms to it.
@@ -72,7 +73,6 @@ class SamplingParams:
             "first_sample": validate.integer("first_sample", self.first_sample, 0, 2**30),
             "stop": _stops(self.stop),
             "stop_token_ids": _ids("stop_token_ids", self.stop_token_ids),
-            "suppress_tokens": _ids("suppress_tokens", self.suppress_tokens),
             "skip_special_tokens": validate.flag("skip_special_tokens", self.skip_special_tokens),
             "logprobs": _count("logprobs", self.logprobs),
             "prompt_logprobs": _count("prompt_logprobs", self.prompt_logprobs),
@@ -87,6 +87,8 @@ class SamplingParams:
             "regex": constraints.checked_regex(self.regex),
             "choices": constraints.checked_choices(self.choices),
         }
+        if self.suppress_tokens is not None:
+            checked["suppress_tokens"] = _ids("suppress_tokens", self.suppress_tokens)
         if self.seed is not None:
             checked["seed"] = validate.integer("seed", self.seed, least=0, most=2**64 - 1)
         if not (self.logits_processor is None or callable(self.logits_processor)):

@@ -39,7 +39,8 @@ class Penalties:
         self._length = 0
         self._held_back = end_tokens if params.min_tokens else ()
 
-        biases = {**(params.logit_bias or {}), **dict.fromkeys(params.suppress_tokens, -np.inf)}
+        banned = dict.fromkeys(params.suppress_tokens or (), -np.inf)
+        biases = {**(params.logit_bias or {}), **banned}
         repeated = dict.fromkeys(prompt_ids if params.repetition_penalty != 1 else ())
         tokens = list(dict.fromkeys([*repeated, *biases, *self._held_back]))
         self._columns = {token: column for column, token in enumerate(tokens)}

@@ -6,6 +6,14 @@ import jax
 import numpy as np
 
 from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.traced import Traced
+
+
+def frozen(params: SamplingParams, vocab_size: int, max_len: int) -> Traced:
+    """The function as it is now, whatever becomes of what it reads while its request runs."""
+    assert params.logits_processor is not None
+    arguments = *_generated(params, [], max_len), np.zeros(vocab_size, np.float32)
+    return jax.device_put(Traced.of(params.logits_processor, *arguments))
 
 
 def check(params: SamplingParams, vocab_size: int, max_len: int) -> None:
@@ -23,8 +31,11 @@ def process(
     params: SamplingParams, ids: Sequence[int], logits: np.ndarray, max_len: int
 ) -> np.ndarray:
     """One row of logits, after the reply's ``ids``. Raises if no token is left to draw."""
-    assert params.logits_processor is not None
-    result = jax.jit(params.logits_processor)(*_generated(params, ids, max_len), logits)
+    function = params.logits_processor
+    assert function is not None
+    result = (function.run if isinstance(function, Traced) else jax.jit(function))(
+        *_generated(params, ids, max_len), logits
+    )
     processed = np.minimum(np.asarray(result, np.float32), np.finfo(np.float32).max)
     if not processed.max() > -np.inf:
         raise ValueError(

@@ -9,7 +9,7 @@ from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, i
 
 @pytest.mark.parametrize(
     ("name", "edits"),
-    [("gemma4-dense", {}), *(slow(name, {"compress": 16, "transform": 6}) for name in soak.POOLS)],
+    [("sliding", {}), *(slow(name, {"compress": 16, "transform": 6}) for name in soak.SETUPS)],
 )
 def test_a_short_soak(tmp_path, ctrl_c, name, edits):
     mix = soak.MIX | edits | {"save": 3, "restore": 3, "sleep": 8}

@@ -169,7 +169,7 @@ def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
 
 def test_policies_are_told_apart_by_what_they_do():
     def describe(policy):
-        return describe_policy(policy, TOY.kv_spec, "global", 16)
+        return describe_policy(policy, TOY.kv_spec, "global", 16)()
 
     def by_age(sign):
         return jp.TopPages(3, jax.jit(lambda pages: sign * pages.starts))

@@ -84,7 +84,7 @@ class Bench:
         self.cache = CacheManager(self.table, sizes.max_contexts, prefix_cache=True)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)
         shapes = Shapes.choose(sizes, backend, deterministic=False) if backend else shapes
-        self.scheduler = Scheduler(self.cache, sizes, shapes, Timetable(sizes.needs))
+        self.scheduler = Scheduler(self.cache, sizes, shapes, Timetable(sizes))
         self.names = {}
 
     def add(self, name, tokens, draws=0, source=None, **asked):

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxpaged.cache.edits import compaction, observation, transform
 from jaxpaged.cache.edits.observation import Attended, Observation
 from jaxpaged.cache.edits.selection import select
+from jaxpaged.cache.policies.frozen import name_of
 from jaxpaged.cache.policies.tokens import Reads
-from jaxpaged.cache.policies.top_tokens import Rule, TopTokens
+from jaxpaged.cache.policies.top_tokens import Rule, Serving, TopTokens
 from jaxpaged.cache.ragged import indptr
 from jaxpaged.cache.reading import list_group, read
 from jaxpaged.cache.spec import GLOBAL
@@ -24,25 +25,32 @@ from pallas_kernels.ragged import NOWHERE
 KV = TypeVar("KV", bound=Storage)
 
 
-def rule_for(kv: Storage, policy: TopTokens) -> Rule:
+def check_compressible(kv: Storage, policy: TopTokens) -> None:
     """Refuses a policy that cannot work on this cache."""
     if not isinstance(policy, TopTokens):
         raise TypeError(f"compress takes a TopTokens, not {type(policy).__name__}")
-    rule = policy.rule(kv.spec)
-    if (pages := kv.global_group.policy).interval is not None:
+    policy.most_kept(kv.spec)  # Which refuses a model that has no global layer.
+    if (retention := kv.global_group.policy).interval is not None:
         raise ValueError(
-            f"the global layers drop whole pages under {type(pages).__name__}, so their tokens "
+            f"the global layers drop whole pages under {name_of(retention)}, so their tokens "
             "cannot be compressed too: leave out that retention"
         )
     if kv.quest is not None:
         raise ValueError("Quest reads whole pages and evicts nothing: compress without sparse=")
-    return rule
+
+
+def rule_for(kv: Storage, policy: TopTokens) -> Rule:
+    check_compressible(kv, policy)
+    return policy.rule(kv.spec, [kv.global_group.width * kv.table.page_size])
 
 
 def serving(kv: KV, policy: TopTokens) -> KV:
     """An empty cache whose steps note what the policy's score reads, and keep its interval."""
-    kv, group = kv.replace(top_tokens=policy), kv.global_group
-    if not (reads := rule_for(kv, policy).reads):
+    rule, group = rule_for(kv, policy), kv.global_group
+    on_device = replicated(jax.tree.map(jnp.array, rule), kv.spec.mesh)
+    bounds = int(rule.budgets.min()), policy.most_kept(kv.spec)
+    kv = kv.replace(top_tokens=Serving(on_device, policy.period, *bounds))
+    if not (reads := rule.reads):
         return kv
     empty = jax.eval_shape(lambda kv: observation.empty_observation(kv, reads), kv)
     by_slot = jax.tree.map(lambda x: jnp.zeros((len(kv.table.lengths), *x.shape), x.dtype), empty)
@@ -75,7 +83,7 @@ def transform_slots(kv: KV, function: transform.Transform, slots: Array) -> tupl
 
         def new(layer: int) -> Any:
             old = read(kv, listings[kv.spec.layers[layer].group], layer, by_head=True)
-            return transform.call_transform(function, layer, old)
+            return transform.call_transform(function, layer, old.keys, old.values)
 
         fits = jnp.array([x.room(slot) >= x.held.size[slot] for x in groups.values()]).all()
         kv = transform.rewrite(kv, jnp.where(fits, slot, NOWHERE), listings, new)
@@ -97,8 +105,8 @@ def before_step(kv: Storage, slots: Array, counts: Array, status: Array) -> Arra
     copies = (counts > 0) & (group.tails(rows, before).others > 0)
     own = jax.vmap(group.unshared)(slots) + fresh + copies
     unfilled = -(before + counts) % page_size
-    packed = -(-(kv.top_tokens.most_kept(kv.spec) + unfilled) // page_size)
-    least = int(kv.top_tokens.rule(kv.spec).budgets.min())
+    packed = -(-(kv.top_tokens.most_kept + unfilled) // page_size)
+    least = kv.top_tokens.least_budget
     is_due = (counts > 0) & ((before + counts) % period == 0) & (before + counts > least)
     short = is_due * jnp.maximum(jnp.minimum(packed, rows.size + fresh) - own, 0)
     spare = group.allocator.free - (fresh + copies).sum()
@@ -127,8 +135,7 @@ def after_step(
         kv, _ = _for_each(observe_one, kv, jnp.arange(len(slots)), done, status)
     if policy.period is not None:
         is_due = done & (kv.table.lengths.at[slots].get(mode="clip") % policy.period == 0)
-        rule = jax.tree.map(jnp.asarray, policy.rule(kv.spec))
-        kv, _ = _for_each(functools.partial(_compress_one, rule), kv, slots, is_due, status)
+        kv, _ = _for_each(functools.partial(_compress_one, policy.rule), kv, slots, is_due, status)
     return kv
 
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache.edits.observation import Observation
-from jaxpaged.cache.policies.tokens import Tokens
-from jaxpaged.cache.policies.top_tokens import Rule, Score, call_score
+from jaxpaged.cache.policies.tokens import MAX_QUERIES, Tokens
+from jaxpaged.cache.policies.top_tokens import Rule
 from jaxpaged.cache.reading import Listing, gather
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.storage import Storage
 from jaxpaged.sharding import replicated
+from jaxpaged.traced import Traced
 
 ByToken = Annotated[Array, "layers kv_heads tokens"]
 _LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -23,27 +24,33 @@ def select(
     kv: Storage, sequence: Array | int, listing: Listing, seen: Observation | None, rule: Rule
 ) -> ByToken:
     """True for each token of ``listing`` that stays. Only the first program is the score's own."""
-    scores = _score(kv, sequence, listing, seen if rule.reads else None, rule.score)
+    scorer = rule.scorers[listing.positions.shape[-1]]
+    scores = _score(kv, sequence, listing, seen if rule.reads else None, scorer)
     return _best(scores, listing.positions >= 0, rule.budgets, rule.sure, kv.spec)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit
 def _score(
-    kv: Storage, sequence: Array, listing: Listing, seen: Observation | None, score: Score
+    kv: Storage, sequence: Array, listing: Listing, seen: Observation | None, scorer: Traced
 ) -> ByToken:
-    spec, scores = kv.spec, []
-    for lane, layer in enumerate(spec.owners(GLOBAL)):
-        own = listing.of_layer(lane, spec.layers[layer].kv_heads)
-        pool = gather(kv.pools[layer], own.pages, own.slots, spec.mesh)
+    """What the score does not read is given as zeros."""
+    spec, length, every_layer = kv.spec, kv.table.lengths[sequence], []
+    for lane, index in enumerate(spec.owners(GLOBAL)):
+        layer = spec.layers[index]
+        own = listing.of_layer(lane, layer.kv_heads)
+        pool = gather(kv.pools[index], own.pages, own.slots, spec.mesh)
         keys, values = (x.astype(jnp.float32) for x in pool)
-        tokens = Tokens(layer, kv.table.lengths[sequence], keys, values, own.positions)
+        queries, scale = jnp.zeros((MAX_QUERIES, layer.q_heads, layer.head_dim)), jnp.zeros(())
+        totals = jnp.zeros(own.positions.shape)
         if seen is not None and seen.queries:
-            tokens = tokens.replace(_queries=seen.queries[layer], _scale=seen.scales[layer])
+            noted, scale = seen.queries[index], seen.scales[index]
+            queries = queries.at[-len(noted) :].set(noted)
         if seen is not None and seen.totals:
-            totals = jnp.take_along_axis(seen.totals[layer], own.slots, 1, "fill", 0)
-            tokens = tokens.replace(_totals=totals)
-        missing_heads = (0, spec.lanes[1] - len(keys)), (0, 0)
-        scores.append(jnp.pad(call_score(score, tokens), missing_heads))
+            totals = jnp.take_along_axis(seen.totals[index], own.slots, 1, "fill", 0)
+        every_layer.append(
+            Tokens(index, length, keys, values, own.positions, queries, scale, totals)
+        )
+    scores = [jnp.pad(x, ((0, spec.lanes[1] - len(x)), (0, 0))) for x in scorer(every_layer)]
     return replicated(jnp.stack(scores), spec.mesh)
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache.policies.pages import Pool
-from jaxpaged.cache.reading import Listing, Resident
+from jaxpaged.cache.reading import Listing
 from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.storage import Places, Storage, as_pages, write_pages
 from jaxpaged.cache.table.group import Group
@@ -30,13 +30,13 @@ def check_transform(function: Any) -> None:
         )
 
 
-def call_transform(function: Transform, layer: int, old: Resident) -> Pool:
-    new: Any = function(layer, old.keys.astype(jnp.float32), old.values.astype(jnp.float32))
+def call_transform(function: Transform, layer: int, keys: ByHead, values: ByHead) -> Pool:
+    new: Any = function(layer, keys.astype(jnp.float32), values.astype(jnp.float32))
     shapes = jax.tree.map(jnp.shape, new)
-    if not isinstance(new, tuple | list) or tuple(shapes) != (old.keys.shape,) * 2:
+    if not isinstance(new, tuple | list) or tuple(shapes) != (keys.shape,) * 2:
         raise ValueError(
             f"a transform must return keys and values of the shape that it was given, "
-            f"{old.keys.shape}: got {shapes} for layer {layer}"
+            f"{keys.shape}: got {shapes} for layer {layer}"
         )
     return Pool(*(jnp.asarray(x, jnp.float32) for x in new))
 

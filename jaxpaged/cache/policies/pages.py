@@ -85,6 +85,15 @@ class Pages(struct.PyTreeNode):
             shares.append(weights.sum(axis=3).mean(axis=(0, 1)))
         return jnp.stack(shares).mean(axis=0)
 
+    def _gathered(self) -> "Pages":
+        """The same pages in pools of their own, whose shapes follow the row's width alone."""
+        keys, values = (self.keys, self.values) if self._probes else ({}, {})
+        probes = {
+            layer: Probe(Pool(keys[layer], values[layer]), probe.queries[self._row][None])
+            for layer, probe in self._probes.items()
+        }
+        return self.replace(_ids=jnp.arange(len(self._ids)), _row=jnp.int32(0), _probes=probes)
+
     @property
     def _layers(self) -> Mapping[int, Probe]:
         if not self._probes:

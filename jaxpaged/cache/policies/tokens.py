@@ -1,7 +1,7 @@
 """What a score sees of one sequence in one layer."""
 
 import dataclasses
-from typing import Annotated, cast
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -51,9 +51,9 @@ class Tokens(struct.PyTreeNode):
     keys: Annotated[Array, "kv_heads tokens dim"]  # Normed and rotated.
     values: Annotated[Array, "kv_heads tokens dim"]
     positions: Annotated[Array, "kv_heads tokens"]  # In the sequence; -1 on padding.
-    _queries: Annotated[Array, "n heads dim"] | None = None
-    _scale: Annotated[Array, ""] | None = None
-    _totals: Annotated[Array, "kv_heads tokens"] | None = None
+    _queries: Annotated[Array, "n heads dim"]
+    _scale: Annotated[Array, ""]
+    _totals: Annotated[Array, "kv_heads tokens"]
     _log: ReadLog = struct.field(pytree_node=False, default=ReadLog())
 
     @property
@@ -64,14 +64,13 @@ class Tokens(struct.PyTreeNode):
         """The last ``n``, normed and rotated. Those from before the sequence's start are zero."""
         n = validate.integer("the number of queries that a score reads", n, most=MAX_QUERIES)
         self._log.reads |= Reads(queries=n)
-        assert self._queries is not None, "a rehearsal has found what the score reads"
         exists = self._query_positions(n) >= 0
         return jnp.where(exists[:, None], self._queries[-n:].swapaxes(0, 1), 0)
 
     def attention(self, n: int) -> Annotated[Array, "heads n tokens"]:
         """The weights that the last ``n`` queries give to the tokens that are here now."""
         kv_heads, size, dim = self.keys.shape
-        queries = self.queries(n).reshape(kv_heads, -1, n, dim) * cast(Array, self._scale)
+        queries = self.queries(n).reshape(kv_heads, -1, n, dim) * self._scale
         logits = jnp.einsum("hgnd,htd->hgnt", queries, self.keys, precision="highest")
         is_earlier = self.positions[:, None] <= self._query_positions(n)[:, None]
         seen = self.filled[:, None] & is_earlier
@@ -81,7 +80,6 @@ class Tokens(struct.PyTreeNode):
     def total_attention(self) -> Annotated[Array, "kv_heads tokens"]:
         """Summed over every query so far, and averaged over a KV head's query heads."""
         self._log.reads |= Reads(totals=True)
-        assert self._totals is not None, "a rehearsal has found what the score reads"
         return self._totals
 
     def _query_positions(self, n: int) -> Annotated[Array, "n"]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,40 @@ from jaxpaged import validate
 from jaxpaged.cache.policies.retention import KeepAll, Retention
 from jaxpaged.cache.policies.tokens import MAX_QUERIES, ReadLog, Reads, Tokens
 from jaxpaged.cache.spec import GLOBAL, KVSpec
+from jaxpaged.traced import Traced
 
 Score = Callable[[Tokens], Annotated[Array, "kv_heads tokens"]]
-_REHEARSED_TOKENS = 256
+ScoreClass = TypeVar("ScoreClass", bound=type)
+_DECIDED_BY_FIELDS: set[type] = set()
+
+
+def decided_by_fields(cls: ScoreClass) -> ScoreClass:
+    """Marks a frozen class of scores that read nothing but their fields, and so are traced once."""
+    _DECIDED_BY_FIELDS.add(cls)
+    return cls
 
 
 class Rule(struct.PyTreeNode):
-    """A ``TopTokens`` for one model. Budgets are data, so that a new one compiles nothing."""
+    """A ``TopTokens`` for one model, with its score as it was when the rule was made.
+
+    Budgets and the score's arrays are data, so that new ones compile nothing.
+    """
 
     budgets: Annotated[Any, "layers"]  # For the global layers that have pools.
     sure: Annotated[Any, "layers"] | None  # What each head is sure of, if the heads compete.
-    score: Score = struct.field(pytree_node=False)
+    # By the padded number of tokens: a function from each such layer's `Tokens` to its scores.
+    scorers: dict[int, Traced]
     reads: Reads = struct.field(pytree_node=False)
     rerotate: bool = struct.field(pytree_node=False)
+
+
+class Serving(struct.PyTreeNode):
+    """A ``TopTokens`` as the retention of a ``PagedKV``."""
+
+    rule: Rule
+    period: int | None = struct.field(pytree_node=False)
+    least_budget: int = struct.field(pytree_node=False)
+    most_kept: int = struct.field(pytree_node=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +75,6 @@ class TopTokens:
             raise TypeError(
                 f"score must be a function of Tokens, such as scores.SnapKV(), not {self.score!r}"
             )
-        if not isinstance(self.score, Hashable):
-            raise TypeError(
-                f"{type(self.score).__name__} needs a hash: use @dataclass(frozen=True)"
-            )
         if self.interval != "prompt":
             settle("interval", validate.integer('interval, unless it is "prompt",', self.interval))
         settle("head_share", validate.number("head_share", self.head_share, most=1))
@@ -69,8 +86,24 @@ class TopTokens:
         """``interval``, if it is a number."""
         return None if self.interval == "prompt" else self.interval
 
-    def rule(self, spec: KVSpec) -> Rule:
-        """Refuses a policy that cannot work on this model."""
+    def rule(self, spec: KVSpec, sizes: Iterable[int] = (256,)) -> Rule:
+        """For sequences padded to each of ``sizes``. Refuses a policy that cannot work."""
+        budgets, sure = self._budgets(spec)
+        trace = _trace_once if type(self.score) in _DECIDED_BY_FIELDS else _trace
+        scorers, reads = {}, Reads()
+        for size in sizes:
+            scorers[size], more = trace(self.score, spec, size)
+            reads |= more
+        return Rule(budgets, sure if self.head_share < 1 else None, scorers, reads, self.rerotate)
+
+    def most_kept(self, spec: KVSpec) -> int:
+        """By one head, which may win all that the others are not sure of."""
+        budgets, sure = (x.astype(np.int64) for x in self._budgets(spec))
+        heads = np.array([spec.layers[i].kv_heads for i in spec.owners(GLOBAL)])
+        return int((budgets + (budgets - sure) * (heads - 1)).max())
+
+    def _budgets(self, spec: KVSpec) -> tuple[np.ndarray, np.ndarray]:
+        """Each global pool's, and the part of it that a head is sure of."""
         layers = spec.owners(GLOBAL)
         if not layers:
             raise ValueError("TopTokens acts on global layers, and all of this model's are sliding")
@@ -88,20 +121,7 @@ class TopTokens:
         if self.rerotate and (fixed := [i for i in layers if spec.layers[i].rope is None]):
             raise ValueError(f"rerotate cannot move the keys of layers {fixed}, which have no RoPE")
         sure = np.array([int(x * self.head_share) for x in budgets], np.int32)
-        return Rule(
-            np.array(budgets, np.int32),
-            sure if self.head_share < 1 else None,
-            self.score,
-            _rehearse(self.score, spec),
-            self.rerotate,
-        )
-
-    def most_kept(self, spec: KVSpec) -> int:
-        """By one head, which may win all that the others are not sure of."""
-        rule, heads = self.rule(spec), [spec.layers[i].kv_heads for i in spec.owners(GLOBAL)]
-        budgets = rule.budgets.astype(np.int64)
-        at_stake = 0 if rule.sure is None else budgets - rule.sure
-        return int((budgets + at_stake * (np.array(heads) - 1)).max())
+        return np.array(budgets, np.int32), sure
 
     def _checked_budget(self, name: str, budget: Any) -> int:
         budget = validate.integer(name, budget)
@@ -139,20 +159,22 @@ def call_score(score: Score, tokens: Tokens) -> Annotated[Array, "kv_heads token
     return jnp.asarray(scores, jnp.float32)
 
 
-@functools.lru_cache(maxsize=256)
-def _rehearse(score: Score, spec: KVSpec) -> Reads:
-    """Traces a score, to find its faults before anything is changed, and what it reads."""
-    log = ReadLog()
+def _trace(score: Score, spec: KVSpec, size: int) -> tuple[Traced, Reads]:
+    """It finds a score's faults before anything is changed, and what the score reads."""
+    log, every_layer = ReadLog(), []
 
-    def on_every_layer() -> None:
-        for index in spec.owners(GLOBAL):
-            layer = spec.layers[index]
-            keys = jnp.zeros((layer.kv_heads, _REHEARSED_TOKENS, layer.head_dim))
-            queries = jnp.zeros((MAX_QUERIES, layer.q_heads, layer.head_dim))
-            totals, length = keys[..., 0], jnp.zeros((), jnp.int32)
-            positions, scale = totals.astype(jnp.int32), jnp.ones(())
-            tokens = Tokens(index, length, keys, keys, positions, queries, scale, totals, log)
-            call_score(score, tokens)
+    def array(*shape: int, dtype: Any = jnp.float32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
 
-    jax.eval_shape(on_every_layer)
-    return log.reads
+    for index in spec.owners(GLOBAL):
+        layer = spec.layers[index]
+        keys, totals = array(layer.kv_heads, size, layer.head_dim), array(layer.kv_heads, size)
+        length, positions = array(dtype=jnp.int32), array(*totals.shape, dtype=jnp.int32)
+        queries, scale = array(MAX_QUERIES, layer.q_heads, layer.head_dim), array()
+        every_layer.append(
+            Tokens(index, length, keys, keys, positions, queries, scale, totals, log)
+        )
+    return Traced.of(lambda each: [call_score(score, x) for x in each], every_layer), log.reads
+
+
+_trace_once = functools.lru_cache(maxsize=256)(_trace)

@@ -116,13 +116,17 @@ class DenseStep(Attending):
 
         def attend_row(index: Array, out: Array) -> Array:
             keys, values = (x[owner][self.slots[index]] for x in (kv.keys, kv.values))
+            # Past its length, a refused row may have left a NaN, which no weight of zero hides.
+            is_held = jnp.arange(len(values)) < kv.lengths[self.slots[index]]
+            values = jnp.where(is_held[:, None, None], values, 0)
             result = causal_attention(q, keys, values, self.positions, scale, spec.window)
             return jnp.where((live & (row == index))[:, None, None], result, out)
 
         return lax.fori_loop(0, len(self.slots), attend_row, jnp.zeros_like(q)), self.replace(kv=kv)
 
-    def finish(self) -> tuple[DenseKV, Array]:
-        return self.kv, self.status
+    def finish(self, overflowed: Array | bool = False) -> tuple[DenseKV, Array]:
+        lengths = self.kv.lengths.at[self.slots].add(-self.counts * overflowed, mode="drop")
+        return self.kv.replace(lengths=lengths), refuse(self.status, overflowed, Status.NOT_FINITE)
 
 
 def unit(x: Array, eps: float) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxpaged.cache.policies.frozen import name_of
 from jaxpaged.cache.policies.pages import Pages, Probe
 from jaxpaged.cache.policies.retention import Retention, releases
 from jaxpaged.cache.table.allocator import Allocator
@@ -267,7 +268,7 @@ class Group(struct.PyTreeNode):
         wanted, state = self.policy.update(row.state, pages)
         got, want = (jax.tree.map(_type_of, x) for x in ((wanted, state), (resident, row.state)))
         if got != want:
-            name = type(self.policy).__name__
+            name = name_of(self.policy)
             raise ValueError(f"{name}.update must return a mask and a state like {want}: got {got}")
         return pages, wanted, state
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpaged.cache.policies.frozen import name_of
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.viz.picture import Cell, Kind, Panel, Picture, Row
@@ -59,7 +60,7 @@ def picture_of(
         rows = [Row(text, n, _cells(group, slot, n, stride)) for slot, text, n in drawn]
         window = "" if group.window is None else f", window {group.window:,}"
         matters = group.window is not None or group.policy.interval is not None
-        title = f"{name} layers{window}" + (f", {type(group.policy).__name__}" if matters else "")
+        title = f"{name} layers{window}" + (f", {name_of(group.policy)}" if matters else "")
         panels.append(Panel(title, rows, _pool(np.asarray(group.allocator.refs))))
 
     notes = []

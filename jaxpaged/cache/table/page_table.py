@@ -104,15 +104,14 @@ class PageTable(struct.PyTreeNode):
 
     def commit(
         self, append: Append, refused: Array, probes: dict[str, dict[int, Probe]]
-    ) -> tuple["PageTable", Array]:
+    ) -> "PageTable":
         """Ends a step. Release comes only now, since every layer needed the old window."""
         slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
         groups = {
             name: group.commit(slots, append.growth[name], append.lengths, probes.get(name, {}))
             for name, group in self.groups.items()
         }
-        status = refuse(append.status, refused, Status.BAD_BATCH)
-        return self._with(groups, slots, append.lengths), status
+        return self._with(groups, slots, append.lengths)
 
     @jax.jit
     def free(self, slots: Array) -> "PageTable":

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxpaged.cache.creation import empty_cache
+from jaxpaged.cache.creation import empty_cache, row_layouts
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.spec import GLOBAL
@@ -36,6 +36,8 @@ class DeviceCache:
         self.has_places = has_places
         self._sizes, self._backend, self._chunk_size = sizes, backend, chunk_size
         self.page_size, self.num_slots = sizes.needs.page_size, sizes.slots
+        needs, lengths = sizes.needs, (sizes.max_len, chunk_size)
+        self._rows = row_layouts(needs.spec, needs.policies, needs.page_size, *lengths)
         self.release()
         self.allocate()  # So that pools which cannot be made are refused now.
 
@@ -64,10 +66,15 @@ class DeviceCache:
                 chunk_size=self._chunk_size,
                 dtype=needs.dtype,
                 backend=self._backend,
+                rows=self._rows,
             )
             kv = kv if needs.quest is None else kv.with_quest(needs.quest)
             self._kv = kv.with_places() if self.has_places else kv
         return self._kv
+
+    def width(self, group: str) -> int:
+        """The most pages in a row."""
+        return self._rows[group][0]
 
     def with_places(self) -> PagedKV:
         """The cache, able from now on to hold compressed sequences. Its steps compile again."""

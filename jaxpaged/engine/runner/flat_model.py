@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxpaged.dtypes import is_float
+from jaxpaged.models.computation import is_as_built, program_digest, sample_run
 from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import matrix_names
@@ -17,16 +18,22 @@ from pallas_kernels.xla.widen import widen
 
 
 class _Structure:
-    """A model's tree, hashed once. Walking a Flax module costs milliseconds a call."""
+    """A model's tree and program, hashed once. Walking a Flax module costs milliseconds a call.
 
-    def __init__(self, tree: Any) -> None:
-        self.tree, self._hash = tree, hash(tree)
+    Steps are looked up by it, and one tree may compute two things if its code reads a global.
+    """
+
+    def __init__(self, tree: Any, program: str | None) -> None:
+        self.tree, self.program, self._hash = tree, program, hash((tree, program))
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Structure) and self.tree == other.tree)
+        return self is other or (
+            isinstance(other, _Structure)
+            and (self.program, self.tree) == (other.program, other.tree)
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +49,16 @@ class FlatModel:
     @classmethod
     def of(cls, model: Model, dtype: np.dtype, form: WeightForm) -> "FlatModel":
         leaves, tree = jax.tree.flatten(model)
-        return cls(leaves, _Structure(tree), dtype, form)
+        flat = cls(leaves, _Structure(tree, None), dtype, form)
+        if is_as_built(model):
+            return flat
+        program = program_digest(lambda flat: sample_run(flat.runnable()), flat)
+        return cls(leaves, _Structure(tree, program), dtype, form)
+
+    @property
+    def program(self) -> str | None:
+        """A digest of what it does with its weights, or None for an unedited built-in model."""
+        return self.structure.program
 
     def build(self) -> Any:
         """The module, with its matrices as they are held."""

@@ -42,8 +42,8 @@ def warmup(
         [(_, logits)] = runner.logits_after([hidden] * size)
         sampler.warmup(logits)
 
-    if timetable.policy is not None:
-        yield from runner.editor.warmup(timetable.policy, timetable.reads, empty)
+    if timetable.policy and timetable.rule:
+        yield from runner.editor.warmup(timetable.policy, timetable.rule, timetable.reads, empty)
 
     yield None
     runner.copy_shared_tails([], always=True)

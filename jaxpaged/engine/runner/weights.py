@@ -59,15 +59,30 @@ def snapshot_like(model_or_state: Any, old: FlatModel, copy: bool = True) -> Fla
     """New weights with the tree, encodings and places of ``old``, so nothing recompiles.
 
     An ``nnx.State`` may name only some of them, and the others keep their buffers. Only if stored
-    matrices cannot hold the new values do they all become float.
+    matrices cannot hold the new values do they all become float. A module that computes something
+    else with its weights is served as it is.
     """
     served = old.build()
-    current = _weights(served)
     if isinstance(model_or_state, nnx.State):
-        given = _weights_of_state(model_or_state, current, old.ties)
-    else:
-        given = _weights_of_module(model_or_state, served, copy)
+        given = _weights_of_state(model_or_state, _weights(served), old.ties)
+        return _with_values(old, given, copy)
+    model = _checked_module(model_or_state, served, copy)
+    if _computes_alike(model, old):
+        return _with_values(old, _weights(model), copy)
+    return snapshot(model, old.dtype, form=old.form, copy=copy)
 
+
+def _computes_alike(model: Any, old: FlatModel) -> bool:
+    """Whether ``model`` would be the served program, if it had the served weights."""
+    current = _weights(old.build())
+    twin = with_weights(model, lambda name, own: current.get(name, own))
+    set_form(twin, old.form, old.dtype)
+    return FlatModel.of(twin, old.dtype, old.form).program == old.program
+
+
+def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel:
+    served = old.build()
+    current = _weights(served)
     if copy and old.form is WeightForm.STORED:
         if not all(holds(current[name], new, old.dtype) for name, new in given.items()):
             return _turned_to_float(old, given)
@@ -118,7 +133,8 @@ def _check_room(served: FlatModel, what: str) -> None:
         )
 
 
-def _weights_of_module(model: Any, served: Any, copy: bool) -> dict[str, Any]:
+def _checked_module(model: Any, served: Any, copy: bool) -> Any:
+    """It has the weights and the config of ``served``, and comes back on the same mesh."""
     _check_module(model)
     ours, theirs = ({k: v.shape for k, v in _weights(x).items()} for x in (served, model))
     for name in ours | theirs:
@@ -126,7 +142,7 @@ def _weights_of_module(model: Any, served: Any, copy: bool) -> dict[str, Any]:
     model = _laid_out(model, served.kv_spec.mesh, copy)
     if any(getattr(model, x, None) != getattr(served, x, None) for x in ("kv_spec", "config")):
         raise ValueError("this model's config differs from the engine's: create a new LLM for it")
-    return _weights(model)
+    return model
 
 
 def _weights_of_state(

@@ -44,18 +44,28 @@ def fingerprint(model: Any, dtype: np.dtype) -> dict[str, Any]:
 def digest(described: dict[str, Any]) -> str:
     """A fingerprint as a short text. RoPE is rounded, since machines differ in its last bit."""
     ropes = [[f"{x:.4g}" for x in rope] for rope in described["rope"]]
-    return hashlib.sha256(json.dumps(described | {"rope": ropes}).encode()).hexdigest()[:32]
+    program = described["computation"] and described["computation"]["program"]
+    exact = described | {"rope": ropes, "computation": program}
+    return hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:32]
 
 
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """The first way in which two fingerprints differ, in words."""
     for name, value in ours.items():
+        if name == "computation":  # Unequal ones may still be of one model. See `samples_agree`.
+            continue
         if saved[name] == value or (name == "rope" and _same_ropes(saved[name], value)):
             continue
         if name in ("window", "dtype"):
             return f"its {name} is {saved[name]}, and this model's is {value}"
         return f"its {name} and this model's differ"
     return None
+
+
+def samples_agree(saved: list[float], ours: list[float], dtype: np.dtype) -> bool:
+    """Whether two results of ``sample_run`` differ by no more than two machines' rounding might."""
+    tolerance = 0.01 if dtype.itemsize > 2 else 0.2
+    return bool(np.linalg.norm(np.subtract(saved, ours)) <= tolerance * np.linalg.norm(ours))
 
 
 def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:

@@ -1,0 +1,59 @@
+"""What a model computes, for a model whose config and weights do not say it."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxpaged.cache.reference.uncached import Uncached
+from jaxpaged.models.decoder import Decoder, parameter_shapes
+from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.forward import Model
+from jaxpaged.models.weights import Weights, named_weights
+from jaxpaged.traced import Traced
+from pallas_kernels.blocks import is_quantised
+
+SAMPLE_TOKENS = 32
+
+
+def as_built(model: Any) -> Decoder | None:
+    """What its config and its weights alone give, if they are those of a built-in family."""
+    if not isinstance(model, Decoder):
+        return None
+    weights = named_weights(model)
+    if weights.keys() != parameter_shapes(model.config).keys():
+        return None
+    dtype = None if model.form is WeightForm.FLOAT else model.dtype.name
+    source = Weights(lambda name, _: weights[name], form=model.form, dtype=dtype)
+    return Decoder(model.config, source, model.text)
+
+
+def is_as_built(model: Any) -> bool:
+    """Whether it is of a built-in family, with no layer, class or attribute changed."""
+    if (plain := as_built(model)) is None:
+        return False
+    return jax.tree.structure(plain, is_quantised) == jax.tree.structure(model, is_quantised)
+
+
+def program_digest(run: Callable[[Any], Any], weights: Any) -> str:
+    """Of what ``run`` does with these weights, whatever their values."""
+    try:
+        return Traced.of(run, weights).digest()
+    except Exception as error:  # Its first step raises the same, and fails only that request.
+        return f"untraceable: {type(error).__name__}"
+
+
+def sample_run(model: Model) -> tuple[Annotated[Array, "tokens"], Annotated[Array, "1 vocab"]]:
+    """A fixed sequence through every part: a number for each hidden state, and the last logits.
+
+    Saved contexts store those numbers, so they must mean the same for ever.
+    """
+    spec = model.kv_spec
+    count = min(SAMPLE_TOKENS, spec.max_positions)
+    tokens = jnp.arange(1, count + 1) * 7_919 % spec.vocab_size
+    hidden, _ = model(tokens, Uncached.begin(spec, 1, count))
+    direction = np.random.RandomState(0).standard_normal(hidden.shape[1]).astype(np.float32)
+    return (hidden.astype(jnp.float32) * direction).sum(axis=1), model.logits(hidden[-1:])

@@ -1,0 +1,88 @@
+"""A user's function as it was at one moment.
+
+A function may read closures, globals and attributes, which its user goes on changing. JAX looks a
+compiled function up by identity, and so would miss those changes, while a later call would see
+them. Tracing it once, into a program and copies of its arrays, settles both.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Equal for two functions that do the same with their arguments and arrays."""
+
+    digest: str
+    outputs: Any  # Their tree.
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """Call it on arguments of the shapes that it was traced for.
+
+    Its arrays are leaves, so under ``jit`` new values of them compile nothing.
+    """
+
+    arrays: list[Any]
+    program: _Program = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> "Traced":
+        """``examples`` are pytrees of arrays, or of their shapes and dtypes."""
+        # Through a new function, of which JAX has no earlier trace.
+        closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
+        jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
+        digest = _digest(str(jaxpr), _inner_arrays(jaxpr))
+        program = _Program(digest, jax.tree.structure(shapes), jaxpr)
+        return cls([_copy(x) for x in closed.consts], program)
+
+    def __call__(self, *arguments: Any) -> Any:
+        outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.arrays, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(self.program.outputs, outputs)
+
+    @jax.jit
+    def run(self, *arguments: Any) -> Any:
+        """The call as one compiled program, which equal functions share."""
+        return self(*arguments)
+
+    def digest(self) -> str:
+        """Of its program and its arrays."""
+        return _digest(self.program.digest, self.arrays)
+
+
+def _copy(array: Any) -> Any:
+    """On the host, where no training step can donate it and any mesh can read it."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    return array.copy() if _is_key(array) else np.array(array)
+
+
+def _inner_arrays(jaxpr: Any) -> Iterator[Any]:
+    """Those that a nested ``jit`` has closed over. A program's text leaves them out."""
+    for equation in jaxpr.eqns:
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from getattr(inner, "consts", ())
+                    yield from _inner_arrays(inner)
+
+
+def _digest(text: str, arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for array in arrays:
+        digest.update(np.asarray(jax.random.key_data(array) if _is_key(array) else array).tobytes())
+    return digest.hexdigest()
+
+
+def _is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
