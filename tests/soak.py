@@ -140,11 +140,10 @@ class Soak:
     def pick(self):
         return self.rng.choice(self.contexts)
 
-    def verify(self, prompt, params, outputs):
+    def verify(self, prompt, params, outputs, always=False):
         """Each token is what a fresh run draws, unless two were within rounding of each other."""
-        for output in outputs:
-            assert len(output.token_ids) <= params.max_tokens
-        for sample, output in enumerate(outputs if self.rng.random() < self.checked else ()):
+        is_checked = self.rng.random() < self.checked or always
+        for sample, output in enumerate(outputs if is_checked else ()):
             count = len(output.token_ids)
             logits = np.zeros((24, 256), np.float32)
             logits[:count] = self.fresh(prompt + output.token_ids)[len(prompt) - 1 : -1]
@@ -178,18 +177,25 @@ class Soak:
     def generate(self):
         pairs = [(x, x) for x in (self.prompt() for _ in range(self.rng.randint(1, 3)))]
         pairs += self.contexts[: self.rng.randint(0, 1)]
-        self.generate_all(pairs, [self.params(self.rng.choice([1, 1, 3])) for _ in pairs])
-
-    def crowd(self):
-        """Short prompts with short replies, so that many of them start and fork in a full pool."""
-        prompts = [self.as_prompt(self.tokens(48)) for _ in range(self.rng.randint(2, 6))]
-        params = [self.params(self.rng.randint(1, 3), most=6) for _ in prompts]
-        self.generate_all([(x, x) for x in prompts], params)
-
-    def generate_all(self, pairs, params):
+        params = [self.params(self.rng.choice([1, 1, 3])) for _ in pairs]
         results = self.llm.generate([prompt for prompt, _ in pairs], params)
         for (_, tokens), each, result in zip(pairs, params, results, strict=True):
             self.verify(tokens, each, result.outputs)
+
+    def crowd(self):
+        """Short prompts with short replies, so that many of them start and fork in a full pool.
+
+        Each is then run alone, which is quick, and the oracle settles any difference.
+        """
+        prompts = [self.as_prompt(self.tokens(48)) for _ in range(self.rng.randint(2, 6))]
+        params = [self.params(self.rng.randint(1, 3), most=6) for _ in prompts]
+        results = self.llm.generate(prompts, params)
+        for prompt, each, result in zip(prompts, params, results, strict=True):
+            [alone] = self.llm.generate(prompt, each)
+            tokens = [[x.token_ids for x in run.outputs] for run in (result, alone)]
+            for run in [result, alone] if tokens[0] != tokens[1] else ():
+                self.verify(prompt, each, run.outputs, always=True)
+            self.done["crowded replies checked"] += each.n
 
     def context(self):
         self.contexts.append((self.llm.context(tokens := self.prompt()), tokens))

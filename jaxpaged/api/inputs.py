@@ -22,7 +22,7 @@ from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling import processing
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.sample import Sample
 from jaxpaged.sampling.sampler import Sampler
 from jaxpaged.sharding import from_each_host
@@ -169,6 +169,15 @@ class Inputs:
 
     def default_params(self, **changes: Any) -> SamplingParams:
         defaults = self.text.sampling_defaults | {"suppress_tokens": self._suppressed or None}
+        # The checkpoint's own must not clash with the model, or with what the user asks for.
+        if self.text.tokenizer is None or any(changes.get(x) is not None for x in CONSTRAINTS):
+            defaults.pop("stop", None)
+        if biases := defaults.get("logit_bias"):
+            size = self.sizes.needs.spec.vocab_size
+            defaults["logit_bias"] = {token: x for token, x in biases.items() if token < size}
+        most = (defaults | changes).get("max_tokens", SamplingParams.max_tokens)
+        if "min_tokens" in defaults and isinstance(most, numbers.Integral):
+            defaults["min_tokens"] = min(defaults["min_tokens"], most)
         return SamplingParams(**defaults | changes)
 
     def params(self, params: Any) -> SamplingParams:

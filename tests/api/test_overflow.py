@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from tests.support import assert_logits, engine, golden, greedy, tiny
+from tests.support import Driver, assert_logits, engine, golden, greedy, paged, tiny
 
 TOKENS, LOGITS = golden("mistral")["tokens"][:12].tolist(), golden("mistral")["logits"]
 BAD = next(token for token in range(3, 256) if token not in TOKENS)
@@ -63,3 +63,25 @@ def test_logprobs_raises_unless_it_is_traced():
     with pytest.raises(RuntimeError, match="overflowed in float32"):
         jp.logprobs(poisoned(), tokens, lengths)
     assert np.isnan(jax.jit(jp.logprobs)(poisoned(), tokens, lengths)).any()
+
+
+@pytest.mark.parametrize("cache", ["paged", pytest.param("dense", marks=pytest.mark.slow)])
+def test_a_step_refuses_the_row_and_leaves_it_as_it_was(cache):
+    model = poisoned()
+    dense = jp.DenseKV.create(model.kv_spec, max_seqs=2, max_len=384, dtype="float32")
+    driver = paged(model, num_pages=16) if cache == "paged" else Driver(model, dense)
+    driver.feed(0, TOKENS[:4])
+    (spoilt, other), status = driver.step({0: [7, BAD, 7, 7], 1: TOKENS})
+    assert status == [jp.Status.NOT_FINITE, jp.Status.OK]
+    assert np.isnan(spoilt).all() and driver.kv.lengths[0] == 4
+    assert_logits(other, LOGITS[:12])
+    assert_logits(driver.feed(0, TOKENS[4:], chunk=1), LOGITS[4:12])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_token_is_drawn_from_nan(temperature):
+    logits = np.array([[0, np.nan, 1], [-np.inf, 9, -np.inf], [0, np.inf, 0]], np.float32)
+    params = jp.SamplingParams(temperature=temperature, seed=0)
+    assert jax.jit(lambda x: jp.sample(x, params, 0))(logits).tolist() == [-1, 1, -1]
+    with pytest.raises(RuntimeError, match=r"row 0 .* not finite"):
+        jp.sample(logits, params, 0)

@@ -19,6 +19,13 @@ def test_a_short_soak(tmp_path, ctrl_c, name, edits):
     assert run.llm.stats().preemptions > 0
 
 
+@pytest.mark.slow
+def test_crowds_whose_edits_preempt_one_another(tmp_path):
+    run = soak.Soak(tmp_path, "interval", checked=0, mix={"crowd": 1})
+    run.run(250, seed=0)
+    assert run.llm.stats().preemptions > 100
+
+
 def test_calls_from_several_threads(llm):
     root = llm.context(ids(0, 20))
 

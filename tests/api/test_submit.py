@@ -423,3 +423,50 @@ def test_a_reply_does_not_wait_for_a_younger_long_prompt(llm):
     assert next(each)[0] == 0
     assert llm.stats().prefill_tokens - before < 200
     each.close()
+
+
+def test_a_later_request_does_not_wait_for_all_the_samples_of_an_earlier_one(llm):
+    drawn, later = [], concurrent.futures.Future()
+
+    def on_update(gain):
+        drawn.extend(token for output in gain.outputs for token in output.token_ids)
+        if len(drawn) >= 24 and not (later.running() or later.done()):
+            later.set_running_or_notify_cancel()
+            future = llm.submit(ids(1, 5), greedy(1))
+            future.add_done_callback(lambda _: later.set_result(len(drawn)))
+
+    many = llm.submit(ids(0, 5), greedy(30, n=8), on_update=on_update)
+    assert later.result(HANG) < 50
+    outputs = many.result(HANG).outputs
+    assert_follows_oracle(ids(0, 5), outputs[0], greedy=True)
+    assert [x.token_ids for x in outputs] == [outputs[0].token_ids] * 8
+
+
+def test_a_salt_divides_the_prefix_cache(llm):
+    salts = ["a", "b", None, "a", "b", None]
+    futures = (llm.submit(ids(0, 20), greedy(2), cache_salt=x) for x in salts)
+    assert [x.result(HANG).num_cached_tokens for x in futures] == [0, 0, 0, 19, 19, 19]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_to_spawn(llm):
+    context, kv = llm.context(ids(0, 5)), runner_of(llm).cache.kv
+    calls = [
+        lambda: llm.generate(ids(0, 5)),
+        lambda: llm.submit(ids(0, 5)),
+        lambda: context.extend([5]),
+        context.fork,
+        engine,
+        lambda: jp.load_model(DATA / "llama"),
+        lambda: jp.step(tiny(), kv, None),
+    ]
+
+    def child():
+        for call in calls:
+            with pytest.raises(RuntimeError, match="spawn"):
+                call()
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(HANG)
+    process.kill()
+    assert process.exitcode == 0

@@ -159,3 +159,25 @@ def test_quest_with_every_page_is_full_attention():
     assert_logits(got, fresh(tokens, tiny("llama"))[30:])
     sparse = oracle.logits(tokens, model=tiny("llama"), quest=(jp.Quest(2, 0), 30))
     assert np.abs(got - sparse[30:]).max() > 1
+
+
+@pytest.mark.slow
+def test_a_prompt_that_an_edit_preempts_after_its_first_token_does_not_draw_it_again():
+    model, policy = tiny("qwen2"), jp.TopTokens(16, KeyDiff(), interval=8)
+    llm = engine(model, page_size=4, num_pages=14, max_len=48, retention=policy)
+    prompts = [list(range(3, 42)), list(range(3, 22))]
+    results = llm.generate(prompts, [greedy(4, n=2), greedy(4)])
+    assert llm.stats().preemptions and results[1].outputs[0].token_ids == [138, 223, 86, 168]
+    for prompt, result in zip(prompts, results, strict=True):
+        for output in result.outputs:
+            oracle.assert_follows(prompt, output, model=model, retention=policy)
+
+
+@pytest.mark.parametrize(
+    "options", [{"retention": jp.TopTokens(1, KeyDiff())}, {"sparse": jp.Quest(1, 0)}], ids=str
+)
+def test_scores_that_would_be_the_baseline_s_are_refused(options):
+    llm = engine(tiny("llama"), num_pages=24, **options)
+    for call in (llm.score, lambda x: llm.generate(x, greedy(1, prompt_logprobs=0))):
+        with pytest.raises(ValueError, match="would be the baseline's"):
+            call(ids(0, 40))

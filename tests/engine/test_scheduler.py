@@ -343,3 +343,55 @@ def test_a_prompt_takes_one_shape_where_padding_is_skipped():
         bench = with_replies(0, backend=backend)
         add_prompts(bench, count=1, length=140)
         assert [tokens_in(step, "prompt") for step in bench.run()] == sizes
+
+
+def crowded(pages, prompt=4, samples=12):
+    """One tenant's long replies fill every row, and more of them wait."""
+    bench = Bench(pages)
+    for number in range(samples):
+        bench.add(number, [number + 1] * prompt, draws=12, tenant="many")
+    for _ in range(3):
+        rows = bench.scheduler.schedule()
+        bench.step(rows)
+    return bench, rows
+
+
+def test_a_newcomer_takes_a_row_at_once_from_a_tenant_that_has_them_all():
+    bench, rows = crowded(pages=20)
+    assert bench.scheduler.repeat(rows)
+    bench.add("one", [99] * 2, draws=1, tenant="one")
+    assert not bench.scheduler.repeat(rows)
+    assert bench.step() == [(0, 1), ("one", 2), (1, 1), (2, 1)]
+    assert bench.step() == [(0, 1), (1, 1), (2, 1), (3, 1)]  # Which computes nothing again.
+
+
+def test_tenants_come_to_equal_shares_and_then_leave_each_other_alone():
+    bench, _ = crowded(pages=20)
+    for name in "abcd":
+        bench.add(name, [ord(name)], draws=12, tenant="other")
+    assert [{name for name, _ in bench.step()} for _ in range(6)][1:] == [{0, 1, "a", "b"}] * 5
+    assert bench.scheduler.preemptions == 2
+
+
+@pytest.mark.parametrize(("pages", "step"), [(2, [0, "one", 1]), (4, [0, 1, 2, 3])])
+def test_a_newcomer_takes_pages_too_but_only_if_it_then_fits(pages, step):
+    bench, _ = crowded(pages=4)
+    bench.add("one", [99] * (pages * PAGE - 8), draws=1, tenant="one")
+    assert [name for name, _ in bench.step()] == step
+
+
+def test_a_very_long_prompt_lets_another_tenant_s_short_one_in():
+    bench = Bench(pages=40)
+    bench.add("long", [1] * 400, tenant="long")
+    bench.step()
+    bench.add("short", [2] * 20, tenant="short")
+    steps = [bench.step() for _ in range(3)]
+    assert steps[0] == [("long", 16), ("short", 16)] and steps[2] == [("long", 32)]
+
+
+def test_a_prefix_is_found_only_under_its_own_salt():
+    bench = Bench(pages=20)
+    (job := bench.add("a", [1] * 40)).sequence.salt = "a"
+    bench.run()
+    found = {x: bench.cache.find(Sequence([1] * 41, salt=x), 40, None) for x in ("a", "", None)}
+    assert found == {"a": (job.sequence, 40, 32), "": (None, 0, 0), None: (None, 0, 0)}
