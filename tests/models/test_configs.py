@@ -60,6 +60,18 @@ def test_multimodal_gemma3_takes_defaults_and_caps_no_logits():
     assert [x.window for x in config.layers[:7]] == [4096] * 5 + [None, 4096]
 
 
+@pytest.mark.parametrize(
+    ("wrapper", "tower"),
+    [("mistral3", "mistral"), ("gemma3", "gemma3"), ("gemma4", "gemma4-moe")],
+)
+@pytest.mark.parametrize("outer", [{}, {"tie_word_embeddings": False}])
+def test_the_outer_config_ties_a_multimodal_model_and_does_by_default(wrapper, tower, outer):
+    text = config_of(tower, tie_word_embeddings=bool(outer))
+    config = parse_config({"model_type": wrapper, "text_config": text, **outer})
+    assert config.tied_embeddings == (not outer)
+    assert parse_config(json.loads(config.source)) == config
+
+
 def test_mistral_slides_unless_its_window_is_null():
     assert parse_config(config_of("mistral", ["sliding_window"])).layers[0].window == 4096
     assert parse_config(config_of("mistral", sliding_window=None)).layers[0].window is None

@@ -157,6 +157,7 @@ def test_a_bad_setting_is_named(name, overrides, cause):
         parse_config(config_of(name), overrides)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_mistral3_runs_the_family_that_its_text_config_names(tmp_path):
     tensors = load_file(DATA / "mistral/model.safetensors")
     save_file(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.files import Files
-from jaxpaged.io.hf.source import HEAD, SafetensorsSource, needs_download
+from jaxpaged.io.hf.source import HEAD, SafetensorsSource, index_lists_head, needs_download
 from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.configs import parse_config
@@ -40,10 +40,11 @@ class SafetensorsCheckpoint:
                 "use the model's bfloat16, float16 or float32 checkpoint"
             )
         if self.config.tied_embeddings and _TIED not in overrides and self._has_head(may_download):
-            warn(
-                f"{self.name} has an {HEAD} unlike its embeddings, which is used although its "
-                f"config ties the two: set {_TIED} to false there"
-            )
+            if self._raw.get(_TIED):  # Otherwise it was tied only by default, as Mistral Small is.
+                warn(
+                    f"{self.name} has an {HEAD} unlike its embeddings, which is used although its "
+                    f"config ties the two: set {_TIED} to false there"
+                )
             self.config = self._parse_config({**overrides, _TIED: False})
 
     def encodings(self) -> dict[str, Encoding]:
@@ -76,7 +77,11 @@ class SafetensorsCheckpoint:
 
     def _has_head(self, may_download: bool) -> bool:
         if needs_download(self._files):
-            return may_download and self._open_weights().has_own_head()
+            if may_download:
+                return self._open_weights().has_own_head()
+            # A multimodal model is tied by default, even one that was trained with its own head.
+            is_default = "text_config" in self._raw and _TIED not in self._raw
+            return is_default and index_lists_head(self._files)
         try:
             source = self._open_weights()
         except CheckpointError:  # A config stands without weights, and `tensors` raises this again.

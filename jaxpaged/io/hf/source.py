@@ -133,8 +133,14 @@ def needs_download(files: Files) -> bool:
     return files.needs_network(_INDEX) or any(map(files.needs_network, _shard_names(files)))
 
 
+def index_lists_head(files: Files) -> bool:
+    """Whether the index of its shards has a head. It reads no weights."""
+    return files.find(_INDEX) is not None and any(x.endswith(HEAD) for x in _weight_map(files))
+
+
 def _shards(files: Files) -> list[Path]:
-    if single := files.find(_SINGLE):
+    # With an index at hand the hub is not asked, so cached shards open whatever it answers.
+    if (files.is_here(_SINGLE) or not files.is_here(_INDEX)) and (single := files.find(_SINGLE)):
         return [single]
     if not files.find(_INDEX):
         raise files.missing(
@@ -144,10 +150,14 @@ def _shards(files: Files) -> list[Path]:
 
 
 def _shard_names(files: Files) -> list[str]:
+    return sorted(set(_weight_map(files).values()))
+
+
+def _weight_map(files: Files) -> dict[str, str]:
     places = files.json(_INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):
         raise damaged(f"{files.name}/{_INDEX}", "weight_map must map tensors to file names")
-    return sorted(set(places.values()))
+    return places
 
 
 @contextlib.contextmanager

@@ -40,6 +40,9 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
 }
 # Multimodal models whose text tower is of one of several families. The first is the default.
 _TOWERS = {"mistral3": ("mistral", "ministral", "ministral3")}
+# A multimodal model's head lies outside its tower, so the outer config says whether it is tied.
+_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", *_TOWERS)
+_TIED = "tie_word_embeddings"
 
 
 def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -50,9 +53,10 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
     outer = Settings(raw)
     model_type = outer.choice("model_type", sorted([*FAMILIES, *_TOWERS]))
     text = outer.section("text_config")
+    tying = {_TIED: raw.get(_TIED, True)} if model_type in _MULTIMODAL else {}
     if towers := _TOWERS.get(model_type):
         model_type = text.choice("model_type", towers, towers[0])
-    values = {**raw, **text.values, "model_type": model_type}
+    values = {**raw, **text.values, **tying, "model_type": model_type}
     s = Settings(values, overrides)
     config = FAMILIES[s.choice("model_type", FAMILIES)](s)
     known = s.asked | values.keys() | {"eos_token_id"}
