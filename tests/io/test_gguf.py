@@ -134,6 +134,9 @@ def test_rope_scaling(name, kind, tmp_path):
     ("name", "keys", "magnitude"),
     [
         ("qwen3", {"yarn_attn_factor": 0.878}, 1.1386),
+        ("qwen3", {"yarn_ext_factor": 1.0, "yarn_log_multiplier": 1.0}, 1.1386),
+        ("qwen3", {"attn_factor": 0.5}, 1.1386 / 2),
+        ("mistral3", {"attn_factor": 0.5, "yarn_log_multiplier": 1.0}, 0.5),
         ("mistral3", {"yarn_attn_factor": 0.878, "yarn_log_multiplier": 1.0}, 1),
         ("mistral3", {"yarn_log_multiplier": 0.0}, 1.1386),
         ("mistral3", {"yarn_log_multiplier": None}, 1.1386),
@@ -143,6 +146,34 @@ def test_yarns_magnitude_is_that_of_llama_cpp(name, keys, magnitude, tmp_path):
     keys = keys | {"type": "yarn", "factor": 4.0}
     path = written(tmp_path, name, {f"{name}.rope.scaling.{k}": x for k, x in keys.items()})
     assert load_config(path).layers[0].rope.magnitude == pytest.approx(magnitude, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gemma4-moe"])
+def test_attn_factor_scales_every_pair_of_every_layer_without_yarn_too(name, tmp_path):
+    key = f"{name.removesuffix('-moe')}.rope.scaling.attn_factor"
+    layers = load_config(written(tmp_path, name, {key: 2.0})).layers
+    assert {(x.rope.magnitude, 2 * len(x.rope.frequencies) / x.head_dim) for x in layers} == {
+        (2, 1)
+    }
+
+
+@pytest.mark.parametrize("truncate", [True, False])
+def test_yarn_truncate_says_whether_the_ramp_ends_at_whole_pairs(truncate, tmp_path):
+    keys = {"type": "yarn", "factor": 4.0, "original_context_length": 1024}
+    keys = {f"scaling.{k}": x for k, x in (keys | {"yarn_truncate": truncate}).items()}
+    metadata = {f"qwen3.rope.{k}": x for k, x in (keys | {"freq_base": 1e4}).items()}
+    found = load_config(written(tmp_path, "qwen3", metadata)).layers[0].rope.frequencies
+    pairs = np.arange(len(found))
+    low, high = len(pairs) * np.log(1024 / (2 * np.pi * np.array([32, 1]))) / np.log(1e4)
+    ends = [np.floor(low), np.ceil(high)] if truncate else [low, high]
+    want = 1e4 ** (-pairs / len(pairs)) * np.interp(pairs, ends, [1, 1 / 4])
+    np.testing.assert_allclose(found, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("keys", [{"type": "linear"}, {"type": "yarn", "factor": 0.0}])
+def test_scaling_with_no_factor_is_none(keys, tmp_path):
+    path = written(tmp_path, "qwen3", {f"qwen3.rope.scaling.{k}": x for k, x in keys.items()})
+    assert load_config(path).layers == load_config(DATA / "qwen3").layers
 
 
 def test_a_mistral3_file_may_have_neither_yarn_nor_a_temperature(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 from gguf import TokenType
 
 from experiments.write_gguf import convert
-from jaxpaged.io.checkpoint import load_model
+from jaxpaged.io.checkpoint import load_model, open_checkpoint
 from jaxpaged.io.gguf.text import read_gguf_text
 from jaxpaged.io.gguf.vocabulary import PRE_TOKENIZERS
 from jaxpaged.io.hf.files import Files
@@ -142,6 +142,16 @@ def test_sampling_keys_apply_or_are_named():
     metadata = {"general.sampling.penalty_repeat": 1.25, "general.sampling.mirostat": 2}
     with pytest.warns(UserWarning, match="general.sampling.mirostat"):
         assert read_gguf_text(metadata).sampling_defaults == {"repetition_penalty": 1.25}
+
+
+def test_suppressed_tokens_are_a_default(tmp_path):
+    path = written(tmp_path, metadata=sentencepiece(suppress_tokens=[7, -1, 9]))
+    assert open_checkpoint(path).text().sampling_defaults == {"suppress_tokens": [7, 9]}
+
+
+def test_an_older_end_token_still_ends_a_reply_unless_it_is_text():
+    assert read_gguf_text(sentencepiece(eos_token_id=3)).end_tokens == {2, 3}
+    assert read_gguf_text(sentencepiece(eos_token_id=3, token_type=None)).end_tokens == {3}
 
 
 def test_tools_choose_the_file_s_template_for_them():

@@ -23,11 +23,16 @@ ROPE_DIVISORS = "rope_freqs.weight"
 _SCALING_KEYS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
+    "attn_factor": "extra_magnitude",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_truncate": "truncate",
 }
-# llama.cpp works YaRN's magnitude out from its factor, whatever `yarn_attn_factor` says.
-_UNREAD_SCALING_KEYS = ("finetuned", "yarn_attn_factor")
+# llama.cpp writes these, but applies them only to architectures that we do not have.
+_UNREAD_SCALING_KEYS = (
+    *("finetuned", "alpha"),
+    *("yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"),
+)
 _UNTURNED = 1e20  # Gemma 4 divides the frequency of a pair that must not turn by more than this.
 _GEMMA3_27B_LAYERS = 62
 
@@ -74,10 +79,9 @@ def _smollm3(s: Settings, file: GGUFFile) -> Config:
 
 
 def _mistral3(s: Settings, file: GGUFFile) -> Config:
-    key = "rope.scaling.yarn_log_multiplier"  # No other architecture of ours reads it.
-    rope = _rope(Settings({k: x for k, x in s.values.items() if k != key}, path=s.path), file) | {
+    rope = _rope(s, file) | {
         "mscale": 1.0,
-        "mscale_all_dim": s.get(key, 0, validate.number),
+        "mscale_all_dim": s.get("rope.scaling.yarn_log_multiplier", 0, validate.number),
         "llama_4_scaling_beta": s.get("attention.temperature_scale", 0, validate.number),
     }
     window = s.values.get("attention.sliding_window") or None
@@ -146,6 +150,8 @@ def _gemma(s: Settings, global_rope: Config) -> Config:
         period = s.size(key, 6, most=MAX_LAYERS)
         slides = [(index + 1) % period != 0 for index in range(_depth(s))]
     sliding_rope = {"rope_theta": s.number("rope.freq_base_swa", 1e4)}
+    if "extra_magnitude" in global_rope:  # It alone reaches the layers that slide.
+        sliding_rope["extra_magnitude"] = global_rope["extra_magnitude"]
     return {
         "sliding_window": window,
         "layer_types": [SLIDING if window and x else FULL for x in slides],
@@ -160,8 +166,12 @@ def _rope(s: Settings, file: GGUFFile, theta: float = 1e4) -> Config:
         rope["factor"] = s.number("rope.scale_linear")
     scaling = s.under("rope.scaling.")
     rope |= {name: scaling.values[key] for key, name in _SCALING_KEYS.items() if scaling.has(key)}
-    implied = "linear" if rope.get("factor") else "none"
-    kind = scaling.choice("type", ("none", "linear", "yarn"), implied)
+    for key in ("factor", "original_max_position_embeddings"):
+        if rope.get(key) == 0:  # It means that there is none.
+            del rope[key]
+    kind = scaling.choice("type", ("none", "linear", "yarn"), "linear")
+    if rope.get("factor", 1) == 1:
+        kind = "none"
     if unknown := scaling.values.keys() - {"type", *_SCALING_KEYS, *_UNREAD_SCALING_KEYS}:
         raise ValueError(f"{scaling.path}{min(unknown)} is an unknown RoPE setting")
     if ROPE_DIVISORS not in file.tensors:
@@ -178,6 +188,9 @@ def _proportional(rope: Config) -> Config:
     turning = divisors.count(1)
     if not turning or not all(x > _UNTURNED for x in divisors[turning:]):
         raise ValueError(f"{ROPE_DIVISORS} must describe proportional RoPE")
+    if rope.get("extra_magnitude", 1) != 1:
+        # It scales the pairs that do not turn too, so they must stay in the list.
+        return rope | {"divisors": [min(x, _UNTURNED) for x in divisors]}
     return {
         "rope_type": "proportional",
         "rope_theta": rope["rope_theta"],

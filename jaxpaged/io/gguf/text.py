@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxpaged import validate
 from jaxpaged.io.gguf.vocabulary import Vocabulary
 from jaxpaged.io.hf.generation import sampling_defaults, warn_unapplied
 from jaxpaged.models.settings import Settings
@@ -21,6 +22,8 @@ _END_TOKENS = (
     "<|endoftext|>",
     "<|im_end|>",
 )
+# Some vocabularies have these as ordinary text.
+_END_IF_CONTROL = ("</s>", "<|end|>", "<\uff5cend▁of▁sentence\uff5c>")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SAMPLING = {
     "temperature": "temp",
@@ -41,11 +44,16 @@ def read_gguf_text(metadata: Mapping[str, Any]) -> TextAssets:
     keys = {f"general.sampling.{key}": value for key, value in off.items()}
     warn_unapplied([key for key, value in keys.items() if metadata.get(key, value) != value])
     s = Settings(metadata).under("tokenizer.ggml.")
+    if s.has("suppress_tokens"):
+        listed = s.each("suppress_tokens", validate.integer, -validate.INT32_MAX)
+        if suppressed := [x for x in listed if x >= 0]:
+            defaults["suppress_tokens"] = suppressed
     if s.values.get("model") in (None, "none", "no_vocab"):
         return TextAssets(sampling_defaults=defaults)
     vocabulary = Vocabulary(s)
     roles = {name: token for name, role in _ROLES.items() if (token := vocabulary.named(role))}
-    candidates = (*map(vocabulary.named, ("eos", "eot", "eom")), *_END_TOKENS)
+    candidates = [*map(vocabulary.named, ("eos", "eot", "eom")), *_END_TOKENS]
+    candidates += [x for x in _END_IF_CONTROL if vocabulary.is_control(x)]
     ends = {x: vocabulary.ids[x] for x in candidates if x and x in vocabulary.ids}
     template = Settings(metadata).text("tokenizer.chat_template")
     definition = vocabulary.definition(special={*ends, "<start_of_turn>"})

@@ -7,11 +7,9 @@ from typing import Any
 from gguf import TokenType
 
 from jaxpaged import validate
+from jaxpaged.io import definitions
+from jaxpaged.io.definitions import MAX_TOKEN_LENGTH, Json, byte_level, split_by
 from jaxpaged.models.settings import Settings
-
-MAX_TOKEN_LENGTH = 1024  # characters; finding a token's merges takes the square of its length
-
-Json = dict[str, Any]
 
 _SPACE = "▁"
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -22,28 +20,15 @@ _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 
-
-def _byte_level(use_regex: bool) -> Json:
-    """With ``use_regex``, it first splits the text as GPT-2 does."""
-    flags = {"add_prefix_space": False, "trim_offsets": False, "use_regex": use_regex}
-    return {"type": "ByteLevel", **flags}
-
-
-def _split(*patterns: str) -> list[Json]:
-    pattern = {"Regex": "|".join(patterns)}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, _byte_level(use_regex=False)]
-
-
-_LLAMA3 = dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _split(_WORD, r"\p{N}{1,3}", _REST))
-_QWEN2 = dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _split(_WORD, r"\p{N}", _REST))
+_LLAMA3 = dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), split_by(_WORD, r"\p{N}{1,3}", _REST))
+_QWEN2 = dict.fromkeys(("qwen2", "deepseek-r1-qwen"), split_by(_WORD, r"\p{N}", _REST))
 PRE_TOKENIZERS = {
     **_LLAMA3,
     **_QWEN2,
-    "gpt-2": [_byte_level(use_regex=True)],
+    "gpt-2": [byte_level(use_regex=True)],
     "smaug-bpe": _LLAMA3["llama3"],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
-    "tekken": _split(
+    "smollm": [{"type": "Digits", "individual_digits": True}, byte_level(use_regex=True)],
+    "tekken": split_by(
         f"{_LEAD}{_UPPER}*{_LOWER}+",
         f"{_LEAD}{_UPPER}+{_LOWER}*",
         r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
@@ -77,17 +62,17 @@ class Vocabulary:
             return None
         return self.tokens[self._s.size(key, least=0, most=len(self.tokens) - 1)]
 
+    def is_control(self, token: str) -> bool:
+        return token in self.ids and self._types[self.ids[token]] == TokenType.CONTROL
+
     def definition(self, special: Collection[str]) -> str:
         """``special`` tokens are so whatever their type, which some converters get wrong."""
         parts = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
         parts["model"] |= {"type": "BPE", "vocab": self.ids}
         added = [
-            {
-                "id": index,
-                "content": token,
-                "special": token in special or self._types[index] != TokenType.USER_DEFINED,
-                **dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False),
-            }
+            definitions.added_token(
+                index, token, token in special or self._types[index] != TokenType.USER_DEFINED
+            )
             for token, index in self.ids.items()
             if token in special or self._types[index] in _ADDED
         ]
@@ -100,7 +85,7 @@ class Vocabulary:
             "normalizer": {"type": "NFC"} if name in _QWEN2 else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
             "model": {"merges": self._listed_merges(), "ignore_merges": name in _LIKE_LLAMA3},
-            "decoder": _byte_level(use_regex=True),
+            "decoder": byte_level(use_regex=True),
         }
 
     def _sentencepiece(self) -> Json:
@@ -129,30 +114,15 @@ class Vocabulary:
         """SentencePiece joins the pair that makes the piece with the best score."""
         scores = self._list("scores", float, len(self.tokens))
         pieces = {x: scores[i] for x, i in self.ids.items() if self._types[i] == TokenType.NORMAL}
-        return [
-            (piece[:cut], piece[cut:])
-            for piece in sorted(pieces, key=pieces.__getitem__, reverse=True)
-            for cut in range(1, len(piece))
-            if piece[:cut] in self.ids and piece[cut:] in self.ids
-        ]
+        best_first = sorted(pieces, key=pieces.__getitem__, reverse=True)
+        return definitions.merges_into(best_first, self.ids)
 
     def _ends(self) -> Json | None:
         """The post-processor that puts a BOS before a text, or an EOS after it."""
         usually = self._kind != "gpt2" or self._s.values["pre"] in _LIKE_LLAMA3
         bos = self.named("bos") if self._s.flag("add_bos_token", usually) else None
         eos = self.named("eos") if self._s.flag("add_eos_token") else None
-        ends = {x: {"id": x, "ids": [self.tokens.index(x)], "tokens": [x]} for x in (bos, eos) if x}
-        if not ends:
-            return None
-        before, after = ([_piece("SpecialToken", x)] if x else [] for x in (bos, eos))
-        single = [*before, _piece("Sequence", "A"), *after]
-        pair = [*single, _piece("Sequence", "B")]
-        return {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": pair,
-            "special_tokens": ends,
-        }
+        return definitions.wrapping(bos, eos, self.tokens.index)
 
     def _list(self, key: str, kind: type, length: int | None = None) -> list[Any]:
         values = self._s.get(key, None, validate.sequence, length)
@@ -164,7 +134,3 @@ class Vocabulary:
 
 def _replace(old: str, new: str) -> Json:
     return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-def _piece(kind: str, name: str) -> Json:
-    return {kind: {"id": name, "type_id": 0}}

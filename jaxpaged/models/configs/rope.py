@@ -30,6 +30,7 @@ def make_rope(settings: Settings, theta: float, head_dim: int, max_positions: in
     # Rounding a float64 power gives the same bits on every machine. A float32 power does not.
     powers = (np.float64(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, magnitude = _SCALINGS[kind](powers, settings, theta, max_positions)
+    magnitude *= settings.number("extra_magnitude", 1.0)  # A GGUF may ask for it with any scaling.
     return Rope(tuple(frequencies[: int(fraction * head_dim // 2)].tolist()), magnitude)
 
 
