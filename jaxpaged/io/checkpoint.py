@@ -15,7 +15,7 @@ from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.checkpoint import SafetensorsCheckpoint
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.text import with_overrides
-from jaxpaged.io.lora.adapter import Adapter, is_adapter
+from jaxpaged.io.lora.adapter import Adapter, adapter_inside, is_adapter
 from jaxpaged.io.lora.merge import MergedCheckpoint
 from jaxpaged.io.opened import Checkpoint
 from jaxpaged.io.saved.archive import MANIFEST, despite_savers
@@ -88,6 +88,7 @@ def open_checkpoint(
         if lora:
             raise ValueError(f"{opened.name} is an adapter too: give adapter= beside a whole model")
         lora, opened = opened, _open_base(opened, overrides, download_gguf)
+    lora = lora or adapter_inside(path)
     return MergedCheckpoint(opened, lora, "num_hidden_layers" in overrides) if lora else opened
 
 

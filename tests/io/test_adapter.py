@@ -1,6 +1,7 @@
 """PEFT LoRA folders, against what peft itself computes. See tests/data/make_adapters.py."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -108,8 +109,37 @@ def test_the_adapters_tokenizer_wins_and_keeps_the_bases_template(tmp_path):
     assert text.tokenizer.chat_template == before.tokenizer.chat_template is not None
 
 
+def test_an_adapter_beside_whole_weights_applies_only_if_they_are_its_base(tmp_path):
+    copy_of("llama", tmp_path)
+    assert_same_weights(jp.load_model(adapter(tmp_path)), jp.load_model(LLAMA))
+    found = jp.load_model(adapter(tmp_path, base_model_name_or_path=str(tmp_path)))
+    assert_same_weights(found, jp.load_model(LLAMA, adapter=ADAPTERS / "patterns"))
+
+
 def test_an_override_may_drop_the_adapters_layers_too(tmp_path):
     assert len(jp.load_model(adapter(tmp_path), overrides={"num_hidden_layers": 1}).layers) == 1
+
+
+@pytest.mark.parametrize("name", ["patterns", "new-tokens"])
+def test_the_keys_of_a_state_dict_that_was_saved_as_it_stood(name, tmp_path):
+    stored = load_file(ADAPTERS / name / WEIGHTS)
+    raw = dict.fromkeys(stored)
+    for key, x in stored.items():
+        if "layernorm" in key:
+            raw[key.replace(".weight", ".modules_to_save.default.weight")] = x
+            raw[key.replace(".weight", ".original_module.weight")] = 0 * x
+        else:
+            raw[re.sub(r"lora_\w+", r"\g<0>.default", key)] = x
+    found = jp.load_model(adapter(tmp_path, name, raw))
+    assert_same_model(found, jp.load_model(LLAMA, adapter=ADAPTERS / name))
+
+
+@pytest.mark.parametrize(("listed", "tied"), [([], True), (["embed_tokens"], False)])
+def test_a_lone_table_is_the_head_too_unless_it_was_trained_apart(listed, tied, tmp_path):
+    table = {"base_model.model.model.embed_tokens.weight": zeros(256, 64)}
+    model = jp.load_model(adapter(tmp_path, tensors=table, modules_to_save=listed))
+    assert not np.any(model.embed_tokens.weight[...])
+    assert (model.lm_head is None) == tied
 
 
 def zeros(*shape):
@@ -184,7 +214,7 @@ def test_only_a_hub_id_that_plainly_differs_is_refused(tmp_path):
     check("meta-llama/Llama-3.2-1B-Instruct")
     check("someone/llama3.2-1b-instruct-Q4_K_M-GGUF:Q4_K_M")
     check(str(LLAMA))
-    with pytest.warns(UserWarning, match="check that they hold the same model"):
-        check("meta-llama/Llama-3.2-1B")
-    with pytest.raises(jp.CheckpointError, match=f"trained on {trained_on}, not"):
-        check("meta-llama/Llama-3.2-3B-Instruct")
+    check("bartowski/Meta-Llama-3.2-1B-Instruct-GGUF:Q8_0")
+    for other in ("meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-3B-Instruct"):
+        with pytest.raises(jp.CheckpointError, match=f"trained on {trained_on}, not {other}"):
+            check(other)

@@ -17,7 +17,9 @@ from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_config, load_model
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.hub import _reporting_to
+from jaxpaged.io.hf.source import SafetensorsSource
 from jaxpaged.progress import Progress
+from tests.io.test_checkpoint import shard
 from tests.models.helpers import DATA, assert_same_model
 from tests.terminal import attach_terminal
 
@@ -90,8 +92,8 @@ def test_offline_a_file_that_may_be_missing_is_named(download, tmp_path):
     expected, cache = load_model("some/model"), tmp_path / "models--some--model"
     download.side_effect = errors.LocalEntryNotFoundError("offline")
     shutil.rmtree(cache / ".jaxpaged_absent")  # As if another program had filled the cache.
-    with pytest.warns(UserWarning, match=r"has no tokenizer\.json, and the hub cannot be reached"):
-        assert_same_model(load_model("some/model"), expected)
+    with pytest.raises(CheckpointError, match=r"has no tokenizer\.json, and the hub cannot be"):
+        load_model("some/model")
     with pytest.raises(CheckpointError, match=r"has no tokenizer_config\.json"):
         Files("some/model").json("tokenizer_config.json")
     (cache / "snapshots" / COMMIT / "generation_config.json").unlink()
@@ -188,13 +190,22 @@ def test_a_mirror_is_asked_only_for_what_the_cache_lacks(mirror, monkeypatch):
 
     mirror.asked, mirror.refusal = [], 403
     files = Files("some/model")
-    assert files.find("first") is files.find("second") is None
+    assert files.find("tokenizer.json") is files.find("tekken.json") is None
     assert files.find("model.safetensors")
-    assert mirror.asked == ["first"]
+    assert mirror.asked == ["tokenizer.json"]
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_model(load_model("some/model"), expected)
-    assert mirror.asked == ["first"]
+    assert mirror.asked == ["tokenizer.json"]
+
+
+def test_cached_shards_need_no_word_from_the_hub(download, tmp_path):
+    load_config("some/model")
+    snapshot = tmp_path / "models--some--model/snapshots" / COMMIT
+    shutil.copy(DATA / "llama/model.safetensors", snapshot)
+    shard(snapshot)
+    download.side_effect = from_a_mirror(429)
+    assert "norm.weight" in SafetensorsSource(Files("some/model")).shapes
 
 
 def test_a_download_shows_one_bar_with_the_size_of_the_file(mirror, monkeypatch):

@@ -11,11 +11,13 @@ from huggingface_hub import constants
 
 import jaxpaged as jp
 from jaxpaged.cli import main
+from jaxpaged.io.checkpoint import load_config
 from jaxpaged.io.hf import gguf_names
 from tests.io.gguf_helpers import written
 from tests.io.test_adapter import adapter
+from tests.io.test_checkpoint import INDEX, shard
 from tests.io.test_hub import serving
-from tests.models.helpers import DATA, assert_same_model
+from tests.models.helpers import DATA, assert_same_model, copy_of
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
 PARTS = [f"Q8_0/tiny-Q8_0-0000{index}-of-00003.gguf" for index in (1, 2, 3)]
@@ -175,6 +177,13 @@ def test_an_adapter_on_the_hub_brings_its_base_at_its_revision(hub, monkeypatch)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_model(jp.load_model("some/lora"), want)
     assert_same_model(jp.load_model("some/model", revision="old", adapter="some/lora"), want)
+
+
+def test_a_head_that_only_a_default_would_tie_is_seen_without_the_weights(hub):
+    (hub.root / "some/small").mkdir()
+    shard(copy_of("mistral3", hub.root / "some/small/main", ["tie_word_embeddings"]))
+    assert not load_config("some/small").tied_embeddings
+    assert hub.sent == ["config.json", INDEX]
 
 
 def test_plan_downloads_no_weights(hub, capsys):

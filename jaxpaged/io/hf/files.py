@@ -7,12 +7,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from jaxpaged.errors import CheckpointError
-from jaxpaged.warning import warn
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LFS_POINTER = b"version https://git-lfs"
-# Nearly every model has these. A whole download lacks the others too often for that to be an error.
-_EXPECTED = ("generation_config.json", "tokenizer_config.json")
 
 
 class Files:
@@ -49,8 +46,12 @@ class Files:
         check_readable(path)
         return path
 
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has the file, which is not downloaded."""
+        return self.hub.has(name) if self.hub else self.is_here(name)
+
     def is_here(self, name: str) -> bool:
-        """Whether it is in the folder or the cache."""
+        """Whether it is in the folder or the cache, which may hold only some of a model's files."""
         return self.hub.is_cached(name) if self.hub else os.path.isfile(self.folder / name)
 
     def needs_network(self, name: str) -> bool:
@@ -62,24 +63,10 @@ class Files:
         raise self.missing(f"no {name!r}", "check the path, or download the checkpoint again")
 
     def missing(self, what: str, remedy: str) -> CheckpointError:
-        if self.hub and self.hub.unreachable:
-            return CheckpointError(
-                f"the cached {self.name} has {what}, and the hub cannot be reached: "
-                "check the connection and HF_HUB_OFFLINE"
-            )
         return CheckpointError(f"{self.name} has {what}: {remedy}")
 
     def text(self, name: str) -> str | None:
         path = self.find(name)
-        if self.hub and self.hub.may_have(name):
-            doubt = (
-                f"the cached {self.name} has no {name}, and the hub cannot be reached to say "
-                f"whether the model has one: connect once, or to take the cache as it is, give "
-                f"the path {self.hub.folder}"
-            )
-            if name in _EXPECTED:
-                raise CheckpointError(doubt)
-            warn(doubt)
         try:
             return path.read_text("utf-8-sig") if path else None
         except UnicodeDecodeError as error:

@@ -1,5 +1,6 @@
 """Finds a GGUF on the hub, by ``owner/repo:Q4_K_M`` or ``owner/repo/path/file.gguf``."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -15,7 +16,11 @@ if TYPE_CHECKING:
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]*)|((?:/[^/\\.][^/\\]*)+\.gguf))", re.I)
 _PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.I)
 _TAG = re.compile(r"(?<![a-z\d])(?:[it]?q\d|b?f16|fp?32|fp16|mxfp4)\w*", re.I)
-_NOT_A_MODEL = re.compile(r"mmproj|(^|/)imatrix[^/]*$", re.I)  # Vision towers, and calibration.
+_DRAFTS = "mtp|dflash|dspark|eagle3|draft"  # Small models that guess ahead for the real one.
+# Vision towers, calibration, and what a name's start or its folder shows to be a draft.
+_NOT_A_MODEL = re.compile(rf"mmproj|(^|/)(imatrix[^/]*$|({_DRAFTS})([-_.][^/]*$|/))", re.I)
+_MAY_BE_DRAFT = re.compile(rf"(?<![a-z\d])({_DRAFTS})(?![a-z\d])", re.I)
+_DYNAMIC = r"(?<![a-z\d])UD[-_.]"  # Unsloth's UD-Q4_K_M has other weights than Q4_K_M.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +42,25 @@ class HubGGUF:
                 f"{parts[0]} is not in the cache, and this reads no weights from the hub: "
                 f"run `{command}` first, or give the safetensors model with int8 or int4 weights"
             )
+        if not all(map(repo.is_cached, parts)):
+            with contextlib.suppress(CheckpointError):  # A mirror may have no list.
+                repo.names()  # It is kept, so that offline no other tag takes this file.
         first, *_ = [self._require(repo, part) for part in parts]
         return first
 
     def _tagged_file(self, repo: "HubRepo") -> str:
-        # Q4_K is not Q4_K_M, and F16 is not BF16.
-        tagged = re.compile(rf"(?<![a-z\d]){re.escape(self.tag or '')}(?=[-./])", re.I).search
-        names = repo.cached_names()
-        if not self.tag or not any(map(tagged, models(names))):
+        try:
             names = repo.names()
-        found = list(filter(tagged, models(names))) if self.tag else []
+        except CheckpointError:
+            # No other file can beat an exact fit, so it stands without the hub's list.
+            cached = [x for x in models(repo.cached_names()) if not _MAY_BE_DRAFT.search(x)]
+            if len(exact := self._fits(cached, exactly=True)) != 1:
+                raise
+            return exact[0]
+        choices = models(names)
+        # Where every file has such a word, it is a part of the model's name.
+        choices = [x for x in choices if not _MAY_BE_DRAFT.search(x)] or choices
+        found = self._fits(choices, exactly=True) or self._fits(choices, exactly=False)
         if not found:
             raise CheckpointError(f"{self.repo_id} has no tag {self.tag!r}: {_on_offer(names)}")
         if len(found) > 1:
@@ -55,6 +69,16 @@ class HubGGUF:
                 + ", ".join(f"{self.repo_id}/{name}" for name in found)
             )
         return found[0]
+
+    def _fits(self, names: Iterable[str], exactly: bool) -> list[str]:
+        """Q4_K is not Q4_K_M, F16 is not BF16, and x-F16-Q8_0 is Q8_0 alone."""
+        if not self.tag:
+            return []
+        tag = re.escape(self.tag)
+        is_last = rf"(?!.*{_TAG.pattern})" if _TAG.search(self.tag) else ""
+        fits = re.compile(rf"(?<![a-z\d]){tag}(?=[-./]){is_last}", re.I).search
+        is_dynamic = re.compile(rf"{_DYNAMIC}{tag}(?=[-./])", re.I).search
+        return [x for x in names if fits(x) and not (exactly and is_dynamic(x))]
 
     def _require(self, repo: "HubRepo", part: str) -> Path:
         try:
@@ -68,11 +92,6 @@ class HubGGUF:
             ) from error
         if path:
             return path
-        if repo.unreachable:
-            raise CheckpointError(
-                f"the cached {self.repo_id} has no {part}, and the hub cannot be reached: "
-                "check the connection and HF_HUB_OFFLINE"
-            )
         raise CheckpointError(f"{self.repo_id} has no file {part}: {_on_offer(repo.known_names())}")
 
 
@@ -89,8 +108,9 @@ def models(names: Iterable[str]) -> list[str]:
 
 
 def choice_needed(repo_id: str, names: Iterable[str]) -> CheckpointError:
+    find_tags = re.compile(rf"(?:{_DYNAMIC})?{_TAG.pattern}", re.I).findall
     choices = {
-        f"{repo_id}:{tags[-1].upper()}" if (tags := _TAG.findall(name)) else f"{repo_id}/{name}"
+        f"{repo_id}:{tags[-1].upper()}" if (tags := find_tags(name)) else f"{repo_id}/{name}"
         for name in models(names)
     }
     return CheckpointError(

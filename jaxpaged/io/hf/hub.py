@@ -6,7 +6,7 @@ API, which a mirror that serves only files does not have.
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,6 +14,7 @@ from tqdm import TqdmWarning
 
 from jaxpaged import activity
 from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.hub_notes import HubNotes
 
 with warnings.catch_warnings():
     # In a notebook its bars ask for ipywidgets, and we draw none of them.
@@ -24,32 +25,26 @@ with warnings.catch_warnings():
 
 
 class HubRepo:
-    """One revision of a model. What the cache knows is never asked of the network."""
+    """One revision of a model. What the cache knows is never asked of the network.
+
+    A file is absent only if the hub has said so. Where it gives no answer and has given none
+    before, that is an error, since a model that loads without one of its files is another model.
+    """
 
     def __init__(self, repo_id: str, revision: str | None = None) -> None:
         self.repo_id, self.revision = repo_id, revision
-        self.unreachable = False
+        self._has_failed = False
+        self._notes = HubNotes()
         # Every file comes from one commit: the cached one, or else that of the first download.
         cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo_id.split("/")]))
         self._snapshot: Path | None = None
-        self._unanswered: set[str] = set()
         ref = cache / "refs" / (revision or constants.DEFAULT_REVISION)
         commit = ref.read_text() if ref.is_file() else revision
         if commit and (snapshot := cache / "snapshots" / commit).is_dir():
-            self.revision, self._snapshot = commit, snapshot
+            self._settle(snapshot)
 
     def is_cached(self, name: str) -> bool:
         return self._snapshot is not None and (self._snapshot / name).is_file()
-
-    def may_have(self, name: str) -> bool:
-        """Whether ``fetch`` gave None only for want of a hub, which has never denied the file."""
-        note = self._absence_note(name)
-        return name in self._unanswered and not (note and note.exists())
-
-    @property
-    def folder(self) -> Path | None:
-        """Of the cached files."""
-        return self._snapshot
 
     def cached_names(self) -> list[str]:
         if (folder := self._snapshot) is None:
@@ -57,69 +52,97 @@ class HubRepo:
         return [x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()]
 
     def names(self) -> list[str]:
-        """Every file. It takes the hub's API."""
+        """Every file. The first time, it takes the hub's API."""
+        if (listed := self._listed()) is not None:
+            return listed
         advice = f"check the connection and HF_HUB_OFFLINE, or give {self.repo_id}/FILE.gguf"
         with self._explaining("list the files", advice):
             info = huggingface_hub.HfApi().model_info(
                 self.repo_id, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
             )
-        return [file.rfilename for file in info.siblings or ()]
+        if names := [file.rfilename for file in info.siblings or ()]:
+            self._notes.note_names(names)
+        return names
 
     def known_names(self) -> list[str]:
-        """For advice, so the cached files will do where the hub gives no list."""
-        if not self.unreachable:
-            with contextlib.suppress(CheckpointError):
-                return self.names()
+        """For advice alone, since the cached files stand in where the hub gives no list."""
+        if self._has_failed:  # Advice from a guess would hide that failure.
+            return self._listed() or []
+        with contextlib.suppress(CheckpointError):
+            return self.names()
         return self.cached_names()
 
     def fetch(self, name: str) -> Path | None:
         """The file's place in the cache, or None if the model has no such file."""
+        is_there = self._ask(name, self._download)
+        return self._snapshot / name if is_there and self._snapshot else None
+
+    def has(self, name: str) -> bool:
+        """Whether the model has the file, which is not downloaded."""
+        return self._ask(name, self._look_up)
+
+    def _ask(self, name: str, request: Callable[[str], None]) -> bool:
+        """Whether there is such a file. It makes the request only if the cache cannot tell."""
         advice = "check the connection and the free disk space, then try again"
         with self._explaining(f"download {name}", advice):
-            return self._fetch(name)
+            if self.is_cached(name):
+                return True
+            if self._is_denied(name):
+                return False
+            try:
+                request(name)
+            except errors.EntryNotFoundError as error:
+                # A mirror's 404 lacks the hub's error code, so the library takes it for an outage.
+                is_outage = isinstance(error, errors.LocalEntryNotFoundError)
+                if is_outage and _status(error.__cause__) != 404:
+                    self._has_failed = True
+                    if not self._notes.is_absent(name):
+                        raise self._unanswered(name, error.__cause__) from error
+                self._notes.note_absence(name)
+                return False
+        return True
 
-    def _fetch(self, name: str) -> Path | None:
-        repo = self.repo_id
-        try:
-            cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=self.revision)
-            if cached is not None:  # a path, or a note that there is no such file
-                return Path(cached) if isinstance(cached, str) else None
-            path = self._download(name)
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror's refusal lacks the hub's error code, so the library takes it for an outage.
-            answer = error.__cause__
-            status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else 0
-            if status == 404:
-                self._note_absence(name)
-                return None
-            self.unreachable = True
-            if self._snapshot is not None:
-                self._unanswered.add(name)
-                return None
-            hub = f"answers with status {status}" if status else "cannot be reached"
-            raise CheckpointError(
-                f"{repo} is neither a folder nor in the cache, and the hub {hub}: "
-                "check the spelling, your access, the connection and HF_HUB_OFFLINE"
-            ) from error
-        except errors.EntryNotFoundError:
-            self._note_absence(name)
-            return None
-        # A snapshot's folder is named after its commit.
-        self._snapshot = path.parents[len(PurePosixPath(name).parts) - 1]
-        self.revision = self._snapshot.name
-        return path
+    def _is_denied(self, name: str) -> bool:
+        if (names := self._listed()) is not None:
+            return name not in names
+        # Mirrors lag, so a 404 of theirs is put to them again, though not after one long wait.
+        if self._has_failed and self._notes.is_absent(name):
+            return True
+        note = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+        return note is not None and not isinstance(note, str)
 
-    def _absence_note(self, name: str) -> Path | None:
-        """The library keeps none of a mirror's answer. Ours counts only offline, as mirrors lag."""
-        if (snapshot := self._snapshot) is None:
-            return None
-        return snapshot.parents[1] / ".jaxpaged_absent" / snapshot.name / name
+    def _listed(self) -> list[str] | None:
+        """Every file, if we or `hf download` have listed this commit before."""
+        if self._notes.names is None and self._snapshot:
+            with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+                files = huggingface_hub.get_cached_repo_tree(self.repo_id, revision=self.revision)
+                self._notes.names = [file.path for file in files]
+        return self._notes.names
 
-    def _note_absence(self, name: str) -> None:
-        if note := self._absence_note(name):
-            with contextlib.suppress(OSError):  # The cache may be read-only.
-                note.parent.mkdir(parents=True, exist_ok=True)
-                note.touch()
+    def _settle(self, snapshot: Path) -> None:
+        self._snapshot, self.revision = snapshot, snapshot.name  # It is named after its commit.
+        self._notes.settle(snapshot)
+
+    def _unanswered(self, name: str, cause: BaseException | None) -> CheckpointError:
+        remedy = "check your access and try again later"
+        if status := _status(cause):
+            answer = f"answers with status {status}"
+        else:
+            answer = f"cannot be reached ({_one_line(cause)})" if cause else "cannot be reached"
+            remedy = "check the connection and HF_HUB_OFFLINE"
+        if self._snapshot is None:
+            return CheckpointError(
+                f"{self.repo_id} is neither a folder nor in the cache, and the hub {answer}: "
+                f"check the spelling, and then {remedy}"
+            )
+        if not status and self._listed() is None:
+            remedy += (
+                ", since one load online settles whether the model has that file; "
+                f"or to take the cache as it is, give the path {self._snapshot}"
+            )
+        return CheckpointError(
+            f"the cached {self.repo_id} has no {name}, and the hub {answer}: {remedy}"
+        )
 
     @contextlib.contextmanager
     def _explaining(self, task: str, advice: str) -> Iterator[None]:
@@ -134,8 +157,9 @@ class HubRepo:
                 "then run `hf auth login` or set HF_TOKEN"
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            answer = f", which answers with status {status}" if (status := _status(error)) else ""
             raise CheckpointError(
-                f"{repo} is neither a folder nor a model on the hub: check the spelling, "
+                f"{repo} is neither a folder nor a model on the hub{answer}: check the spelling, "
                 "and if the model is private run `hf auth login` or set HF_TOKEN"
             ) from error
         except errors.RevisionNotFoundError as error:
@@ -144,19 +168,29 @@ class HubRepo:
                 "give one of its commits, branches or tags"
             ) from error
         except Exception as error:  # The HTTP library, and so its errors, vary with the version.
-            cause = " ".join(str(error).split())
+            cause = _one_line(error)
+            if status := _status(error):
+                cause = f"the hub answers with status {status}: {cause}"
+                advice = "check your access and try again later"
             raise CheckpointError(f"cannot {task} of {repo} ({cause}): {advice}") from error
 
-    def _download(self, name: str) -> Path:
+    def _download(self, name: str) -> None:
         with activity.doing(f"downloading {name}", unit="B") as task:
             path = huggingface_hub.hf_hub_download(
-                self.repo_id,
-                name,
-                revision=self.revision,
-                local_files_only=self.unreachable,  # One wait for a timeout is enough.
-                tqdm_class=_reporting_to(task),
+                self.repo_id, name, revision=self.revision, tqdm_class=_reporting_to(task)
             )
-        return Path(path)
+        self._settle(Path(path).parents[len(PurePosixPath(name).parts) - 1])
+
+    def _look_up(self, name: str) -> None:
+        huggingface_hub.hf_hub_download(self.repo_id, name, revision=self.revision, dry_run=True)
+
+
+def _status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _reporting_to(task: activity.Task) -> type[tqdm]:

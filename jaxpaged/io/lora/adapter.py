@@ -15,7 +15,6 @@ from jaxpaged.io.hf.files import Files, damaged
 from jaxpaged.io.hf.source import FLOATS, named_twice, open_safetensors, unwrapped
 from jaxpaged.models.forms import Shape
 from jaxpaged.models.settings import MAX_WIDTH, Settings
-from jaxpaged.warning import warn
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
@@ -37,10 +36,15 @@ _VARIANTS = {
 # The others, such as PiSSA, OLoRA and LoftQ, train beside a base that they have changed.
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<path>(?:model\.|language_model\.)*(?P<name>.*))")
-_FACTOR = re.compile(r"\.lora_(?:([AB])\.weight|embedding_([AB]))$")
+# A state dict that was saved as it stood has the adapter's name, mostly "default", in its keys.
+_FACTOR = re.compile(r"\.lora_(?:([AB])(?:\.\w+)?\.weight|embedding_([AB])(?:\.\w+)?)$")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.\w+)?(?=\.(?:weight|bias)$)")
+_FROZEN_COPY = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
 _OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
 _PACKAGING = re.compile(r"\b(gguf|bnb|\d+bit|hf|b?fp?(16|32)|awq|gptq|i1|imatrix|i?q\d[\w-]*)\b")
+# Those whose names a copy may carry, or lack, whoever it is that publishes it.
+_MAKERS = {"google", "huggingfacetb", "meta", "mistralai", "unsloth"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +75,17 @@ def is_adapter(files: Files) -> bool:
         return files.find(CONFIG) is not None
     if any(map(files.is_here, _MODEL_WEIGHTS)) or not files.find(CONFIG):
         return False
-    names = files.hub.known_names() if files.hub and not files.is_here(WEIGHTS) else []
-    return not set(names) & set(_MODEL_WEIGHTS)
+    return not any(map(files.has, _MODEL_WEIGHTS))
+
+
+def adapter_inside(path: str | os.PathLike[str]) -> "Adapter | None":
+    """One that was saved into the local folder of its own base, and so is not merged into it."""
+    if not os.path.isfile(Path(os.path.expanduser(path), CONFIG)):
+        return None
+    files = Files(path)
+    base = files.json(CONFIG).get("base_model_name_or_path")
+    is_own = isinstance(base, str) and os.path.isdir(base) and os.path.samefile(base, files.folder)
+    return Adapter(files) if is_own else None
 
 
 class Adapter:
@@ -105,6 +118,13 @@ class Adapter:
             return False
         return any(name.endswith(f".{module}.weight") for module in listed)
 
+    def trains_apart(self, name: str) -> bool:
+        """Whether peft trained a copy of this parameter, which nothing is tied to."""
+        listed = self._settings.values.get("modules_to_save")
+        module = name.removesuffix(".weight").rpartition(".")[2]
+        is_listed = isinstance(listed, list) and any(str(x).endswith(module) for x in listed)
+        return is_listed or _TRAINED_COPY.search(self.trained[name].key) is not None
+
     def read(self, tensor: Stored, rows: slice = slice(None)) -> np.ndarray:
         with open_safetensors(self._path) as file:
             return file.get_slice(tensor.key)[rows]
@@ -123,13 +143,11 @@ class Adapter:
             return
         # Those who publish a copy often put the first owner's name in it, or their own.
         owners = {word for x in ids for word in _words(x[1]) if word.isalpha()}
-        ours, theirs = (_words(x[2]) - owners for x in ids)
-        about = f"{self.name} was trained on {self.base}, not {given}"
-        if ours < theirs or theirs < ours:
-            warn(f"{about}: check that they hold the same model")
-        elif ours != theirs:
+        ours, theirs = (_words(x[2]) - owners - _MAKERS for x in ids)
+        if ours != theirs:
             raise CheckpointError(
-                f"{about}: use that base, or if this is a copy of it, give the copy's local path"
+                f"{self.name} was trained on {self.base}, not {given}: use that base, "
+                "or to merge it into this one all the same, give this one's local path"
             )
 
     def _check_kind(self) -> None:
@@ -151,8 +169,7 @@ class Adapter:
     def _find_weights(self) -> Path:
         if path := self.files.find(WEIGHTS):
             return path
-        pickle, hub = "adapter_model.bin", self.files.hub
-        if pickle in hub.known_names() if hub else self.files.is_here(pickle):
+        if self.files.has(pickle := "adapter_model.bin"):
             raise CheckpointError(
                 f"{self.name} has only {pickle}, a pickle, which could run code: "
                 "save it again with safe_serialization=True"
@@ -174,18 +191,21 @@ class Adapter:
         keys: dict[str, str] = {}
         for tensor in tensors:
             key: Any = _KEY.match(unwrapped(tensor.key))
-            if (other := keys.setdefault(key["name"], tensor.key)) != tensor.key:
-                raise named_twice(self.name, other, tensor.key)
             path, name = key["path"], key["name"]
+            unnamed = _TRAINED_COPY.sub(".modules_to_save", _FACTOR.sub(r".lora_\1\2", name))
+            if (other := keys.setdefault(unnamed, tensor.key)) != tensor.key:
+                raise named_twice(self.name, other, tensor.key)
             if _OTHER_TOWER.match(name):
                 continue
             if factor := _FACTOR.search(name):
                 module = _FACTOR.sub("", path), _FACTOR.sub("", name)
                 factors.setdefault(module, {})[factor[1] or factor[2]] = tensor
-            elif ".base_layer." in name:
-                self.frozen[name.replace(".base_layer.", ".")] = tensor
+            elif _FROZEN_COPY.search(name):
+                self.frozen[_FROZEN_COPY.sub("", name)] = tensor
+            elif _TRAINED_COPY.search(name):  # peft may save it under the plain name as well.
+                self.trained[_TRAINED_COPY.sub("", name)] = tensor
             else:
-                self.trained[name] = tensor
+                self.trained.setdefault(name, tensor)
         for (path, name), pair in factors.items():
             self.updates[f"{name}.weight"] = self._low_rank(path, pair)
         if not self.updates and not self.trained:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.source import HEAD, TABLE
-from jaxpaged.io.hf.text import read_tokenizer, with_tokenizer
+from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.io.lora.adapter import Adapter, LowRank, Stored
 from jaxpaged.io.opened import Checkpoint
 from jaxpaged.io.tensors import TensorSource
@@ -20,7 +20,6 @@ from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.encoding import Values, to_floats
 from jaxpaged.models.forms import Encoding, WeightForm
 from jaxpaged.models.text import TextAssets
-from jaxpaged.text.tokenizer import Tokenizer, contents_of
 
 _LAYER = re.compile(r"layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
 
@@ -44,10 +43,14 @@ class MergedCheckpoint:
     def __init__(self, base: Checkpoint, adapter: Adapter, first_layers: bool) -> None:
         self.name = f"{base.name} with {adapter.name}"
         self._base, self._adapter = base, adapter
-        self._own = adapter.frozen | adapter.trained
+        frozen, self._trained = adapter.frozen, adapter.trained
+        if base.config.tied_embeddings and (name := _lone_copy(adapter, base.config.vocab_size)):
+            frozen = frozen | {name: adapter.trained[name]}
+            self._trained = {key: x for key, x in adapter.trained.items() if key != name}
+        self._own = frozen | self._trained
         if base.config.tied_embeddings:
             # The table and the head were one tensor, of which the adapter may hold a copy.
-            shared = adapter.frozen.get(TABLE) or adapter.frozen.get(HEAD)
+            shared = frozen.get(TABLE) or frozen.get(HEAD)
             if adapter.keeps_ties:
                 shared = self._own.get(TABLE) or self._own.get(HEAD)
             self._own = (dict.fromkeys((TABLE, HEAD), shared) if shared else {}) | self._own
@@ -61,14 +64,15 @@ class MergedCheckpoint:
         return {name: recipe.encoding(base) for name, recipe in self._recipes.items()}
 
     def text(self) -> TextAssets:
-        text = self._base.text()
-        if not (own := read_tokenizer(self._adapter.files)):
-            return text
-        if own.chat_template is None and text.tokenizer:
-            contents = contents_of(text.tokenizer)
-            contents.update(definition=own.definition, special_tokens=own.special_tokens)
-            own = Tokenizer(**contents)
-        return with_tokenizer(text, own)
+        base = self._base.text()
+        text = read_text_assets(self._adapter.files, {}, base)
+        if past := [x for x in text.end_tokens - base.end_tokens if x >= self.config.vocab_size]:
+            raise CheckpointError(
+                f"{self._adapter.name} ends a reply with the token {min(past)}, but holds no "
+                f"embeddings beyond the {self.config.vocab_size} of {self._base.name}: use the "
+                "resized base that it was trained on, or save it with save_embedding_layers=True"
+            )
+        return text
 
     def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
         untied = self._base.config.tied_embeddings and not self.config.tied_embeddings
@@ -81,7 +85,7 @@ class MergedCheckpoint:
         if table and table.shape[1:] == (config.hidden_size,) and table.shape[0] > 0:
             changes["vocab_size"] = table.shape[0]  # Tokens may have been added.
         # Unless told otherwise, peft trains each end of a tied model apart from the other.
-        edited = self._adapter.updates.keys() | self._adapter.trained.keys()
+        edited = self._adapter.updates.keys() | self._trained.keys()
         if edited & {TABLE, HEAD} and not self._adapter.keeps_ties:
             changes["tie_word_embeddings"] = False
         return parse_config(json.loads(config.source or "{}"), changes) if changes else config
@@ -123,6 +127,14 @@ class MergedCheckpoint:
             f"{adapter.name} is not a plain LoRA for {self._base.name}: {cause}; use the base "
             f"that it was trained on ({adapter.base or 'it names none'}), or merge it with peft"
         )
+
+
+def _lone_copy(adapter: Adapter, vocab_size: int) -> str | None:
+    """The table or the head, where a trainer saved just one name of the tensor that is both."""
+    names = [x for x in (TABLE, HEAD) if x in adapter.trained]
+    if len(names) != 1 or adapter.trains_apart(names[0]):
+        return None
+    return names[0] if adapter.trained[names[0]].shape[:1] >= (vocab_size,) else None
 
 
 class _MergedSource:

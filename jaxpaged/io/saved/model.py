@@ -85,7 +85,10 @@ class SavedModel:
             parse_config(contents["config"])
             tokenizer = contents["tokenizer"] and Tokenizer(**contents["tokenizer"])
             ends = frozenset(contents["end_tokens"])
-            self._text = TextAssets(tokenizer, ends, contents["sampling_defaults"])
+            defaults = dict(contents["sampling_defaults"])
+            if biases := defaults.get("logit_bias"):  # JSON has made its keys strings.
+                defaults["logit_bias"] = {int(token): bias for token, bias in biases.items()}
+            self._text = TextAssets(tokenizer, ends, defaults)
             self.blocks = {name: BlockType[x] for name, x in contents.get("blocks", {}).items()}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise damaged(self._archive.folder, error) from error

@@ -1,0 +1,147 @@
+"""A hub that fails for a while never changes what loads, then or later."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, file_download
+
+from jaxpaged.errors import CheckpointError
+from jaxpaged.io.checkpoint import open_checkpoint
+from jaxpaged.io.hf import gguf_names
+from jaxpaged.io.hf.text import with_tokenizer
+from jaxpaged.models.text import TextAssets
+from tests.io.test_adapter import adapter
+from tests.io.test_hub import serving
+from tests.io.test_hub_names import COMMITS, Hub
+from tests.support import LETTERS, with_letters
+
+TOOLS = "additional_chat_templates/tool_use.jinja"
+DRAFTS = ["mtp-M-Q4_K_M", "dflash-M-Q4_K_M", "eagle3-M-Q4_K_M", "MTP/M-Q4_K_M", "M-Q4_K_M-MTP"]
+NEAR_MISSES = [*DRAFTS, "M-UD-Q4_K_M", "M-Q4_K_M-Q2_K"]
+
+
+class FailingHub(Hub):
+    """Answers ``server.refusal`` for the paths that end in ``server.failing``."""
+
+    def do_HEAD(self):
+        if not (self.server.refusal and self.path.endswith(self.server.failing)):
+            return super().do_HEAD()
+        return b"" if self.server.refusal == "hang up" else self.answer(self.server.refusal, {})
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("hub")
+    model, lora, both, ggufs = (root / f"some/{x}/main" for x in ("model", "lora", "both", "gguf"))
+    for folder in (model / "additional_chat_templates", lora, ggufs / "MTP"):
+        folder.mkdir(parents=True)
+    with_letters(model, model="llama")
+    (model / "chat_template.jinja").write_text("newer")
+    (model / TOOLS).write_text("tools")
+    (model / "generation_config.json").write_text('{"top_k": 3}')
+    adapter(lora, base_model_name_or_path=str(model))
+    (lora / "chat_template.json").write_text('{"chat_template": "tuned"}')
+    (lora / "special_tokens_map.json").write_text(json.dumps({"eos_token": LETTERS[5]}))
+    adapter(shutil.copytree(model, both))
+    for name in ["M-Q4_K_M", "M-UD-Q4_K_XL", "a-Q8_0", "b-Q8_0", *NEAR_MISSES]:
+        (ggufs / f"{name}.gguf").write_text(name)
+    return root
+
+
+@pytest.fixture
+def hub(root, tmp_path, monkeypatch):
+    # The library would try again for half a minute.
+    monkeypatch.setattr(file_download, "_DEFAULT_RETRY_ON_STATUS_CODES", ())
+    monkeypatch.setattr(file_download, "_DEFAULT_RETRY_ON_EXCEPTIONS", ())
+    with serving(FailingHub, tmp_path, monkeypatch) as server:
+        server.root, server.sent, server.failing = root, [], ""
+        yield server
+
+
+def go_offline(monkeypatch, offline=True):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+
+
+def opened(name):
+    checkpoint = open_checkpoint(name)
+    return type(checkpoint), checkpoint.text()
+
+
+@pytest.mark.parametrize(
+    ("repo", "file", "refusal"),
+    [
+        ("model", "chat_template.jinja", 429),
+        ("model", TOOLS, 503),
+        ("model", "tokenizer.json", 403),
+        ("model", "generation_config.json", 401),
+        ("lora", "chat_template.json", "hang up"),
+        ("lora", "special_tokens_map.json", 500),
+        ("both", "/model.safetensors", 429),
+    ],
+)
+def test_a_failure_is_named_and_the_next_load_is_clean(repo, file, refusal, hub, monkeypatch):
+    name, clean = f"some/{repo}", opened(hub.root / f"some/{repo}/main")
+    hub.failing, hub.refusal = file, refusal
+    answer = "cannot be reached" if refusal == "hang up" else f"answers with status {refusal}"
+    with pytest.raises(CheckpointError, match=answer):
+        opened(name)
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match=f"has no {file.strip('/')}.*HF_HUB_OFFLINE"):
+        opened(name)
+    go_offline(monkeypatch, False)
+    hub.refusal = None
+    assert opened(name) == clean
+    hub.failing, hub.refusal = "", refusal
+    assert opened(name) == clean
+
+
+def test_a_half_filled_cache_is_completed(hub):
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download("some/model", file)
+    tokenizer = with_tokenizer(TextAssets(), "some/model").tokenizer
+    assert tokenizer == opened(hub.root / "some/model/main")[1].tokenizer
+    assert tokenizer.chat_template == "newer"
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_whole_download_loads_offline(hub, tmp_path, monkeypatch):
+    folder, cache = hub.root / "some/lora/main", tmp_path / "models--some--lora"
+    for file in folder.iterdir():
+        huggingface_hub.hf_hub_download("some/lora", file.name)
+    # The list that `hf download` leaves.
+    files = {x.name: {"size": 1, "blob_id": "0"} for x in folder.iterdir()}
+    (cache / "trees").mkdir()
+    tree = json.dumps({"format_version": 1, "files": files})
+    (cache / f"trees/{COMMITS['main']}.json").write_text(tree)
+    go_offline(monkeypatch)
+    assert opened("some/lora") == opened(folder)
+
+
+def tagged(tag):
+    return gguf_names.parse(f"some/gguf:{tag}").fetch(None, True).read_text()
+
+
+def test_a_tag_takes_no_near_miss_whatever_is_cached(hub, monkeypatch):
+    for name in NEAR_MISSES:
+        huggingface_hub.hf_hub_download("some/gguf", f"{name}.gguf")
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        tagged("Q4_K_M")
+    go_offline(monkeypatch, False)
+    files = {"q4_k_m": "M-Q4_K_M", "UD-Q4_K_M": "M-UD-Q4_K_M", "Q4_K_XL": "M-UD-Q4_K_XL"}
+    assert {tag: tagged(tag) for tag in files} == files
+    go_offline(monkeypatch)
+    assert {tag: tagged(tag) for tag in files} == files
+
+
+def test_offline_an_exact_fit_needs_no_list_but_a_list_is_heeded(hub, monkeypatch):
+    huggingface_hub.hf_hub_download("some/gguf", "M-Q4_K_M.gguf")
+    go_offline(monkeypatch)
+    assert tagged("Q4_K_M") == "M-Q4_K_M"
+    go_offline(monkeypatch, False)
+    gguf_names.parse("some/gguf/a-Q8_0.gguf").fetch(None, True)
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match="fits several files"):
+        tagged("Q8_0")
