@@ -18,6 +18,7 @@ from pallas_kernels.guards import MAX_ELEMENTS
 # ahead of it, and what penalties and filters make of them.
 _LOGIT_COPIES = 6
 _TABLE_ROW_COPIES = 8  # Likewise, of the page table's rows that a step reads and rewrites.
+_FEWEST_EDITED_PAGES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,11 @@ class Needs:
         """Pages for ``seqs`` sequences of ``length``, one of which is taking in a chunk."""
         whole, chunk = -(-length // self.page_size), -(-chunk_size // self.page_size)
         return {g: min(seqs * self.pages(g, length) + chunk, seqs * whole) for g in self.policies}
+
+    def edit_sizes(self, group: str, width: int) -> list[int]:
+        """The numbers of pages that edits are compiled for, where a row has that ``width``."""
+        smaller = [] if self.bound(group) else [2**i for i in range(width.bit_length())]
+        return [*(x for x in smaller if _FEWEST_EDITED_PAGES <= x < width), width]
 
     def most_pages(self, group: str) -> int:
         """As many as int32 offsets can reach."""

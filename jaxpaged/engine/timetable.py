@@ -9,7 +9,6 @@ from jaxpaged.cache.spec import GLOBAL, SLIDING
 from jaxpaged.engine.history import Edit, History, reads_of
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Outcome
-from jaxpaged.engine.runner.shapes import edit_sizes
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 
@@ -32,7 +31,7 @@ class Timetable:
         self.rule: Rule | None = None
         if self.policy is not None:
             lengths = needs.page_size, sizes.max_len, sizes.chunk_size
-            pages = edit_sizes(needs, GLOBAL, row_width(needs.policies[GLOBAL], None, *lengths))
+            pages = needs.edit_sizes(GLOBAL, row_width(needs.policies[GLOBAL], None, *lengths))
             self.rule = rule = self.policy.rule(needs.spec, [x * needs.page_size for x in pages])
             self.reads, self._least_budget = reads_of(rule), int(rule.budgets.min())
         self._intervals, self._spec = needs.intervals, needs.spec

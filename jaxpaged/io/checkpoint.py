@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxpaged import validate
 from jaxpaged.dtypes import resolve_dtype
 from jaxpaged.errors import CheckpointError
+from jaxpaged.forks import check_not_forked
 from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.checkpoint import SafetensorsCheckpoint
 from jaxpaged.io.hf.files import Files
@@ -52,6 +53,7 @@ def load_model(
     With ``weights="stored"``, 16-bit matrices and GGUF blocks stay so. ``"int8"`` and ``"int4"``
     quantise each matrix as it is read.
     """
+    check_not_forked()
     dtype, form = resolve_dtype(dtype), WeightForm.named(weights)
     checkpoint = open_checkpoint(path, overrides=overrides, revision=revision, adapter=adapter)
     config = checkpoint.config.on_mesh(mesh)

@@ -12,7 +12,7 @@ from jaxpaged.cache.reference.uncached import Uncached
 from jaxpaged.models.decoder import Decoder, parameter_shapes
 from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.forward import Model
-from jaxpaged.models.weights import Weights, named_weights
+from jaxpaged.models.weights import Weights, named_weights, with_weights
 from jaxpaged.traced import Traced
 from pallas_kernels.blocks import is_quantised
 
@@ -36,6 +36,22 @@ def is_as_built(model: Any) -> bool:
     if (plain := as_built(model)) is None:
         return False
     return jax.tree.structure(plain, is_quantised) == jax.tree.structure(model, is_quantised)
+
+
+def computes_as_built(model: Any) -> bool:
+    """Whether its config and weights give its program, whatever unused attributes it has."""
+    if is_as_built(model):
+        return True
+    if (plain := as_built(model)) is None:
+        return False
+
+    def digest(module: Any) -> str:
+        def run(weights: dict[str, Any]) -> Any:
+            return sample_run(with_weights(module, weights.get))
+
+        return program_digest(run, named_weights(plain))
+
+    return digest(model) == digest(plain)
 
 
 def program_digest(run: Callable[[Any], Any], weights: Any) -> str:

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.dtypes import resolve_dtype
+from jaxpaged.forks import check_not_forked
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.configs import parse_config
 from jaxpaged.models.experts import Experts, Router, SparseMLP
@@ -173,6 +174,7 @@ def init_model(
     mesh: Mesh | None = None,
 ) -> Decoder:
     """A model with random weights, from the contents of a config.json or a ``model.config``."""
+    check_not_forked()
     if isinstance(config, Mapping):
         config = parse_config(config)
     if not isinstance(config, ModelConfig):

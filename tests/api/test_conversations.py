@@ -90,7 +90,8 @@ def test_the_generation_config_suppresses_tokens_and_may_keep_only_the_best(tmp_
     stored = {"suppress_tokens": [7, 9999], "top_p": 0, "max_new_tokens": 8}
     (with_letters(tmp_path) / "generation_config.json").write_text(json.dumps(stored))
     llm = engine(jp.load_model(tmp_path, dtype="float32"))
-    params = [llm.default_params(logit_bias={7: 200, 8: 100}), greedy(8, logit_bias={7: 200})]
+    bias = {7: 200, 8: 100}
+    params = [greedy(8, logit_bias=bias), greedy(8, logit_bias=bias, suppress_tokens=[])]
     params += [llm.default_params(ignore_eos=True, temperature=x, seed=0) for x in (50, 0)]
     suppressed, own, hot, cold = (
         x.outputs[0].token_ids for x in llm.generate([[5, 6]] * 4, params)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ from jax.stages import Lowered
 
 import jaxpaged as jp
 from tests.support import (
+    DATA,
     after_calls,
     assert_follows_oracle,
     assert_logits,

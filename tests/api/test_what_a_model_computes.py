@@ -51,7 +51,8 @@ def small(model):
 
 @pytest.mark.parametrize("name", ["llama", "gemma4-moe", "gemma4-edge"])
 def test_a_loaded_model_needs_no_trace_until_it_is_edited(name):
-    assert is_as_built(model := jax.tree.map(lambda x: x, tiny(name)))
+    model = jax.tree.map(lambda x: x, tiny(name))
+    assert is_as_built(model)
     model.layers[0].note = (1, 2)
     assert not is_as_built(model)
 

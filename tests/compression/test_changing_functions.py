@@ -53,9 +53,9 @@ def test_a_trained_score_counts_at_once_compiles_nothing_and_leaves_earlier_edit
     root, policy = llm.context(TOKENS), jp.TopTokens(8, score)
     (first := root.fork()).compress(policy)
     assert kept(first.read(0)) == NEWEST
-    compiles = llm.stats().compiles
+    second, compiles = root.fork(), llm.stats().compiles
     score.weight[...] = -np.ones(1, np.float32)
-    (second := root.fork()).compress(policy)
+    second.compress(policy)
     assert kept(second.read(0)) == OLDEST
     assert llm.stats().compiles == compiles
     llm.sleep()

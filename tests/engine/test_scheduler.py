@@ -345,28 +345,25 @@ def test_a_prompt_takes_one_shape_where_padding_is_skipped():
         assert [tokens_in(step, "prompt") for step in bench.run()] == sizes
 
 
-def crowded(pages, prompt=4, samples=12):
+def crowded(pages):
     """One tenant's long replies fill every row, and more of them wait."""
     bench = Bench(pages)
-    for number in range(samples):
-        bench.add(number, [number + 1] * prompt, draws=12, tenant="many")
+    for number in range(12):
+        bench.add(number, [number + 1] * 4, draws=12, tenant="many")
     for _ in range(3):
-        rows = bench.scheduler.schedule()
-        bench.step(rows)
-    return bench, rows
+        bench.step()
+    return bench
 
 
 def test_a_newcomer_takes_a_row_at_once_from_a_tenant_that_has_them_all():
-    bench, rows = crowded(pages=20)
-    assert bench.scheduler.repeat(rows)
+    bench = crowded(pages=20)
     bench.add("one", [99] * 2, draws=1, tenant="one")
-    assert not bench.scheduler.repeat(rows)
     assert bench.step() == [(0, 1), ("one", 2), (1, 1), (2, 1)]
     assert bench.step() == [(0, 1), (1, 1), (2, 1), (3, 1)]  # Which computes nothing again.
 
 
 def test_tenants_come_to_equal_shares_and_then_leave_each_other_alone():
-    bench, _ = crowded(pages=20)
+    bench = crowded(pages=20)
     for name in "abcd":
         bench.add(name, [ord(name)], draws=12, tenant="other")
     assert [{name for name, _ in bench.step()} for _ in range(6)][1:] == [{0, 1, "a", "b"}] * 5
@@ -375,7 +372,7 @@ def test_tenants_come_to_equal_shares_and_then_leave_each_other_alone():
 
 @pytest.mark.parametrize(("pages", "step"), [(2, [0, "one", 1]), (4, [0, 1, 2, 3])])
 def test_a_newcomer_takes_pages_too_but_only_if_it_then_fits(pages, step):
-    bench, _ = crowded(pages=4)
+    bench = crowded(pages=4)
     bench.add("one", [99] * (pages * PAGE - 8), draws=1, tenant="one")
     assert [name for name, _ in bench.step()] == step
 

@@ -56,6 +56,10 @@ def with_a_function(model):
     model.layers[0].mlp = nnx.static(lambda x: x)
 
 
+def with_another_head(model):
+    model.logits = lambda hidden: hidden
+
+
 @pytest.mark.parametrize(
     ("edit", "named"),
     [
@@ -65,6 +69,7 @@ def with_a_function(model):
         (with_a_parameter, "temperature"),
         (with_a_longer_table, r"embed_tokens.weight is \(300, 64\)"),
         (with_a_function, "layers.0.mlp is missing"),
+        (with_another_head, "computes something else"),
     ],
 )
 def test_a_save_that_would_lose_an_edit_is_refused_and_the_last_one_stands(edit, named, tmp_path):

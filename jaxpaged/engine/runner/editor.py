@@ -20,7 +20,7 @@ from jaxpaged.engine.history import Edit, History, Unsaved
 from jaxpaged.engine.needs import Needs
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.device_cache import DeviceCache
-from jaxpaged.engine.runner.shapes import bucket, edit_sizes
+from jaxpaged.engine.runner.shapes import bucket
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.errors import CheckpointError
 
@@ -128,7 +128,7 @@ class Editor:
         return Prepared(held, apply)
 
     def _sizes(self, group: str) -> list[int]:
-        return edit_sizes(self._needs, group, self._cache.width(group))
+        return self._needs.edit_sizes(group, self._cache.width(group))
 
     def _transform_unpadded(
         self, function: RecordedTransform, layer: int, old: reading.Resident

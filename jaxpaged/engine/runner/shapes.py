@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpaged import machine
-from jaxpaged.engine.needs import Needs
 from jaxpaged.engine.sizing import Sizes
 from pallas_kernels.operands import MOSAIC
 
@@ -14,7 +13,6 @@ from pallas_kernels.operands import MOSAIC
 # tokens, and in the many steps of prompts beside a few dozen replies. So these have shapes too.
 # The first is also `kFewRows`, up to which a float product takes its quicker method for few rows.
 SHORT_STEPS = 16, 128
-_FEWEST_EDITED_PAGES = 16
 
 
 class Shapes(NamedTuple):
@@ -48,11 +46,6 @@ class Shapes(NamedTuple):
         sharing = ladder(32, 4, sizes.max_seqs) if splits_off else []
         head = [1, *ladder(8, 4, 64)]
         return cls(sorted(set(tokens)), decode, sharing, head, sizes.max_seqs, skips_padding)
-
-
-def edit_sizes(needs: Needs, group: str, width: int) -> list[int]:
-    """The numbers of pages that edits are compiled for, in a group whose rows have that width."""
-    return [width] if needs.bound(group) else ladder(_FEWEST_EDITED_PAGES, 2, width)
 
 
 def bucket(sizes: Sequence[int], needed: int) -> int:

@@ -13,6 +13,7 @@ from jax import Array
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import damaged, open_archive, write_archive
 from jaxpaged.io.tensors import TensorSource
+from jaxpaged.models.computation import computes_as_built
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.configs import parse_config
 from jaxpaged.models.decoder import Decoder, parameter_shapes
@@ -61,6 +62,11 @@ def _check_unedited(model: Decoder) -> None:
                 f"{plain.get(name, 'nothing')}, and a save would lose that: merge the edit into "
                 "the weights, or save the module with Orbax"
             )
+    if not computes_as_built(model):
+        raise ValueError(
+            "this model computes something else than its config and weights give, as a subclass or "
+            "a replaced method does, and a save would lose that: save the module with Orbax"
+        )
 
 
 def _description(model: Decoder) -> dict[str, Any]:
