@@ -15,7 +15,6 @@ from jaxpaged.api.outputs import RequestOutput
 from jaxpaged.errors import OutOfPages
 from jaxpaged.io.prompt_file import Record
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.warning import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +56,17 @@ def make_job(
     elif isinstance(prompt, str) and not raw:
         prompt = [{"role": "user", "content": prompt}]
     if "tools" in asked:
-        if isinstance(prompt[0], dict):
-            chat = chat | {"tools": asked["tools"]}
-        else:
-            warn('a record\'s "tools" are not sent with ids or with --raw, which use no template')
+        if not isinstance(prompt[0], dict):
+            raise ValueError(
+                f'{record.where} has "tools", which need the chat template, and ids and --raw '
+                "use none: give text without --raw, or rename that field"
+            )
+        chat = chat | {"tools": asked["tools"]}
+    if raw and record.wraps_prompt:
+        raise ValueError(
+            f'{record.where} has a "system" or a "history", which needs the chat template: '
+            "leave out --raw, or rename that field"
+        )
     return Job(index, record, prompt, sampling, chat)
 
 

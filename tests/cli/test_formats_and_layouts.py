@@ -66,6 +66,22 @@ def test_a_title_is_skipped_with_a_warning(read):
     [
         ("in.csv", "id,ask\n1,a", "line 1 is not a header with a column named prompt"),
         ("in.csv", "Hello\ntext\nBye", "line 1 is not a header"),
+        ("in.csv", "id,ask,kind\n1,Why?,question\n2,Go,order", "line 1 is not a header"),
+        ("in.csv", "\n", "has no header"),
+        ("in.csv", f"```csv\n{CSV}```", "line 1 is a Markdown fence"),
+        ("in.txt", "a\nb\0", "line 2 has a NUL"),
+        ("in.jsonl", '```json\n{"prompt": "a"}\n```', "line 1 is not JSON .a Markdown fence"),
+        ("in.json", '[\n// Mine\n"a"]', "line 2 is not JSON .a comment"),
+        ("in.json", '["a",\n]', "line 2 is not JSON .a comma with nothing after it"),
+        ("in.jsonl", '{"prompt": "a"},', "line 1 is not JSON .a comma with nothing after it"),
+        ("in.jsonl", "{'prompt': 'a'}", "line 1 is not JSON .the quote ' at character 2"),
+        ("in.jsonl", '{"input": "a"}\n{"instruction": "b", "input": "c"}', "line 1 lacks the"),
+        ("in.jsonl", '{"Prompt": "a", "text": "b"}\n{"text": "c"}', 'line 2 lacks the "prompt"'),
+        ("in.jsonl", '{"prompt": [3], "system": "s"}', "line 1 has ids"),
+        ("in.jsonl", json.dumps({"messages": [SYSTEM, USER], "system": "t"}), "keep one"),
+        ("in.jsonl", json.dumps({"chosen": [SYSTEM, USER], "system": "t"}), "keep one"),
+        ("in.jsonl", '{"body": {"prompt": "a"}, "system": "s"}', '"system" outside its "body"'),
+        ("in.csv", "prompt,history\na,b", '"history" that is not a list'),
         ("in.csv", "prompt,Prompt \na,b", "line 1 has two columns 'prompt'"),
         ("in.csv", CSV + "3,a, b", "line 5 has 3 cells, and the header names 2"),
         ("in.csv", "prompt,id\na\nb,1", "line 2 has 1 cells"),
@@ -105,6 +121,16 @@ def test_what_is_ambiguous_is_refused_with_its_line(read, name, contents, messag
             {},
             [ANSWER],
         ),
+        ({"prompt": "u", "System": "s"}, {"messages": [SYSTEM, USER]}, {}, []),
+        ({"prompt": "u", "system": ""}, {"prompt": "u"}, {"system": ""}, []),
+        ({"messages": [SYSTEM, USER], "system": "s"}, {"messages": [SYSTEM, USER]}, {}, []),
+        (
+            {"messages": [USER, ANSWER], "system_prompt": "s", "history": '[["u", "a"]]'},
+            {"messages": [SYSTEM, USER, ANSWER, USER, ANSWER]},
+            {},
+            [],
+        ),
+        ({"conversations": [HUMAN | {"from": " Human "}]}, {"messages": [USER]}, {}, []),
         ({"conversation": json.dumps([USER])}, {"messages": [USER]}, {}, []),
         ({"chosen": [USER, ANSWER]}, {"messages": [USER]}, {}, [ANSWER]),
         ({"instruction": "a", "input": "b", "text": "c"}, {"prompt": "a\n\nb"}, {"text": "c"}, []),
@@ -147,9 +173,3 @@ def test_a_tool_call_in_sharegpt(read):
 def test_a_named_field_settles_it(read):
     [record] = read("in.csv", "prompt,Ask\na,b", field="ask")
     assert (record.asked, record.extra) == ({"prompt": "b"}, {"prompt": "a"})
-
-
-def test_a_system_field_that_is_not_sent_warns(read):
-    with pytest.warns(UserWarning, match="is not sent"):
-        [record] = read("in.csv", "system,prompt\ns,u")
-    assert (record.asked, record.extra) == ({"prompt": "u"}, {"system": "s"})

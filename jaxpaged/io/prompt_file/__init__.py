@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpaged.io.prompt_file.json_files import json_rows
-from jaxpaged.io.prompt_file.layouts import Record, prompt_fields, to_record
+from jaxpaged.io.prompt_file.layouts import Record, check_neighbours, prompt_fields, to_record
 from jaxpaged.io.prompt_file.lines import at, read_lines
 from jaxpaged.io.prompt_file.tables import table_rows
 
@@ -19,8 +19,13 @@ def read_prompts(path: Path, field: str | None = None, hold_out: bool = True) ->
 
     With ``hold_out``, a dataset's conversation stops before the answer that ends it.
     """
-    for where, fields in _rows(path, field):
-        yield to_record(where, fields, field, hold_out)
+    before = None
+    for row in _rows(path, field):
+        record = to_record(*row, field, hold_out)
+        if before and field is None:
+            check_neighbours(before, row)
+        before = row
+        yield record
 
 
 def _rows(path: Path, field: str | None) -> Iterator[tuple[str, dict[str, Any]]]:

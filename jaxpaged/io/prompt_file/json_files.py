@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxpaged.io.prompt_file.lines import at, open_text, read_lines
+from jaxpaged.io.prompt_file.lines import FENCE, at, open_text, read_lines
 
 MAX_NESTING = 32
 MAX_DOCUMENT_BYTES = 2**28  # Of a file that is read whole.
 
 _SPANS_LINES = re.compile(r"\s*(\[|\{\s*\n)")
 _SPACE = re.compile(r"\s*")
+_LAST_COMMA = re.compile(r",\s*([\]}]|$)")
 _REMEDY = 'write one object a line, such as {"prompt": "Hello"}, or one array of them'
 
 
@@ -31,7 +32,7 @@ def parse_json(where: str, text: str) -> Any:
     except RecursionError:
         raise _too_deep(where) from None
     except ValueError as error:
-        raise ValueError(f"{where} is not JSON ({getattr(error, 'msg', error)})") from None
+        raise ValueError(f"{where} is not JSON ({_cause(error)})") from None
     return _shallow(where, value)
 
 
@@ -86,8 +87,8 @@ class _Document:
         except RecursionError:
             raise _too_deep(where) from None
         except json.JSONDecodeError as error:
-            cause = f"{error.msg}, at character {error.colno}"
-            raise ValueError(f"{at(self._path, error.lineno)} is not JSON ({cause})") from None
+            where = at(self._path, error.lineno)
+            raise ValueError(f"{where} is not JSON ({_cause(error, in_text=False)})") from None
         except ValueError as error:
             raise ValueError(f"{where} cannot be read: {error}") from None
         self._move_to(end)
@@ -104,6 +105,24 @@ class _Document:
         assert space
         self._line += self._text.count("\n", self._position, space.end())
         self._position = space.end()
+
+
+def _cause(error: ValueError, in_text: bool = True) -> str:
+    """Names the slips that people make, for which Python says only what it expected."""
+    if not isinstance(error, json.JSONDecodeError):
+        return str(error)
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    is_multiline = in_text and "\n" in error.doc.rstrip()
+    place = f"at {f'line {error.lineno}, ' * is_multiline}character {error.colno}"
+    if after.startswith(FENCE):
+        return f"a Markdown fence {place}: delete the {FENCE} lines"
+    if after.startswith(("//", "/*", "#")):
+        return f"a comment {place}: delete it"
+    if (before.endswith(",") and after.startswith(("]", "}"))) or _LAST_COMMA.match(after):
+        return f"a comma with nothing after it, {place}: delete it"
+    if after.startswith(("'", "\u201c", "\u201d")):
+        return f'the quote {after[0]} {place}: write a plain "'
+    return f"{error.msg.removesuffix(' at')}, {place}"
 
 
 def _shallow(where: str, value: Any) -> Any:

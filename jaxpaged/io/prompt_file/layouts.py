@@ -5,7 +5,6 @@ from typing import Any
 
 from jaxpaged.io.prompt_file.json_files import parse_json
 from jaxpaged.io.prompt_file.turns import from_history, to_messages, to_tools
-from jaxpaged.warning import warn
 
 # The first rank that a record has holds its prompt, and two fields of that rank are ambiguous.
 _RANKS = (
@@ -16,8 +15,9 @@ _RANKS = (
     ("chosen",),
 )
 _CONVERSATIONS = ("messages", "conversations", "conversation", "chosen")
-_COMPLETE = _RANKS[0]  # These hold all that the model is to see, and no more.
+_COMPLETE = _RANKS[0]  # These hold no answer that is to be held out.
 _SYSTEM = ("system", "system_prompt")
+_BESIDE = (*_SYSTEM, "history", "tools")  # What the model is to see, wherever a record has it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Record:
     asked: dict[str, Any]
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     reference: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Turns held out.
+    wraps_prompt: bool = False  # Whether ``messages`` are a text "prompt" and what stood beside it.
 
 
 def plain_name(name: str) -> str:
@@ -42,20 +43,32 @@ def to_record(where: str, row: dict[str, Any], field: str | None, hold_out: bool
     if field is None and isinstance(row.get("body"), dict) and row.keys().isdisjoint(_COMPLETE):
         return _batch_line(where, dict(row))
     fields = _Fields(where, row)
-    name, value = fields.take_prompt(_ranks(field))
+    name, given = fields.take_prompt(_ranks(field))
+    value = _with_earlier_turns(fields, _with_passage(fields, name, given))
     reference = []
     if name not in _COMPLETE:
-        value = _with_companions(fields, name, value)
         while hold_out and _is_conversation(value) and value[-1]["role"] == "assistant":
             reference.append(value.pop())
         if reference and all(message["role"] == "system" for message in value):
             raise ValueError(f"{where} has no turn before the assistant's answer")
-    elif fields.filled(_SYSTEM):
-        warn('"system" is not sent beside "prompt" or "messages": make it the first message')
     asked = _asked(value)
     if tools := fields.take(("tools",)):
         asked["tools"] = to_tools(where, tools)
-    return Record(where, asked, fields.rest, reference[::-1])
+    wraps_prompt = name == "prompt" and isinstance(given, str) and "messages" in asked
+    return Record(where, asked, fields.rest, reference[::-1], wraps_prompt)
+
+
+def check_neighbours(*rows: tuple[str, dict[str, Any]]) -> None:
+    """Refuses a record that is its neighbour less the prompt, so that no other field stands in."""
+    (where, fewer), (_, more) = sorted(rows, key=lambda row: len(row[1]))
+    if len(more) == len(fewer) + 1 and len(missing := more.keys() - fewer.keys()) == 1:
+        names = set(map(plain_name, more))
+        prompt = next((x for x in prompt_fields(None) if x in names), None)
+        if plain_name(*missing) == prompt:
+            raise ValueError(
+                f'{where} lacks the "{prompt}" that the record beside it has: add it, or choose '
+                "another field with --prompt-field"
+            )
 
 
 class _Fields:
@@ -116,25 +129,31 @@ def _checked(where: str, name: str, value: Any) -> Any:
     return value
 
 
-def _with_companions(fields: _Fields, name: str, value: Any) -> Any:
-    """Adds what a dataset keeps in other fields: a passage, earlier turns and a system prompt."""
-    before = []
-    if isinstance(value, str):
-        if name == "instruction":
-            value = _paragraphs(value, fields.take_text(("input", "context")))
-        elif name == "question":
-            value = _paragraphs(fields.take_text(("context", "passage")), value)
-        if history := fields.take(("history",)):
-            text = isinstance(history, str)
-            pairs = parse_json(f'{fields.where}: "history"', history) if text else history
-            before = from_history(fields.where, pairs)
-    elif not _is_conversation(value) or value[0]["role"] == "system":
+def _with_passage(fields: _Fields, name: str, value: Any) -> Any:
+    """A dataset keeps the text that an instruction or a question is about in another field."""
+    if isinstance(value, str) and name == "instruction":
+        return _paragraphs(value, fields.take_text(("input", "context")))
+    if isinstance(value, str) and name == "question":
+        return _paragraphs(fields.take_text(("context", "passage")), value)
+    return value
+
+
+def _with_earlier_turns(fields: _Fields, value: Any) -> Any:
+    """Adds the system prompt and the history that other fields hold, or refuses the record."""
+    where, system, history = fields.where, fields.take_text(_SYSTEM), fields.take(("history",))
+    if not (system or history):
         return value
-    if system := fields.take_text(_SYSTEM):
-        before.insert(0, {"role": "system", "content": system})
-    if isinstance(value, str):
-        return [*before, {"role": "user", "content": value}] if before else value
-    return before + value
+    if not (isinstance(value, str) or _is_conversation(value)):
+        raise ValueError(
+            f'{where} has ids, which a "system" or a "history" cannot go before: '
+            "give text, or rename that field"
+        )
+    turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
+    opening = turns[:1] if turns[0]["role"] in ("system", "developer") else []
+    if system and opening and opening[0].get("content") != system:
+        raise ValueError(f'{where} has a "system" field and another system message: keep one')
+    first = opening or ([{"role": "system", "content": system}] if system else [])
+    return [*first, *from_history(where, history or []), *turns[len(opening) :]]
 
 
 def _batch_line(where: str, row: dict[str, Any]) -> Record:
@@ -142,6 +161,8 @@ def _batch_line(where: str, row: dict[str, Any]) -> Record:
     if not str(url).rstrip("/").endswith("/completions"):
         raise ValueError(f"{where} asks for {url!r:.60}: only chat and completions are answered")
     body = dict(row.pop("body"))
+    if outside := _Fields(where, row).filled(_BESIDE):
+        raise ValueError(f'{where} has {_listed(outside)} outside its "body": move it in there')
     given = {name: value for name in _COMPLETE if (value := body.pop(name, None)) is not None}
     if len(given) != 1:
         raise ValueError(f'{where} needs just one of {_listed(list(_COMPLETE))} in its "body"')

@@ -8,8 +8,8 @@ from typing import TextIO
 
 from jaxpaged.text.tokenizer import MAX_TEXT_LENGTH
 
-# Bytes that did not decode, and the zeros of UTF-16, which can decode without an error.
-_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+_NOT_DECODED = re.compile("[\udc80-\udcff]")
+FENCE = "```"  # Markdown's, which comes along when a file is pasted from a page or a chat.
 
 
 def at(path: Path, line: int) -> str:
@@ -25,8 +25,13 @@ def read_lines(path: Path, longest: int = MAX_TEXT_LENGTH) -> Iterator[str]:
     """Each ends in ``\\n``, whatever the file has, but perhaps the last."""
     with open_text(path) as file:
         for number, line in enumerate(iter(functools.partial(file.readline, longest + 1), ""), 1):
-            if _NOT_UTF8.search(line):
+            if _NOT_DECODED.search(line):
                 raise ValueError(f"{at(path, number)} is not UTF-8 text: save it as UTF-8")
+            if "\0" in line:  # UTF-16 is full of them, and can decode without an error.
+                raise ValueError(
+                    f"{at(path, number)} has a NUL character: delete it or, if the file is "
+                    "UTF-16, save it as UTF-8"
+                )
             if len(line) - line.endswith("\n") > longest:
                 raise ValueError(f"{at(path, number)} is over the limit of {longest:,} characters")
             yield line

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jaxpaged.io.prompt_file.layouts import plain_name
-from jaxpaged.io.prompt_file.lines import at, read_lines
+from jaxpaged.io.prompt_file.lines import FENCE, at, read_lines
 from jaxpaged.text.tokenizer import MAX_TEXT_LENGTH
 from jaxpaged.warning import warn
 
@@ -69,23 +69,33 @@ def _filled_rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]
 
 
 def _find_header(path: Path, wanted: Collection[str]) -> _Header:
-    delimiters, title, after_gap = _DELIMITERS, 0, False
+    delimiters, title, above = _DELIMITERS, 0, ""
     for number, line in enumerate(itertools.islice(read_lines(path), MAX_HEADER_LINE), start=1):
+        if line.startswith(FENCE):
+            raise ValueError(f"{at(path, number)} is a Markdown fence: delete the {FENCE} lines")
         if number == 1 and (stated := _SEP_LINE.fullmatch(line)):
             delimiters = stated[1]
         elif header := _as_header(number, line, delimiters, wanted):
-            if title and not (after_gap or any(header.names[1:])):
-                break  # More likely a list with no header, in which one prompt is such a name.
+            if _is_a_row(above, header):
+                break  # So this is a row too, in which some cell happens to be such a name.
             if title:
                 warn(f"{path} has its header on line {number}, so the text above it is skipped")
             return header
-        elif not (after_gap := not line.strip(f'{_DELIMITERS}" \n')):
+        elif above := line if line.strip(f'{_DELIMITERS}" \n') else "":
             title = title or number
+    if not title:
+        raise ValueError(f"{path} has no header: start with one, such as id,prompt")
     raise ValueError(
-        f"{at(path, title or 1)} is not a header with a column named {' or '.join(wanted)}: "
+        f"{at(path, title)} is not a header with a column named {' or '.join(wanted)}: "
         "start with one, choose a column with --prompt-field, or name the file .txt for a prompt "
         "a line"
     )
+
+
+def _is_a_row(line: str, header: _Header) -> bool:
+    """Whether it fills as many cells as the header, which a title does not."""
+    [cells] = csv.reader([line], delimiter=header.delimiter)
+    return sum(bool(x.strip()) for x in cells) >= sum(map(bool, header.names))
 
 
 def _as_header(number: int, line: str, delimiters: str, wanted: Collection[str]) -> _Header | None:

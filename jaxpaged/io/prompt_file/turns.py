@@ -18,8 +18,13 @@ def to_messages(where: str, turns: list[Any]) -> list[dict[str, Any]]:
 
 def from_history(where: str, pairs: Any) -> list[dict[str, Any]]:
     """Alpaca's earlier turns."""
+    if isinstance(pairs, str) and pairs.lstrip().startswith("["):
+        pairs = parse_json(f'{where}: "history"', pairs)  # As a table's cell holds it.
     if not isinstance(pairs, list) or not all(isinstance(x, list) and len(x) == 2 for x in pairs):
-        raise ValueError(f'{where} has a "history" that is not a list of [question, answer] pairs')
+        raise ValueError(
+            f'{where} has a "history" that is not a list of [question, answer] pairs: '
+            "rename it, if the model is not to see it"
+        )
     roles = ("user", "assistant")
     return [{"role": role, "content": pair[i]} for pair in pairs for i, role in enumerate(roles)]
 
@@ -38,7 +43,7 @@ def _message(where: str, turn: Any) -> dict[str, Any]:
         return turn
     if not isinstance(turn, dict) or not turn.keys() >= {"from", "value"}:
         raise ValueError(f'{where} needs "role" and "content", or "from" and "value"')
-    speaker, value = str(turn["from"]).lower(), turn["value"]
+    speaker, value = str(turn["from"]).strip().lower(), turn["value"]
     if speaker == "function_call":
         called = parse_json(where, value) if isinstance(value, str) else value
         functions = called if isinstance(called, list) else [called]
