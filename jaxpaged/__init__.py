@@ -4,9 +4,11 @@ import sys
 
 import lazy_loader
 
+from jaxpaged.cgroups import limit_threads
 from jaxpaged.moved import MovedModules
 
 # JAX takes seconds to import, and the command must be ready for Ctrl-C before then.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 sys.meta_path.append(MovedModules())
+limit_threads()  # XLA reads the number once, as it starts.

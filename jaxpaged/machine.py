@@ -5,13 +5,17 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 from pallas_kernels.operands import Backend
+from pallas_kernels.target import MIN_SM, nvidia_sm
 
-MEMORY_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+MEMORY_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
+_DEPRECATED_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX still reads it.
 DEFAULT_MEMORY_SHARE = 0.75  # JAX's.
+_AMD_WITHOUT_BFLOAT16 = ("gfx900", "gfx906", "gfx10")  # Before the MI100 and RDNA 3.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,7 +85,10 @@ _assumed: list[Machine] = []
 
 
 def current() -> Machine:
-    return _assumed[-1] if _assumed else for_platform(jax.default_backend())
+    if _assumed:
+        return _assumed[-1]
+    record = for_platform(jax.default_backend())
+    return _for_card(record, jax.local_devices()[0]) if record.platform == "gpu" else record
 
 
 @functools.cache
@@ -89,9 +96,25 @@ def for_platform(platform: str) -> Machine:
     if platform == "cpu":
         return CPU
     if platform == "gpu":
-        share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(MEMORY_SHARE_VARIABLE)
+        share = os.environ.get(memory_share_variable())
         return dataclasses.replace(GPU, memory_share=float(share or DEFAULT_MEMORY_SHARE))
     return dataclasses.replace(GPU, platform=platform, backend="xla", memory_share=None)
+
+
+def _for_card(record: Machine, device: Any) -> Machine:
+    """An old card computes in float32: models that were trained in bfloat16 overflow float16."""
+    if (sm := nvidia_sm(device)) is not None:
+        return (
+            record if sm >= MIN_SM else dataclasses.replace(record, backend="xla", dtype="float32")
+        )
+    is_old = getattr(device, "compute_capability", "").startswith(_AMD_WITHOUT_BFLOAT16)
+    return dataclasses.replace(record, backend="xla", dtype="float32" if is_old else record.dtype)
+
+
+def memory_share_variable() -> str:
+    """The name that this process sets the share by, or else the name to use."""
+    is_deprecated = os.environ.get(_DEPRECATED_SHARE_VARIABLE)
+    return _DEPRECATED_SHARE_VARIABLE if is_deprecated else MEMORY_SHARE_VARIABLE
 
 
 def card(memory: int, share: float = DEFAULT_MEMORY_SHARE, in_use: int = 0) -> Machine:

@@ -7,10 +7,10 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from jaxpaged import machine, validate
+from jaxpaged import cgroups, machine, validate
 from jaxpaged.sharding import from_each_host
 
-_HIGH_SHARE = 0.95  # Of a GPU's memory. CUDA and its libraries need the rest.
+_HIGH_SHARE = 0.95  # Of a GPU's memory. Its driver and libraries need the rest.
 
 _UNITS = {"": 1} | {
     prefix + infix: base ** (power + 1)
@@ -27,19 +27,38 @@ def free_memory(mesh: Mesh | None) -> int:
     free = [
         stats["bytes_limit"] - stats["bytes_in_use"]
         if (stats := device.memory_stats())
-        else psutil.virtual_memory().available // len(local)
+        else host_memory() // len(local)
         for device in local
     ]
     return int(from_each_host(np.int32(min(free) >> 20), mesh).min()) << 20
 
 
+def host_memory() -> int:
+    """The bytes that this process can still take, of the machine's and within a container's."""
+    available, limited = psutil.virtual_memory().available, cgroups.memory()
+    return min(available, limited.available) if limited else available
+
+
+def container_limit() -> str | None:
+    """In words, if the control groups allow less memory than the machine has."""
+    if (limited := cgroups.memory()) is None or limited.limit >= psutil.virtual_memory().total:
+        return None
+    return f"container or job is limited to {format_bytes(limited.limit)}"
+
+
 def memory_advice() -> str:
-    """What to append to a refusal for lack of memory. It is empty but on a GPU."""
-    if (share := machine.current().memory_share) is None:
+    """What to append to a refusal for lack of memory. It is empty if there is nothing to add."""
+    here = machine.current()
+    if here.platform == "cpu" and (limit := container_limit()):
+        return f". This {limit}"
+    if (share := here.memory_share) is None:
         return ""
-    variable = machine.MEMORY_SHARE_VARIABLE
+    variable = machine.memory_share_variable()
     if share < _HIGH_SHARE:
-        return f". JAX may use only {share:.0%} of the GPU: {variable}={_HIGH_SHARE} gives it more"
+        setting = f"{machine.MEMORY_SHARE_VARIABLE}={_HIGH_SHARE}"
+        if variable != machine.MEMORY_SHARE_VARIABLE:  # JAX does not start if both are set.
+            setting += f", in place of {variable},"
+        return f". JAX may use only {share:.0%} of the GPU: {setting} gives it more"
     return (
         f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='float8_e4m3fn' "
         "or a mesh makes room"

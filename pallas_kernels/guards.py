@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.fp8 import BYTES
 from pallas_kernels.native import library
 from pallas_kernels.operands import MOSAIC, Backend, Bounds, Mode, Norms, RopeTable, Rows, Shared
-from pallas_kernels.target import find_target
+from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 
 MAX_ELEMENTS = 2**31 - 1
 """The most elements in one array: offsets into it are int32."""
@@ -51,6 +51,8 @@ def check_supported(
         for unknown in {dtype.name, kv_dtype.name} - {*NATIVE_DTYPES, BYTES.name}:
             raise refuse(f"does not read {unknown}", f"choose one of {NATIVE_DTYPES}")
         return
+    if backend == "pallas" and assume.value is None and (reason := why_unfit()):
+        raise ValueError(f"backend='pallas' {reason}; use backend='xla'")
     if jax.__version_info__ < MIN_JAX:
         raise refuse(
             f"cannot run on JAX {jax.__version__}",
@@ -61,7 +63,7 @@ def check_supported(
             "needs an NVIDIA GPU, and JAX sees none",
             "install the 'cuda' extra on a machine that has one, try backend='interpret'",
         )
-    if target.sm < 80:
+    if target.sm < MIN_SM:
         raise refuse(f"cannot run on this sm_{target.sm} GPU", "move to sm_80 (Ampere) or later")
     if dtype not in (jnp.bfloat16, jnp.float16):
         raise refuse(f"does not compute in {dtype}", "choose bfloat16 or float16")

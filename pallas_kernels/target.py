@@ -1,8 +1,10 @@
 """Which card the kernels are built for."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+
+MIN_SM = 80  # Ampere, which brought bfloat16 and asynchronous copies.
 
 
 class Target(NamedTuple):
@@ -42,6 +44,20 @@ def find_target(backend: str) -> Target | None:
     if backend == "interpret":
         return INTERPRETED
     device = jax.local_devices()[0]
+    return None if (sm := nvidia_sm(device)) is None else Target(sm, device.core_count)
+
+
+def nvidia_sm(device: Any) -> int | None:
+    """The compute capability, or None for any other maker's device."""
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
-    return Target(int(device.compute_capability.replace(".", "")), device.core_count)
+    return int(device.compute_capability.replace(".", ""))
+
+
+def why_unfit() -> str | None:
+    """Why no install would make the kernels run on the accelerator that JAX is using."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu" or (sm := nvidia_sm(device) or 0) >= MIN_SM:
+        return None
+    found = f"{device.device_kind} (sm_{sm})" if sm else device.device_kind
+    return f"needs an NVIDIA GPU of sm_{MIN_SM} or later, and JAX is using {found}"

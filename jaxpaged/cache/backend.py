@@ -13,6 +13,7 @@ from jaxpaged.warning import warn
 from pallas_kernels.guards import check_supported
 from pallas_kernels.native import library
 from pallas_kernels.operands import Backend
+from pallas_kernels.target import why_unfit
 
 
 def check_name(backend: str) -> None:
@@ -31,7 +32,9 @@ def choose_backend(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtyp
     if backend != "auto":
         _check_supported(backend, spec, page_size, kv_dtype)
         return cast(Backend, backend)
-    preferred = machine.current().backend
+    here = machine.current()
+    if (preferred := here.backend) == "xla" and here.platform == "gpu" and (reason := why_unfit()):
+        _warn_once(f"this GPU is using the slower XLA backend: the Pallas one {reason}")
     if preferred == "native" and (reason := library.why_missing()):
         _warn_once(f"this CPU is using the slower XLA backend: the native one {reason}")
         return "xla"

@@ -15,7 +15,7 @@ from jaxpaged.engine.needs import Needs
 from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, Sizes, choose_sizes, remedy
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.machine import Machine
-from jaxpaged.memory import format_bytes, free_memory, memory_advice, parse_bytes
+from jaxpaged.memory import container_limit, format_bytes, free_memory, memory_advice, parse_bytes
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.footprint import device_bytes, way_to_fit
 from jaxpaged.models.forms import WeightForm
@@ -96,7 +96,8 @@ def _plan(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     _print_needs(Needs(spec, page_size, kv_dtype, policies), seqs, length, chunk, own_bytes)
 
     usable = free_memory(mesh)
-    print(f"\nLLM, on a {here.platform.upper()} with {format_bytes(usable)} for JAX:")
+    limit = f" (this {x})" if here.platform == "cpu" and (x := container_limit()) else ""
+    print(f"\nLLM, on a {here.platform.upper()} with {format_bytes(usable)} for JAX{limit}:")
     with machine.assume(dataclasses.replace(here, free_bytes=usable - own_bytes)):
         if own_bytes >= usable:
             advice = way_to_fit(config, stored, dtype, usable)

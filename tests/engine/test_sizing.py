@@ -12,7 +12,7 @@ from jaxpaged import machine
 from jaxpaged.dtypes import resolve_dtype
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.sizing import choose_sizes
-from jaxpaged.memory import parse_bytes
+from jaxpaged.memory import memory_advice, parse_bytes
 from jaxpaged.models.configs import parse_config
 from tests.support import DATA, GEMMA4_CONFIGS, tiny
 
@@ -23,7 +23,7 @@ PAGE_BYTES = {
     "12b": {"sliding": 40 * 8 * 256 * 64, "global": 8 * 1 * 512 * 64},
     "31b": {"sliding": 50 * 16 * 256 * 64, "global": 10 * 4 * 512 * 64},
 }
-SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 
 
 def sizes_of(name, **options):
@@ -132,7 +132,13 @@ def test_one_record_sets_the_dtype_the_chunk_and_the_shapes():
         assert Shapes.choose(sizes, "xla", True).rows == 32
 
 
-def test_a_gpus_memory_share_comes_from_the_environment(monkeypatch):
-    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
-    monkeypatch.setenv(SHARE_VARIABLE, ".9")
-    assert machine.for_platform.__wrapped__("gpu").memory_share == 0.9
+@pytest.mark.parametrize("variable", [SHARE_VARIABLE, "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_a_gpus_memory_share_comes_from_the_environment(monkeypatch, variable):
+    for name in (SHARE_VARIABLE, "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, ".9")
+    with machine.assume(record := machine.for_platform.__wrapped__("gpu")):
+        advice = memory_advice()
+    assert record.memory_share == 0.9
+    assert f"{SHARE_VARIABLE}=0.95" in advice
+    assert (f"in place of {variable}" in advice) == (variable != SHARE_VARIABLE)
