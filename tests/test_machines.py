@@ -118,7 +118,7 @@ COUNT_THREADS = """
 import os, pathlib, sys
 
 read = pathlib.Path.read_bytes
-pathlib.Path.read_bytes = lambda path: read(pathlib.Path(str(path).replace("/proc/self", sys.argv[1])))
+pathlib.Path.read_bytes = lambda x: read(pathlib.Path(str(x).replace("/proc/self", sys.argv[1])))
 os.sched_getaffinity = lambda _: range(64)
 import jaxpaged, jax
 

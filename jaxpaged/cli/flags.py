@@ -39,13 +39,18 @@ def _variables(text: str) -> dict[str, Any]:
     return variables
 
 
-def _tools(text: str) -> list[Any]:
-    try:
-        if text.lstrip().startswith(("[", "{")):
-            return to_tools("the text", text)
-        return to_tools(text, read_document(Path(text)))
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+class _Tools(argparse.Action):
+    """Also notes a file's path, as ``tools_file``, so that no output replaces it."""
+
+    def __call__(self, _: Any, arguments: argparse.Namespace, text: Any, __: Any = None) -> None:
+        try:
+            if text.lstrip().startswith(("[", "{")):
+                arguments.tools = to_tools("the text", text)
+            else:
+                arguments.tools_file = Path(text)
+                arguments.tools = to_tools(text, read_document(Path(text)))
+        except (OSError, ValueError) as error:
+            raise argparse.ArgumentError(self, str(error)) from None
 
 
 def _biases(text: str) -> dict[int, Any]:
@@ -84,7 +89,7 @@ SAMPLING: dict[str, dict[str, Any]] = {
     "choices": {"action": "append", "help": "one reply that is allowed; may be repeated"},
 }
 CHAT: dict[str, dict[str, Any]] = {
-    "tools": {"type": _tools, "help": "a JSON list of function schemas, or a file that has one"},
+    "tools": {"action": _Tools, "help": "a JSON list of function schemas, or a file that has one"},
     "chat_template_kwargs": {"type": _variables, "help": 'such as {"enable_thinking": false}'},
     "continue_final_message": {"action": "store_true", "help": "go on from the last message"},
 }

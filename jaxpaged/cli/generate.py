@@ -12,9 +12,10 @@ from jaxpaged import machine
 from jaxpaged.api.interrupts import deferred_interrupt
 from jaxpaged.api.llm import LLM
 from jaxpaged.api.outputs import RequestOutput
-from jaxpaged.cli import flags, jobs, output
+from jaxpaged.cli import destination, flags, jobs, output
 from jaxpaged.cli.jobs import Job
 from jaxpaged.cli.resume import Earlier
+from jaxpaged.cli.run_settings import Run
 from jaxpaged.io.prompt_file import Record, read_prompts
 from jaxpaged.sampling.params import SamplingParams
 
@@ -25,7 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--input", type=Path, help="a .jsonl, .json, .csv, .tsv or text file")
     parser.add_argument("--prompt-field", help="the input's field or column that has the prompt")
     parser.add_argument("--output", type=Path, help="write JSON Lines here")
-    parser.add_argument("--resume", action="store_true", help="skip what --output answers already")
+    again = parser.add_mutually_exclusive_group()
+    again.add_argument("--resume", action="store_true", help="skip what --output answers already")
+    again.add_argument("--overwrite", action="store_true", help="replace what --output holds")
     parser.add_argument("--raw", action="store_true", help="continue the text: no chat template")
     flags.add(parser, "conversations", flags.CHAT)
     flags.add(parser, "sampling", flags.SAMPLING)
@@ -33,22 +36,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sampling, options = flags.given(arguments, flags.SAMPLING), flags.given(arguments, flags.ENGINE)
-    samples = SamplingParams(**sampling).n  # All that can be refused before the model loads, is.
-    _check_flags(arguments)
-    all_jobs = functools.partial(_jobs, arguments)
-    resumes = arguments.resume and arguments.output.exists()
-    earlier = Earlier(arguments.output if resumes else None)
-    count, left = _count(all_jobs(), earlier, arguments.input)
-    if not left:
-        earlier.end_last_line()
-        earlier.restore_order()
+    SamplingParams(**flags.given(arguments, flags.SAMPLING))
+    _check_flags(arguments)  # All that can be refused before the model loads, is.
+    if not arguments.output or destination.is_stream(arguments.output):
+        _generate(arguments, None)
         return
+    with destination.claim(arguments.output):
+        if not (arguments.resume or arguments.overwrite):
+            destination.check_empty(arguments.output)
+        _generate(arguments, arguments.output)
 
-    if not arguments.input:
-        options = {"max_seqs": min(samples, 64), "max_contexts": 0} | options  # Starts sooner.
+
+def _generate(arguments: argparse.Namespace, file: Path | None) -> None:
+    """``file`` is the output, if that is an ordinary file, which a later run can go on from."""
+    sampling, options = flags.given(arguments, flags.SAMPLING), flags.given(arguments, flags.ENGINE)
+    all_jobs = functools.partial(_jobs, arguments)
+    earlier = Earlier(file if file and arguments.resume and file.exists() else None)
+    count, left = _count(all_jobs(), earlier, arguments.input)
+
+    if not arguments.input:  # It starts sooner.
+        options = {"max_seqs": min(sampling.get("n", 1), 64), "max_contexts": 0} | options
     llm = flags.load(arguments, **options)
     llm.check([0], llm.default_params(**sampling))  # So that no prompt is blamed for a flag.
+    chat = flags.given(arguments, flags.CHAT)
+    this_run = Run(llm, arguments.raw, sampling, chat) if file else None
+    if this_run and arguments.resume:
+        earlier.check_settings(this_run, all_jobs(), functools.partial(jobs.prompt_length, llm))
     jobs.check(llm, filter(earlier.leaves, all_jobs()))
     if not (arguments.input or arguments.output):
         _print_replies(llm, next(all_jobs()))
@@ -58,10 +71,10 @@ def run(arguments: argparse.Namespace) -> None:
     ahead = 2 * options.get("max_seqs", machine.current().max_seqs)
     is_quiet = options.get("progress") is False
     with (
-        _writer(arguments.output, resumes) as write,
+        _writer(arguments.output, append=not (file and arguments.overwrite)) as write,
         tqdm(total=count, initial=count - left, unit="prompt", disable=is_quiet) as bar,
     ):
-        _answer_all(llm, all_jobs(), ahead, earlier, write, bar.update)
+        _answer_all(llm, all_jobs(), ahead, earlier, this_run, write, bar.update)
     earlier.restore_order()
 
 
@@ -70,12 +83,17 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty: give it some text")
     if arguments.prompt_field and not arguments.input:
         raise ValueError("--prompt-field names a field of a file: give --input too")
-    if arguments.output:
-        output.check_path(arguments.output, arguments.input)
-    elif arguments.resume:
-        raise ValueError("--resume goes on from an earlier output: give --output too")
+    sources = arguments.input, getattr(arguments, "tools_file", None)
+    if path := arguments.output:
+        output.check_path(path, *sources)
+        if arguments.resume and destination.is_stream(path):
+            raise ValueError(f"--resume cannot read {path} back: give --output an ordinary file")
+    elif arguments.resume or arguments.overwrite:
+        raise ValueError("--resume and --overwrite act on an earlier output: give --output too")
     elif arguments.prompt and flags.given(arguments, ("logprobs", "prompt_logprobs")):
         raise ValueError("log-probabilities are written as JSON: give --output too")
+    else:  # After `>> FILE`, each answer would be read as one more prompt.
+        destination.check_not_read(Path("/dev/stdout"), *sources)
 
 
 def _jobs(arguments: argparse.Namespace) -> Iterator[Job]:
@@ -121,6 +139,7 @@ def _answer_all(
     all_jobs: Iterable[Job],
     ahead: int,
     earlier: Earlier,
+    this_run: Run | None,
     write: output.Write,
     advance: Callable[[], object],
 ) -> None:
@@ -128,7 +147,7 @@ def _answer_all(
     lines = output.InOrder(write)
 
     def take(job: Job, result: RequestOutput) -> None:
-        lines.add(job, list(output.lines_of(job, result, earlier.samples(job))))
+        lines.add(job, list(output.lines_of(job, result, earlier.samples(job), this_run)))
         advance()
 
     try:

@@ -76,6 +76,13 @@ def check(llm: LLM, jobs: Iterable[Job]) -> None:
             llm.check(job.prompt, llm.default_params(**job.sampling), **job.chat)
 
 
+def prompt_length(llm: LLM, job: Job) -> int:
+    """In tokens, whether or not it fits."""
+    with blaming(job.record):
+        is_ids = isinstance(job.prompt[0], int)
+        return len(job.prompt if is_ids else llm.encode(job.prompt, **job.chat))
+
+
 def answer(
     llm: LLM, jobs: Iterable[Job], ahead: int, take: Callable[[Job, RequestOutput], None]
 ) -> None:

@@ -10,20 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from jaxpaged.api.outputs import CompletionOutput, RequestOutput
+from jaxpaged.cli.destination import check_not_read
 from jaxpaged.cli.jobs import Job
+from jaxpaged.cli.run_settings import Run
 
 Line = dict[str, Any]
 Write = Callable[[list[Line]], None]
 
 
-def check_path(output: Path, source: Path | None) -> None:
-    if source and output.exists() and output.samefile(source):
-        raise ValueError(f"--output {output} is the input file: choose another name")
+def check_path(output: Path, *sources: Path | None) -> None:
+    check_not_read(output, *sources)
     if output.is_dir() or not output.parent.is_dir():
         raise ValueError(f"--output {output} must name a file in a folder that exists")
 
 
-def lines_of(job: Job, result: RequestOutput, skipped: Container[int]) -> Iterator[Line]:
+def lines_of(
+    job: Job, result: RequestOutput, skipped: Container[int], run: Run | None
+) -> Iterator[Line]:
     record = job.record
     for sample, output in zip(job.samples, result.outputs, strict=True):
         line = {"index": job.index, "sample": sample, **record.asked}
@@ -35,6 +38,7 @@ def lines_of(job: Job, result: RequestOutput, skipped: Container[int]) -> Iterat
             "message": output.message if _says_more(job, output) else None,
             "reference": record.reference,
             "extra": record.extra,
+            "settings": run and run.of_reply(len(result.prompt_token_ids) + len(output.token_ids)),
         }
         if sample not in skipped:
             yield line | {name: value for name, value in optional.items() if value}

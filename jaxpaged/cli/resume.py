@@ -5,13 +5,16 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxpaged.cli.jobs import Job
 from jaxpaged.cli.output import naming
+from jaxpaged.cli.run_settings import Run
+from jaxpaged.warning import warn
 
 _ASKED = ("prompt", "messages", "tools", "body")
 _LINE_START = b'{"index": '
@@ -25,6 +28,8 @@ class _Answer(NamedTuple):
     offset: int
     end: int
     digest: bytes  # Of what was asked.
+    tokens: int  # Of the reply.
+    settings: str | None  # As JSON, which most lines share.
 
 
 class Earlier:
@@ -61,6 +66,24 @@ class Earlier:
             if not 0 <= index < prompts:
                 raise self._refusal(answers[0], f"has index {index}, for {prompts:,} prompts")
 
+    def check_settings(
+        self, run: Run, jobs: Iterable[Job], prompt_length: Callable[[Job], int]
+    ) -> None:
+        """Refuses an answer that was given under other settings than this run's."""
+        unchecked = 0
+        for job in jobs:
+            answers = self._answers.get(job.index, ())
+            recorded = [(x, json.loads(x.settings)) for x in answers if x.settings]
+            unchecked += len(answers) - len(recorded)
+            length = prompt_length(job) if recorded else 0
+            for answer, settings in recorded:
+                if found := run.differences(settings, length + answer.tokens):
+                    raise self._refusal(answer, f"is from another run, as {'; '.join(found)}")
+        if unchecked:
+            warn(
+                f"{self._path} has {unchecked:,} answers with no settings to compare: all are kept"
+            )
+
     def end_last_line(self) -> None:
         """Drops a line that was cut short, and ends one that lacks only its end."""
         if self._path is None:
@@ -95,14 +118,14 @@ class Earlier:
 
 
 def _read(path: Path) -> Iterator[_Answer]:
-    if not path.is_file():
-        raise ValueError(f"--resume cannot read {path} back: give --output an ordinary file")
     end = 0
     with path.open("rb") as file:
         for number, text in enumerate(file, start=1):
             offset, end = end, end + len(text)
             if line := _parse(text):
-                yield _Answer(line["index"], line["sample"], number, offset, end, _digest(line))
+                settings = sys.intern(json.dumps(line["settings"])) if "settings" in line else None
+                reply = _digest(line), len(line.get("token_ids", ())), settings
+                yield _Answer(line["index"], line["sample"], number, offset, end, *reply)
             elif text.strip() and not _is_cut_short(text):
                 raise ValueError(
                     f"{path}, line {number} is not a result of this command: "
@@ -117,7 +140,9 @@ def _parse(text: bytes) -> dict[str, Any] | None:
         return None
     if not isinstance(line, dict) or "finish_reason" not in line:
         return None
-    return line if all(isinstance(line.get(name), int) for name in ("index", "sample")) else None
+    kinds = {"index": int, "sample": int, "token_ids": list, "settings": dict}
+    given: dict[str, Any] = {"token_ids": [], "settings": {}} | line
+    return line if all(isinstance(given.get(name), x) for name, x in kinds.items()) else None
 
 
 def _is_cut_short(text: bytes) -> bool:

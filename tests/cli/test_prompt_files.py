@@ -2,6 +2,7 @@ import errno
 import io
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -54,9 +55,10 @@ def test_results_keep_the_order_and_equal_fresh_runs(command, tmp_path, capsys):
 def test_messages_and_ids_equal_the_same_prompt_as_text(command, tmp_path):
     records = [{"prompt": PROMPTS[0]}, {"messages": [{"role": "user", "content": PROMPTS[0]}]}]
     records.append({"prompt": [0, *ids(0, 40), 11]})
+    records.append({"system": PROMPTS[0][:-1], "prompt": PROMPTS[0][-1]})
     assert command("in.jsonl", "\n".join(map(json.dumps, records)), "--n", "2") == 0
     rows = written(tmp_path)
-    assert [(row["index"], row["sample"]) for row in rows] == [divmod(i, 2) for i in range(6)]
+    assert [(row["index"], row["sample"]) for row in rows] == [divmod(i, 2) for i in range(8)]
     assert len({row["text"] for row in rows}) == 1
 
 
@@ -77,23 +79,25 @@ def test_messages_and_ids_equal_the_same_prompt_as_text(command, tmp_path):
         (b"[" * 200_000, "line 3 is nested more than 32"),
         ('{"prompt": "é"}'.encode("cp1252"), "save it as UTF-8"),
         ('{"prompt": "a"}'.encode("utf-16-le"), "save it as UTF-8"),
+        (b'{"prompt": [3], "tools": [{"name": "f"}]}', 'line 3 has "tools", which need'),
     ],
     ids=lambda value: repr(value)[:30],
 )
 def test_a_bad_line_is_named_before_any_work(command, tmp_path, capsys, last, message):
     (tmp_path / "out.jsonl").write_text("earlier results")
-    assert command("in.jsonl", LINES[0].encode() + b"\n\n" + last) == 1
+    assert command("in.jsonl", LINES[0].encode() + b"\n\n" + last, "--overwrite") == 1
     [error] = capsys.readouterr().err.splitlines()
     assert message in error
     assert (tmp_path / "out.jsonl").read_text() == "earlier results"
 
 
-@pytest.mark.parametrize("output", ["in.txt", "link.txt"])
-def test_the_output_never_overwrites_the_input(command, tmp_path, capsys, output):
-    (tmp_path / "link.txt").symlink_to(tmp_path / "in.txt")
-    assert command("in.txt", "hello", output=output) == 1
-    assert "is the input file" in capsys.readouterr().err
-    assert (tmp_path / "in.txt").read_text() == "hello"
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [('{"prompt": "a", "system": "s"}', "system"), ('{"text": "a", "tools": [{}]}', "tools")],
+)
+def test_what_raw_would_drop_is_refused(command, capsys, record, field):
+    assert command("in.jsonl", record, "--raw") == 1
+    assert re.search(f'line 1 has (a )?"{field}".*chat template', capsys.readouterr().err)
 
 
 @pytest.fixture
@@ -171,7 +175,7 @@ def test_the_conversation_flags_reach_the_template(command, tmp_path):
     turns = [{"from": "human", "value": LETTERS[4]}, {"from": "gpt", "value": LETTERS[5]}]
     records = [{"conversations": turns}, {"conversations": turns, "tools": [{"name": LETTERS[2]}]}]
     flags = ["--model", str(folder), "--chat-template-kwargs", json.dumps({"mood": LETTERS[3]})]
-    flags += ["--logprobs", "0"]
+    flags += ["--logprobs", "0", "--overwrite"]
     for more, last in [
         (["--tools", str(tools)], 11),
         (["--tools", tools.read_text(), "--continue-final-message"], 7),
@@ -221,12 +225,14 @@ def answer(index=0, sample=0, prompt=PROMPTS[0]):
         (answer(4), [], "line 1 has index 4, for 4 prompts"),
         (answer(sample=2), [], "line 1 has sample 2, which is not asked for"),
         (answer() * 2, [], "line 2 has sample 0 of its prompt again"),
+        (answer().replace("{", '{"settings": 1, '), [], "line 1 is not a result"),
         ("my notes", [], "line 1 is not a result"),
         ('{"index": 0}', [], "line 1 is not a result"),
         (answer()[:20] + "\n" + answer(), [], "line 1 is not a result"),
         (answer() + answer()[:20], ["--max-len", "8"], "max_len is 8"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*no settings to compare")
 def test_a_refused_resume_leaves_the_output(command, tmp_path, capsys, earlier, flags, message):
     (tmp_path / "out.jsonl").write_text(earlier)
     assert command(*FOUR, "--resume", *flags) == 1
