@@ -223,4 +223,6 @@ def _tokenizer(folder: Path, name: str, size: int) -> Json:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) > 2 and Path(sys.argv[2]).exists():
+        sys.exit(f"{sys.argv[2]} exists: delete it, or choose another name")
     write_gguf(*sys.argv[1:])

@@ -30,7 +30,7 @@ def main(*ablations: Ablation, argv: Sequence[str] | None = None) -> int:
         if not has_window and "window" in grid:
             print(f"{model} has no sliding window, so window is not varied", file=sys.stderr)
             grid["window"] = [0]
-        rows += run(ablation, subject, grid, args.out, args.again)
+        rows += run(ablation, subject, grid, args.out, args.again, subject.fingerprint())
     return 0 if rows and all(row["error"] is None for row in rows) else 1
 
 

@@ -9,10 +9,11 @@ from jax.nn import log_softmax
 import jaxpaged as jp
 from experiments.ablations import tradeoff
 from experiments.ablations.cli import main
+from experiments.ablations.grid import Settings
 from experiments.ablations.harness import Ablation, Results
 from experiments.ablations.subject import CHUNK, Subject
 from experiments.ablations.tasks import LOSS, TASKS, example
-from experiments.methods import policy_named
+from experiments.methods import METHODS, policy_named
 from experiments.timing import MODEL
 
 
@@ -64,6 +65,16 @@ def measure(
     return results
 
 
+def identify(subject: Subject, settings: Settings) -> str | None:
+    """What a score of one's own computes, with any arrays and helpers that it reads."""
+    if settings["score"] in METHODS:
+        return None
+    spec = subject.model.kv_spec
+    policy = policy_named(str(settings["score"]), int(settings["budget"]), len(spec.layers))
+    [scorer] = policy.rule(spec).scorers.values()
+    return scorer.digest()[:16]
+
+
 ABLATION = Ablation(
     name="compression",
     measure=measure,
@@ -82,6 +93,7 @@ ABLATION = Ablation(
         "budget": [64, 256],
     },
     draw=tradeoff.draw,
+    identify=identify,
     model=MODEL,
 )
 

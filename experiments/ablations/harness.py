@@ -12,7 +12,7 @@ import jax
 import psutil
 from matplotlib.figure import Figure
 
-from experiments.ablations import plots, records
+from experiments.ablations import plots, records, sources
 from experiments.ablations.grid import Grid, Settings, runs
 from experiments.ablations.records import Row
 from experiments.ablations.subject import Subject
@@ -30,22 +30,34 @@ class Ablation:
     draw: Callable[[list[Row], str], Figure] | None = None  # In place of panels; takes a title.
     model: str  # The default.
     needs_window: bool = False
+    # A digest of what a run's settings name outside this checkout, such as a score of one's own.
+    identify: Callable[[Subject, Settings], str | None] = lambda subject, settings: None
 
 
 def run(
-    ablation: Ablation, subject: Subject, grid: Grid, out: Path, again: bool = False
+    ablation: Ablation,
+    subject: Subject,
+    grid: Grid,
+    out: Path,
+    again: bool = False,
+    fingerprint: str | None = None,
 ) -> list[Row]:
-    """Returns a row for each run. One that succeeded before is reused, unless `again`."""
+    """Returns a row for each run. One that succeeded before is reused, unless `again`.
+
+    `fingerprint` is the subject's, which takes loading its model.
+    """
     path, rows = out / f"{ablation.name}.jsonl", []
     earlier = [] if again else records.read(path)
     study = {
         "model": subject.name,
+        "fingerprint": fingerprint,
+        "code": sources.digest(ablation.measure),
         "text": hashlib.sha256(subject.text.encode()).hexdigest()[:16],
         "seed": subject.seed,
         "device": jax.devices()[0].device_kind,
     }
     for settings in runs(grid):
-        key = study | {"settings": settings}
+        key = study | {"settings": settings, "own": _identified(ablation, subject, settings)}
         row = records.latest(earlier, key | {"error": None})
         if not (reused := row is not None):
             row = key | _attempt(ablation, subject, settings)
@@ -58,6 +70,13 @@ def run(
         draw(done, title).savefig(path.with_suffix(".png"))
         print(f"wrote {path} and {path.with_suffix('.png')}")
     return rows
+
+
+def _identified(ablation: Ablation, subject: Subject, settings: Settings) -> str | None:
+    try:
+        return ablation.identify(subject, settings)
+    except Exception:  # No earlier run matches this, so the run meets the error and records it.
+        return "unknown"
 
 
 def _attempt(ablation: Ablation, subject: Subject, settings: Settings) -> Row:

@@ -1,5 +1,6 @@
 """The model and the text that an ablation studies."""
 
+import contextlib
 import functools
 import random
 from pathlib import Path
@@ -32,7 +33,7 @@ class Subject:
         self.name = str(Path(name).resolve()) if name != RANDOM and Path(name).exists() else name
         self.seed = seed
         manual = (" ".join(topic.split()) for topic in dict.fromkeys(topics.values()))
-        self.text = text_file.read_text(encoding="utf-8") if text_file else " ".join(manual)
+        self.text = text_file.read_text(encoding="utf-8-sig") if text_file else " ".join(manual)
         if not self.text:
             raise ValueError(f"{text_file} is empty")
 
@@ -48,6 +49,11 @@ class Subject:
         if self.name == RANDOM:
             return jp.init_model(RANDOM_CONFIG | overrides, self.seed)
         return jp.load_model(self.name, overrides=overrides)
+
+    def fingerprint(self) -> str:
+        """Of what the model computes, and of how it reads text."""
+        with contextlib.closing(self.llm(CHUNK, copy_weights=False)) as llm:
+            return f"{llm.fingerprint[:16]} {llm.tokenizer}"
 
     @property
     def has_window(self) -> bool:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import json
 import platform
 import statistics
@@ -41,6 +42,14 @@ def show(result: Result) -> None:
         print("  microseconds:", ", ".join(f"{x} {us:.1f}" for x, us in result.profile.items()))
 
 
+def set_aside(path: Path) -> None:
+    """Moves a report to earlier/, under the next number. Time on a card is too dear to erase."""
+    if path.exists():
+        (folder := path.parent / "earlier").mkdir(exist_ok=True)
+        names = (folder / f"{path.stem}.{number}.json" for number in itertools.count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m experiments.bench_gpu", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; or all")
@@ -58,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:
         path = arguments.out / f"{part}.json"
-        path.unlink(missing_ok=True)  # A part that fails must not leave older figures behind.
+        set_aside(path)  # Now, or a part that fails would leave older figures as its own.
         results: list[dict[str, Any]] = []
         for result in PARTS[part](SMALL if arguments.small else FULL):
             show(result)

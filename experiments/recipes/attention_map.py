@@ -1,6 +1,7 @@
 """A layer's attention map. The kernels never form one, so it is rebuilt from the cached keys."""
 
 import argparse
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
 import jax
@@ -102,16 +103,20 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="The cat sat on the mat, and the dog on the log. " * 3)
     parser.add_argument("--layer", type=int, default=1)
-    parser.add_argument("--out", default="attention.png")
+    parser.add_argument("--out", type=Path, default=Path("attention.png"))
+    parser.add_argument("--overwrite", action="store_true", help="replace --out")
     args = parser.parse_args()
+    out = args.out if args.out.suffix else args.out.with_suffix(".png")  # As matplotlib would.
+    if out.exists() and not args.overwrite:
+        parser.error(f"{out} exists: choose another --out, or give --overwrite")
 
     model = jp.load_model(args.model)
     if model.text.tokenizer is None:
         parser.error(f"{args.model} has no tokenizer to read the prompt with")
     found = attention_map(model, model.text.tokenizer.encode(args.prompt), args.layer)
-    draw(found.weights, f"{args.model}, layer {args.layer}").savefig(args.out)
+    draw(found.weights, f"{args.model}, layer {args.layer}").savefig(out)
     error = abs(np.einsum("hqk,khd->qhd", found.weights, found.values) - found.output).max()
-    print(f"wrote {args.out}; the map times the values is within {error:.1e} of the layer's output")
+    print(f"wrote {out}; the map times the values is within {error:.1e} of the layer's output")
 
 
 if __name__ == "__main__":

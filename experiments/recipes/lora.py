@@ -55,7 +55,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     parser.add_argument("--out", type=Path, default=Path("lora"))
+    parser.add_argument("--overwrite", action="store_true", help="replace the adapter in --out")
     args = parser.parse_args()
+    # Before the training, which a refusal would waste.
+    args.out.mkdir(parents=True, exist_ok=True)
+    if (args.out / "config.json").exists():
+        parser.error(f"{args.out} holds a model, which would then load as this adapter")
+    if any(args.out.glob("adapter_*")) and not args.overwrite:
+        parser.error(f"{args.out} holds an adapter: choose another --out, or give --overwrite")
 
     model = jp.load_model(args.model, dtype="float32", weights=args.weights)
     add_lora(model, args.rank)

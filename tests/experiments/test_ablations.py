@@ -1,10 +1,12 @@
 """The harness, with a measure that needs no model, and then the small form of each ablation."""
 
 import dataclasses
+import shutil
 
 import pytest
+from matplotlib.figure import Figure
 
-from experiments.ablations import records, release
+from experiments.ablations import plots, records, release, sources
 from experiments.ablations.__main__ import ABLATIONS
 from experiments.ablations.cli import main
 from experiments.ablations.grid import runs, with_changes
@@ -12,6 +14,7 @@ from experiments.ablations.harness import Ablation, run
 from experiments.ablations.measures import stops
 from experiments.ablations.plots import Panel, draw
 from experiments.ablations.subject import Subject
+from tests.cli.test_outputs import double_a_weight
 from tests.support import DATA
 
 GRID = {"size": [1, 2, 3], "kind": ["a"]}
@@ -43,7 +46,9 @@ class Squares:
 
 
 @pytest.fixture
-def squares(tmp_path):
+def squares(tmp_path, monkeypatch):
+    # Drawing is nearly all of these tests' time, and has tests of its own.
+    monkeypatch.setattr(plots, "draw", lambda *_: Figure((1, 1)))
     return Squares(tmp_path / "out")
 
 
@@ -59,7 +64,8 @@ def test_a_grid_is_the_product_of_its_settings():
             with_changes(GRID, [change])
 
 
-def test_each_run_is_recorded_and_plotted(squares):
+def test_each_run_is_recorded_and_plotted(tmp_path):
+    squares = Squares(tmp_path / "out")
     rows = squares.run(seed=5)
     assert records.read(squares.path) == rows
     assert [row["results"]["area"] for row in rows] == [1, 4, 9]
@@ -98,6 +104,27 @@ def test_only_the_same_study_counts_as_done(squares, tmp_path):
         assert squares.calls == [1, 2, 3]
     squares.run()
     assert squares.calls == []
+    squares.ablation = dataclasses.replace(
+        squares.ablation, identify=lambda _, settings: "new" if settings["size"] == 2 else None
+    )
+    squares.run()
+    assert squares.calls == [2]
+
+
+def test_other_weights_or_code_at_the_same_path_run_again(squares, tmp_path, monkeypatch):
+    shutil.copytree(DATA / "llama", model := tmp_path / "model")
+    (source := tmp_path / "experiments/methods.py").parent.mkdir()
+    monkeypatch.setattr(sources, "CHECKOUT", tmp_path)
+    monkeypatch.setattr(sources, "_checkout", sources._checkout.__wrapped__)
+    argv = ["--model", str(model), "--out", str(squares.out), "--grid", "size=1"]
+    for change, calls in [
+        (lambda: None, 1),
+        (lambda: None, 1),
+        (lambda: double_a_weight(model), 2),
+        (lambda: source.write_text("BUDGET = 1"), 3),
+    ]:
+        change()
+        assert (main(squares.ablation, argv=argv), len(squares.calls)) == (0, calls)
 
 
 def test_a_plot_has_a_line_for_each_setting_off_its_axis():

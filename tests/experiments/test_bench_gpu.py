@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from experiments.bench_gpu import contenders, model
-from experiments.bench_gpu.__main__ import PARTS, main
+from experiments.bench_gpu.__main__ import PARTS, main, set_aside
 from experiments.bench_gpu.profile import IDLE, OTHER, Span, shares
 from experiments.bench_gpu.sizes import GEMMA
 from jaxpaged.models.configs import parse_config
@@ -49,7 +49,15 @@ def test_a_wrong_kernel_stops_the_run(tmp_path, monkeypatch, wrong):
     (tmp_path / "decode.json").write_text("{}")
     with pytest.raises(KernelMismatchError, match="XLA backend" if wrong == "xla" else "ours"):
         main(["decode", "--small", "--out", str(tmp_path)])
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_no_earlier_report_is_erased(tmp_path):
+    for text in ("first", "second"):
+        (tmp_path / "card.json").write_text(text)
+        set_aside(tmp_path / "card.json")
+    kept = {x.name: x.read_text() for x in tmp_path.rglob("*.json")}
+    assert kept == {"card.1.json": "first", "card.2.json": "second"}
 
 
 @pytest.mark.slow

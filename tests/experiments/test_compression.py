@@ -67,6 +67,23 @@ def test_methods_are_found_by_name():
         policy_named("snap", 9, 2)
 
 
+WEIGHT = np.ones(1, np.float32)
+
+
+def weighted(tokens):
+    return tokens.positions * WEIGHT
+
+
+def test_a_score_of_ones_own_is_known_by_what_it_computes(subject, monkeypatch):
+    def known(name):
+        return compression.identify(subject, {"score": f"{__name__}:{name}", "budget": 8})
+
+    before = known("weighted")
+    assert known("weighted") == before != known("oldest")
+    monkeypatch.setitem(globals(), "WEIGHT", -WEIGHT)
+    assert known("weighted") != before
+
+
 def test_error_bars_are_one_standard_error():
     assert tradeoff.estimate("loss", [1, 3]) == pytest.approx((2, 1, 1))
     assert tradeoff.estimate("loss", [5]) == (5, 0, 0)

@@ -1,5 +1,8 @@
 """Each recipe against a plainer way to the same answer."""
 
+import runpy
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -115,6 +118,28 @@ def test_the_attention_map_times_the_cached_values_is_the_layers_output(layer, v
     np.testing.assert_allclose(np.einsum("hqk,khd->qhd", weights, values), output, atol=1e-3)
     assert np.flatnonzero(weights[:, -1].sum(axis=0)).tolist() == list(range(40 - visible, 40))
     assert len(draw(weights, "title").axes) == 4 + 1  # The heads and the colour bar.
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize(
+    ("command", "kept"),
+    [
+        ("recipes.lora --model ./absent", "lora/adapter_model.safetensors"),
+        ("recipes.lora --model ./absent --out base --overwrite", "base/config.json"),
+        ("recipes.attention_map --model ./absent", "attention.png"),
+        ("recipes.attention_map --model ./absent --out map", "map.png"),
+        ("write_gguf absent old.gguf", "old.gguf"),
+    ],
+)
+def test_earlier_work_is_refused_before_a_model_loads(command, kept, tmp_path, monkeypatch, capsys):
+    (path := tmp_path / kept).parent.mkdir(exist_ok=True)
+    path.write_text("earlier work")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", command.split())
+    with pytest.raises(SystemExit) as error:
+        runpy.run_module(f"experiments.{sys.argv[0]}", run_name="__main__")
+    assert f"{kept.split('/')[0]} " in f"{error.value} {capsys.readouterr().err.splitlines()[-1:]}"
+    assert path.read_text() == "earlier work"
 
 
 def test_the_quantiser_picks_the_nearest_even_level():
