@@ -13,7 +13,7 @@ _MODEL_FILES = (
     *("*.safetensors", "*.safetensors.index.json", "*.gguf", "*.jinja", "*.py", "jaxpaged.json"),
     *("config.json", "adapter_config.json", "generation_config.json", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tekken.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "processor_config.json", "added_tokens.json"),
 )
 
 
