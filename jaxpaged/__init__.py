@@ -4,6 +4,7 @@ import sys
 
 import lazy_loader
 
+from jaxpaged import forks as _forks  # noqa: F401  It must hear of a fork from now on.
 from jaxpaged.cgroups import limit_threads
 from jaxpaged.moved import MovedModules
 

@@ -363,9 +363,7 @@ def soak(name, blocks):
             run.run(BLOCK, seed=1 if block == blocks else block)
             each = (time.process_time() - start) / BLOCK * 1000
             figures.append((each, memory := psutil.Process().memory_info().rss / 2**20))
-            print(
-                f"{name}, {block * BLOCK:,}: {each:.0f} CPU ms, {memory:.0f} MiB", flush=True
-            )
+            print(f"{name}, {block * BLOCK:,}: {each:.0f} CPU ms, {memory:.0f} MiB", flush=True)
         faulthandler.cancel_dump_traceback_later()
         print(f"{name}: {dict(run.done)} {run.llm.stats()}")
     time_growth, memory_growth = np.array(figures[-1]) / figures[0]

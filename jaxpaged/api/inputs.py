@@ -168,7 +168,8 @@ class Inputs:
         return ids, ids[:1] if has_bos else []
 
     def default_params(self, **changes: Any) -> SamplingParams:
-        defaults = self.text.sampling_defaults | {"suppress_tokens": self._suppressed or None}
+        defaults = dict(self.text.sampling_defaults)
+        defaults["suppress_tokens"] = self._suppressed or None
         # The checkpoint's own must not clash with the model, or with what the user asks for.
         if self.text.tokenizer is None or any(changes.get(x) is not None for x in CONSTRAINTS):
             defaults.pop("stop", None)

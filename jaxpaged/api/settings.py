@@ -8,6 +8,7 @@ from jaxpaged.sharding import devices
 
 def describe(engine: Engine) -> dict[str, Any]:
     sizes, needs, timetable = engine.sizes, engine.sizes.needs, engine.timetable
+    asked = sizes.max_len if sizes.asked_max_len else needs.spec.max_positions
     return {
         "dtype": engine.model.dtype.name,
         "weights": engine.model.form.value,
@@ -17,6 +18,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "page_size": needs.page_size,
         "num_pages": dict(sizes.num_pages),
         "max_len": sizes.longest,
+        "pools_limit_max_len": sizes.longest < asked,
         "max_seqs": sizes.max_seqs,
         "chunk_size": sizes.chunk_size,
         "deterministic": bool(engine.deterministic),

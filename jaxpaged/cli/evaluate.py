@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpaged import validate
-from jaxpaged.cli import extras, flags, interrupts, output
+from jaxpaged.cli import destination, extras, flags, interrupts, output
 
 # Each is the harness's keyword of that name. One that is not given keeps the harness's default.
 _HARNESS: dict[str, dict[str, Any]] = {
@@ -35,8 +35,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tasks", required=True, help="names or patterns, with commas between")
     parser.add_argument("--include-path", type=Path, help="a folder with tasks of your own")
     parser.add_argument("--output", type=Path, help="write the results and settings here, as JSON")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier --output")
+    parser.add_argument(
+        "--metadata",
+        type=flags.json_object,
+        default={},
+        help='for the tasks, such as {"max_seq_lengths": [4096]}',
+    )
     parser.add_argument("--log-samples", action="store_true", help="add each answer to --output")
     parser.add_argument("--seed", type=int, help="for the choice of examples, and for sampling")
+    parser.add_argument(
+        "--add-bos-token",
+        action=argparse.BooleanOptionalAction,
+        default=argparse.SUPPRESS,
+        help="by default, as the tokenizer does",
+    )
     for name, options in _HARNESS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **options)
     flags.add(parser, "conversations", ["chat_template_kwargs"])
@@ -45,12 +58,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
+    with destination.claim(path) if (path := arguments.output) else contextlib.nullcontext():
+        if path and path.exists() and path.stat().st_size and not arguments.overwrite:
+            raise ValueError(
+                f"--output {path} is not empty: replace it with --overwrite, or choose another name"
+            )
+        _evaluate(arguments)
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
     with extras.needing("eval"), interrupts.exiting_at_once():
         from lm_eval import simple_evaluate, utils
 
         from jaxpaged.lm_eval import JaxPagedLM, check_rolling
 
-    manager, names = _find_tasks(arguments.tasks, arguments.include_path)
+    # As the harness's command gives its tasks: some size their data by the model's tokenizer.
+    metadata = {"pretrained": arguments.model, **flags.given(arguments, ["revision"])}
+    if "max_len" in arguments:
+        metadata["max_length"] = arguments.max_len
+    metadata |= arguments.metadata
+    manager, names = _find_tasks(arguments.tasks, arguments.include_path, metadata)
     loaded = [_load_task(manager, name) for name in names]
     llm = flags.load(arguments)
     for each in loaded:  # Now, and not after the other tasks have run.
@@ -59,7 +86,9 @@ def run(arguments: argparse.Namespace) -> None:
                 check_rolling(llm, f"the perplexity task {name}")
     seeds = {} if arguments.seed is None else dict.fromkeys(_SEEDS, arguments.seed)
     results = simple_evaluate(
-        model=JaxPagedLM(llm, **flags.given(arguments, ["chat_template_kwargs", "progress"])),
+        model=JaxPagedLM(
+            llm, **flags.given(arguments, ["chat_template_kwargs", "progress", "add_bos_token"])
+        ),
         # The first group holds all the rest.
         tasks=[
             x for each in loaded for x in [*each["groups"].values()][:1] or each["tasks"].values()
@@ -70,6 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
         **flags.given(arguments, _HARNESS),
     )
     results["config"] |= flags.given(arguments, _HARNESS)  # The harness records only some.
+    results["config"]["metadata"] = metadata
     try:
         if arguments.output:
             text = json.dumps(results, indent=2, default=utils.handle_non_serializable)
@@ -95,19 +125,19 @@ def _check_flags(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--output {path} must be an ordinary file that you may write")
         with _beside(path):
             pass
-    elif arguments.log_samples:
-        raise ValueError("--log-samples adds to the JSON: give --output too")
+    elif arguments.log_samples or arguments.overwrite:
+        raise ValueError("--log-samples and --overwrite are for the JSON: give --output too")
 
 
-def _find_tasks(text: str, folder: Path | None) -> tuple[Any, list[str]]:
+def _find_tasks(text: str, folder: Path | None, metadata: dict[str, Any]) -> tuple[Any, list[str]]:
     """The harness's index of tasks, and the names in it that were asked for."""
     from lm_eval.tasks import TaskManager
 
     if not (patterns := text.replace(",", " ").split()):
         raise ValueError("--tasks is empty: name one, such as hellaswag")
-    manager = TaskManager(include_path=folder, include_defaults=False)
+    manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
     if not set(patterns) <= set(manager.all_subtasks):  # Its own are thousands of files to read.
-        manager = TaskManager(include_path=folder)
+        manager = TaskManager(include_path=folder, metadata=metadata)
     for pattern in patterns:
         if not manager.match_tasks([pattern]):
             close = difflib.get_close_matches(pattern, manager.all_tasks)

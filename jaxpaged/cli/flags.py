@@ -33,9 +33,9 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not JSON ({error})") from None
 
 
-def _variables(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     if not isinstance(variables := _json(text), dict):
-        raise argparse.ArgumentTypeError(f'{text!r:.80} is not like {{"enable_thinking": false}}')
+        raise argparse.ArgumentTypeError(f'{text!r:.80} is not like {{"name": false}}')
     return variables
 
 
@@ -90,7 +90,7 @@ SAMPLING: dict[str, dict[str, Any]] = {
 }
 CHAT: dict[str, dict[str, Any]] = {
     "tools": {"action": _Tools, "help": "a JSON list of function schemas, or a file that has one"},
-    "chat_template_kwargs": {"type": _variables, "help": 'such as {"enable_thinking": false}'},
+    "chat_template_kwargs": {"type": json_object, "help": 'such as {"enable_thinking": false}'},
     "continue_final_message": {"action": "store_true", "help": "go on from the last message"},
 }
 ENGINE: dict[str, dict[str, Any]] = {

@@ -35,7 +35,8 @@ def is_as_built(model: Any) -> bool:
     """Whether it is of a built-in family, with no layer, class or attribute changed."""
     if (plain := as_built(model)) is None:
         return False
-    return jax.tree.structure(plain, is_quantised) == jax.tree.structure(model, is_quantised)
+    trees: list[Any] = [jax.tree.structure(x, is_quantised) for x in (plain, model)]
+    return trees[0] == trees[1]
 
 
 def computes_as_built(model: Any) -> bool:

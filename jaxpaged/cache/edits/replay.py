@@ -49,7 +49,7 @@ class RecordedTransform:
         except (TypeError, IndexError, ValueError, NotImplementedError):
             pass  # It may need real numbers, as NumPy does. If it is at fault, it raises again.
         results = call_transform(self._function, layer, keys, values)
-        return _Record(len(keys), None, Pool(*map(np.array, results)), weights)
+        return _Record(len(keys), None, jax.tree.map(np.array, results), weights)
 
     def _trace(self, layer: int, *examples: Any) -> Traced:
         return Traced.of(lambda *x: call_transform(self._function, layer, *x), *examples)

@@ -23,7 +23,7 @@ class FrozenPolicy(Retention):
         self._init = Traced.of(lambda: jax.tree.map(jnp.asarray, policy.init()))
         pages = _example_pages(spec, group, page_size, width, policy.interval is not None)
         self._update = Traced.of(policy.update, jax.eval_shape(lambda: self._init()), pages)
-        self._identity = self.name, self.interval, self._init.digest(), self._update.digest()
+        self.identity = self.name, self.interval, self._init.digest(), self._update.digest()
 
     def init(self) -> Any:
         return self._init()
@@ -32,10 +32,10 @@ class FrozenPolicy(Retention):
         return self._update(state, pages._gathered())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, FrozenPolicy) and self._identity == other._identity
+        return isinstance(other, FrozenPolicy) and self.identity == other.identity
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self.identity)
 
 
 def frozen(policy: Retention, spec: KVSpec, group: str, page_size: int, width: int) -> Retention:

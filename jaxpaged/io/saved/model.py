@@ -6,13 +6,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 import numpy as np
-import psutil
 from flax import nnx
 from jax import Array
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import damaged, open_archive, write_archive
 from jaxpaged.io.tensors import TensorSource
+from jaxpaged.memory import host_memory
 from jaxpaged.models.computation import computes_as_built
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.configs import parse_config
@@ -111,7 +111,7 @@ class SavedModel:
         return self._text
 
     def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
-        arrays: dict[str, Any] = self._archive.arrays(psutil.virtual_memory().available)
+        arrays: dict[str, Any] = self._archive.arrays(host_memory())
         try:
             for name, kind in self.blocks.items():
                 rows = arrays[name].reshape(*arrays[name].shape[:-2], -1)

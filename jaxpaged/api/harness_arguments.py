@@ -1,0 +1,59 @@
+"""lm-evaluation-harness's ``model_args``, as its transformers and vLLM backends spell them."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxpaged.api.llm import LLM
+
+_OF_THE_WRAPPER = ("add_bos_token", "prefix_token_id", "think_end_token", "chat_template_kwargs")
+_RENAMED = {
+    "max_length": "max_len",
+    "max_model_len": "max_len",
+    "peft": "adapter",
+    "torch_dtype": "dtype",
+    "chat_template_args": "chat_template_kwargs",
+}
+# They say how another engine is to run, and change no result.
+_IGNORED = {
+    *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "logits_cache"),
+    *("trust_remote_code", "use_fast_tokenizer", "truncation", "attn_implementation"),
+    *("low_cpu_mem_usage", "gpu_memory_utilization", "enforce_eager", "softmax_dtype"),
+}
+# At these values they leave the choice to the engine.
+_UNSET = {"dtype": ["auto"], "backend": ["default", "causal"], "subfolder": [""]}
+
+
+class Arguments(NamedTuple):
+    model: Any
+    engine: dict[str, Any]  # `LLM`'s keywords.
+    wrapper: dict[str, Any]  # `JaxPagedLM`'s.
+
+
+def read_arguments(given: Mapping[str, Any]) -> Arguments:
+    options: dict[str, Any] = {}
+    for spelling, value in given.items():
+        name = _RENAMED.get(spelling, spelling)
+        if value is None or name in _IGNORED or value in _UNSET.get(name, ()):
+            continue
+        if options.setdefault(name, value) != value:
+            raise ValueError(f"model_args give {name} twice, as {options[name]!r} and {value!r}")
+    if (model := options.pop("pretrained", None)) is None:
+        raise ValueError("model_args must name the model, as in pretrained=owner/repo")
+    if (file := options.pop("gguf_file", None)) is not None:
+        model = f"{model}/{file}"
+    if options.get("revision") == "main" and os.path.exists(model):  # The harness's own default.
+        del options["revision"]
+    if (thinks := options.pop("enable_thinking", None)) is not None:
+        variables = options.get("chat_template_kwargs", {})
+        options["chat_template_kwargs"] = {**variables, "enable_thinking": thinks}
+    wrapper = {name: options.pop(name) for name in _OF_THE_WRAPPER if name in options}
+    known = inspect.signature(LLM).parameters.keys() - {"model"}
+    if unknown := sorted(options.keys() - known):
+        others = {"pretrained", "gguf_file", "enable_thinking", *_OF_THE_WRAPPER, *_RENAMED}
+        raise ValueError(
+            f"jaxpaged cannot take {', '.join(unknown)} in model_args: "
+            f"it takes {', '.join(sorted(known | others))}"
+        )
+    return Arguments(model, options, wrapper)
