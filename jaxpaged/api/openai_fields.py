@@ -4,7 +4,7 @@ A null field is an absent one. A field that could change the reply is applied or
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxpaged import validate
 from jaxpaged.sampling.params import MAX_LOGPROBS
@@ -21,21 +21,83 @@ _APPLIED = {
     *(*_SAME_NAME, *_FLAGS, *_LENGTHS, *_GUIDED, "response_format", "structured_outputs"),
     *("logit_bias", "logprobs", "top_logprobs"),
     *("tools", "tool_choice", "chat_template_kwargs", "continue_final_message"),
+    *("reasoning_effort", "documents"),
 }
+# Requests share cached prefixes only if they agree in these. OpenAI's last two replace `user`.
+CACHE_FIELDS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
 # These are the caller's to read, or leave the reply as it is.
 _PASSED_OVER = {
-    *("messages", "prompt", "model", "stream", "stream_options", "user", "metadata", "store"),
-    *("service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *("prediction", "priority", "request_id"),
+    *("messages", "prompt", "model", "stream", "stream_options", "metadata", "store"),
+    *(*CACHE_FIELDS, "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+    *("service_tier", "verbosity", "prediction", "priority", "request_id", "session_id"),
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _ANY_OBJECT = {"type": "object"}
+_TOOL_CHOICES = 'none, auto, required, {"type": "function", ...} or {"type": "allowed_tools", ...}'
+
+
+class ToolChoice(NamedTuple):
+    shown: list[Any]  # To the model.
+    allowed: list[Any]
+    mode: str  # "none", "auto", "required", or "named" for exactly one call.
 
 
 def keywords(request: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What a request sets: keywords for ``SamplingParams``, and keywords for ``LLM.chat``."""
     given = {name: value for name, value in request.items() if value is not None}
     _refuse_unsupported(given)
-    return _sampling(given) | _logprobs(given) | _constraint(given), _chat(given)
+    constraint, choice = _constraint(given), tool_choice(given)
+    if choice.mode not in ("auto", "none"):
+        raise ValueError(
+            "tool_choice can force a call only in the server's chats: use auto or none"
+        )
+    if constraint and choice.shown:
+        raise ValueError(
+            "tools can stand beside a constraint, such as response_format, only in the server's "
+            "chats: leave one out, or set tool_choice to none"
+        )
+    chat = _chat(given)
+    if choice.mode == "none" or "tools" in given:
+        chat["tools"] = choice.shown or None
+    return _sampling(given) | _logprobs(given) | constraint, chat
+
+
+def tool_choice(given: Mapping[str, Any]) -> ToolChoice:
+    """Reads ``tools`` and ``tool_choice``, which are not null."""
+    if (choice := given.get("tool_choice", "auto")) == "none":
+        return ToolChoice([], [], choice)
+    tools = validate.sequence("tools", given.get("tools", []))
+    kind = choice.get("type") if isinstance(choice, Mapping) else None
+    if choice not in ("auto", "required") and kind not in ("function", "allowed_tools"):
+        raise ValueError(f"tool_choice must be {_TOOL_CHOICES}, not {choice!r:.80}")
+    if choice != "auto" and not tools:
+        raise ValueError("this tool_choice needs tools: give some, or leave it out")
+    if kind is None:
+        return ToolChoice(tools, tools, choice)
+    if kind == "function":
+        return ToolChoice(tools, _named(tools, [choice]), "named")
+    what = "tool_choice.allowed_tools"
+    subset = _object(what, choice.get("allowed_tools"))
+    allowed = _named(tools, validate.sequence(f"{what}.tools", subset.get("tools")))
+    mode = validate.choice(f"{what}.mode", subset.get("mode"), ("auto", "required"))
+    if mode == "required" and not allowed:
+        raise ValueError(f"{what} requires a call, but lists no tools")
+    return ToolChoice(allowed, allowed, mode)
+
+
+def function_of(what: str, tool: Any) -> Mapping[str, Any]:
+    """A tool's function, which has a name."""
+    function = _object(f"the function of {what}", _object(what, tool).get("function", tool))
+    validate.text(f"the name of {what}", function.get("name"))
+    return function
+
+
+def _named(tools: list[Any], wanted: list[Any]) -> list[Any]:
+    by_name = {function_of(f"tool {index}", x)["name"]: x for index, x in enumerate(tools)}
+    names = {function_of("tool_choice", x)["name"] for x in wanted}
+    for name in names:
+        validate.choice("the function in tool_choice", name, by_name)
+    return [tool for name, tool in by_name.items() if name in names]
 
 
 def _refuse_unsupported(given: dict[str, Any]) -> None:
@@ -44,14 +106,20 @@ def _refuse_unsupported(given: dict[str, Any]) -> None:
         "bad_words": [],
         "best_of": given.get("n", 1),
         "echo": False,
+        "functions": [],
+        "include_reasoning": True,
         "include_stop_str_in_output": False,
         "length_penalty": 1,
         "modalities": ["text"],
         "parallel_tool_calls": True,
+        "return_token_ids": False,
+        "return_tokens_as_token_ids": False,
         "suffix": "",
         "use_beam_search": False,
     }
-    if not given.get("tools"):
+    if "prompt" in given or "messages" in given:
+        harmless["add_special_tokens"] = "prompt" in given  # A template writes its own.
+    if not given.get("tools") or given.get("tool_choice") == "none":
         harmless["parallel_tool_calls"] = given.get("parallel_tool_calls")
     for name, value in given.items():
         if name not in _APPLIED and name not in _PASSED_OVER and value != harmless.get(name):
@@ -105,7 +173,8 @@ def _constraint(given: dict[str, Any]) -> dict[str, Any]:
     form = _object("response_format", given.get("response_format", {"type": "text"}))
     kinds = ("text", "json_object", "json_schema")
     if (kind := validate.choice("response_format.type", form.get("type"), kinds)) == "json_object":
-        found.append(("json_schema", _ANY_OBJECT))
+        # llama.cpp's clients put a schema here.
+        found.append(("json_schema", form.get("schema") or _ANY_OBJECT))
     elif kind == "json_schema":
         schema = _object("response_format.json_schema", form.get("json_schema")).get("schema")
         found.append(("json_schema", _object("response_format.json_schema.schema", schema)))
@@ -116,16 +185,17 @@ def _constraint(given: dict[str, Any]) -> dict[str, Any]:
 
 def _chat(given: dict[str, Any]) -> dict[str, Any]:
     chat: dict[str, Any] = {}
-    if validate.choice("tool_choice", given.get("tool_choice", "auto"), ("auto", "none")) == "none":
-        chat["tools"] = None
-    elif "tools" in given:
-        chat["tools"] = validate.sequence("tools", given["tools"]) or None
-    for name, check in (
-        ("chat_template_kwargs", _object),
-        ("continue_final_message", validate.flag),
-    ):
-        if name in given:
-            chat[name] = check(name, given[name])
+    variables = dict(_object("chat_template_kwargs", given.get("chat_template_kwargs", {})))
+    if "reasoning_effort" in given and "prompt" not in given:
+        effort = validate.choice("reasoning_effort", given["reasoning_effort"], _EFFORTS)
+        # Most templates have only a switch.
+        variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
+    if "documents" in given:
+        variables["documents"] = validate.sequence("documents", given["documents"])
+    if variables:
+        chat["chat_template_kwargs"] = variables
+    if (name := "continue_final_message") in given:
+        chat[name] = validate.flag(name, given[name])
     return chat
 
 

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 
 from jaxpaged import validate
 from jaxpaged.cli import extras, flags
@@ -22,7 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (%(default)s)")
-    add("--api-key", help=f"what clients must send; {KEY_VARIABLE} keeps it out of `ps`")
+    about = f"a key that clients may send; repeat it for more, or list them in {KEY_VARIABLE}"
+    add("--api-key", action="extend", nargs="+", default=[], metavar="KEY", help=about)
+    about = "serve other machines with no key"
+    add("--allow-keyless", action="store_true", help=about)
     add("--served-model-name", help="what requests call the model; by default as --model")
     about = "seconds for the requests under way to end after SIGTERM (%(default)s)"
     add("--shutdown-timeout", type=float, default=30, help=about)
@@ -36,20 +40,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     with extras.needing("serve"):
         from jaxpaged.server import lifetime
+        from jaxpaged.server.access import Access
 
-    if arguments.api_key == "" or arguments.host == "":  # As from a variable that was not set.
+    # As from a variable that was not set.
+    if not all(value.strip() for value in (*arguments.api_key, arguments.host)):
         raise ValueError(
             "--api-key and --host cannot be empty: give a value, or leave the flag out"
         )
     counts = {name: validate.integer(_flag(name), getattr(arguments, name)) for name in _COUNTS}
     limits = Limits(max_body=parse_bytes(arguments.max_body, "--max-body"), **counts)
     timeout = validate.number("--shutdown-timeout", arguments.shutdown_timeout, most=_DAY)
-    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    keys = arguments.api_key or re.split("[,\n]", os.environ.get(KEY_VARIABLE, ""))
+    access = Access(filter(None, map(str.strip, keys)), arguments.host, arguments.allow_keyless)
     name = arguments.served_model_name or arguments.model
     port = validate.integer("--port", arguments.port, least=0, most=65_535)
-    with lifetime.listen(arguments.host, port) as listener:
+    with lifetime.listen(arguments.host, port, access) as listener:
         load = functools.partial(flags.load, arguments)
-        lifetime.serve(listener, load, name, key, limits, timeout)
+        lifetime.serve(listener, load, name, access, limits, timeout)
 
 
 def _flag(name: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxpaged.api.outputs import CompletionOutput, RequestOutput
-from jaxpaged.server import forced_calls
+from jaxpaged.server.json_calls import CallReader
 from jaxpaged.server.logprobs import Columns, Logprobs
 from jaxpaged.server.orders import Order
 from jaxpaged.text.messages import Json
@@ -25,14 +25,13 @@ class _ChatChoice:
     def __init__(self, order: Order, logprobs: Logprobs) -> None:
         self._order, self._logprobs = order, logprobs
         self._has_begun, self._calls = False, 0
-        self._held: list[str] = []  # The JSON of forced calls.
+        self._reader = CallReader(order.json_calls) if order.json_calls else None
 
     def part(self, output: CompletionOutput) -> Json | None:
         order, reason = self._order, output.finish_reason
         gained = output.message or {}
-        if order.forces_calls:
-            self._held.append(gained["content"])
-            gained = forced_calls.read("".join(self._held)) if reason else {}
+        if self._reader:
+            gained = gained | self._reader.read(gained["content"], is_last=reason is not None)
         message: Json = {} if self._has_begun else {"role": "assistant", "content": ""}
         self._has_begun = True
         message |= {name: gained[name] for name in ("content", "reasoning") if gained.get(name)}

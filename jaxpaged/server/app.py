@@ -12,12 +12,16 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from jaxpaged.server.access import Access
 from jaxpaged.server.errors import ApiError
-from jaxpaged.server.guards import Guard
+from jaxpaged.server.guards import CLIENT, Guard
 from jaxpaged.server.orders import check_model
 from jaxpaged.server.service import Service
 
-_ROUTES = "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics"
+_ROUTES = (
+    "POST /v1/chat/completions, /v1/completions, /tokenize or /detokenize, "
+    "or GET /v1/models, /health or /metrics"
+)
 
 
 class _Raw(Response):
@@ -31,11 +35,11 @@ class _Raw(Response):
         await self._respond(scope, receive, send)
 
 
-def make_app(api_key: str | None) -> FastAPI:
+def make_app(access: Access) -> FastAPI:
     """It answers 503 until it is given a ``state.service``."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service, created = None, int(time.time())
-    app.add_middleware(Guard, api_key=api_key)
+    app.add_middleware(Guard, access=access)
 
     def service() -> Service:
         if app.state.service is None:
@@ -59,6 +63,14 @@ def make_app(api_key: str | None) -> FastAPI:
     async def completion() -> Response:
         return _Raw(functools.partial(service().complete, service().orders.completion))
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await service().convert(service().conversions.tokenize, request)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await service().convert(service().conversions.detokenize, request)
+
     @app.get("/v1/models")
     async def models() -> Response:
         return JSONResponse({"object": "list", "data": [card()]})
@@ -74,8 +86,8 @@ def make_app(api_key: str | None) -> FastAPI:
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        text = await asyncio.to_thread(service().metrics.render)
+    async def metrics(request: Request) -> Response:
+        text = await asyncio.to_thread(service().metrics[request.scope[CLIENT]].render)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app

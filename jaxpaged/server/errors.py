@@ -7,9 +7,14 @@ from collections.abc import Mapping
 
 from fastapi import Response
 
-from jaxpaged.errors import OutOfPages
+from jaxpaged.errors import OutOfPages, TooLong
 
-_KINDS = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 GONE = 499  # The usual status, in counts, for a client that left before its answer.
 
@@ -34,7 +39,9 @@ def explain(error: BaseException) -> ApiError:
     """What the client is told. A fault of ours is logged too."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, ValueError | TypeError | OutOfPages):
+    if isinstance(error, TooLong | OutOfPages):  # Clients shorten a conversation on this code.
+        return ApiError(400, str(error), "context_length_exceeded")
+    if isinstance(error, ValueError | TypeError):
         return ApiError(400, str(error))
     if isinstance(error, RecursionError):
         return ApiError(400, "the request is nested too deeply: flatten it")

@@ -1,41 +1,31 @@
 """What a request must pass before it is parsed."""
 
 import asyncio
-import hashlib
-import hmac
 
 from fastapi import Request
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from jaxpaged.server.access import Access
 from jaxpaged.server.errors import GONE, ApiError, explain
 from jaxpaged.server.limits import BODY_SECONDS
 
+CLIENT = "jaxpaged.client"  # Where a request's scope has the name that `Access` gave it.
+
 
 class Guard:
-    """Checks the key, and catches every error, since uvicorn would log its message."""
+    """Checks who asks, and catches every error, since uvicorn would log its message."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
-        self._digest = hashlib.sha256(api_key.encode()).digest() if api_key else None
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if scope["path"] != "/health":
-                self._check_key(dict(scope["headers"]).get(b"authorization", b""))
-            await self._app(scope, receive, send)
+            client = self._access.admit(Headers(scope=scope), needs_key=scope["path"] != "/health")
+            await self._app({**scope, CLIENT: client}, receive, send)
         except Exception as error:
             await explain(error).to_response()(scope, receive, send)
-
-    def _check_key(self, header: bytes) -> None:
-        if self._digest is None:
-            return
-        scheme, _, key = header.partition(b" ")
-        # Digests have one length, so the time shows nothing of the key's.
-        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
-        if not (matches and scheme.lower() == b"bearer"):
-            message = "the API key is missing or wrong: send 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, "invalid_api_key")
 
 
 async def read_body(request: Request, limit: int) -> bytearray:

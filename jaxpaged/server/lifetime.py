@@ -6,7 +6,6 @@ uvicorn has a thread of its own. So the main one loads the model and hears signa
 
 import errno
 import gc
-import ipaddress
 import signal
 import socket
 import sys
@@ -17,6 +16,7 @@ from collections.abc import Callable
 import uvicorn
 
 from jaxpaged.api.llm import LLM
+from jaxpaged.server.access import Access
 from jaxpaged.server.app import make_app
 from jaxpaged.server.errors import ApiError
 from jaxpaged.server.limits import SEND_BUFFER, Limits
@@ -26,10 +26,12 @@ _LAST_WORDS = 1.0  # Seconds to tell the clients whose replies were cut off.
 _POLL = 0.1
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, access: Access) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
+        access.check_address(str(address[0]))
+        listener = socket.create_server(address, family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             remedy = "stop what has it, or choose another with --port"
@@ -42,24 +44,17 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def exposure(address: str, api_key: str | None) -> str | None:
-    """A warning, if others can reach the server and need no key."""
-    if api_key or ipaddress.ip_address(address).is_loopback:
-        return None
-    return f"warning: anyone who can reach {address} can use this server: set JAXPAGED_API_KEY"
-
-
 def serve(
     listener: socket.socket,
     load: Callable[[], LLM],
     name: str,
-    api_key: str | None,
+    access: Access,
     limits: Limits,
     shutdown_timeout: float,
 ) -> None:
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-    app = make_app(api_key)
+    app = make_app(access)
     config = uvicorn.Config(
         app,
         loop="asyncio",
@@ -73,8 +68,6 @@ def serve(
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     _say(f"listening on {url}, and loading the model")
-    if warning := exposure(address, api_key):
-        _say(warning)
     try:
         llm = load()
         service = Service(llm, name, limits)

@@ -3,7 +3,9 @@
 import dataclasses
 
 MAX_LOGPROBS = 20  # As in OpenAI's API.
+MAX_TOKENIZED = 2**20  # Tokens that /tokenize gives or /detokenize takes, if max_len is less.
 BODY_SECONDS = 60
+STALL_SECONDS = 600  # For which a stream's reader may take nothing.
 SEND_BUFFER = 2**17  # Bytes that the system holds for a connection. Linux doubles it.
 
 

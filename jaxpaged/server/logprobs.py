@@ -18,10 +18,10 @@ Top = dict[int, float]
 class Logprobs:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._bytes = functools.cache(tokenizer.token_bytes)
+        self.token_bytes = functools.cache(tokenizer.token_bytes)
 
     def name(self, token: int) -> str:
-        data = self._bytes(token)
+        data = self.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
@@ -59,7 +59,7 @@ class Logprobs:
         return [None if top is None else entries(token, top) for token, top in scored]
 
     def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._bytes(token))
+        data = list(self.token_bytes(token))
         return {"token": self.name(token), "logprob": max(logprob, _FLOOR), "bytes": data}
 
 

@@ -12,6 +12,8 @@ _SECONDS = [x * 10.0**power for power in range(-3, 3) for x in (1, 2, 5)]
 
 
 class Metrics(Collector):
+    """The engine's state, and the counts of one key's requests."""
+
     def __init__(self, llm: LLM, under_way: Callable[[], int]) -> None:
         self._llm, self._under_way = llm, under_way
         self._registry = registry = CollectorRegistry()

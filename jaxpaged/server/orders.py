@@ -1,6 +1,7 @@
 """Turns a request's body into what to ask of the ``LLM``, and how to answer."""
 
 import dataclasses
+import hashlib
 import json
 from typing import Any
 
@@ -8,8 +9,8 @@ from jaxpaged import validate
 from jaxpaged.api import openai_fields
 from jaxpaged.api.llm import LLM
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
-from jaxpaged.server import forced_calls
 from jaxpaged.server.errors import ApiError
+from jaxpaged.server.json_calls import CallForm, call_form
 from jaxpaged.server.limits import MAX_LOGPROBS
 from jaxpaged.text.messages import Json, is_conversation
 
@@ -23,8 +24,9 @@ class Order:
     stream: bool
     include_usage: bool
     prompt_logprobs: int | None  # As asked for. `params` also has those that an echo needs.
+    cache_salt: str
     chat_keywords: Json = dataclasses.field(default_factory=dict)
-    forces_calls: bool = False
+    json_calls: CallForm | None = None
     parallel_calls: bool = True
     echoes: list[str] | None = None  # Each prompt's text.
 
@@ -34,38 +36,32 @@ class Order:
 
 
 class OrderReader:
-    """It parses and tokenises, so it is not for the event loop."""
+    """It parses and tokenises, so it is not for the event loop. ``client`` stands for a key."""
 
     def __init__(self, llm: LLM, name: str, max_choices: int) -> None:
         self._llm, self._name, self._max_choices = llm, name, max_choices
         self._settings = llm.settings
 
-    def chat(self, body: bytearray) -> Order:
+    def chat(self, body: bytearray, client: str) -> Order:
         fields = self._fields(body, needs="messages", not_here="prompt")
         if not is_conversation(fields["messages"]):
             raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}]')
         parallel = validate.flag("parallel_tool_calls", fields.pop("parallel_tool_calls", True))
-        forces = fields.get("tool_choice", "auto") not in ("auto", "none")
-        choice = fields.pop("tool_choice") if forces else None
-        sampling, keywords = openai_fields.keywords(fields)
-        if forces:
-            if any(sampling.get(name) for name in (*CONSTRAINTS, "stop")):
-                raise ValueError(
-                    "a tool_choice that forces a call cannot have a stop string or another "
-                    "constraint, such as response_format: leave one out"
-                )
-            sampling["json_schema"] = forced_calls.schema(choice, fields.get("tools"), parallel)
+        choice = openai_fields.tool_choice(fields)
+        sampling, keywords = openai_fields.keywords(fields | {"tools": None, "tool_choice": None})
+        json_calls = _constrain_calls(sampling, choice, parallel)
         self._check_sampling(sampling, prompts=1)
         return Order(
-            [fields["messages"]],
+            [json_calls.instructed(fields["messages"]) if json_calls else fields["messages"]],
             self._llm.default_params(**{"max_tokens": self._settings["max_len"]} | sampling),
             *_delivery(fields),
-            chat_keywords=keywords,
-            forces_calls=forces,
+            _cache_salt(fields, client),
+            chat_keywords=keywords | {"tools": choice.shown or None},
+            json_calls=json_calls,
             parallel_calls=parallel,
         )
 
-    def completion(self, body: bytearray) -> Order:
+    def completion(self, body: bytearray, client: str) -> Order:
         fields = self._fields(body, needs="prompt", not_here="messages")
         prompts, echo = _prompts(fields["prompt"]), validate.flag("echo", fields.pop("echo", False))
         sampling, keywords = openai_fields.keywords(fields)
@@ -74,18 +70,13 @@ class OrderReader:
             counts = (sampling.get(name) or 0 for name in ("logprobs", "prompt_logprobs"))
             sampling["prompt_logprobs"] = max(counts)
         params = self._llm.default_params(**{"max_tokens": _COMPLETION_TOKENS} | sampling)
-        ids = [self._llm.check(prompt, params, **keywords) for prompt in prompts]
+        # With no params, which `submit` checks under the request's own salt.
+        ids = [self._llm.check(prompt, **keywords) for prompt in prompts]
         echoes = [self._text(prompt, params) for prompt in prompts] if echo else None
-        return Order(ids, params, *_delivery(fields), echoes=echoes)
+        return Order(ids, params, *_delivery(fields), _cache_salt(fields, client), echoes=echoes)
 
     def _fields(self, body: bytearray, needs: str, not_here: str) -> Json:
-        try:
-            parsed = json.loads(body)
-        except ValueError as error:
-            raise ValueError(f"the body is not JSON ({error})") from None
-        validate.instance("the body", parsed, dict, "a JSON object")
-        fields = {name: value for name, value in parsed.items() if value is not None}
-        check_model(validate.text("model", fields.get("model", self._name)), self._name)
+        fields = read_fields(body, self._name)
         if needs not in fields or not_here in fields:
             raise ValueError(f"this route needs {needs}, and takes no {not_here}")
         return fields
@@ -112,10 +103,51 @@ class OrderReader:
         return self._llm.tokenizer.decode(prompt, params.skip_special_tokens)
 
 
+def read_fields(body: bytearray, model: str) -> Json:
+    """Those that are not null."""
+    try:
+        parsed = json.loads(body)
+    except ValueError as error:
+        raise ValueError(f"the body is not JSON ({error})") from None
+    validate.instance("the body", parsed, dict, "a JSON object")
+    fields = {name: value for name, value in parsed.items() if value is not None}
+    check_model(validate.text("model", fields.get("model", model)), model)
+    return fields
+
+
 def check_model(asked: str, served: str) -> None:
     if asked != served:
         message = f"the model {asked!r:.200} is not served here: ask for {served!r}"
         raise ApiError(404, message, "model_not_found")
+
+
+def _constrain_calls(
+    sampling: Json, choice: openai_fields.ToolChoice, parallel: bool
+) -> CallForm | None:
+    """Makes room for calls in ``sampling``, unless the model is free to write its own."""
+    constraints = [name for name in CONSTRAINTS if name in sampling]
+    if choice.mode in ("required", "named"):
+        for name in (*constraints, "stop"):  # They are for an answer, and there will be none.
+            sampling.pop(name, None)
+        form = call_form(choice.allowed, parallel and choice.mode == "required")
+    elif not (choice.allowed and constraints):
+        return None
+    elif constraints == ["json_schema"]:
+        form = call_form(choice.allowed, parallel, answer=sampling["json_schema"])
+    else:
+        raise ValueError(
+            "a regex or a choice leaves no room to call tools: "
+            "use a JSON schema, or set tool_choice to none"
+        )
+    sampling["json_schema"] = form.schema
+    return form
+
+
+def _cache_salt(fields: Json, client: str) -> str:
+    """The parts are a JSON list, so that none can pass for a piece of its neighbour."""
+    validate.text("cache_salt", fields.get("cache_salt", ""))
+    parts = [client, *map(fields.get, openai_fields.CACHE_FIELDS)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _delivery(fields: Json) -> tuple[bool, bool, int | None]:

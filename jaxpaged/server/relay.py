@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from jaxpaged.api.llm import LLM
@@ -12,6 +13,7 @@ from jaxpaged.api.outputs import RequestOutput
 from jaxpaged.server.errors import ApiError
 from jaxpaged.server.metrics import Metrics
 from jaxpaged.server.orders import Order
+from jaxpaged.text.messages import Json
 
 _LINGER = 0.001  # Seconds, in which the engine hands over the rest of a step's gains.
 
@@ -39,9 +41,19 @@ class Doorbell:
 
 
 class Relay:
-    """The engine never waits for it. One thread writes each count, so none is locked."""
+    """The engine never waits for it. One thread writes each count, so none is locked.
 
-    def __init__(self, doorbell: Doorbell, metrics: Metrics, max_unsent: int) -> None:
+    ``on_cut_off`` hears that it has given up on a reader who fell too far behind.
+    """
+
+    def __init__(
+        self,
+        doorbell: Doorbell,
+        metrics: Metrics,
+        max_unsent: int,
+        on_cut_off: Callable[["Relay"], None],
+    ) -> None:
+        self._on_cut_off = on_cut_off
         self._doorbell, self._metrics, self._max_unsent = doorbell, metrics, max_unsent
         self._arrival = time.perf_counter()
         self._latest: dict[int, float] = {}  # When each prompt last gained.
@@ -54,9 +66,11 @@ class Relay:
 
     def submit(self, llm: LLM, order: Order) -> None:
         """It renders templates and compiles grammars, so it is not for the event loop."""
+        # As one group, so that many prompts get no more of the batch than one does.
+        shared: Json = order.chat_keywords | {"cache_salt": order.cache_salt, "group": object()}
         for index, prompt in enumerate(order.prompts):
             on_update = functools.partial(self._on_update, index, order.stream)
-            future = llm.submit(prompt, order.params, on_update=on_update, **order.chat_keywords)
+            future = llm.submit(prompt, order.params, on_update=on_update, **shared)
             self._futures.append(future)
             future.add_done_callback(functools.partial(self._on_done, index))
             if self._error is not None:
@@ -106,6 +120,7 @@ class Relay:
         if not streams:
             return
         if self._tokens_gained - self._tokens_taken > self._max_unsent:
+            self._on_cut_off(self)
             behind = f"the reader fell over {self._max_unsent:,} tokens behind"
             raise ApiError(408, f"{behind}: read faster, or raise --max-unsent")
         self._tokens_gained += tokens

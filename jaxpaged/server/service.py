@@ -1,23 +1,26 @@
-"""Takes a completion request from its first byte to its last."""
+"""Takes a request from its first byte to its last."""
 
 import asyncio
+import collections
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from jaxpaged.api.llm import LLM
 from jaxpaged.server.answers import Answer, event
+from jaxpaged.server.conversions import Conversions
 from jaxpaged.server.errors import GONE, ApiError, explain
-from jaxpaged.server.guards import read_body
-from jaxpaged.server.limits import Limits
+from jaxpaged.server.guards import CLIENT, read_body
+from jaxpaged.server.limits import STALL_SECONDS, Limits
 from jaxpaged.server.logprobs import Logprobs
 from jaxpaged.server.metrics import Metrics
 from jaxpaged.server.orders import Order, OrderReader
 from jaxpaged.server.relay import Doorbell, Relay
 
-Read = Callable[[bytearray], Order]
+Read = Callable[[bytearray, str], Order]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -28,28 +31,46 @@ class Service:
         self.name, self.max_len = name, llm.settings["max_len"]
         self.orders = OrderReader(llm, name, limits.max_choices)
         self._llm, self._limits, self._logprobs = llm, limits, Logprobs(llm.tokenizer)
-        self._under_way: set[Relay] = set()
-        self.metrics = Metrics(llm, self._under_way.__len__)
+        self.conversions = Conversions(llm, name, self._logprobs)
+        self._under_way: set[Relay | Request] = set()
+        # By client, since the counts of another's tokens would tell of its prompts.
+        self.metrics = collections.defaultdict[str, Metrics](
+            lambda: Metrics(llm, self._under_way.__len__)
+        )
 
     def fail_all(self, error: ApiError) -> None:
         for relay in list(self._under_way):
-            relay.fail(error)
+            if isinstance(relay, Relay):
+                relay.fail(error)
 
     async def complete(self, read: Read, scope: Scope, receive: Receive, send: Send) -> None:
-        relay, status = Relay(self._doorbell, self.metrics, self._limits.max_unsent), 500
+        metrics, status = self.metrics[scope[CLIENT]], 500
+        relay = Relay(self._doorbell, metrics, self._limits.max_unsent, self._under_way.discard)
         try:
-            if len(self._under_way) >= (most := self._limits.max_queue):
-                remedy = "try again soon, or raise --max-queue"
-                raise ApiError(429, f"the queue is full, with {most:,} requests: {remedy}")
-            self._under_way.add(relay)
-            status = await self._answer(read, relay, Request(scope, receive), send)
+            with self._place_in_queue(relay), contextlib.closing(relay):
+                status = await self._answer(read, relay, Request(scope, receive), send)
         except Exception as error:
             status = (failure := explain(error)).status
             await failure.to_response()(scope, receive, send)
         finally:
-            relay.close()
-            self._under_way.discard(relay)
-            self.metrics.requests.labels(status).inc()
+            metrics.requests.labels(status).inc()
+
+    async def convert(self, conversion: Callable[[bytearray], str], request: Request) -> Response:
+        with self._place_in_queue(request):
+            body = await read_body(request, self._limits.max_body)
+            text = await asyncio.to_thread(conversion, body)
+        return Response(text, media_type="application/json")
+
+    @contextlib.contextmanager
+    def _place_in_queue(self, holder: Relay | Request) -> Iterator[None]:
+        if len(self._under_way) >= (most := self._limits.max_queue):
+            remedy = "try again soon, or raise --max-queue"
+            raise ApiError(429, f"the queue is full, with {most:,} requests: {remedy}")
+        self._under_way.add(holder)
+        try:
+            yield
+        finally:
+            self._under_way.discard(holder)
 
     @functools.cached_property
     def _doorbell(self) -> Doorbell:
@@ -57,7 +78,7 @@ class Service:
 
     async def _answer(self, read: Read, relay: Relay, request: Request, send: Send) -> int:
         def submit(body: bytearray) -> Order:
-            relay.submit(self._llm, order := read(body))
+            relay.submit(self._llm, order := read(body, request.scope[CLIENT]))
             return order
 
         body = await read_body(request, self._limits.max_body)
@@ -101,8 +122,12 @@ async def _stream(relay: Relay, answer: Answer, has_logprobs: bool, send: Send) 
             relay.cancel()
             failure = explain(error)
             text, status = event(failure.to_json()), failure.status
-        if text:
-            await send(
-                {"type": "http.response.body", "body": text.encode(), "more_body": not status}
-            )
+        if not text:
+            continue
+        message = {"type": "http.response.body", "body": text.encode(), "more_body": not status}
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                await send(message)
+        except TimeoutError:
+            return GONE  # uvicorn closes the connection, so the reader sees that it was cut short.
     return status

@@ -25,18 +25,15 @@ THINKS_AND_CALLS = {
     "min_tokens": 2,
     "temperature": 0,
 }
+_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+def tokenizer_json():
+    return definition([*_BYTES, *_SCRIPT], pre_tokenizer=_LEVEL, decoder=_LEVEL)
 
 
 def write(folder):
-    level = {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": False,
-        "use_regex": False,
-    }
-    with_letters(
-        folder, definition([*_BYTES, *_SCRIPT], pre_tokenizer=level, decoder=level), "llama"
-    )
+    with_letters(folder, tokenizer_json(), "llama")
     (folder / "tokenizer_config.json").write_text(
         json.dumps(SPECIAL | {"chat_template": _TEMPLATE})
     )

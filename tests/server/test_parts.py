@@ -13,7 +13,7 @@ from fastapi import Request
 
 import jaxpaged as jp
 from jaxpaged.cli import main
-from jaxpaged.server import errors, guards, lifetime
+from jaxpaged.server import errors, guards, service
 from jaxpaged.server.logprobs import Logprobs
 from jaxpaged.server.orders import OrderReader
 from jaxpaged.text.tokenizer import Tokenizer
@@ -35,11 +35,6 @@ def test_a_missing_extra_is_one_line():
     assert result.returncode == 1 and "jaxpaged[serve]" in line
 
 
-def test_only_an_open_address_with_no_key_warns():
-    assert "JAXPAGED_API_KEY" in lifetime.exposure("0.0.0.0", None)
-    assert lifetime.exposure("0.0.0.0", "key") is lifetime.exposure("::1", None) is None
-
-
 def test_a_body_that_trickles_in_gets_a_408(monkeypatch):
     monkeypatch.setattr(guards, "BODY_SECONDS", 0.05)
 
@@ -53,6 +48,24 @@ def test_a_body_that_trickles_in_gets_a_408(monkeypatch):
     assert refusal.value.status == 408
 
 
+def test_a_stream_gives_up_on_a_reader_who_takes_nothing(monkeypatch):
+    monkeypatch.setattr(service, "STALL_SECONDS", 0.01)
+
+    async def news():
+        return [], []
+
+    async def send(message):
+        await asyncio.sleep(5 if "body" in message else 0)
+
+    answer = SimpleNamespace(events=lambda _: "a", last_events=lambda _: "b")
+    stream = service._stream(SimpleNamespace(news=news), answer, False, send)
+    assert asyncio.run(stream) == errors.GONE
+
+
+def test_a_prompt_that_no_pool_holds_is_too_long():
+    assert errors.explain(jp.OutOfPages()).code == "context_length_exceeded"
+
+
 def test_a_fault_is_logged_without_its_message(caplog):
     assert errors.explain(KeyError("private")).status == 500
     assert "KeyError" in caplog.text and "private" not in caplog.text
@@ -62,7 +75,7 @@ def test_a_fault_is_logged_without_its_message(caplog):
 def test_a_prompt_is_not_scored_under_a_method_that_acts_after_it(fields):
     reader = OrderReader(SimpleNamespace(settings={"acts_after_prompt": True}), "m", 1)
     with pytest.raises(ValueError, match="jaxpaged eval"):
-        reader.completion(json.dumps({"prompt": "a"} | fields))
+        reader.completion(json.dumps({"prompt": "a"} | fields), "")
 
 
 def test_tokens_keep_their_spaces_and_bytes_and_json_gets_no_infinity():

@@ -9,7 +9,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jsonschema
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:De
 
 KEY, SECRET = "open-sesame", "a private prompt"
 QUESTION = [{"role": "user", "content": SECRET}]
-CITY = {"$defs": {"City": {"enum": ["Bern", "Oslo"]}}, "additionalProperties": False}
+CITY = {"$defs": {"City": {"enum": ["Bern", "Oslo"]}}}
 CITY |= {"properties": {"city": {"$ref": "#/$defs/City"}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
@@ -78,8 +77,8 @@ def ask(server, *arguments, **options):
         return response.status, response.read().decode()
 
 
-def metric(server, name, **labels):
-    families = text_string_to_metric_families(ask(server, path="/metrics")[1])
+def metric(server, name, key=KEY, **labels):
+    families = text_string_to_metric_families(ask(server, path="/metrics", key=key)[1])
     samples = [x for family in families for x in family.samples if x.name == f"jaxpaged_{name}"]
     return sum(x.value for x in samples if labels.items() <= x.labels.items())
 
@@ -181,7 +180,53 @@ def test_tool_choice_and_parallel_calls(client, stream):
         bias = {2 + ord("w"): 50, 2 + ord("]"): 50}
         [call] = calls(tool_choice="required", parallel_tool_calls=parallel, logit_bias=bias)
         assert call.function.name == "weather"
-        jsonschema.validate(json.loads(call.function.arguments), CITY)
+        assert json.loads(call.function.arguments) in ({"city": "Bern"}, {"city": "Oslo"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_under_a_format_may_answer_or_call(client, stream):
+    schema = {"enum": [{"name": "time", "arguments": {}}]}  # It is the image of a call.
+    form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+    def reply(underscore):
+        bias = {2 + ord("{"): 50, 2 + ord("t"): 50, 2 + ord("_"): underscore}
+        return chat(client, stream, response_format=form, logit_bias=bias, max_tokens=200, seed=0)
+
+    answer, called = reply(-100), reply(100)
+    assert json.loads(answer.message.content) in schema["enum"] and not answer.message.tool_calls
+    [call] = called.message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("time", "{}")
+    assert (answer.finish_reason, called.finish_reason) == ("stop", "tool_calls")
+    assert not called.message.content
+
+
+def test_text_and_tokens_are_converted(server):
+    def post(path, **body):
+        return json.loads(ask(server, body, path)[1])
+
+    ids = [byte + 2 for byte in "aü".encode()]
+    got = post("/tokenize", prompt="aü", model="tiny", return_token_strs=True)
+    names = ["<bos>", "a", "bytes:\\xc3", "bytes:\\xbc"]
+    assert got == {"count": 4, "max_model_len": 2048, "tokens": [0, *ids], "token_strs": names}
+    assert post("/tokenize", prompt="aü", add_special_tokens=False)["tokens"] == ids
+    assert post("/tokenize", prompt="a" * 3000)["count"] == 3001
+    assert post("/tokenize", content="")["tokens"] == []
+    pieces = [{"id": x, "piece": y} for x, y in zip(ids, ["a", [0xC3], [0xBC]], strict=True)]
+    assert post("/tokenize", content="aü", with_pieces=True)["tokens"] == pieces
+    tokens = post("/tokenize", messages=QUESTION, tools=TOOLS)["tokens"]
+    text = f"<bos>2{SECRET}:"
+    assert post("/detokenize", tokens=tokens) == {"prompt": text, "content": text}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_has_openais_code(server, stream):
+    for path, body in [
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 3000}]}),
+        (TEXT, {"prompt": ["a", "a" * 3000]}),
+        (TEXT, {"prompt": [5] * 2049}),
+    ]:
+        status, text = ask(server, body | {"stream": stream}, path)
+        assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
 
 
 BAD = [
@@ -197,6 +242,9 @@ BAD = [
     (400, "chat_template=", {"messages": QUESTION, "chat_template": "{{ 1 }}"}, CHAT),
     (400, "needs tools", {"messages": QUESTION, "tool_choice": "required"}, CHAT),
     (400, "vocabulary", {"prompt": [999], "stream": True}, TEXT),
+    (400, "vocabulary", {"tokens": [5, 999]}, "/detokenize"),
+    (400, "just one of", {"prompt": "a", "content": "a"}, "/tokenize"),
+    (413, "65,536 bytes", b" " * 70_000, "/tokenize"),
     (404, "ask for 'tiny'", {"prompt": "a", "model": "other"}, TEXT),
     (404, "no GET /docs", None, "/docs"),
     (404, "no GET", None, "/openapi.json"),
@@ -246,7 +294,7 @@ def test_200_mixed_requests_are_right_and_give_every_page_back(server, client, l
 
 
 def test_the_key_guards_all_but_health(server, client):
-    for path in ("/v1/models", "/metrics", "/nowhere", "/health/"):
+    for path in ("/v1/models", "/metrics", "/tokenize", "/nowhere", "/health/"):
         assert ask(server, path=path, key=KEY[:-1])[0] == 401
     assert ask(server, {"prompt": "a"}, key="")[0] == 401
     assert ask(server, path="/health", key="")[0] == 200
@@ -259,6 +307,7 @@ def test_a_full_queue_refuses(server):
             stack.enter_context(sent(server, LONG))
         server.wait(lambda: metric(server, "requests_under_way") == 12, seconds=10)
         assert_refused(server, 429, "12 requests", {"prompt": "a"}, TEXT)
+        assert_refused(server, 429, "12 requests", {"prompt": "a"}, "/tokenize")
     assert_idle(server)
 
 
@@ -268,18 +317,35 @@ def test_a_reader_that_stalls_is_cut_off_and_delays_nobody(server):
         response = stalled.getresponse()
         assert ask(server, {"prompt": "a"})[0] == 200
         server.wait(lambda: metric(server, "sequences_running") == 0, seconds=60)
-        assert metric(server, "free_pages") == metric(server, "pool_pages")
+        assert_idle(server)
         assert "over 500 tokens behind" in response.read().decode().splitlines()[-2]
+
+
+def test_many_prompts_in_one_request_hold_nobody_back(server):
+    before = metric(server, "generated_tokens_total")
+    with sent(server, LONG | {"prompt": list("abcdefgh")}):
+        server.wait(lambda: metric(server, "sequences_waiting"))
+        assert ask(server, {"prompt": "a", "max_tokens": 1})[0] == 200
+        assert metric(server, "generated_tokens_total") - before < 4 * LONG["max_tokens"]
     assert_idle(server)
 
 
-def test_cached_tokens_are_counted_and_sigterm_ends_what_it_can(folder):
+def test_each_key_has_its_own_cache_and_sigterm_ends_what_it_can(folder):
+    def cached(key=KEY, path=TEXT, **fields):
+        text = "a" * 40
+        body = (
+            {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
+        )
+        usage = json.loads(ask(server, body | {"max_tokens": 1} | fields, path, key)[1])["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
     flags = ["--model", folder, "--num-pages", 512, "--shutdown-timeout", 6, *checkpoint.FLAGS]
-    with started(*flags) as server:
+    with started(*flags, "--api-key", KEY, "--api-key", "other") as server:
         server.wait_until_ready()
-        usage = [json.loads(ask(server, {"prompt": "a" * 40})[1])["usage"] for _ in range(2)]
-        cold, warm = (x["prompt_tokens_details"]["cached_tokens"] for x in usage)
-        assert cold == 0 < warm == metric(server, "prefix_hit_tokens_total")
+        assert cached() == 0 < cached() == metric(server, "prefix_hit_tokens_total")
+        assert metric(server, "prompt_tokens_total", key="other") == 0
+        for who in ({"key": "other"}, {"user": "u", "path": CHAT}, {"cache_salt": "u"}):
+            assert cached(**who) == 0 < cached(**who)
         with sent(server, LONG | {"max_tokens": 300, "stream": True}) as short:
             first = short.getresponse()
             with sent(server, LONG | {"n": 256}) as endless:

@@ -1,0 +1,170 @@
+"""Makes a client's JSON schema part of a larger one, and can close its objects on the way.
+
+In JSON Schema an object may have any other property unless it says not, and a constrained model
+takes that freedom to invent arguments.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from jaxpaged.text.messages import Json
+
+MAX_STEPS = 2**18  # References can make the work grow much faster than a schema's length.
+
+_UNIONS = ("anyOf", "oneOf")
+# These hold schemas for the parts of a value: by name, or as one schema or a list.
+_BY_NAME = ("properties", "patternProperties")
+_INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
+_DEFINITIONS = ("$defs", "definitions")
+_LEFT_OUT = (*_DEFINITIONS, "$id", "$anchor", "$schema", "description")
+_ALLOW_MORE = ("additionalProperties", "unevaluatedProperties", "propertyNames")
+_SHAPING = {*_BY_NAME, *_INNER, *_ALLOW_MORE, "required"}
+
+Peers = dict[int, Json]  # Schemas that describe one value together, by their `id`.
+
+
+class Subschemas:
+    """Each schema that is added refers only to ``definitions``, the larger schema's ``$defs``."""
+
+    def __init__(self) -> None:
+        self.definitions: Json = {}
+        self._steps = 0
+
+    def add(self, schema: Json, close: bool = False) -> Json:
+        """With ``close``, an object that lists ``properties`` gets no others, unless it says so."""
+        return _Copier(self, schema, close).copy(schema, {})
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise ValueError(
+                "the schemas of these tools are too large: give fewer, or simpler ones"
+            )
+
+
+class _Copier:
+    def __init__(self, whole: Subschemas, root: Json, close: bool) -> None:
+        self._whole, self._close = whole, close
+        self._names: dict[tuple[int, frozenset[int]], str] = {}
+        self._documents: dict[int, Json] = {}  # What "#" means in each schema.
+        self._by_id: dict[str, Json] = {}
+        self._anchors: dict[tuple[int, str], Json] = {}
+        self._root = root
+        self._index(root, root)
+
+    def copy(self, node: Any, peers: Peers) -> Any:
+        """``peers`` describe the same value from outside, as the other parts of an ``allOf`` do.
+
+        What they declare counts as declared here, or two closed parts would exclude each other.
+        What is malformed is copied as it is, for the grammar's compiler to refuse.
+        """
+        if not isinstance(node, dict):
+            return node
+        everyone = peers | self._shaping([node])
+        self._whole.spend(len(node) * (1 + len(everyone)))
+        others = [x for x in everyone.values() if x is not node]
+        copy = {keyword: x for keyword, x in node.items() if keyword not in _LEFT_OUT}
+        for keyword, value in copy.items():
+            if keyword in _BY_NAME and isinstance(value, dict):
+                copy[keyword] = {name: self._inner(node, others, keyword, name) for name in value}
+            elif keyword in _INNER and isinstance(value, list):
+                copy[keyword] = [self._inner(node, others, keyword, i) for i in range(len(value))]
+            elif keyword in _INNER:
+                copy[keyword] = self._inner(node, others, keyword)
+            elif keyword == "allOf" and isinstance(value, list):
+                copy[keyword] = [self.copy(x, self._without(everyone, [x])) for x in value]
+            elif keyword in _UNIONS and isinstance(value, list):
+                outside = self._without(everyone, value)
+                copy[keyword] = [self.copy(x, outside) for x in value]
+            elif keyword == "$ref":
+                target = self._target(node)
+                copy[keyword] = self._define(target, self._without(everyone, [target]))
+        return _closed(copy, list(everyone.values())) if self._close else copy
+
+    def _inner(self, node: Json, others: list[Json], *path: str | int) -> Any:
+        self._whole.spend(len(others))
+        return self.copy(_at(node, path), self._shaping(_at(x, path) for x in others))
+
+    def _define(self, target: Any, peers: Peers) -> str:
+        definitions, key = self._whole.definitions, (id(target), frozenset(peers))
+        if key not in self._names:
+            name = self._names[key] = str(len(definitions))
+            definitions[name] = None  # So that those which it refers to take other names.
+            definitions[name] = self.copy(target, peers)
+        return f"#/$defs/{self._names[key]}"
+
+    def _without(self, peers: Peers, nodes: list[Any]) -> Peers:
+        self._whole.spend(len(peers))
+        inside = self._shaping(nodes)
+        return {key: x for key, x in peers.items() if key not in inside}
+
+    def _shaping(self, nodes: Iterable[Any]) -> Peers:
+        """Of these and the schemas that they combine, those that speak of a value's parts."""
+        seen: Peers = {}
+        pending = list(nodes)[::-1] if self._close else []
+        while pending:
+            self._whole.spend(1)
+            if isinstance(node := pending.pop(), dict) and id(node) not in seen:
+                seen[id(node)] = node
+                combined = [x for name in ("allOf", *_UNIONS) for x in _part(node, name, list)]
+                pending += combined[::-1] + ([self._target(node)] if "$ref" in node else [])
+        return {key: x for key, x in seen.items() if not _SHAPING.isdisjoint(x)}
+
+    def _index(self, node: Any, document: Json) -> None:
+        if not isinstance(node, dict):
+            return
+        self._whole.spend(1)
+        uri, _, anchor = _part(node, "$id", str).partition("#")
+        if uri:
+            document = self._by_id[uri] = node
+        if anchor := anchor or _part(node, "$anchor", str):
+            self._anchors[id(document), anchor] = node
+        self._documents[id(node)] = document
+        for child in _children(node):
+            self._index(child, document)
+
+    def _target(self, node: Json) -> Any:
+        uri, _, fragment = str(node["$ref"]).partition("#")
+        document = self._by_id.get(uri) if uri else self._documents.get(id(node), self._root)
+        anchor, *pointer = unquote(fragment).split("/")
+        start = self._anchors.get((id(document), anchor)) if anchor else document
+        target = _at(start, [x.replace("~1", "/").replace("~0", "~") for x in pointer])
+        if not isinstance(target, dict | bool):
+            raise ValueError(f"the $ref {node['$ref']!r:.80} names no part of its own schema")
+        return target
+
+
+def _closed(schema: Json, everyone: list[Json]) -> Json:
+    allows_more = any(x.get(name, False) is not False for x in everyone for name in _ALLOW_MORE)
+    lists_properties = isinstance(schema.get("properties"), dict)
+    if allows_more or not lists_properties or "additionalProperties" in schema:
+        return schema
+    required = [name for x in everyone for name in _part(x, "required", list)]
+    for keyword, more in (("properties", required), ("patternProperties", [])):
+        declared = [name for x in everyone for name in _part(x, keyword, dict)] + more
+        own = _part(schema, keyword, dict)
+        if added := {name: True for name in map(str, declared) if name not in own}:
+            schema[keyword] = own | added
+    return schema | {"additionalProperties": False}
+
+
+def _children(node: Json) -> Iterator[Any]:
+    for keyword in (*_BY_NAME, *_DEFINITIONS):
+        yield from _part(node, keyword, dict).values()
+    for keyword in (*_INNER, "allOf", *_UNIONS):
+        yield from _part(node, keyword, list) or [node.get(keyword)]
+
+
+def _part(node: Json, keyword: str, kind: type) -> Any:
+    return node[keyword] if isinstance(node.get(keyword), kind) else kind()
+
+
+def _at(value: Any, path: Iterable[str | int]) -> Any:
+    """What a path of keys and indexes leads to, or ``None``."""
+    for step in path:
+        if isinstance(value, list) and str(step).isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,177 @@
+"""Which replies the grammar of calls allows, and how they are read back. It needs no model."""
+
+import json
+import time
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+import jaxpaged as jp
+from jaxpaged.sampling.grammar import GrammarCompiler
+from jaxpaged.server.json_calls import CallReader, call_form
+from tests.server import checkpoint
+from tests.text.test_text import EOS
+
+COMPILER = GrammarCompiler(checkpoint.tokenizer_json(), checkpoint.CALL + 1, [EOS])
+INTEGER = {"type": "integer"}
+
+
+def having(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def tool(parameters, name="f"):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def allows(form, value):
+    matcher = COMPILER.compile(jp.SamplingParams(json_schema=form.schema)).start.deep_copy()
+    ids = [byte + 2 for byte in json.dumps(value).encode()]
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")] | None = None
+    by_name: dict[str, Dog] = {}
+    next: "Home | None" = None
+
+
+A, B, DOG = having(a=INTEGER), having(b=INTEGER), {"kind": "dog"}
+BASE = {"$defs": {"A": A}}
+TO_A = {"$ref": "#/$defs/A"}
+# A function's parameters, arguments that they allow, and arguments that they do not.
+PARAMETERS = {
+    "none": (None, [{}], [{"x": 1}]),
+    "an empty list": (having(), [{}], [{"x": 1}]),
+    "only a type": ({"type": "object"}, [{}], [{"x": 1}]),
+    "flat": (A, [{}, {"a": 1}], [{"a": 1, "x": 1}, {"a": "1"}]),
+    "only required": ({"required": ["a"]}, [{"a": [1]}], [{"a": 1, "x": 1}]),
+    "nested": (having(o=A), [{"o": {"a": 1}}], [{"o": {"x": 1}}]),
+    "any object": (having(o={"type": "object"}), [{"o": {"x": 1}}], [{"x": 1}]),
+    "in lists": (
+        having(l={"prefixItems": [A], "items": B}),
+        [{"l": [{"a": 1}, {"b": 1}]}],
+        [{"l": [{"b": 1}]}, {"l": [{}, {"a": 1}]}],
+    ),
+    "more allowed": (
+        having(o=A) | {"additionalProperties": True},
+        [{"x": 1}],
+        [{"o": {"x": 1}}],
+    ),
+    "more of a kind": ({"additionalProperties": A}, [{"x": {"a": 1}}], [{"x": {"b": 1}}]),
+    "by pattern": (A | {"patternProperties": {"^p": B}}, [{"p": {}}], [{"x": 1}, {"p": {"a": 1}}]),
+    "a union": ({"anyOf": [A, B]}, [{"a": 1}, {"b": 1}], [{"a": 1, "b": 1}, {"x": 1}]),
+    "a union beside properties": (
+        having(o=having(k=INTEGER) | {"anyOf": [A, B]}),
+        [{"o": {"k": 1, "a": 1}}, {"o": {"k": 1, "b": 1}}],
+        [{"o": {"k": 1, "a": 1, "b": 1}}, {"o": {"x": 1}}],
+    ),
+    "a base both alone and extended": (
+        having(o=TO_A, p={"allOf": [TO_A, B]}, q=TO_A | B) | BASE,
+        [{"o": {"a": 1}, "p": {"a": 1, "b": 1}}, {"q": {"a": 1, "b": 1}}],
+        [{"o": {"b": 1}}, {"p": {"x": 1}}, {"q": {"x": 1}}, {"p": {"b": "1"}}],
+    ),
+    "a property in two parts": (
+        {"allOf": [having(o=A), having(o=B)]},
+        [{"o": {"a": 1, "b": 1}}],
+        [{"o": {"x": 1}}],
+    ),
+    "the root again": (having(o={"$ref": "#"}), [{"o": {"o": {}}}], [{"o": {"o": {"x": 1}}}]),
+    "other references": (
+        having(
+            o=A | {"$anchor": "here"},
+            p={"$ref": "#here"},
+            q={"$ref": "#/properties/o"},
+            r={"$ref": "urn:f#/definitions/a~1b%20c"},
+        )
+        | {"$id": "urn:f", "definitions": {"a/b c": A}},
+        [{name: {"a": 1} for name in "opqr"}],
+        [{name: {"x": 1}} for name in "opqr"],
+    ),
+    "keywords as data": (
+        having(properties=A, description={"const": A | TO_A}),
+        [{"properties": {"a": 1}, "description": A | TO_A}],
+        [{"properties": {"x": 1}}, {"additionalProperties": 1}],
+    ),
+    "pydantic's": (
+        Home.model_json_schema(),
+        [{"pet": {"kind": "cat", "lives": 9}, "by_name": {"x": DOG}, "next": {"pet": DOG}}],
+        [{"pet": DOG | {"lives": 9}}, {"by_name": {"x": DOG | {"x": 1}}}, {"next": {"x": 1}}],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PARAMETERS)
+def test_a_call_has_only_declared_arguments(case):
+    parameters, good, bad = PARAMETERS[case]
+    other = tool(having(o=TO_A) | {"$defs": {"A": B}}, "g")  # Its names must not be mixed up.
+    form = call_form([other, tool(parameters)], parallel=False)
+    allowed = [x for x in good + bad if allows(form, {"name": "f", "arguments": x})]
+    assert allowed == good
+
+
+def test_schemas_that_cannot_be_followed_are_refused_at_once():
+    with pytest.raises(ValueError, match="#/nowhere"):
+        call_form([tool(having(o={"$ref": "#/nowhere"}))], parallel=False)
+    start = time.process_time()
+    with pytest.raises(ValueError, match="too large"):
+        call_form([tool({"allOf": [having() for _ in range(5000)]})], parallel=False)
+    assert time.process_time() - start < 2
+
+
+def read(form, value, step):
+    """The pieces of content, and the calls, of a reply that comes `step` characters at a time."""
+    text, reader = json.dumps(value, indent=1), CallReader(form)
+    starts = range(0, len(text), step)
+    gains = [reader.read(text[at : at + step], at == starts[-1]) for at in starts]
+    calls = [x["function"] for gain in gains for x in gain.get("tool_calls", ())]
+    return [x["content"] for x in gains], [(x["name"], json.loads(x["arguments"])) for x in calls]
+
+
+LOOK_ALIKE = {"name": "f", "arguments": {"a": 1}}
+LIKE_A_CALL = having(name={"type": "string"}, arguments={"type": "object"})
+
+
+@pytest.mark.parametrize("step", [1, 1000])
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [
+        (B | {"required": ["b"], "additionalProperties": False}, {"b": 1}),
+        ({"type": "object"}, {"name": "f", "age": 3}),
+        ({}, [{"name": "f"}]),
+        ({"type": "string"}, "f"),
+        (Home.model_json_schema(), {"next": {"pet": DOG, "undeclared": 1}}),
+        (LIKE_A_CALL, LOOK_ALIKE),
+        (json.dumps({"type": "array", "items": LIKE_A_CALL}), [LOOK_ALIKE]),
+    ],
+)
+def test_a_reply_is_either_calls_or_an_answer(schema, answer, step):
+    form = call_form([tool(A)], parallel=True, answer=schema)
+    call = {"name": "f", form.key: {"a": 1}}
+    assert allows(form, answer) and allows(form, call) and allows(form, [call, call])
+    invented = {"name": "f", form.key: {"x": 1}}
+    assert not (allows(form, invented) or allows(form, [invented]))
+
+    pieces, calls = read(form, answer, step)
+    assert json.loads("".join(pieces)) == answer and not calls
+    assert step > 1 or len(pieces[-1]) == 1 or answer == [{"name": "f"}]  # It was streamed.
+    for value, count in ((call, 1), ([call, call], 2)):
+        pieces, calls = read(form, value, step)
+        assert calls == [("f", {"a": 1})] * count and not any(pieces)
+
+
+def test_an_answer_keeps_its_schema_and_one_call_is_no_list():
+    form = call_form([tool(A)], parallel=False, answer=B | {"required": ["b"]})
+    assert not any(allows(form, x) for x in ({}, {"b": "1"}, [LOOK_ALIKE], [LOOK_ALIKE] * 2))
+    cut_off = '{"name": "f", "arguments": {'
+    assert CallReader(form).read(cut_off, is_last=True) == {"content": cut_off}
