@@ -13,9 +13,11 @@ _SCRIPT = [
 ]
 THINK, CALL = 2 + len(_BYTES), 3 + len(_BYTES)  # Before them, token i + 2 is byte i.
 _TEMPLATE = (
-    "{# <think> </think> <tool_call> </tool_call> #}{{ bos_token }}{{ (tools or []) | length }}"
+    "{# <think> </think> <tool_call> </tool_call> #}{{ bos_token }}"
+    "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
     "{% for m in messages %}{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments.city }}{% endfor %}"
+    "{% for c in m.tool_calls or [] %}"
+    "{{ c.function.name }}{{ c.function.arguments.city }}{% endfor %}"
     "{% endfor %}:"
 )
 FLAGS = ["--served-model-name", "tiny", "--max-seqs", 4, "--chunk-size", 32, "--max-len", 2048]

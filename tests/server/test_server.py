@@ -160,7 +160,7 @@ def test_a_tool_call_goes_round(client, llm, stream):
     assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Bern"}')
     result = {"role": "tool", "tool_call_id": call.id, "content": "21"}
     got = chat(client, stream, [*QUESTION, choice.message, result], temperature=0, max_tokens=8)
-    same = [{"role": "user", "content": f"{SECRET}Bern21"}]
+    same = [{"role": "user", "content": f"{SECRET}weatherBern21"}]
     [want] = llm.chat(same, jp.SamplingParams(temperature=0, max_tokens=8), tools=TOOLS)
     assert got.message.content == want.outputs[0].message["content"]
 
@@ -214,7 +214,7 @@ def test_text_and_tokens_are_converted(server):
     pieces = [{"id": x, "piece": y} for x, y in zip(ids, ["a", [0xC3], [0xBC]], strict=True)]
     assert post("/tokenize", content="aü", with_pieces=True)["tokens"] == pieces
     tokens = post("/tokenize", messages=QUESTION, tools=TOOLS)["tokens"]
-    text = f"<bos>2{SECRET}:"
+    text = f"<bos>weathertime{SECRET}:"
     assert post("/detokenize", tokens=tokens) == {"prompt": text, "content": text}
 
 
