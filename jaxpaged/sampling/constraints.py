@@ -5,6 +5,7 @@ length and of an object's properties, and it follows ``$ref`` by recursion.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,11 @@ MAX_CHOICES = 4_096
 MAX_REGEX_LENGTH = 8_192  # Also of all a schema's patterns together.
 MAX_PROPERTIES = 2_048
 MAX_REF_DEPTH = 512  # The nesting depths of a schema's distinct references, added up.
+# Ranges such as {1,20}, with their groups written out. Each token costs more the more ways there
+# are to share a text among them, so there may be either a few, or many short ones.
+MAX_RANGES, MAX_RANGES_LENGTH = 16, 8_192
+
+_REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^]\\])*+]|\{(\d{1,9})(?:,(\d{0,9}))?}|.", re.DOTALL)
 
 
 def checked_regex(regex: Any) -> str | None:
@@ -23,6 +29,7 @@ def checked_regex(regex: Any) -> str | None:
     _check_text("regex", regex, MAX_REGEX_LENGTH)
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would let this pass.
         raise ValueError("regex ends in a backslash that escapes nothing")
+    _check_ranges("regex", regex)
     return regex
 
 
@@ -59,18 +66,37 @@ def checked_schema(schema: Any) -> str | None:
 
 
 def _check_complexity(schema: dict[str, Any]) -> None:
-    properties = patterns = 0
+    properties, patterns = 0, []
     references: dict[tuple[str, str], int] = {}
     for node, depth, base in _objects(schema):
         properties += len({*_names(node.get("properties")), *_names(node.get("required"))})
-        patterns += sum(map(len, _names([node.get("pattern")])))
-        patterns += sum(map(len, _names(node.get("patternProperties"))))
+        patterns += [*_names([node.get("pattern")]), *_names(node.get("patternProperties"))]
         if isinstance(target := node.get("$ref"), str):
             references[base, target] = max(depth, references.get((base, target), 0))
     _check_size("json_schema", properties, "properties", MAX_PROPERTIES)
-    _check_size("json_schema", patterns, "characters of patterns", MAX_REGEX_LENGTH)
+    _check_size("json_schema", sum(map(len, patterns)), "characters of patterns", MAX_REGEX_LENGTH)
+    for pattern in patterns:
+        _check_ranges("a pattern in json_schema", pattern)
     depths = sum(references.values())
     _check_size("json_schema", depths, "levels of nesting over all its $refs", MAX_REF_DEPTH)
+
+
+def _check_ranges(name: str, regex: str) -> None:
+    groups = [[0, 0]]  # For each open group: its ranges, and their length.
+    ranges = length = 0  # Of the part that a count would repeat.
+    for match in _REGEX_PART.finditer(regex):
+        if match[1]:
+            times = int(match[2] or match[1])
+            is_range = times > int(match[1])
+            ranges, length = ranges * times + is_range, length * times + is_range * times
+            continue
+        groups[-1] = [groups[-1][0] + ranges, groups[-1][1] + length]
+        ranges, length = groups.pop() if match[0] == ")" and len(groups) > 1 else (0, 0)
+        if match[0] == "(":
+            groups.append([0, 0])
+    if groups[-1][0] + ranges > MAX_RANGES:
+        unit = "repeats in ranges such as {1,20}, with its groups written out"
+        _check_size(name, min(groups[-1][1] + length, 10**18), unit, MAX_RANGES_LENGTH)
 
 
 def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, str]]:

@@ -15,7 +15,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
-from jaxpaged.sampling.recursion import is_endless
+from jaxpaged.sampling.schema.references import Schema, part
+from jaxpaged.sampling.schema.rewrite import rewritten
 
 _CACHED_GRAMMARS = 32
 _END = "<|end of a constrained reply|>"
@@ -24,6 +25,9 @@ _WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
 # By default llguidance tokenizes the text that a grammar forces, and allows only those ids. That
 # passes it through the tokenizer's normalizer, and reads a special token's name as that token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+# llguidance's own limits are met only on the way, and would end a reply there with an error.
+# Those in `constraints` take their place.
+_LIMITS = ("max_items_in_row", "step_max_items", "step_lexer_fuel", "max_lexer_states")
 
 
 class Vocabulary:
@@ -42,6 +46,12 @@ class Vocabulary:
         self.executor = llguidance.LLExecutor()
         self.size = vocab_size
         self.never_text = (self.end, *end_tokens)
+
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes of each of the model's ids: a special token's name, and none for padding."""
+        known = [self.tokenizer.decode_bytes([x]) for x in range(min(self.size, self.end))]
+        return known + [b""] * (self.size - len(known))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +85,23 @@ class GrammarCompiler:
 class Matcher:
     """One reply's place in its grammar."""
 
+    in_answer = True  # The grammar's text has begun, or nothing may come before it.
+    follows_grammar = True  # The grammar's tokens may come next.
+    wants_likeliest = False
+
     def __init__(self, grammar: Grammar, end_tokens: Collection[int]) -> None:
         self.grammar, self.end_tokens = grammar, end_tokens
         self.state = grammar.start.deep_copy()
 
     def consume(self, token: int) -> None:
         self.state.consume_token(token)
+
+    def passes(self, token: int) -> bool:
+        """Whether this end token is plain text here."""
+        return False
+
+    def adjust(self, words: Annotated[np.ndarray, "words"], likeliest: int | None) -> None:
+        """Changes the mask for what may come before the grammar's text."""
 
     @property
     def complete(self) -> bool:
@@ -95,27 +116,34 @@ class Matcher:
 
 
 def allowed_tokens(
-    matchers: Mapping[int, Matcher], rows: int
+    matchers: Mapping[int, Matcher], rows: int, likeliest: Mapping[int, int] | None = None
 ) -> Annotated[np.ndarray, "rows words"]:
-    """A bit for each of the model's ids, in uint32 words. A row with no matcher allows them all."""
+    """A bit for each of the model's ids, in uint32 words. A row with no matcher allows them all.
+
+    ``likeliest`` has the model's own choice for each row whose matcher wants it.
+    """
     from llguidance.numpy import fill_next_token_bitmask_par
 
     [vocabulary] = {matcher.grammar.vocabulary for matcher in matchers.values()}
     known = np.zeros((rows, _words(vocabulary.tokenizer.vocab_size)), np.int32)
-    states = [(matcher.state, row) for row, matcher in matchers.items()]
-    fill_next_token_bitmask_par(vocabulary.executor, states, known)
+    bound = {row: matcher for row, matcher in matchers.items() if matcher.follows_grammar}
+    if states := [(matcher.state, row) for row, matcher in bound.items()]:
+        fill_next_token_bitmask_par(vocabulary.executor, states, known)
 
     width = _words(vocabulary.size)
     allowed = np.zeros((rows, max(width, known.shape[1])), np.uint32)
     allowed[:, : known.shape[1]] = known.view(np.uint32)
     allowed[[row not in matchers for row in range(rows)]] = 2**32 - 1
-    for row, matcher in matchers.items():
+    for row, matcher in bound.items():
         words = allowed[row].data
         may_end = words[vocabulary.end // 32] >> vocabulary.end % 32 & 1
         for token in (*vocabulary.never_text, *matcher.end_tokens):
             if token // 32 < width:
                 words[token // 32] &= ~(1 << token % 32)
                 words[token // 32] |= (may_end and token in matcher.end_tokens) << token % 32
+    for row, matcher in matchers.items():
+        if not matcher.in_answer:
+            matcher.adjust(allowed[row], (likeliest or {}).get(row))
     return allowed[:, :width]
 
 
@@ -124,20 +152,51 @@ def _words(bits: int) -> int:
 
 
 def _compile(vocabulary: Vocabulary, name: str, constraint: Any) -> Grammar:
-    from llguidance import LLMatcher
-
-    lark = LLMatcher.grammar_from_lark(f"{_OPTIONS}\nstart: {_rule(name, constraint)}")
-    start = LLMatcher(vocabulary.tokenizer, lark, log_level=0)
-    first = int.from_bytes(start.compute_bitmask(), "little")  # Only this finds an empty language.
-    if start.is_error():
-        raise ValueError(f"{name} cannot be used: {_cause(start)}")
-    if first == 1 << vocabulary.end:
-        raise ValueError(f"{name} cannot be used: it allows only an empty reply")
-    if name == "json_schema" and is_endless(json.loads(constraint)):
-        raise ValueError(
-            "json_schema cannot be used: it is unsatisfiable, as its required $refs never end"
-        )
+    try:
+        if name == "json_schema":
+            schema = rewritten(json.loads(constraint))
+            _check_keys(vocabulary, schema)
+            constraint = schema.as_json()
+        start = _start(vocabulary, _rule(name, constraint))
+        first = int.from_bytes(start.compute_bitmask(), "little")  # It finds an empty language.
+        if start.is_error():
+            raise ValueError(_cause(start))
+        if first == 1 << vocabulary.end:
+            raise ValueError("it allows only an empty reply")
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be used: {error}") from None
     return Grammar(name, vocabulary, start)
+
+
+def _start(vocabulary: Vocabulary, rule: str) -> Any:
+    from llguidance import LLMatcher, LLParserLimits
+
+    lark = LLMatcher.grammar_from_lark(f"{_OPTIONS}\nstart: {rule}")
+    lifted: dict[str, Any] = dict.fromkeys(_LIMITS, 2**31 - 1)
+    return LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=LLParserLimits(**lifted))
+
+
+def _check_keys(vocabulary: Vocabulary, schema: Schema) -> None:
+    """llguidance lets a comma promise one more key, even where the patterns match no other."""
+    rules = set()
+    for node in schema.nodes():
+        if patterns := part(node, "patternProperties", dict):
+            named = [*part(node, "properties", dict), *map(str, part(node, "required", list))]
+            others = {
+                "type": "object",
+                "properties": dict.fromkeys(named, False),
+                "patternProperties": {x: value is not False for x, value in patterns.items()},
+                "additionalProperties": node.get("additionalProperties") is not False,
+                "minProperties": 1,
+            }
+            rules.add(_rule("json_schema", others))
+    for rule in rules:
+        state = _start(vocabulary, rule)
+        if not state.is_error():  # Otherwise llguidance knows, or will refuse the schema itself.
+            state.consume_tokens(vocabulary.tokenizer.greedy_tokenize("{ "))
+            state.compute_bitmask()
+            if state.get_error().startswith("NoExtension"):
+                raise ValueError("its patternProperties match no key but those that it names")
 
 
 def _rule(name: str, constraint: Any) -> str:
@@ -151,7 +210,7 @@ def _rule(name: str, constraint: Any) -> str:
     if name == "regex":
         return f"/{regex_to_lark(constraint, '')}/" if constraint else '""'
     options = {"x-guidance": {"whitespace_pattern": _WHITE_SPACE}}
-    return "%json " + json.dumps(json.loads(constraint) | options)
+    return "%json " + json.dumps(constraint | options)
 
 
 def _cause(state: Any) -> str:

@@ -1,12 +1,13 @@
 """The host's state of one reply. It knows ids, and no text."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from jaxpaged.sampling.grammar import Grammar, Matcher
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties, has_bias, has_penalty
+from jaxpaged.sampling.reasoning import Reasoning, ReasoningMatcher
 
 
 class Token(NamedTuple):
@@ -43,6 +44,15 @@ class Sample:
         self.finish_reason: Literal["stop", "length"] | None = None if max_tokens else "length"
         self._prompt_ids, self._prompt_length = prompt_ids, len(prompt_ids)
         self._grammar = grammar
+        self._reasoning: Reasoning | None = None
+        self.in_answer = True  # Its last token is of the text that its grammar describes.
+        self.met_end_token = False
+        # Whether an end token is plain text where it would come next, as it may be in reasoning.
+        self.passes: Callable[[int], bool] | None = None
+
+    def allow_reasoning(self, reasoning: Reasoning) -> None:
+        """Before its first token: its grammar is to describe only what follows the reasoning."""
+        self._reasoning, self.in_answer = reasoning, False
 
     @property
     def position(self) -> int:
@@ -58,20 +68,30 @@ class Sample:
 
     @functools.cached_property
     def matcher(self) -> Matcher | None:
-        return None if self._grammar is None else Matcher(self._grammar, self.end_tokens)
+        if self._grammar is None:
+            return None
+        if self._reasoning is None:
+            return Matcher(self._grammar, self.end_tokens)
+        return ReasoningMatcher(self._grammar, self.end_tokens, self._reasoning)
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
-        if token in self.end_tokens:
+        if token in self.end_tokens and not self._passes(token):
+            self.met_end_token = True
             return self._finish("stop")
         if self.penalties is not None:
             self.penalties.record(token)
         if self.matcher is not None:
             self.matcher.consume(token)
+            self.in_answer = self.matcher.in_answer
             if self.matcher.complete:  # Even before min_tokens, since no token could follow.
                 return self._finish("stop")
         if len(self.token_ids) >= self.max_tokens:
             self._finish("length")
+
+    def _passes(self, token: int) -> bool:
+        passes = self.matcher.passes if self.matcher else self.passes
+        return passes is not None and passes(token)
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self.finish_reason = reason

@@ -80,7 +80,8 @@ class Sampler:
     def draw(self, logits: Logits, samples: Sequence[Sample | None]) -> Drawn:
         """Dispatches a draw for each sample. Other rows are padding.
 
-        It waits for the device only to run a ``logits_processor``.
+        It waits for the device only to run a ``logits_processor``, or to see whether a constrained
+        reply opens with reasoning.
         """
         live = {row: sample for row, sample in enumerate(samples) if sample is not None}
         edited, errors = self._edit(logits, live)
@@ -145,7 +146,9 @@ class Sampler:
             else:
                 logits = edits.set_row(logits, row, place(values, self._mesh))
         if matchers:
-            allowed = grammar.allowed_tokens(matchers, len(logits))
+            asking = [row for row, x in matchers.items() if x.wants_likeliest]
+            likeliest = {row: int(to_host(edits.get_row(logits, row)).argmax()) for row in asking}
+            allowed = grammar.allowed_tokens(matchers, len(logits), likeliest)
             logits = edits.mask(logits, place(allowed, self._mesh))
             errors |= {row: failure for row, x in matchers.items() if (failure := x.error)}
         return logits, errors

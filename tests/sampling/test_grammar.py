@@ -37,11 +37,17 @@ SCHEMA = {
 }
 
 
-def linked(successor, required=("next",)):
+def holding(successor, required=("next",)):
     node = {"type": "object", "properties": {"next": successor}, "required": list(required)}
-    return {"$defs": {"node": node | {"additionalProperties": False}}, **NODE}
+    return node | {"additionalProperties": False}
 
 
+def linked(successor, required=("next",)):
+    return {"$defs": {"node": holding(successor, required)}, **NODE}
+
+
+BY_OTHER_POINTERS = holding(holding({"$ref": "#/properties/next"}))
+NO_OTHER_KEY = {"patternProperties": {"^next$": {}}}
 CHOICES = ["yes", "yes sir", "é😀", 'a "b" | \\ /\n\x7f', "<eos>"]
 
 
@@ -163,6 +169,16 @@ def test_a_dead_end_fails_only_its_own_row():
         ({"json_schema": linked(NODE)}, "never end"),
         ({"json_schema": linked({"type": "array", "items": NODE, "minItems": 1})}, "never end"),
         ({"json_schema": linked({"anyOf": [NODE, {"$ref": "#"}]})}, "never end"),
+        ({"json_schema": BY_OTHER_POINTERS}, "never end"),
+        (
+            {"json_schema": {"$id": "urn:a", "$anchor": "x", **holding({"$ref": "urn:a#x"})}},
+            "never",
+        ),
+        ({"json_schema": {"type": "object", "minProperties": 2}}, "repeating a key"),
+        ({"json_schema": {"const": 2**60 + 1}}, "too long"),
+        ({"json_schema": {"type": "string", "format": "regex"}}, "regex"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
+        ({"json_schema": holding({}) | NO_OTHER_KEY}, "match no key"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "unsatisfiable"),

@@ -1,0 +1,114 @@
+"""A JSON schema in which every reference, however it was written, names one definition."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Node = dict[str, Any]
+
+_PREFIX = "#/$defs/"
+_HOLD_SCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"),
+    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+)
+_HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas")
+HINTS = {"discriminator", "nullable"}  # OpenAPI's.
+_KEPT = {
+    *(*_HOLD_SCHEMAS, *_HOLD_SCHEMAS_BY_NAME, *HINTS, "$schema", "$ref", "type", "enum", "const"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format", "required", "minProperties", "maxProperties"),
+    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
+    *("dependencies", "dependentRequired", "$dynamicRef", "$recursiveRef"),
+}
+
+
+class Schema:
+    """A copy to change, with no annotations. A reference that leads nowhere is left as it was."""
+
+    def __init__(self, schema: Node) -> None:
+        import referencing.jsonschema
+
+        self.definitions: dict[str, Any] = {}  # By the `$ref` that names each.
+        self._references: dict[int, str] = {}  # By the identity of the original.
+        self._uncopied: list[tuple[str, Any, Any]] = []
+        self._draft = draft = referencing.jsonschema.DRAFT202012
+        if isinstance(dialect := schema.get("$schema"), str):
+            self._draft = referencing.jsonschema.specification_with(dialect, default=draft)
+        resolver = referencing.Registry().resolver_with_root(self._resource(schema))
+        self.root: Node = self._copy(schema, resolver)
+        while self._uncopied:
+            reference, node, resolver = self._uncopied.pop()
+            self.definitions[reference] = self._copy(node, resolver)
+
+    def define(self, name: str, node: Any) -> str:
+        """Returns the reference to it."""
+        reference = f"{_PREFIX}{len(self.definitions)}-{re.sub(r'[^A-Za-z0-9]', '', name)}"
+        self.definitions[reference] = node
+        return reference
+
+    def target(self, node: Node) -> Any:
+        """What its ``$ref`` names. ``True``, which allows anything, if there is no such thing."""
+        reference = node.get("$ref")
+        return self.definitions.get(reference, True) if isinstance(reference, str) else True
+
+    def nodes(self) -> Iterator[Node]:
+        """Every part once. Each may be changed before its own parts are read."""
+        pending: list[Any] = [self.root]
+        seen: dict[int, Node] = {}  # It holds them, so that no identity is used twice.
+        while pending:
+            if isinstance(node := pending.pop(), dict) and id(node) not in seen:
+                yield seen.setdefault(id(node), node)
+                pending.append(self.target(node))
+                _with_parts(node, pending.append)
+
+    def as_json(self) -> Node:
+        used = {part(node, "$ref", str) for node in self.nodes()}
+        named = {x.removeprefix(_PREFIX): y for x, y in self.definitions.items() if x in used}
+        return self.root | {"$defs": named}
+
+    def _resource(self, node: Node) -> Any:
+        has_bad_id = any(not isinstance(node.get(x, ""), str) for x in ("$id", "id"))
+        return self._draft.create_resource({} if has_bad_id else node)
+
+    def _copy(self, node: Any, resolver: Any) -> Any:
+        """``resolver`` is already in the scope of the node's own ``$id``."""
+
+        def copy_part(part: Any) -> Any:
+            if not isinstance(part, dict):
+                return part
+            return self._copy(part, resolver.in_subresource(self._resource(part)))
+
+        if not isinstance(node, dict):
+            return node
+        copy = {name: x for name, x in node.items() if name in _KEPT}
+        if isinstance(reference := copy.get("$ref"), str):
+            copy["$ref"] = self._followed(reference, resolver)
+        return _with_parts(copy, copy_part)
+
+    def _followed(self, reference: str, resolver: Any) -> str:
+        from referencing.exceptions import Unresolvable
+
+        try:
+            found = resolver.lookup(reference)
+        except (Unresolvable, AttributeError, TypeError, ValueError):  # It assumes a valid schema.
+            return reference
+        if (key := id(found.contents)) not in self._references:
+            self._references[key] = self.define(reference.rpartition("/")[2], True)
+            self._uncopied.append((self._references[key], found.contents, found.resolver))
+        return self._references[key]
+
+
+def part(node: Node, keyword: str, kind: type) -> Any:
+    """A keyword's value, or an empty one if it is absent. What is malformed is llguidance's."""
+    return node[keyword] if isinstance(node.get(keyword), kind) else kind()
+
+
+def _with_parts(node: Node, change: Callable[[Any], Any]) -> Node:
+    changed = dict(node)
+    for keyword, value in node.items():
+        if keyword in _HOLD_SCHEMAS:
+            changed[keyword] = [*map(change, value)] if isinstance(value, list) else change(value)
+        elif keyword in _HOLD_SCHEMAS_BY_NAME and isinstance(value, dict):
+            changed[keyword] = {name: change(x) for name, x in value.items()}
+    return changed

@@ -1,0 +1,79 @@
+"""Turns a ``oneOf`` into an ``anyOf``, which a grammar can hold, where no value fits two options.
+
+Objects that differ in a tag are told apart only if they have it, so the tag becomes required.
+"""
+
+import itertools
+from typing import Any
+
+from jaxpaged.sampling.schema.references import HINTS, Node, Schema, part
+from jaxpaged.sampling.schema.values import NOTHING, Values, values_of
+
+_MOST_OPTIONS = 256  # Each pair is compared. A longer union is left to llguidance.
+
+# By an option's identity and the tags that it needs: the option, and the reference to its copy.
+_Copies = dict[tuple[int, frozenset[str]], tuple[Node, str]]
+
+
+def rewrite_unions(schema: Schema) -> None:
+    copies: _Copies = {}
+    for node in schema.nodes():
+        _rewrite(schema, node, copies)
+
+
+def _rewrite(schema: Schema, node: Node, copies: _Copies) -> None:
+    if "anyOf" in node or not (options := _options(schema, part(node, "oneOf", list))):
+        return
+    allowed = values_of(schema, {"type": node.get("type")})
+    values = [values_of(schema, option).meet(allowed) for option in options]
+    tags = [_tags(schema, option) for option in options]
+    preferred = part(part(node, "discriminator", dict), "propertyName", str)
+    required: list[set[str]] = [set() for _ in options]
+    for one, other in itertools.combinations(range(len(options)), 2):
+        if (shared := values[one].meet(values[other])) == NOTHING:
+            continue
+        mine, theirs = tags[one], tags[other]
+        telling = [x for x in mine if x in theirs and mine[x].meet(theirs[x]) == NOTHING]
+        if shared.types != {"object"} or not telling:
+            return
+        for index in (one, other):
+            required[index].add(preferred if preferred in telling else telling[0])
+    del node["oneOf"]
+    node["anyOf"] = [_requiring(schema, *x, copies) for x in zip(options, required, strict=True)]
+
+
+def _options(schema: Schema, listed: list[Any]) -> list[Any]:
+    """With references followed, and the options of unions within it. Empty if too many."""
+    pending = listed[::-1]
+    options: list[Any] = []
+    for _ in range(2 * _MOST_OPTIONS):
+        if not pending:
+            return options
+        option = pending.pop()
+        keywords = option.keys() - HINTS if isinstance(option, dict) else set()
+        if keywords == {"$ref"} and part(option, "$ref", str) in schema.definitions:
+            pending.append(schema.target(option))
+        elif keywords in ({"oneOf"}, {"anyOf"}) and (within := part(option, min(keywords), list)):
+            pending += within[::-1]
+        else:
+            options.append(option)
+    return []
+
+
+def _tags(schema: Schema, option: Any) -> dict[str, Values]:
+    """Its properties that take only listed values."""
+    named = part(option, "properties", dict) if isinstance(option, dict) else {}
+    each = {name: values_of(schema, x) for name, x in named.items()}
+    return {name: values for name, values in each.items() if not values.open_types}
+
+
+def _requiring(schema: Schema, option: Any, names: set[str], copies: _Copies) -> Any:
+    """As a definition, since the option may hold this very union."""
+    if not isinstance(option, dict):
+        return option
+    if (key := (id(option), frozenset(names))) not in copies:
+        required = part(option, "required", list)
+        added = sorted(name for name in names if name not in required)
+        copy = option | {"required": required + added} if added else option
+        copies[key] = option, schema.define("option", copy)
+    return {"$ref": copies[key][1]}
