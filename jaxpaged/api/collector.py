@@ -7,6 +7,7 @@ import numpy as np
 from jaxpaged.api.outputs import CompletionOutput, RequestOutput
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.sampling.sample import Sample, Token
+from jaxpaged.text.answer_rules import AnswerRules
 from jaxpaged.text.messages import Json
 from jaxpaged.text.tokenizer import Tokenizer
 from jaxpaged.text.transcript import Transcript
@@ -22,6 +23,7 @@ class _Reply:
         prompt_ids: list[int],
         tokenizer: Tokenizer | None,
         chat: "Chat | None",
+        rules: AnswerRules | None,
     ) -> None:
         params = sample.params
         self._sample, self._tokenizer = sample, tokenizer
@@ -30,7 +32,9 @@ class _Reply:
         if tokenizer is not None:
             stream = tokenizer.stream(prompt_ids, params.skip_special_tokens)
             on_settled = self._parser.push if self._parser else None
-            self._transcript = Transcript(stream, params.stop, on_settled)
+            finder, early = (rules.apply(sample), rules.stops_in_reasoning) if rules else (None, ())
+            self._transcript = Transcript(stream, params.stop, on_settled, finder, early)
+        self._awaits_grammar = params.constrained
         self._tokens: list[Token] = []
         self._num_taken = 0
         self._end_was_taken = False
@@ -41,7 +45,10 @@ class _Reply:
         self._tokens.append(token)
         if self._transcript is None or self._tokenizer is None:
             return False
-        if token.id not in sample.end_tokens:
+        if self._awaits_grammar and self._parser and sample.in_answer:
+            self._awaits_grammar = False
+            self._parser.begin_answer()
+        if not sample.met_end_token:
             may_stop = len(self._tokens) > sample.params.min_tokens
             if sample.params.skip_special_tokens and not self._tokenizer.has_text(token.id):
                 special = self._tokenizer.decode([token.id], skip_special_tokens=False)
@@ -49,7 +56,7 @@ class _Reply:
             else:
                 stopped = self._transcript.push(token.id, may_stop)
         if sample.finish_reason:
-            self._transcript.close()
+            stopped |= self._transcript.close()
         if self._parser and (stopped or sample.finish_reason):
             self._parser.close()
         return stopped
@@ -82,13 +89,18 @@ class _Reply:
 
 
 class Collector:
+    """With a ``chat``, it must be made before the request runs: it tells samples of reasoning."""
+
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None = None, chat: "Chat | None" = None
     ) -> None:
         self.request = request
         self.scores: list[Token] = []
         self.logits: list[Annotated[np.ndarray, "vocab"]] = []
-        self._replies = [_Reply(x, request.token_ids, tokenizer, chat) for x in request.samples]
+        samples, rules = request.samples, None
+        if samples and tokenizer and chat:
+            rules = AnswerRules.of(tokenizer, chat, samples[0].params)
+        self._replies = [_Reply(x, request.token_ids, tokenizer, chat, rules) for x in samples]
         self._prompt_ids = list(request.token_ids)  # The user may change this list.
         self._prompt_was_taken = False
 

@@ -1,30 +1,22 @@
-"""Renders a chat template as transformers does. A template is untrusted, so it is sandboxed."""
+"""A conversation as a prompt, and how far that prompt has begun the reply."""
 
 import dataclasses
-import datetime
 import functools
 import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping
-from typing import NoReturn
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
-
-from jaxpaged.text.formats import ReplyFormat
-from jaxpaged.text.messages import ChatOptions, Json, Messages, plain_messages, text_of
+from jaxpaged.text.delivery import deliver
+from jaxpaged.text.formats import JSON_CALLS, ReasoningFormat, ReplyFormat
+from jaxpaged.text.messages import ChatOptions, Json, Messages, function_of, plain_messages, text_of
 from jaxpaged.text.reply import ReplyParser
+from jaxpaged.text.template import Template
 from jaxpaged.warning import warn
 
 # Put after a message's text to find where it ends. Its space shows whether the template trims.
 _END = "JAXPAGEDxENDxOFxTEXT "
-_READ, _DUMPED = "JAXPAGEDxREADx", "JAXPAGEDxDUMPEDx"
-
-Render = Callable[[list[Json]], str]
+_GEMMA_TURN_END, _GEMMA_MODEL_TURN = "<turn|>", "\n<|turn>model\n"
+_UNOPENED_TURN = re.compile(r"<turn\|>\n(?!\s*(?:<\|turn>|\Z))")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +29,27 @@ class Chat:
     opening: str  # What the prompt already holds of the reply.
 
     def parser(self, sample: int, constrained: bool = False) -> ReplyParser:
-        """A constrained reply has the caller's own format, so all of it is content."""
-        if constrained:
-            return ReplyParser(ReplyFormat(), {})
-        return ReplyParser(self.format, self.functions, self.opening, f"{self._digest} {sample}")
+        """A constrained reply has the caller's own format, so it has no calls."""
+        functions = {} if constrained else self.functions
+        return ReplyParser(self.format, functions, self.opening, f"{self._digest} {sample}")
+
+    @functools.cached_property
+    def is_reasoning(self) -> bool:
+        """Whether the prompt ends inside reasoning."""
+        return self.parser(0).is_reasoning
+
+    @property
+    def may_reason(self) -> bool:
+        """Not once the prompt has closed the reasoning, or begun the answer."""
+        if not (reasoning := self.format.reasoning):
+            return False
+        is_over = self.opening.strip() or self.text[-256:].rstrip().endswith(reasoning.closer)
+        return self.is_reasoning or not is_over
+
+    @property
+    def reasoning_ending(self) -> str:
+        """The text after which the answer starts, if the prompt ends inside reasoning."""
+        return self.format.reasoning.ending if self.format.reasoning and self.is_reasoning else ""
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -48,70 +57,107 @@ class Chat:
 
 
 def render_chat(
-    template: str,
+    source: str,
     messages: Messages,
     special_tokens: Mapping[str, str],
     options: ChatOptions,
     form: ReplyFormat,
+    check_length: Callable[[str], None] | None = None,
 ) -> Chat:
     """Up to where the reply starts: after a generation prompt, or the last message's text."""
-    defaults = {"documents": None, "add_generation_prompt": not options.continues}
-    variables = {**special_tokens, **defaults, **options.variables, "tools": options.tools}
-    render = functools.partial(_render, template, variables)
-    *earlier, last = plain = _with_readable_parts(render, plain_messages(messages))
-    if options.tools and "tools" not in template:
-        warn("this model's chat template does not read tools, so the model will not see them")
-    opener = form.reasoning.opener if form.reasoning else None
+    template, plain = _template(source, special_tokens, options), plain_messages(messages, options)
+    if check_length:
+        check_length(_sure_text(plain, form.reasoning))
+    if options.continues and "tool_calls" in plain[-1]:
+        raise ValueError("continue_final_message cannot go on from a message with tool_calls")
+    calls = form.calls or JSON_CALLS
+    delivery = deliver(template, plain, calls)
+    if delivery.tools_are_described:
+        form = form._replace(calls=calls._replace(only_offered=True))  # It may copy the example.
+        warn(
+            "this model's chat template does not read tools, so they are described to the model "
+            "in the first message: it may not have been trained to call them"
+        )
     if options.continues:
-        text = _continued(render, earlier, last)
-        opening = text_of(last)
+        text, opening = _continued(template, delivery.messages), text_of(delivery.messages[-1])
+        opener = form.reasoning.opener if form.reasoning else None
         if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
             opening = opener + opening
-        if last["role"] != "assistant":
+        if plain[-1]["role"] != "assistant":
             form, opening = ReplyFormat(), ""
     else:
-        text, opening = render(plain), ""
-        # The second rendering shows that the marker is the template's, and not the message's.
-        is_open = opener and text.rstrip().endswith(opener)
-        if opener and is_open and render([*earlier, _marked(last)]).rstrip().endswith(opener):
-            opening = opener
-    functions = [tool.get("function", tool) for tool in options.tools or ()]
-    return Chat(text, form, {function["name"]: function for function in functions}, opening)
+        text = template.render(delivery.messages)
+        opening = _open_reasoning(template, delivery.ending, form.reasoning)
+    return Chat(_with_model_turns(template, plain, text), form, _functions(options), opening)
 
 
-def _render(template: str, variables: Json, messages: list[Json]) -> str:
-    try:
-        return _compile(template).render(variables, messages=messages)
-    except Exception as error:  # A template is a program, and may fail in any way.
-        cause = " ".join(str(error).split())
-        raise ValueError(
-            f"the chat template failed on these messages ({cause}): "
-            "change the messages, or give the model plain text"
-        ) from error
+def read_chat(
+    source: str,
+    text: str,
+    special_tokens: Mapping[str, str],
+    options: ChatOptions,
+    form: ReplyFormat,
+) -> Chat:
+    """For a text that this template has rendered."""
+    opening = _open_reasoning(_template(source, special_tokens, options), text, form.reasoning)
+    return Chat(text, form, _functions(options), opening)
 
 
-def _with_readable_parts(render: Render, messages: list[Json]) -> list[Json]:
-    """Joins a message's parts unless a trial shows that the template reads them there."""
-    listed = {index for index, x in enumerate(messages) if isinstance(x["content"], list)}
-    if not listed:
-        return messages
-    trial = list(messages)
-    for index in listed:
-        part = {"type": "text", "text": f"{_READ}{index}x", "unread": f"{_DUMPED}{index}x"}
-        trial[index] = messages[index] | {"content": [part]}
-    try:
-        text = render(trial)
-    except ValueError:
-        text = ""
-    read, dumped = ({int(x) for x in re.findall(rf"{tag}(\d+)x", text)} for tag in (_READ, _DUMPED))
-    joined = listed - (read - dumped)
-    return [x | {"content": text_of(x)} if i in joined else x for i, x in enumerate(messages)]
+def _template(source: str, special_tokens: Mapping[str, str], options: ChatOptions) -> Template:
+    defaults = {"documents": None, "add_generation_prompt": not options.continues}
+    return Template(
+        source, {**special_tokens, **defaults, **options.variables, "tools": options.tools}
+    )
 
 
-def _continued(render: Render, earlier: list[Json], last: Json) -> str:
-    if "tool_calls" in last:
-        raise ValueError("continue_final_message cannot go on from a message with tool_calls")
-    text, found, after = render([*earlier, _marked(last)]).rpartition(_END.strip())
+def _functions(options: ChatOptions) -> dict[str, Json]:
+    return {function["name"]: function for function in map(function_of, options.tools or ())}
+
+
+def _sure_text(messages: list[Json], reasoning: ReasoningFormat | None) -> str:
+    """Without what a template may drop: white space around a text, and reasoning."""
+    texts = (text_of(message).strip() for message in messages)
+    return "".join(x for x in texts if not (reasoning and reasoning.is_named_in(x)))
+
+
+def _open_reasoning(template: Template, text: str, reasoning: ReasoningFormat | None) -> str:
+    """The reasoning that the text leaves open in the assistant's last turn, with its marker."""
+    if reasoning is None:
+        return ""
+    _, opener, after = text.rpartition(reasoning.opener)
+    if not opener or reasoning.closer in after:
+        return ""
+    if after.strip() and _turn_start(template, opener) in after:  # An earlier turn's marker.
+        return ""
+    return opener + after
+
+
+def _turn_start(template: Template, opener: str) -> str:
+    """What the template writes before a reply and its reasoning."""
+    question = [{"role": "user", "content": _END.strip()}]
+    closed, opened = (
+        (template.trial(question, add_generation_prompt=x) or "").rpartition(_END.strip())[2]
+        for x in (False, True)
+    )
+    starts = (x.partition(opener)[0].strip() for x in (opened.removeprefix(closed), opened))
+    return next(filter(None, starts), "")
+
+
+def _with_model_turns(template: Template, messages: list[Json], text: str) -> str:
+    """Gemma 4's template ends a turn that has both text and calls, but goes on as if it had not."""
+    if _GEMMA_TURN_END not in template.source:
+        return text
+    ends_early = any("tool_calls" in x and text_of(x) for x in messages)
+    if ends_early and not any(_GEMMA_TURN_END in text_of(x) for x in messages):
+        text = _UNOPENED_TURN.sub(_GEMMA_TURN_END + _GEMMA_MODEL_TURN, text)
+    if template.variables["add_generation_prompt"] and text.rstrip().endswith(_GEMMA_TURN_END):
+        return text.rstrip() + _GEMMA_MODEL_TURN
+    return text
+
+
+def _continued(template: Template, messages: list[Json]) -> str:
+    rendered = template.render([*messages[:-1], _marked(messages[-1])])
+    text, found, after = rendered.rpartition(_END.strip())
     if not found:
         raise ValueError(
             "continue_final_message has nothing to continue, since the chat template leaves out "
@@ -125,28 +171,3 @@ def _marked(message: Json) -> Json:
         return message | {"content": content + _END}
     *parts, last = content
     return message | {"content": [*parts, last | {"text": last["text"] + _END}]}
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """``{% generation %}`` marks the assistant's text for training, and changes no output."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(template: str) -> jinja2.Template:
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    # Jinja's own tojson escapes HTML and sorts keys.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment.from_string(template)

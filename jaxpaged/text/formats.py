@@ -1,10 +1,12 @@
 """How each family of models writes its reasoning and its tool calls."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jaxpaged.text.argument_types import typed_arguments
 from jaxpaged.text.messages import Json
 
 Functions = Mapping[str, Json]  # The schemas that were offered, by name.
@@ -22,6 +24,16 @@ class ReasoningFormat(NamedTuple):
     sign: str  # In a template or a vocabulary, it shows that the model uses this format.
     opener: str
     closer: str
+    ending: str  # The closer, with the white space that models write around it.
+    # It is one channel among others: it may follow content, and a call ends it.
+    is_channel: bool = False
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.sign, self.opener, self.closer
+
+    def is_named_in(self, text: str) -> bool:
+        return any(marker in text for marker in self.markers)
 
 
 class CallFormat(NamedTuple):
@@ -31,9 +43,11 @@ class CallFormat(NamedTuple):
     opener: str
     closer: str | None  # Without one, a call ends where its brackets close.
     read: Callable[[str, Functions], list[Call]]
+    write: Callable[[str, Json], str]  # A whole call, from its name and its arguments.
     quote: str | None = '"'  # Between two of these, a marker is plain text.
     labels: tuple[str, ...] = ()  # Markers within a call.
     bare: bool = False  # JSON that starts a reply may be a call, with no opener.
+    only_offered: bool = False  # A call of any other function is plain text.
 
 
 class ReplyFormat(NamedTuple):
@@ -77,16 +91,8 @@ def _whole(pattern: str, text: str) -> re.Match[str]:
 
 
 def _hermes(text: str, _: Functions) -> list[Call]:
-    """``{"name": "add", "arguments": {"a": 1}}``"""
+    """``{"name": "add", "arguments": {"a": 1}}``. Llama says ``parameters``."""
     return [_json_call(json.loads(text))]
-
-
-def _llama(text: str, functions: Functions) -> list[Call]:
-    """``{"name": "add", "parameters": {"a": 1}}``, which only its name tells from an answer."""
-    call = _json_call(json.loads(text))
-    if not (isinstance(call.name, str) and call.name in functions):
-        raise ValueError("no such function was offered")
-    return [call]
 
 
 def _mistral(text: str, _: Functions) -> list[Call]:
@@ -123,34 +129,64 @@ def _xml(text: str, functions: Functions) -> list[Call]:
     arguments = {}
     for parameter in parameters:
         name, value = _whole(r"<parameter=([^>\n]+)>\n?(.*)\$", parameter + "$").groups()
-        schema: Any = functions
-        for key in (function[1], "parameters", "properties", name, "type"):
-            schema = schema.get(key) if isinstance(schema, Mapping) else None
-        arguments[name] = _typed(value.removesuffix("\n"), schema)
-    return [Call(function[1], arguments)]
+        arguments[name] = value.removesuffix("\n")
+    schema = functions.get(function[1], {}).get("parameters")
+    return [Call(function[1], typed_arguments(arguments, schema))]
 
 
-def _typed(text: str, kind: Any) -> Any:
-    if "string" in (kind if isinstance(kind, list) else [kind]):
-        return text
-    try:  # The template writes these three as Python does.
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+_dumps = functools.partial(json.dumps, ensure_ascii=False)
 
 
+def _write_hermes(name: str, arguments: Json) -> str:
+    return f"<tool_call>\n{_dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def _write_llama(name: str, arguments: Json) -> str:
+    return _dumps({"name": name, "parameters": arguments})
+
+
+def _write_mistral(name: str, arguments: Json) -> str:
+    return "[TOOL_CALLS]" + _dumps([{"name": name, "arguments": arguments}])
+
+
+def _write_gemma(name: str, arguments: Json) -> str:
+    def notation(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{notation(x)}" for key, x in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(notation, value)) + "]"
+        return _GEMMA_QUOTE + value + _GEMMA_QUOTE if isinstance(value, str) else _dumps(value)
+
+    return f"<|tool_call>call:{name}{notation(arguments)}<tool_call|>"
+
+
+def _write_xml(name: str, arguments: Json) -> str:
+    parameters = "".join(
+        f"<parameter={key}>\n{x if isinstance(x, str) else _dumps(x)}\n</parameter>\n"
+        for key, x in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+_THINK = ReasoningFormat("<think>", "<think>", "</think>", "\n</think>\n\n")
 _REASONING = (
-    ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>"),
-    ReasoningFormat("<think>", "<think>", "</think>"),
-    ReasoningFormat("</think>", "<think>", "</think>"),
-    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>", "<channel|>", is_channel=True),
+    _THINK,
+    _THINK._replace(sign="</think>"),
+    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]", "[/THINK]"),
 )
-_LLAMA = CallFormat("<|python_tag|>", "<|python_tag|>", None, _llama, bare=True)
+# Also for a model that has no format of its own.
+JSON_CALLS = CallFormat("<tool_call>", "<tool_call>", "</tool_call>", _hermes, _write_hermes)
+# Only its name tells this call from an answer.
+_LLAMA = CallFormat(
+    "<|python_tag|>", "<|python_tag|>", None, _hermes, _write_llama, bare=True, only_offered=True
+)
+_LABELS = ("[ARGS]", "[CALL_ID]")
 _CALLS = (
-    CallFormat("<|tool_call>", "<|tool_call>", "<tool_call|>", _gemma, _GEMMA_QUOTE),
-    CallFormat("<parameter=", "<tool_call>", "</tool_call>", _xml, quote=None),
-    CallFormat("<tool_call>", "<tool_call>", "</tool_call>", _hermes),
-    CallFormat("[TOOL_CALLS]", "[TOOL_CALLS]", None, _mistral, labels=("[ARGS]", "[CALL_ID]")),
+    CallFormat("<|tool_call>", "<|tool_call>", "<tool_call|>", _gemma, _write_gemma, _GEMMA_QUOTE),
+    CallFormat("<parameter=", "<tool_call>", "</tool_call>", _xml, _write_xml, quote=None),
+    JSON_CALLS,
+    CallFormat("[TOOL_CALLS]", "[TOOL_CALLS]", None, _mistral, _write_mistral, labels=_LABELS),
     _LLAMA,
     _LLAMA._replace(sign="ipython"),
 )

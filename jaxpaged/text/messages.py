@@ -13,6 +13,8 @@ from jaxpaged import validate
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1_024
 MAX_NESTING = 64
+MAX_VALUES = 2**20
+MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest context of any model here
 
 Json = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -53,7 +55,7 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def plain_messages(messages: Messages) -> list[Json]:
+def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
     """In each, ``content`` is a str or a list of text parts, and no other field is empty."""
     if not isinstance(messages, list | tuple):
         raise TypeError(f"messages must be a list of dicts {_EXAMPLE}")
@@ -63,28 +65,69 @@ def plain_messages(messages: Messages) -> list[Json]:
         raise ValueError(
             f"{len(messages):,} messages are over the limit of {MAX_MESSAGES:,}: drop the oldest"
         )
+    room = _Room()
+    for value in (*(options.tools or ()), options.variables):
+        room.take("the tools and chat_template_kwargs", value)
+    for index, message in enumerate(messages):
+        room.take(f"message {index}", message)
     return [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
+
+
+def function_of(tool: Json) -> Json:
+    """A tool may be a function with no wrapper."""
+    return tool.get("function", tool)
 
 
 def text_of(message: Json) -> str:
     content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def json_copy(what: str, value: Any) -> Any:
-    too_deep = f"{what} is nested over the limit of {MAX_NESTING} levels: flatten it"
+    _Room().take(what, value)
+    return _copy(what, value)
+
+
+class _Room:
+    """What the limits leave. Values are measured where they lie, since a copy could be huge."""
+
+    def __init__(self) -> None:
+        self._characters, self._values = MAX_TEXT_LENGTH, MAX_VALUES
+
+    def take(self, what: str, value: Any) -> None:
+        level = [value]
+        for _ in range(MAX_NESTING + 1):
+            below: list[Any] = []
+            nests = False
+            for item in level:
+                if isinstance(item, str):
+                    self._characters -= len(item)
+                elif isinstance(item, int):
+                    self._characters -= item.bit_length() // 4
+                elif isinstance(item, dict | list | tuple | Mapping):
+                    nests, self._values = True, self._values - len(item)
+                    if self._values < 0:
+                        raise _over(what, f"{MAX_VALUES:,} JSON values")
+                    below += item
+                    below += () if isinstance(item, list | tuple) else item.values()
+            if self._characters < 0:
+                raise _over(what, f"{MAX_TEXT_LENGTH:,} characters")
+            if not nests:
+                return
+            level = below
+        raise ValueError(f"{what} is nested over the limit of {MAX_NESTING} levels: flatten it")
+
+
+def _over(what: str, limit: str) -> ValueError:
+    return ValueError(f"with {what}, the conversation is over the limit of {limit}: shorten it")
+
+
+def _copy(what: str, value: Any) -> Any:
+    """Of a value that has been measured."""
     try:
-        copy = json.loads(_ENCODER.encode(value))
+        return json.loads(_ENCODER.encode(value))
     except TypeError as error:
         raise TypeError(f"{what} must hold only JSON values: {error}") from None
-    except RecursionError:
-        raise ValueError(too_deep) from None
-    level = [copy]
-    for _ in range(MAX_NESTING + 1):
-        if not (nested := [x for x in level if isinstance(x, dict | list)]):
-            return copy
-        level = [item for x in nested for item in (x.values() if isinstance(x, dict) else x)]
-    raise ValueError(too_deep)
 
 
 def _as_dict(value: Any) -> Json:
@@ -102,7 +145,12 @@ def _plain_message(what: str, message: Any) -> Json:
         raise TypeError(f"{what} must be a dict {_EXAMPLE}")
     if not (isinstance(message.get("role"), str) and message["role"]):
         raise ValueError(f"{what} needs a 'role' that is a str, {_EXAMPLE}")
-    fields = _filled(json_copy(what, message))
+    fields = _filled(_copy(what, message))
+    # OpenAI's two other places for what an assistant said, which templates do not read.
+    if "function_call" in fields and "tool_calls" not in fields:
+        fields["tool_calls"] = [fields.pop("function_call")]
+    if "refusal" in fields and "content" not in fields:
+        fields["content"] = fields.pop("refusal")
     if thoughts := [fields.pop(name) for name in _REASONING if name in fields]:
         if not all(isinstance(x, str) and x == thoughts[0] for x in thoughts):
             raise ValueError(f"{what} must have one str as its {', '.join(_REASONING)}")
@@ -161,13 +209,16 @@ def _plain_tools(tools: Any) -> list[Json] | None:
         return None
     if len(listed := validate.sequence("tools", tools)) > MAX_TOOLS:
         raise ValueError(f"{len(listed):,} tools are over the limit of {MAX_TOOLS:,}: give fewer")
+    room = _Room()
+    for index, tool in enumerate(listed):
+        room.take(f"tool {index}", tool)
     return [_plain_tool(f"tool {index}", tool) for index, tool in enumerate(listed)] or None
 
 
 def _plain_tool(what: str, tool: Any) -> Json:
     validate.instance(what, tool, Mapping, f"a dict {_TOOL_EXAMPLE}")
-    plain = json_copy(what, tool)
-    function = plain.get("function", plain)
+    plain = _copy(what, tool)
+    function = function_of(plain)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(f"{what} needs a function with a 'name', {_TOOL_EXAMPLE}")
     for fields in (plain, function):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import string
+from collections.abc import Callable
 from typing import Any
 
 from jaxpaged.text.formats import Call, CallFormat, Functions, ReplyFormat
@@ -44,16 +45,19 @@ class _OpenCall:
         """With their arguments as JSON text. Empty if it is malformed."""
         body = "".join(self.pieces).removesuffix(self.form.closer or "")
         try:
-            return [_checked(call) for call in self.form.read(body, functions)]
+            calls = [_checked(call) for call in self.form.read(body, functions)]
         except (ValueError, RecursionError):
             return []
+        is_unknown = self.form.only_offered and any(call.name not in functions for call in calls)
+        return [] if is_unknown else calls
 
 
 class ReplyParser:
     """White space that only sets off the reasoning or a call is dropped, and no other text is.
 
     ``opening`` is the start of the reply that the prompt holds, which is not reported again.
-    ``salt`` makes the ids of its calls differ from those of other replies.
+    ``salt`` makes the ids of its calls differ from those of other replies. ``on_scanned`` gets
+    all text in order, once it is known whether that is reasoning or one of its markers.
     """
 
     def __init__(
@@ -69,17 +73,40 @@ class ReplyParser:
         self._call: _OpenCall | None = None
         self._pending = ""  # It may be the start of a marker.
         self._spaces: list[str] = []  # They count only if more text follows.
+        self._spaces_before_reasoning: list[str] = []
         self._after_marker = self._has_content = False
+        self._needs_space = False  # Reasoning has split the answer, with no space before it.
+        self.on_scanned: Callable[[str, bool], None] | None = None
         self._given = 0  # Characters of the opening that are still undecided.
         self.push(opening)
-        for held in (*self._parts.values(), self._spaces):
+        for held in (*self._parts.values(), self._spaces, self._spaces_before_reasoning):
             held.clear()
         self._given = len(self._pending) + (len(self._call.text) if self._call else 0)
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._field == "reasoning"
+
+    @property
+    def pending(self) -> str:
+        """The end of the text, which is not scanned yet since it may be the start of a marker."""
+        return self._pending
+
     def push(self, text: str, hidden: bool = False) -> None:
         """A ``hidden`` text is a skipped special token, which counts only as part of a marker."""
-        if not hidden or any(marker.startswith(text) for marker in self._all_markers):
+        if not hidden or self.reads_hidden(text):
             self._scan(self._pending + text, final=False)
+
+    def reads_hidden(self, text: str) -> bool:
+        return any(marker.startswith(text) for marker in self._all_markers)
+
+    def begin_answer(self) -> None:
+        """What follows is content as it stands, with its white space and any marker in it."""
+        self._scan(self._pending, final=True)
+        if self._after_marker:
+            self._spaces.clear()
+        self._reasoning, self._all_markers = None, []
+        self._field, self._after_marker = "content", False
 
     def close(self) -> None:
         self._scan(self._pending, final=True)
@@ -107,27 +134,57 @@ class ReplyParser:
             match = pattern.search(text, at)
             if match is None or match.start() >= end:
                 break
-            self._on_text(text[at : match.start()])
-            self._on_marker(match[0])
+            self._on_plain(text[at : match.start()])
+            is_of_reasoning = self._is_of_reasoning(match[0])
+            (self._on_reasoning_marker if is_of_reasoning else self._on_marker)(match[0])
+            if self.on_scanned:
+                self.on_scanned(match[0], is_of_reasoning)
             at = match.end()
-        self._on_text(text[at:end])
+        self._on_plain(text[at:end])
         self._pending = text[end:]
+
+    def _on_plain(self, text: str) -> None:
+        self._on_text(text)
+        if self.on_scanned and text:
+            self.on_scanned(text, self.is_reasoning)
 
     def _markers(self) -> tuple[str, ...]:
         if self._call:
             return self._call.markers
-        markers: tuple[str, ...] = ()
-        if self._reasoning:
-            if self._field == "reasoning":
-                return (self._reasoning.closer,)
-            markers = (self._reasoning.opener, self._reasoning.closer)
-        if calls := self._call_format:
+        reasoning, calls = self._reasoning, self._call_format
+        if reasoning and self.is_reasoning:
+            return (reasoning.closer, *([calls.opener] if calls and reasoning.is_channel else []))
+        markers = reasoning.markers if reasoning else ()
+        if calls:
             markers += (calls.opener, "{") if calls.bare else (calls.opener,)
         return markers
+
+    def _is_of_reasoning(self, marker: str) -> bool:
+        """Only a channel may follow content. Another format's marker is then plain text."""
+        reasoning = self._reasoning
+        if reasoning is None or marker not in reasoning.markers:
+            return False
+        return reasoning.is_channel or not self._has_content
+
+    def _on_reasoning_marker(self, marker: str) -> None:
+        assert self._reasoning is not None
+        if not self.is_reasoning:
+            self._spaces_before_reasoning = self._spaces if self._has_content else []
+        if marker == self._reasoning.opener:
+            self._field, self._spaces, self._needs_space = "reasoning", [], False
+        else:
+            self._leave_reasoning()
+        self._after_marker, self._given = True, 0
+
+    def _leave_reasoning(self) -> None:
+        self._field, self._spaces = "content", self._spaces_before_reasoning
+        self._needs_space = self._has_content and not self._spaces
 
     def _on_marker(self, marker: str) -> None:
         calls = self._call_format
         if calls and marker == calls.opener:
+            if self.is_reasoning:
+                self._leave_reasoning()
             self._abandon_call()
             self._call = _OpenCall(calls, marker)
         elif self._call:
@@ -135,13 +192,9 @@ class ReplyParser:
                 self._end_call(self._call)
         elif self._has_content:  # Reasoning and bare calls come before any answer.
             self._on_text(marker)
-        elif calls and marker == "{":
+        elif calls:
             self._call = _OpenCall(calls, "")
             self._call.ends_with(marker)
-        elif self._reasoning:
-            self._field = "reasoning" if marker == self._reasoning.opener else "content"
-            self._after_marker, self._given = True, 0
-            self._spaces.clear()
 
     def _on_text(self, text: str) -> None:
         if self._call:
@@ -149,13 +202,13 @@ class ReplyParser:
             return
         self._has_content |= self._field == "content" and bool(text[: self._given].strip())
         text, self._given = text[self._given :], max(self._given - len(text), 0)
-        if self._after_marker:
+        if self._after_marker and not self._needs_space:
             between_bare_calls = self._ids and self._call_format and self._call_format.bare
             text = text.lstrip(string.whitespace + (";" if between_bare_calls else ""))
         if words := text.rstrip(string.whitespace):
             self._parts[self._field].append("".join(self._spaces) + words)
             self._spaces.clear()
-            self._after_marker = False
+            self._after_marker = self._needs_space = False
             self._has_content |= self._field == "content"
         if spaces := text[len(words) :]:
             self._spaces.append(spaces)

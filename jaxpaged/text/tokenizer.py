@@ -5,19 +5,18 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from jaxpaged.text.formats import choose_format
-from jaxpaged.text.messages import ChatOptions, Messages, Tools
+from jaxpaged.text.messages import MAX_TEXT_LENGTH, ChatOptions, Messages, Tools
 from jaxpaged.text.stream import TextStream
 
 if TYPE_CHECKING:
     from jaxpaged.text.chat import Chat
 
-MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest context of any model here
 _PIECE = 2**15  # characters that are counted at a time
 _SEAM = 2**10  # characters on each side of a cut, which is more than any token has
 _GEMMA4_TOKEN = "<|turn>"
@@ -166,17 +165,41 @@ def contents_of(tokenizer: Tokenizer) -> dict[str, Any]:
     return {x: getattr(tokenizer, x) for x in names} | {k: x for k, x in newer.items() if x}
 
 
-def render(tokenizer: Tokenizer, messages: Messages, options: ChatOptions) -> "Chat":
+def render(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    options: ChatOptions,
+    check_length: Callable[[str], None] | None = None,
+) -> "Chat":
+    """``check_length`` gets text that the prompt is sure to hold, and may refuse it unrendered."""
     from jaxpaged.text.chat import render_chat  # jinja2 is slow to import
 
+    template = _template(tokenizer, options)
+    form = choose_format(template, tokenizer._is_token)
+    return render_chat(template, messages, tokenizer.special_tokens, options, form, check_length)
+
+
+def read_rendered(tokenizer: Tokenizer, text: str, options: ChatOptions) -> "Chat":
+    """The ``Chat`` of a text that the template has already rendered, with these options."""
+    from jaxpaged.text.chat import read_chat
+
+    template = _template(tokenizer, options)
+    form = choose_format(template, tokenizer._is_token)
+    return read_chat(template, text, tokenizer.special_tokens, options, form)
+
+
+def _template(tokenizer: Tokenizer, options: ChatOptions) -> str:
     template = (tokenizer._tool_template if options.tools else None) or tokenizer.chat_template
     if template is None:
         raise ValueError(
             "this model has no chat template: give it plain text (generate, or --raw), "
             "or use an instruction-tuned model"
         )
-    form = choose_format(template, tokenizer._is_token)
-    return render_chat(template, messages, tokenizer.special_tokens, options, form)
+    return template
+
+
+def is_special(tokenizer: Tokenizer, text: str) -> bool:
+    return tokenizer._backend.token_to_id(text) in tokenizer._special_ids
 
 
 def encode_rendered(tokenizer: Tokenizer, chat: "Chat") -> list[int]:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxpaged.text.answer import AnswerFinder, Piece
 from jaxpaged.text.stops import StopStrings
 from jaxpaged.text.stream import TextStream
 
@@ -24,7 +25,8 @@ class Transcript:
     """Text is held back while it could be the start of a stop string, and then it settles.
 
     Settled text is never searched again, so the work grows in proportion to the reply.
-    ``on_settled`` gets each settled piece in order, and whether it is hidden.
+    ``on_settled`` gets each settled piece in order, and whether it is hidden. With a ``finder``,
+    only the answer is searched for ``stops``, and the reasoning for ``stops_in_reasoning``.
     """
 
     def __init__(
@@ -32,8 +34,12 @@ class Transcript:
         stream: TextStream,
         stops: Sequence[str],
         on_settled: Callable[[str, bool], None] | None = None,
+        finder: AnswerFinder | None = None,
+        stops_in_reasoning: Sequence[str] = (),
     ) -> None:
-        self._stream, self._stops = stream, _stop_strings(tuple(stops))
+        self._stream, self._finder = stream, finder
+        self._stops = self._answer_stops = _stop_strings(tuple(stops))
+        self._reasoning_stops = _stop_strings(tuple(stops_in_reasoning))
         self._settled: list[str] = []
         self._taken = 0  # of the settled pieces
         self._held = ""
@@ -54,28 +60,48 @@ class Transcript:
         Without ``may_stop``, one that it completes is plain text. After a stop or ``close``,
         tokens add nothing.
         """
+        if self._open and self._finder:
+            return self._add_sorted(self._finder.push(Piece(self._stream.push(token), may_stop)))
         return self._open and self._add(self._stream.push(token), may_stop)
 
     def push_hidden(self, text: str, may_stop: bool = True) -> bool:
         """As ``push``, for a special token that stop strings match and the text leaves out."""
+        if self._open and self._finder:
+            return self._add_sorted(self._finder.push(Piece(text, may_stop, is_hidden=True)))
+        return self._open and self._add_hidden(text, may_stop)
+
+    def close(self) -> bool:
+        """Ends the reply, which settles what was held back. Says whether that held a stop."""
         if not self._open:
             return False
+        rest = self._stream.flush()
+        if self._finder:
+            stopped = self._add_sorted([*self._finder.push(Piece(rest)), *self._finder.close()])
+        else:
+            stopped = self._add(rest, may_stop=True)
+        if not stopped:
+            self._end(self._held)
+        return stopped
+
+    def take(self) -> str:
+        """The text that has settled since the last call."""
+        pieces, self._taken = self._settled[self._taken :], len(self._settled)
+        return "".join(pieces)
+
+    def _add_sorted(self, pieces: list[tuple[Piece, bool]]) -> bool:
+        for piece, is_answer in pieces:
+            self._stops = self._answer_stops if is_answer else self._reasoning_stops
+            if (self._add_hidden if piece.is_hidden else self._add)(piece.text, piece.may_stop):
+                return True
+        return False
+
+    def _add_hidden(self, text: str, may_stop: bool) -> bool:
         joined, start = self._held + text, self._held_at + len(self._held)
         stops = may_stop and self._stops.find(joined, len(self._held)) is not None
         # Where no stop can use it, it does not break up one that the text shows.
         searched = text if stops or self._stops.find_partial(joined) < len(joined) else ""
         self._hidden.append(_Hidden(start, start + len(searched), text))
         return self._add(searched, may_stop)
-
-    def close(self) -> None:
-        """Ends the reply, which settles whatever was held back."""
-        if self._open and not self._add(self._stream.flush(), may_stop=True):
-            self._end(self._held)
-
-    def take(self) -> str:
-        """The text that has settled since the last call."""
-        pieces, self._taken = self._settled[self._taken :], len(self._settled)
-        return "".join(pieces)
 
     def _add(self, piece: str, may_stop: bool) -> bool:
         text = self._held + piece

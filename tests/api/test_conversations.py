@@ -68,6 +68,22 @@ def test_a_stop_string_matches_a_special_token(llm, skip):
     assert (reply.token_ids, reply.text, reply.finish_reason) == ([EOS, EOS], "", "stop")
 
 
+def test_a_stop_string_waits_for_the_answer_in_every_call(llm):
+    ids = llm.tokenizer.encode("<|channel>thought\na.b<channel|>c.d", add_special_tokens=False)
+
+    def script(_, count, logits):
+        return jnp.where(jnp.arange(len(logits)) == jnp.array(ids)[count], 0.0, -jnp.inf)
+
+    params = greedy(len(ids), logits_processor=script, stop=".")
+    results = [*llm.chat(QUESTION, params), llm.submit(QUESTION, params).result()]
+    results += [result for _, result in llm.generate_each([QUESTION], params)]
+    for [reply] in (result.outputs for result in results):
+        assert reply.message == {"role": "assistant", "content": "c", "reasoning": "a.b"}
+        assert (reply.token_ids, reply.finish_reason) == (ids[:-1], "stop")
+    assert "".join(llm.stream(QUESTION, params)) == "thought\na.bc"
+    assert llm.generate([llm.encode(QUESTION)], params)[0].outputs[0].text == "thought\na"
+
+
 def test_chat_keywords_need_messages(llm):
     assert llm.check(QUESTION, **OPTIONS) == llm.encode(QUESTION, **OPTIONS)
     for call in (llm.check, llm.encode, llm.stream, llm.submit):

@@ -4,7 +4,8 @@ import functools
 import json
 from pathlib import Path
 
-from jaxpaged.text.tokenizer import Tokenizer
+from jaxpaged.text.messages import ChatOptions
+from jaxpaged.text.tokenizer import Tokenizer, render
 from tests.text.test_text import SPECIAL, byte_level
 
 DATA = Path(__file__).parents[1] / "data"
@@ -23,10 +24,20 @@ CALLS = {
 THOUGHTS = {"qwen": "<think>\nHm.\n</think>\n\n", "gemma4": "<|channel>thought\nHm.\n<channel|>"}
 
 
+def prompt(source, messages, tools=None, continues=False, **variables):
+    """The ``Chat`` that a template makes of the messages."""
+    options = ChatOptions.of(tools, variables, continues)
+    return render(with_template(source), messages, options)
+
+
+@functools.cache
+def with_template(source):
+    return Tokenizer(byte_level(), SPECIAL, source)
+
+
 def template(family):
     return (DATA / f"templates/{family}.jinja").read_text()
 
 
-@functools.cache
 def tokenizer_of(family):
-    return Tokenizer(byte_level(), SPECIAL, template(family))
+    return with_template(template(family))

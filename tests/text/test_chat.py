@@ -12,7 +12,17 @@ from jaxpaged.io.hf.generation import sampling_defaults
 from jaxpaged.io.hf.text import read_tokenizer
 from jaxpaged.text.tokenizer import Tokenizer, contents_of, count_past
 from tests.text.families import GOLDEN, QUESTION, TOOLS, tokenizer_of
-from tests.text.test_text import BOS, BYTES, HELLO, SPECIAL, byte_ids, byte_level, definition, write
+from tests.text.test_text import (
+    BOS,
+    BYTES,
+    HELLO,
+    SPECIAL,
+    byte_ids,
+    byte_level,
+    definition,
+    saying,
+    write,
+)
 
 FAMILIES = list(GOLDEN["texts"])
 
@@ -44,18 +54,17 @@ def test_messages_as_clients_send_them_render_as_their_plain_form(family, name):
             name: call["reasoning_content"],
             "tool_calls": [entry | {"index": 0, "function": function}],
         },
-        result | {"content": [{"type": "text", "text": x} for x in result["content"]]},
+        result | {"content": [{"type": "text", "text": result["content"]}]},
     ]
     tools = [x | {"function": x["function"] | {"strict": None}} for x in TOOLS]
     assert text(family, sent, tools=tools) == GOLDEN["texts"][family]["result"]
     assert text(family, QUESTION, tools=[]) == GOLDEN["texts"][family]["plain"]
 
 
-def test_parts_are_joined_only_for_a_template_that_cannot_read_them():
-    messages = GOLDEN["parts"]["messages"]
-    assert text("gemma4", messages) == GOLDEN["parts"]["gemma4"]
-    for family in ("qwen", "llama3", "mistral"):
-        assert text(family, messages) == text(family, [{"role": "user", "content": " one  two "}])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parts_have_a_new_line_between_them(family):
+    parts = [{"type": "text", "text": x} for x in ("Add 12", "34 is wrong")]
+    assert "Add 12\n34 is wrong" in text(family, [{"role": "user", "content": parts}])
 
 
 def calling(arguments):
@@ -87,39 +96,43 @@ def test_what_cannot_be_rendered_is_named(messages, options, cause):
         BYTES.encode_chat(messages, **options)
 
 
-def test_what_a_template_ignores_is_not_lost_in_silence():
-    with pytest.warns(UserWarning, match="does not read tools"):
-        BYTES.encode_chat(HELLO, tools=TOOLS)
+def test_a_message_that_the_template_leaves_out_cannot_be_continued():
+    tokenizer = Tokenizer(byte_level(), SPECIAL, saying(""))
     with pytest.raises(ValueError, match="nothing to continue"):
-        Tokenizer(byte_level(), SPECIAL, "a").encode_chat(HELLO, continue_final_message=True)
+        tokenizer.encode_chat([*HELLO, HELLO[0] | {"content": ""}], continue_final_message=True)
 
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_tools_choose_the_tool_use_template(tmp_path, in_files):
     (tmp_path / "tokenizer.json").write_text(byte_level())
+    default, tool_use = saying("a"), saying("{{ tools[0].function.name }}")
     if in_files:
-        (tmp_path / "chat_template.jinja").write_text("a")
+        (tmp_path / "chat_template.jinja").write_text(default)
         (tmp_path / "additional_chat_templates").mkdir()
-        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tools")
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(tool_use)
     else:
-        named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "a"}]
+        named = [
+            {"name": "tool_use", "template": tool_use},
+            {"name": "default", "template": default},
+        ]
         write(tmp_path / "tokenizer_config.json", chat_template=named)
     read = read_tokenizer(Files(tmp_path))
     for tokenizer in (read, pickle.loads(pickle.dumps(read)), Tokenizer(**contents_of(read))):
-        assert tokenizer.encode_chat(HELLO) == byte_ids(b"a")
-        assert tokenizer.encode_chat(HELLO, tools=TOOLS) == byte_ids(b"tools")
+        assert tokenizer.encode_chat(HELLO) == byte_ids(b"aHello")
+        assert tokenizer.encode_chat(HELLO, tools=TOOLS) == byte_ids(b"weatherHello")
 
 
 @pytest.mark.parametrize("start", ["", "<bos>", "<bos><bos>"])
 def test_gemma4_starts_with_exactly_one_bos(tmp_path, start):
     (tmp_path / "tokenizer.json").write_text(definition(["a"], post_processor=None))
-    write(tmp_path / "tokenizer_config.json", **SPECIAL, chat_template=start + "a")
+    write(tmp_path / "tokenizer_config.json", **SPECIAL, chat_template=saying(start))
     assert read_tokenizer(Files(tmp_path)).encode("a") == [2]
     write(tmp_path / "config.json", model_type="gemma4_text")
     by_config = Tokenizer(**contents_of(read_tokenizer(Files(tmp_path))))
-    by_tokens = Tokenizer(definition(["a", "<|turn>"], post_processor=None), SPECIAL, start + "a")
+    by_tokens = Tokenizer(definition(["a", "<|turn>"], post_processor=None), SPECIAL, saying(start))
     for tokenizer in (by_config, by_tokens):
-        assert tokenizer.encode(start + "a") == tokenizer.encode_chat(HELLO) == [BOS, 2]
+        asked = [{"role": "user", "content": "a"}]
+        assert tokenizer.encode(start + "a") == tokenizer.encode_chat(asked) == [BOS, 2]
         assert tokenizer.encode_continuation("a") == [2]
 
 
@@ -153,8 +166,8 @@ def test_only_the_start_of_a_huge_text_is_counted():
 
 
 def test_a_template_that_adds_the_arguments_to_a_string_gets_their_json():
-    template = "{{ '<' + messages[0].tool_calls[0].function.arguments + '>' }}"
+    template = "{% set f = messages[0].tool_calls[0].function %}{{ f.name + f.arguments + '>' }}"
     call = {"function": {"name": "f", "arguments": '{"city": "Zürich"}'}}
     tokenizer = Tokenizer(tokenizer_of(FAMILIES[0]).definition, chat_template=template)
     ids = tokenizer.encode_chat([{"role": "assistant", "tool_calls": [call]}])
-    assert tokenizer.decode(ids) == '<{"city": "Zürich"}>'
+    assert tokenizer.decode(ids) == 'f{"city": "Zürich"}>'

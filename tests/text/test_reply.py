@@ -58,8 +58,8 @@ def test_calls_are_read_and_have_ids_of_their_own(family):
     assert parsed(chat_of(family), reply) == message
 
 
-XML = Tokenizer(byte_level(), SPECIAL, "{{ tools }}<tool_call><function=f><parameter=a>")
-BY_TOKENS = Tokenizer(definition(["[TOOL_CALLS]", "[THINK]"]), SPECIAL, "{{ tools }}")
+XML = Tokenizer(byte_level(), SPECIAL, "{{ tools, messages }}<tool_call><function=f><parameter=a>")
+BY_TOKENS = Tokenizer(definition(["[TOOL_CALLS]", "[THINK]"]), SPECIAL, "{{ tools, messages }}")
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,57 @@ def test_a_call_that_is_cut_off_malformed_or_not_asked_for_stays_in_the_content(
     for reply in [*(call[:end] for end in range(len(call))), *broken]:
         assert parsed(chat, " " + reply) == plain(" " + reply)
     assert parsed(chat_of(family, tools=None), call) == plain(call)
-    reply = THOUGHTS.get(family, "") + call
-    assert parsed(chat, reply, constrained=True) == plain(reply)
+    assert parsed(chat, call, constrained=True) == plain(call)
+
+
+@pytest.mark.parametrize(
+    ("reply", "content", "has_call"),
+    [
+        ("<|channel>thought\nHm<|tool_call>call:f{}<tool_call|>", "", True),
+        ("Hi<|channel>thought\nHm<channel|>", "Hi", False),
+        ("Hi <|channel>thought\nHm<channel|>\nyou", "Hi you", False),
+        ("Hi<|channel>thought\nHm<channel|> you<channel|>", "Hi you", False),
+        ("<|channel><|channel>thought\nHm<channel|>Hi<|tool_call>call:f{}<tool_call|>", "Hi", True),
+        ("Hi<|tool_call>call:f{}<tool_call|><|channel>thought\nHm", "Hi", True),
+    ],
+)
+def test_gemma_s_reasoning_may_come_anywhere_and_end_in_a_call(reply, content, has_call):
+    for pieces in ([reply], reply):
+        message = parsed(chat_of("gemma4"), *pieces)
+        assert (message["content"], message["reasoning"]) == (content, "Hm")
+        assert calls_in(message) == [("f", {})] * has_call
+
+
+TEXT, NULL = {"type": "string"}, {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"anyOf": [TEXT, NULL]}, {"3.10": "3.10", "3": "3", "true": "true", "None": None}),
+        ({"type": ["string", "null"]}, {"null": None, "[1]": "[1]", '"a"': '"a"'}),
+        ({"$ref": "#/$defs/version"}, {"3.10": "3.10", "3.9": "3.9", "null": "null"}),
+        ({"allOf": [{"$ref": "#/properties/other"}]}, {"1": "1"}),
+        ({"oneOf": [{"const": "auto"}, {"type": "integer"}]}, {"3": 3, "auto": "auto"}),
+        ({"anyOf": [TEXT, {"type": "array"}]}, {'["a"]': ["a"], "1": "1"}),
+        ({"anyOf": [TEXT, {"type": "number"}]}, {"3.5": 3.5, "3.10": "3.10", "007": "007"}),
+        ({"enum": ["None", None]}, {"None": "None", "null": None}),
+        ({"type": "number"}, {"3.10": 3.1, "many": "many"}),
+        ({"type": "boolean"}, {"True": True}),
+        ({"$ref": "#/nowhere"}, {"3": 3, "3.10": "3.10", "NaN": "NaN"}),
+    ],
+)
+def test_an_xml_argument_has_the_type_that_its_schema_gives(schema, values):
+    whole = {"properties": {"a": schema, "other": TEXT}}
+    definitions = {"$defs": {"version": {"enum": ["3.9", "3.10"]}, "whole": whole}}
+    behind = {"$ref": "#/$defs/whole", "properties": {"other": TEXT}}
+    other_keys = {"additionalProperties": schema, "properties": {"other": TEXT}}
+    for parameters in (whole, behind, other_keys):
+        chat = chat_of(XML, tools=[{"name": "f", "parameters": parameters | definitions}])
+        for text, value in values.items():
+            call = f"<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
+            [read] = parsed(chat, f"<tool_call>{call}</tool_call>")["tool_calls"]
+            assert read["function"]["arguments"] == json.dumps({"a": value})
 
 
 def test_what_only_looks_like_a_marker_or_a_call_is_text():

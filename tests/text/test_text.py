@@ -23,6 +23,11 @@ HELLO = [{"role": "user", "content": "Hello"}]
 EMOJI = "😀".encode()
 
 
+def saying(text):
+    """A template that shows this text, and then the first message."""
+    return text + "{{ messages[0].content }}"
+
+
 def definition(pieces, merges=(), byte_fallback=False, **parts):
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     bos, text = {"SpecialToken": {"id": "<bos>", "type_id": 0}}, {"id": "A", "type_id": 0}
@@ -200,7 +205,8 @@ def test_templates_have_the_environment_of_transformers():
         {% break %}
     {% endfor %}
 {{ tools is none }} {{ add_generation_prompt }} {{ strftime_now('%%') }} {{ eos_token }}"""
-    messages = [{"role": "user", "content": [{"type": "text", "text": "<é> {{ 1 }}"}]}, *HELLO]
+    messages = [{"role": "user", "content": [{"type": "text", "text": "<é> {{ 1 }}"}]}]
+    messages += [{"role": "user", "content": ""}]
     expected = '{"role": "user", "content": "<é> {{ 1 }}"}True True % <eos>'
     ids = Tokenizer(byte_level(), SPECIAL, template).encode_chat(messages)
     assert BYTES.decode(ids, skip_special_tokens=False) == expected
@@ -243,7 +249,11 @@ def test_malformed_messages_are_named(messages, error, cause):
 def folder(tmp_path):
     copy_of("llama", tmp_path, eos_token_id=7, text_config={"eos_token_id": [8]})
     (tmp_path / "tokenizer.json").write_text(byte_level())
-    write(tmp_path / "tokenizer_config.json", eos_token={"content": "<eos>"}, chat_template="a")
+    write(
+        tmp_path / "tokenizer_config.json",
+        eos_token={"content": "<eos>"},
+        chat_template=saying("a"),
+    )
     return tmp_path
 
 
@@ -275,7 +285,7 @@ def test_where_a_template_comes_from(folder):
     def template():
         return load_model(folder).text.tokenizer.chat_template
 
-    assert template() == "a"
+    assert template() == saying("a")
     named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": "b"}]
     write(folder / "tokenizer_config.json", chat_template=named)
     assert template() == "b"
@@ -308,8 +318,8 @@ def test_text_travels_with_the_model_and_causes_no_second_trace(folder):
     updated = jax.tree.map(np.negative, model)
     copies = [load_model(folder), nnx.merge(*nnx.split(model)), nnx.clone(model), updated]
     for other in (model, identity(model), *copies):
-        assert identity(other).text.tokenizer.encode_chat(HELLO) == byte_ids(b"a")
+        assert identity(other).text.tokenizer.encode_chat(HELLO) == byte_ids(b"aHello")
     assert len(traces) == 1
     assert pickle.loads(pickle.dumps(model.text)) == model.text
-    (folder / "chat_template.jinja").write_text("b")
-    assert identity(load_model(folder)).text.tokenizer.encode_chat(HELLO) == byte_ids(b"b")
+    (folder / "chat_template.jinja").write_text(saying("b"))
+    assert identity(load_model(folder)).text.tokenizer.encode_chat(HELLO) == byte_ids(b"bHello")
