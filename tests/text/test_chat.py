@@ -147,8 +147,11 @@ def test_sentencepiece_spaces_are_as_in_transformers(tmp_path, case):
 def test_a_generation_config_is_applied_or_named():
     stored = {"repetition_penalty": 1.1, "suppress_tokens": [7], "top_k": -1}
     unapplied = {"num_beams": 4, "typical_p": 1.0, "bad_words_ids": [[3]], "min_length": 0}
-    with pytest.warns(UserWarning, match="not applied: num_beams, bad_words_ids$"):
-        assert sampling_defaults(stored | unapplied) == stored | {"top_k": 0}
+    with pytest.warns(UserWarning, match="not applied: num_beams$"):
+        assert sampling_defaults(stored | unapplied) == stored | {
+            "top_k": 0,
+            "suppress_tokens": [7, 3],
+        }
 
 
 @pytest.mark.parametrize("unit", ["a b", "😀", "<eos>"])
