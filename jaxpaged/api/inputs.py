@@ -181,7 +181,7 @@ class Inputs:
             defaults["min_tokens"] = min(defaults["min_tokens"], most)
         return SamplingParams(**defaults | changes)
 
-    def params(self, params: Any) -> SamplingParams:
+    def params(self, params: Any, salt: str | None = None) -> SamplingParams:
         """Checks them, and fills in what they leave to the checkpoint."""
         params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
@@ -196,7 +196,7 @@ class Inputs:
             sizes = self.sizes.needs.spec.vocab_size, self.sizes.max_len
             params = dataclasses.replace(params, logits_processor=processing.frozen(params, *sizes))
         self.sampler.check(params)
-        self._grammar(params)
+        self._grammar(params, salt)
         return params
 
     def check_feels_policy(self, result: str) -> None:
@@ -208,7 +208,12 @@ class Inputs:
             )
 
     def to_generate(
-        self, what: str, prompt: Any, params: SamplingParams, outcome: Outcome = Outcome.CACHE
+        self,
+        what: str,
+        prompt: Any,
+        params: SamplingParams,
+        outcome: Outcome = Outcome.CACHE,
+        salt: str | None = None,
     ) -> Request:
         """``prompt`` is text, ids, a context or a ``Question``, and ``params`` are checked."""
         if isinstance(prompt, Question):
@@ -230,7 +235,7 @@ class Inputs:
             seed=self.seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=min(params.max_tokens, max(room, 1)),
             end_tokens=frozenset((*ends, *params.stop_token_ids)),
-            grammar=self._grammar(params),
+            grammar=self._grammar(params, salt),
         )
         scored = params.prompt_logprobs is not None
         return Request(
@@ -239,6 +244,7 @@ class Inputs:
             context=prompt if isinstance(prompt, Sequence) else None,
             samples=[sample(index=params.first_sample + index) for index in range(params.n)],
             outcome=outcome,
+            salt=salt,
             unread=range(len(token_ids) - 1 if scored else 0),
             scored=scored,
             top_scores=params.prompt_logprobs,
@@ -291,7 +297,7 @@ class Inputs:
             message = str(error).replace(f"{what} has ", f"{what} has over ", 1)
             raise type(error)(message) from None
 
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, salt: str | None) -> Grammar | None:
         if params.constrained and self._grammars is None:
             raise ValueError("json_schema, regex and choices need a model with a tokenizer")
-        return self._grammars.compile(params) if self._grammars else None
+        return self._grammars.compile(params, salt) if self._grammars else None

@@ -267,8 +267,9 @@ class LLM:
         if not (on_update is None or callable(on_update)):
             raise TypeError(f"on_update must be a function, not {type(on_update).__name__}")
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
-        collector = self._collector("the prompt", prompt, self._inputs.params(params), options)
-        collector.request.salt, collector.request.tenant = cache_salt, group
+        params = self._inputs.params(params, cache_salt)
+        collector = self._collector("the prompt", prompt, params, options, cache_salt)
+        collector.request.tenant = group
         self._loop.submit(call := FutureCall(collector, on_update))
         return call.future
 
@@ -485,10 +486,17 @@ class LLM:
         return [self._with_contexts(collector.whole(), kept) for collector, kept in results]
 
     def _collector(
-        self, what: str, prompt: PromptLike | Messages, params: SamplingParams, options: ChatOptions
+        self,
+        what: str,
+        prompt: PromptLike | Messages,
+        params: SamplingParams,
+        options: ChatOptions,
+        salt: str | None = None,
     ) -> Collector:
         tokens, chat = self._inputs.rendered(what, self._unwrapped(prompt), options)
-        return Collector(self._inputs.to_generate(what, tokens, params), self.tokenizer, chat)
+        return Collector(
+            self._inputs.to_generate(what, tokens, params, salt=salt), self.tokenizer, chat
+        )
 
     def _refresh(self, prompts: list[Any]) -> None:
         """So that a context which has to be recomputed keeps the result."""

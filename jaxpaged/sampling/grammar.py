@@ -70,15 +70,16 @@ class GrammarCompiler:
         self._vocabulary = functools.cache(
             functools.partial(Vocabulary, tokenizer_json, vocab_size, end_tokens)
         )
-        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(_compile)
+        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(lambda _salt, *rest: _compile(*rest))
         self._lock = threading.Lock()  # Replies that share a step must share one vocabulary.
 
-    def compile(self, params: SamplingParams) -> Grammar | None:
+    def compile(self, params: SamplingParams, salt: str | None = None) -> Grammar | None:
+        """Each salt has its own grammars, or the time to compile would tell of another's."""
         for name in CONSTRAINTS:
             if (constraint := getattr(params, name)) is not None:
                 with self._lock:
                     vocabulary = self._vocabulary()
-                return self._compile(vocabulary, name, constraint)
+                return self._compile(salt, vocabulary, name, constraint)
         return None
 
 

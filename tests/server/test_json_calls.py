@@ -129,6 +129,11 @@ def test_schemas_that_cannot_be_followed_are_refused_at_once():
     assert time.process_time() - start < 2
 
 
+def test_a_compiled_grammar_is_shared_only_within_a_salt():
+    first, again, other = (COMPILER.compile(jp.SamplingParams(regex="a"), x) for x in "aab")
+    assert first is again is not other
+
+
 def read(form, value, step):
     """The pieces of content, and the calls, of a reply that comes `step` characters at a time."""
     text, reader = json.dumps(value, indent=1), CallReader(form)
