@@ -40,7 +40,7 @@ class _Reply:
         self._end_was_taken = False
 
     def push(self, token: Token) -> bool:
-        """Says whether the token completed a stop string."""
+        """Says whether the token completed a stop string, or the only call that is allowed."""
         sample, stopped = self._sample, False
         self._tokens.append(token)
         if self._transcript is None or self._tokenizer is None:
@@ -55,8 +55,11 @@ class _Reply:
                 stopped = self._transcript.push_hidden(special, may_stop)
             else:
                 stopped = self._transcript.push(token.id, may_stop)
-        if sample.finish_reason:
-            stopped |= self._transcript.close()
+        has_called = (
+            not sample.params.parallel_tool_calls and self._parser and self._parser.has_call
+        )
+        if sample.finish_reason or has_called:
+            stopped |= self._transcript.close() or bool(has_called)
         if self._parser and (stopped or sample.finish_reason):
             self._parser.close()
         return stopped

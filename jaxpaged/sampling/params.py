@@ -56,6 +56,7 @@ class SamplingParams:
     suppress_tokens: Sequence[int] | None = None
     min_tokens: int = 0
     skip_special_tokens: bool = True  # In the text. Stop strings match them either way.
+    parallel_tool_calls: bool = True  # Without it, a reply ends at its first call.
     # At most one constraint. A reply that ends with "stop" conforms to it.
     json_schema: Mapping[str, Any] | str | None = None  # Kept as JSON text.
     regex: str | None = None
@@ -74,6 +75,7 @@ class SamplingParams:
             "stop": _stops(self.stop),
             "stop_token_ids": _ids("stop_token_ids", self.stop_token_ids),
             "skip_special_tokens": validate.flag("skip_special_tokens", self.skip_special_tokens),
+            "parallel_tool_calls": validate.flag("parallel_tool_calls", self.parallel_tool_calls),
             "logprobs": _count("logprobs", self.logprobs),
             "prompt_logprobs": _count("prompt_logprobs", self.prompt_logprobs),
             "repetition_penalty": _repetition_penalty(self.repetition_penalty),

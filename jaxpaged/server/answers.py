@@ -49,7 +49,7 @@ class _ChatChoice:
         }
 
     def _admitted(self, calls: list[Json]) -> list[Json]:
-        if not self._order.parallel_calls:
+        if not self._order.params.parallel_tool_calls:  # Mistral writes several as one.
             calls = calls[: 1 - self._calls]
         if self._order.stream:
             calls = [call | {"index": index} for index, call in enumerate(calls, self._calls)]

@@ -27,7 +27,6 @@ class Order:
     cache_salt: str
     chat_keywords: Json = dataclasses.field(default_factory=dict)
     json_calls: CallForm | None = None
-    parallel_calls: bool = True
     echoes: list[str] | None = None  # Each prompt's text.
 
     @property
@@ -49,6 +48,7 @@ class OrderReader:
         parallel = validate.flag("parallel_tool_calls", fields.pop("parallel_tool_calls", True))
         choice = openai_fields.tool_choice(fields)
         sampling, keywords = openai_fields.keywords(fields | {"tools": None, "tool_choice": None})
+        sampling["parallel_tool_calls"] = parallel
         json_calls = _constrain_calls(sampling, choice, parallel)
         self._check_sampling(sampling, prompts=1)
         return Order(
@@ -58,7 +58,6 @@ class OrderReader:
             _cache_salt(fields, client),
             chat_keywords=keywords | {"tools": choice.shown or None},
             json_calls=json_calls,
-            parallel_calls=parallel,
         )
 
     def completion(self, body: bytearray, client: str) -> Order:

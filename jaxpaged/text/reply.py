@@ -84,6 +84,10 @@ class ReplyParser:
         self._given = len(self._pending) + (len(self._call.text) if self._call else 0)
 
     @property
+    def has_call(self) -> bool:
+        return bool(self._ids)
+
+    @property
     def is_reasoning(self) -> bool:
         return self._field == "reasoning"
 

@@ -172,7 +172,11 @@ def test_tool_choice_and_parallel_calls(client, stream):
 
     twice = {"logit_bias": {checkpoint.CALL: 70, EOS: 100}, "extra_body": {"min_tokens": 2}}
     assert len(calls(**twice)) == 2
-    assert len(calls(parallel_tool_calls=False, **twice)) == 1
+    # It would call for ever, if the first did not end it.
+    one = chat(
+        client, stream, parallel_tool_calls=False, logit_bias={checkpoint.CALL: 70}, max_tokens=5
+    )
+    assert (len(one.message.tool_calls), one.finish_reason) == (1, "tool_calls")
     assert calls(tool_choice="none", **twice) == []
     [named] = calls(tool_choice={"type": "function", "function": {"name": "time"}})
     assert (named.function.name, named.function.arguments) == ("time", "{}")
