@@ -4,10 +4,10 @@ In JSON Schema an object may have any other property unless it says not, and a c
 takes that freedom to invent arguments.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
-from urllib.parse import unquote
 
+from jaxpaged.sampling.schema.references import Schema, part
 from jaxpaged.text.messages import Json
 
 MAX_STEPS = 2**18  # References can make the work grow much faster than a schema's length.
@@ -16,8 +16,6 @@ _UNIONS = ("anyOf", "oneOf")
 # These hold schemas for the parts of a value: by name, or as one schema or a list.
 _BY_NAME = ("properties", "patternProperties")
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
-_DEFINITIONS = ("$defs", "definitions")
-_LEFT_OUT = (*_DEFINITIONS, "$id", "$anchor", "$schema", "description")
 _ALLOW_MORE = ("additionalProperties", "unevaluatedProperties", "propertyNames")
 _SHAPING = {*_BY_NAME, *_INNER, *_ALLOW_MORE, "required"}
 
@@ -33,7 +31,8 @@ class Subschemas:
 
     def add(self, schema: Json, close: bool = False) -> Json:
         """With ``close``, an object that lists ``properties`` gets no others, unless it says so."""
-        return _Copier(self, schema, close).copy(schema, {})
+        resolved = Schema(schema)
+        return _Copier(self, resolved, close).copy(resolved.root, {})
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -44,14 +43,9 @@ class Subschemas:
 
 
 class _Copier:
-    def __init__(self, whole: Subschemas, root: Json, close: bool) -> None:
-        self._whole, self._close = whole, close
+    def __init__(self, whole: Subschemas, schema: Schema, close: bool) -> None:
+        self._whole, self._schema, self._close = whole, schema, close
         self._names: dict[tuple[int, frozenset[int]], str] = {}
-        self._documents: dict[int, Json] = {}  # What "#" means in each schema.
-        self._by_id: dict[str, Json] = {}
-        self._anchors: dict[tuple[int, str], Json] = {}
-        self._root = root
-        self._index(root, root)
 
     def copy(self, node: Any, peers: Peers) -> Any:
         """``peers`` describe the same value from outside, as the other parts of an ``allOf`` do.
@@ -64,7 +58,7 @@ class _Copier:
         everyone = peers | self._shaping([node])
         self._whole.spend(len(node) * (1 + len(everyone)))
         others = [x for x in everyone.values() if x is not node]
-        copy = {keyword: x for keyword, x in node.items() if keyword not in _LEFT_OUT}
+        copy = {keyword: x for keyword, x in node.items() if keyword != "$schema"}
         for keyword, value in copy.items():
             if keyword in _BY_NAME and isinstance(value, dict):
                 copy[keyword] = {name: self._inner(node, others, keyword, name) for name in value}
@@ -107,32 +101,14 @@ class _Copier:
             self._whole.spend(1)
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:
                 seen[id(node)] = node
-                combined = [x for name in ("allOf", *_UNIONS) for x in _part(node, name, list)]
+                combined = [x for name in ("allOf", *_UNIONS) for x in part(node, name, list)]
                 pending += combined[::-1] + ([self._target(node)] if "$ref" in node else [])
         return {key: x for key, x in seen.items() if not _SHAPING.isdisjoint(x)}
 
-    def _index(self, node: Any, document: Json) -> None:
-        if not isinstance(node, dict):
-            return
-        self._whole.spend(1)
-        uri, _, anchor = _part(node, "$id", str).partition("#")
-        if uri:
-            document = self._by_id[uri] = node
-        if anchor := anchor or _part(node, "$anchor", str):
-            self._anchors[id(document), anchor] = node
-        self._documents[id(node)] = document
-        for child in _children(node):
-            self._index(child, document)
-
     def _target(self, node: Json) -> Any:
-        uri, _, fragment = str(node["$ref"]).partition("#")
-        document = self._by_id.get(uri) if uri else self._documents.get(id(node), self._root)
-        anchor, *pointer = unquote(fragment).split("/")
-        start = self._anchors.get((id(document), anchor)) if anchor else document
-        target = _at(start, [x.replace("~1", "/").replace("~0", "~") for x in pointer])
-        if not isinstance(target, dict | bool):
+        if str(node["$ref"]) not in self._schema.definitions:
             raise ValueError(f"the $ref {node['$ref']!r:.80} names no part of its own schema")
-        return target
+        return self._schema.target(node)
 
 
 def _closed(schema: Json, everyone: list[Json]) -> Json:
@@ -140,31 +116,20 @@ def _closed(schema: Json, everyone: list[Json]) -> Json:
     lists_properties = isinstance(schema.get("properties"), dict)
     if allows_more or not lists_properties or "additionalProperties" in schema:
         return schema
-    required = [name for x in everyone for name in _part(x, "required", list)]
+    required = [name for x in everyone for name in part(x, "required", list)]
     for keyword, more in (("properties", required), ("patternProperties", [])):
-        declared = [name for x in everyone for name in _part(x, keyword, dict)] + more
-        own = _part(schema, keyword, dict)
+        declared = [name for x in everyone for name in part(x, keyword, dict)] + more
+        own = part(schema, keyword, dict)
         if added := {name: True for name in map(str, declared) if name not in own}:
             schema[keyword] = own | added
     return schema | {"additionalProperties": False}
 
 
-def _children(node: Json) -> Iterator[Any]:
-    for keyword in (*_BY_NAME, *_DEFINITIONS):
-        yield from _part(node, keyword, dict).values()
-    for keyword in (*_INNER, "allOf", *_UNIONS):
-        yield from _part(node, keyword, list) or [node.get(keyword)]
-
-
-def _part(node: Json, keyword: str, kind: type) -> Any:
-    return node[keyword] if isinstance(node.get(keyword), kind) else kind()
-
-
 def _at(value: Any, path: Iterable[str | int]) -> Any:
     """What a path of keys and indexes leads to, or ``None``."""
     for step in path:
-        if isinstance(value, list) and str(step).isdecimal() and int(step) < len(value):
-            value = value[int(step)]
+        if isinstance(step, int):
+            value = value[step] if isinstance(value, list) and step < len(value) else None
         else:
             value = value.get(step) if isinstance(value, dict) else None
     return value
