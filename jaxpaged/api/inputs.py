@@ -20,7 +20,6 @@ from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.timetable import Timetable
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
-from jaxpaged.sampling import processing
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.sample import Sample
@@ -121,7 +120,9 @@ class Inputs:
     def conversation(
         self, what: str, messages: Any, options: ChatOptions
     ) -> tuple[list[int], "Chat"]:
-        chat = render(self.tokenizer, messages, options)
+        chat = render(
+            self.tokenizer, messages, options, functools.partial(self._check_may_fit, what)
+        )
         self._check_may_fit(what, chat.text)
         return encode_rendered(self.tokenizer, chat), chat
 
@@ -192,10 +193,7 @@ class Inputs:
             self.check_feels_policy("a prompt's log-probabilities")
         if params.suppress_tokens is None and self._suppressed:
             params = dataclasses.replace(params, suppress_tokens=self._suppressed)
-        if params.logits_processor and params.max_tokens:
-            sizes = self.sizes.needs.spec.vocab_size, self.sizes.max_len
-            params = dataclasses.replace(params, logits_processor=processing.frozen(params, *sizes))
-        self.sampler.check(params)
+        params = self.sampler.check(params)
         self._grammar(params, salt)
         return params
 

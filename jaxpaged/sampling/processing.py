@@ -10,32 +10,24 @@ from jaxpaged.traced import Traced
 
 
 def frozen(params: SamplingParams, vocab_size: int, max_len: int) -> Traced:
-    """The function as it is now, whatever becomes of what it reads while its request runs."""
+    """The function as it is now. One that cannot work is refused, before any page is taken."""
     assert params.logits_processor is not None
     arguments = *_generated(params, [], max_len), np.zeros(vocab_size, np.float32)
-    return jax.device_put(Traced.of(params.logits_processor, *arguments))
-
-
-def check(params: SamplingParams, vocab_size: int, max_len: int) -> None:
-    """Traces the function, so that one which cannot work is refused before any page is taken."""
-    assert params.logits_processor is not None
-    arguments = *_generated(params, [], max_len), np.zeros(vocab_size, np.float32)
-    result = jax.eval_shape(params.logits_processor, *arguments)
+    function = Traced.of(params.logits_processor, *arguments)
+    result = jax.eval_shape(Traced.run, function, *arguments)
     if getattr(result, "shape", None) != (vocab_size,):
         raise ValueError(
             f"logits_processor must return logits of shape ({vocab_size},): got {result}"
         )
+    return jax.device_put(function)
 
 
 def process(
     params: SamplingParams, ids: Sequence[int], logits: np.ndarray, max_len: int
 ) -> np.ndarray:
     """One row of logits, after the reply's ``ids``. Raises if no token is left to draw."""
-    function = params.logits_processor
-    assert function is not None
-    result = (function.run if isinstance(function, Traced) else jax.jit(function))(
-        *_generated(params, ids, max_len), logits
-    )
+    assert isinstance(params.logits_processor, Traced), "`Sampler.check` has frozen it"
+    result = params.logits_processor.run(*_generated(params, ids, max_len), logits)
     processed = np.minimum(np.asarray(result, np.float32), np.finfo(np.float32).max)
     if not processed.max() > -np.inf:
         raise ValueError(

@@ -64,8 +64,8 @@ class Sampler:
     def __init__(self, vocab_size: int, max_len: int, mesh: Mesh | None) -> None:
         self._vocab_size, self._max_len, self._mesh = vocab_size, max_len, mesh
 
-    def check(self, params: SamplingParams) -> None:
-        """Refuses what cannot work with this vocabulary."""
+    def check(self, params: SamplingParams) -> SamplingParams:
+        """Refuses what cannot work with this vocabulary, and freezes any ``logits_processor``."""
         for name in ("stop_token_ids", "logit_bias", "suppress_tokens"):
             ids = np.array(list(getattr(params, name) or ()))
             validate.in_vocabulary(name, ids, self._vocab_size)
@@ -74,8 +74,10 @@ class Sampler:
                 raise ValueError(
                     f"{name} is {count:,}, but the vocabulary has only {self._vocab_size:,} tokens"
                 )
-        if params.logits_processor and params.max_tokens:
-            processing.check(params, self._vocab_size, self._max_len)
+        if not (params.logits_processor and params.max_tokens):
+            return params
+        function = processing.frozen(params, self._vocab_size, self._max_len)
+        return dataclasses.replace(params, logits_processor=function)
 
     def draw(self, logits: Logits, samples: Sequence[Sample | None]) -> Drawn:
         """Dispatches a draw for each sample. Other rows are padding.

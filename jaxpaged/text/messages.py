@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxpaged import validate
+from jaxpaged.errors import TooLong
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1_024
@@ -62,7 +63,7 @@ def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
     if not messages:
         raise ValueError(f"messages is empty: give at least one, {_EXAMPLE}")
     if len(messages) > MAX_MESSAGES:
-        raise ValueError(
+        raise TooLong(
             f"{len(messages):,} messages are over the limit of {MAX_MESSAGES:,}: drop the oldest"
         )
     room = _Room()
@@ -119,7 +120,7 @@ class _Room:
 
 
 def _over(what: str, limit: str) -> ValueError:
-    return ValueError(f"with {what}, the conversation is over the limit of {limit}: shorten it")
+    return TooLong(f"with {what}, the conversation is over the limit of {limit}: shorten it")
 
 
 def _copy(what: str, value: Any) -> Any:

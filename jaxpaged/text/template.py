@@ -15,6 +15,7 @@ import jinja2.parser
 import jinja2.runtime
 import jinja2.sandbox
 
+from jaxpaged.errors import TooLong
 from jaxpaged.text.messages import MAX_TEXT_LENGTH, Json
 
 MAX_STEPS = 2**24  # Turns of a loop. Gemma 4's template takes that many for about 5,000 messages.
@@ -41,7 +42,7 @@ class Template:
         try:
             return _compile(self.source).render(given)
         except _OverLimit as error:
-            raise ValueError(
+            raise TooLong(
                 f"the chat template goes over the limit of {error} on this conversation: shorten it"
             ) from None
         except Exception as error:  # A template is a program, and may fail in any way.

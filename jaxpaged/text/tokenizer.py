@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
+from jaxpaged.errors import TooLong
 from jaxpaged.text.formats import choose_format
 from jaxpaged.text.messages import MAX_TEXT_LENGTH, ChatOptions, Messages, Tools
 from jaxpaged.text.stream import TextStream
@@ -233,7 +234,7 @@ def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
     if not isinstance(text, str):
         raise TypeError(f"text must be a str, not {type(text).__name__}")
     if len(text) > MAX_TEXT_LENGTH:
-        raise ValueError(f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it")
+        raise TooLong(f"the text is over the limit of {MAX_TEXT_LENGTH:,} characters: split it")
     text.encode()  # A lone surrogate raises a ValueError here, which names its position.
     return list(map(int, backend.encode(text, add_special_tokens=add_special_tokens).ids))
 

@@ -41,7 +41,7 @@ def test_one_flag_scores_a_policy_and_records_it(checkpoint, tmp_path, capsys):
         "Say.",
         local.VARIABLES,
     )
-    config, got = results("--retention", POLICY, "--limit", 1)
+    config, got = results("--retention", POLICY, "--limit", 1, "--overwrite")
     assert min(abs(a - b) for a, b in zip(got, want[:4], strict=True)) > 0.01
     assert "TopTokens(budget=24, score=KeyDiff()" in config["settings"]["retention"]["global"]
     assert os.listdir(tmp_path) == ["out.json"]
@@ -54,10 +54,11 @@ def test_a_failure_leaves_an_earlier_output(checkpoint, tmp_path, monkeypatch, c
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (path := tmp_path / "out.json").write_text("earlier")
-    assert run(checkpoint, "--output", path, "--tasks", "local_rolling", "--retention", POLICY) == 1
+    into = "--output", path, "--overwrite"
+    assert run(checkpoint, *into, "--tasks", "local_rolling", "--retention", POLICY) == 1
     assert "the perplexity task local_rolling" in capsys.readouterr().err
     monkeypatch.setattr(os, "fsync", full_disk)
-    assert run(checkpoint, "--output", path, "--limit", 1, "--num-fewshot", 0, "--seed", 3) == 1
+    assert run(checkpoint, *into, "--limit", 1, "--num-fewshot", 0, "--seed", 3) == 1
     printed = capsys.readouterr()
     assert "|local_choices|" in printed.out and "No space left" in printed.err
     assert (path.read_text(), os.listdir(tmp_path)) == ("earlier", ["out.json"])
@@ -70,6 +71,7 @@ def test_a_failure_leaves_an_earlier_output(checkpoint, tmp_path, monkeypatch, c
         (["--output", "missing/out.json"], "a folder that exists"),
         (["--output", "pipe"], "an ordinary file"),
         (["--output", "dangling"], "cannot write dangling"),
+        (["--output", "broken.yaml"], "--overwrite"),
         (["--log-samples"], "give --output"),
         (["--limit", "0"], "--limit must be"),
         (["--num-fewshot", "-1"], "--num-fewshot must be"),
@@ -110,6 +112,17 @@ def test_a_group_of_one_s_own_can_hold_the_harness_s_tasks(
     assert run(checkpoint, "--include-path", tmp_path, "--tasks", "mine,local_choice") == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "no task is named 'local_choice': try local_choices" in line
+
+
+@pytest.mark.slow
+def test_a_task_gets_the_model_s_name_and_the_metadata(tmp_path, capsys):
+    (tmp_path / "sized.py").write_text(
+        "def load(pretrained, lengths, **_):\n    raise KeyError(pretrained, lengths)"
+    )
+    (tmp_path / "sized.yaml").write_text("task: sized\ncustom_dataset: !function sized.load\n")
+    metadata = "--metadata", '{"lengths": [8]}'
+    assert run("a/b", "--include-path", tmp_path, "--tasks", "sized", *metadata) == 1
+    assert "('a/b', [8])" in capsys.readouterr().err
 
 
 def test_a_missing_extra_is_one_line(monkeypatch, capsys):

@@ -10,12 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 import jaxpaged as jp
+from tests.compression import oracle
 from tests.evaluation import local
+from tests.server import checkpoint as scripted
 from tests.server.process import serving
 from tests.support import assert_no_page_lost, engine, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:some contexts lose")]
 GOLDEN = json.loads(local.GOLDEN.read_text())
+ONE_TOKEN = jp.TopTokens(1, jp.scores.KeyNorm())
 
 
 def wrapped(model, variables=local.VARIABLES, **options):
@@ -108,6 +111,9 @@ def test_every_answer_reaches_the_harness_s_cache(checkpoint, tmp_path):
     first = {kind: getattr(model, kind)(x) for kind, x in asked.items()}
     model.llm.close()
     assert {kind: getattr(cached, kind)(x) for kind, x in asked.items()} == first
+    CachingLM(wrapped(checkpoint, max_seqs=2), str(tmp_path / "cache.db"))
+    with pytest.raises(ValueError, match="from another retention"):
+        CachingLM(wrapped(checkpoint, retention=ONE_TOKEN), str(tmp_path / "cache.db"))
 
 
 def test_repeats_differ_and_the_harness_s_seed_repeats_them(model):
@@ -123,14 +129,14 @@ def test_repeats_differ_and_the_harness_s_seed_repeats_them(model):
 
 def test_requests_that_render_differently_are_cached_apart(checkpoint, model):
     tokenizer = model.tokenizer
-    template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}Hi"
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    template += "{% for m in messages %}{{ m.content }}{% endfor %}"
     strict = type(tokenizer)(tokenizer.to_json(), tokenizer.special_tokens, template)
     others = wrapped(checkpoint, None), wrapped(checkpoint, tokenizer=strict)
     assert len({x.tokenizer_name for x in (model, wrapped(checkpoint), *others)}) == 3
     assert model.chat_template(True) == local.TEMPLATE
-    messages = [{"role": role, "content": "A"} for role in ("system", "user")]
-    with pytest.warns(UserWarning, match="no system message"):
-        assert others[1].apply_chat_template(messages) == "Hi"
+    messages = [{"role": role, "content": role} for role in ("system", "user")]
+    assert others[1].apply_chat_template(messages) == "system\n\nuser"
 
 
 def test_the_harness_makes_it_by_name(checkpoint, model):
@@ -138,6 +144,9 @@ def test_the_harness_makes_it_by_name(checkpoint, model):
 
     made = get_model("jaxpaged").create_from_arg_string(f"pretrained={checkpoint},num_pages=5")
     assert made.max_length == 80
+    for kind in (made.loglikelihood, made.loglikelihood_rolling):
+        with pytest.raises(ValueError, match="the pools hold 80"):
+            kind(requests(("A" * 90, "B")))
     assert get_model("local-completions")  # Ours has not hidden the harness's own.
 
 
@@ -148,7 +157,6 @@ def test_the_harness_makes_it_by_name(checkpoint, model):
         ("generate_until", ("A", {"do_sample": True}), "temperature above 0"),
         ("generate_until", ("A", {"max_gen_toks": 96}), "96 tokens.*max_len is 96"),
         ("loglikelihood", ("A", "B" * 97), "97 tokens.*max_len is 96"),
-        ("loglikelihood", ("t", "h"), "seam"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_any_work(model, kind, arguments, cause):
@@ -166,3 +174,45 @@ def test_it_refuses_a_perplexity_that_no_policy_shaped_and_a_model_with_no_text(
         wrapped(checkpoint, sparse=jp.Quest(2, 1)).loglikelihood_rolling(requests(("AB",)))
     with pytest.raises(ValueError, match="no tokenizer"):
         wrapped(tiny("llama"))
+
+
+def test_the_harness_s_usual_arguments_are_honoured_or_refused_by_name(checkpoint):
+    from jaxpaged.lm_eval import JaxPagedLM
+
+    usual = "add_bos_token=False,max_length=64,dtype=auto,trust_remote_code=True,revision=main"
+    arguments = f"pretrained={checkpoint},{usual},enable_thinking=False,batch_size=auto"
+    made = JaxPagedLM.create_from_arg_string(arguments)
+    assert made.max_length == 64 and made.tokenizer.bos_token_id not in made.tok_encode("A")
+    assert made.apply_chat_template([{"role": "user", "content": "A"}]).endswith("a:")
+    with pytest.raises(ValueError, match="cannot take load_in_4bit"):
+        JaxPagedLM.create_from_arg_string(f"{arguments},load_in_4bit=True")
+
+
+def test_a_pair_with_no_token_past_the_seam_is_scored(model):
+    [t], [h] = (model.tokenizer.encode_continuation(x) for x in "th")
+    [want] = model.llm.loglikelihood([[0, t]], [[h]])
+    merged, *empty = model.loglikelihood(requests(("t", "h"), ("t", ""), ("", "")))
+    assert merged == (pytest.approx(want.total), want.is_greedy) and empty == [(0, True)] * 2
+
+
+def test_the_first_token_of_a_reply_feels_the_policy(checkpoint):
+    model, prompts = wrapped(checkpoint, retention=ONE_TOKEN), [f"Key {x}. Key" for x in range(4)]
+    replies = model.generate_until(requests(*((x, {"max_gen_toks": 1}) for x in prompts)))
+
+    def best(ids, edits):
+        return model.tokenizer.decode([int(oracle.logits(ids, edits, tiny("llama"))[-1].argmax())])
+
+    each = [model.tok_encode(x) for x in prompts]
+    assert replies == [best(ids, [(len(ids) - 1, ONE_TOKEN)]) for ids in each]
+    assert replies != [best(ids, []) for ids in each]
+
+
+def test_stops_and_scores_belong_to_what_follows_the_reasoning(tmp_path):
+    # With these defaults it says "<think>Hm.</think>A.", in three tokens.
+    biases = [[[scripted.THINK], 900], [[2 + ord("A")], 600], [[2 + ord(".")], 300]]
+    defaults = {"sequence_bias": biases, "repetition_penalty": 100}
+    (scripted.write(tmp_path) / "generation_config.json").write_text(json.dumps(defaults))
+    model = wrapped(tmp_path)
+    assert model.generate_until(requests(("?", {"until": ["."], "max_gen_toks": 4}))) == ["A"]
+    opened, closed = model.loglikelihood(requests(("<think>", "B"), ("<think>\n</think>\n\n", "B")))
+    assert opened[0] == pytest.approx(closed[0], abs=1e-3)

@@ -40,7 +40,7 @@ def ids_of(text):
 
 def new_sample(params, *, prompt=(4, 5, 6), index=0, end_tokens=(EOS,), grammars=GRAMMARS):
     return Sample(
-        params,
+        Sampler(VOCAB, MAX_LEN, None).check(params) if params.logits_processor else params,
         prompt_ids=prompt,
         seed=params.seed or 0,
         index=index,
