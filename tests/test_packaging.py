@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+# It compiles in a fraction of the time. All other tests run the optimised libraries.
+UNOPTIMISED = """sh -c 'exec c++ "$@" -O0' c++"""
 GENERATE = """
 import sys, jaxpaged as jp
 assert jp.__file__.startswith(sys.argv[1]), jp.__file__
@@ -61,7 +63,7 @@ def generate_from(wheel, folder):
 
 
 def test_one_wheel_serves_this_jax_and_the_lowest_versions_on_python_3_11(tmp_path):
-    wheel = build_wheel(tmp_path, committed_source())
+    wheel = build_wheel(tmp_path, committed_source(), CXX=UNOPTIMISED)
     held = [Path(x) for x in zipfile.ZipFile(wheel).namelist() if "/native/lib/" in x]
     assert sorted(x.name for x in held) == sorted(f"{x}.so" for x in build.instruction_sets())
     assert not wheel.name.endswith("-any.whl")

@@ -15,7 +15,6 @@ from jaxpaged.text.formats import CallFormat
 from jaxpaged.text.messages import Json, function_of, text_of
 from jaxpaged.text.rewording import Rewording
 from jaxpaged.text.template import Template
-from jaxpaged.warning import warn
 
 # Digits, which pass through any filter, and which no conversation holds by chance or design.
 _TAG = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -32,9 +31,6 @@ class Delivery(NamedTuple):
 
 def deliver(template: Template, messages: list[Json], calls: CallFormat) -> Delivery:
     """The messages in a form of which the template leaves out nothing but reasoning."""
-    if "messages" not in template.source:  # Its author has chosen one prompt for every request.
-        warn("this chat template does not read messages, so the model will not see them")
-        return Delivery(messages, template.render(messages))
     if not re.search("""['"]developer['"]""", template.source):
         messages = rewording.developer_as_system(messages, bool)
     messages = _with_readable_parts(template, messages)

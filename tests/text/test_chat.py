@@ -96,11 +96,6 @@ def test_what_cannot_be_rendered_is_named(messages, options, cause):
         BYTES.encode_chat(messages, **options)
 
 
-def test_a_template_that_reads_no_messages_says_so():
-    with pytest.warns(UserWarning, match="does not read messages"):
-        assert Tokenizer(byte_level(), SPECIAL, "a").encode_chat(HELLO) == byte_ids(b"a")
-
-
 def test_a_message_that_the_template_leaves_out_cannot_be_continued():
     tokenizer = Tokenizer(byte_level(), SPECIAL, saying(""))
     with pytest.raises(ValueError, match="nothing to continue"):
