@@ -46,6 +46,9 @@ class Scheduler:
         for job in jobs:
             self.waiting.add(job)
         if parent is not None and jobs:
+            # Each new tenant may bring more of them, and the table has slots for only so many.
+            if len(self._parents) == self.max_rows:
+                self._cache.cache_prefix(self._parents.popitem()[0])
             self._parents[parent] = len(jobs)
         elif parent is not None:
             self._cache.cache_prefix(parent)

@@ -392,3 +392,16 @@ def test_a_prefix_is_found_only_under_its_own_salt():
     bench.run()
     found = {x: bench.cache.find(Sequence([1] * 41, salt=x), 40, None) for x in ("a", "", None)}
     assert found == {"a": (job.sequence, 40, 32), "": (None, 0, 0), None: (None, 0, 0)}
+
+
+def test_computed_prompts_that_wait_for_their_samples_hold_only_the_slots_meant_for_them():
+    bench = Bench(pages=20)
+    for token in range(7):
+        bench.cache.allocate(parent := Sequence([token] * 2))
+        bench.table.write(parent.slot, 0, 2)
+        parent.num_computed = 2
+        job = bench.add(token, [token] * 3, draws=1, source=parent, tenant=token)
+        bench.scheduler.waiting.take(job)
+        bench.scheduler.add([job], parent)
+    assert len(bench.cache.by_slot) - len(bench.cache.cached) == 4
+    assert [size for step in bench.run() for _, size in step] == [1] * 7
