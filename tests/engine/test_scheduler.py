@@ -404,4 +404,4 @@ def test_computed_prompts_that_wait_for_their_samples_hold_only_the_slots_meant_
         bench.scheduler.waiting.take(job)
         bench.scheduler.add([job], parent)
     assert len(bench.cache.by_slot) - len(bench.cache.cached) == 4
-    assert [size for step in bench.run() for _, size in step] == [1] * 7
+    assert [name for step in bench.run() for name, _ in step] == list(range(7))
