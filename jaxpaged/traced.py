@@ -5,15 +5,17 @@ compiled function up by identity, and so would miss those changes, while a later
 them. Tracing it once, into a program and copies of its arrays, settles both.
 """
 
+import copy
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ class _Program:
 
     digest: str
     outputs: Any  # Their tree.
+    calls_back: bool  # Into Python, which it does not hold still.
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
 
@@ -42,8 +45,14 @@ class Traced:
         # Through a new function, of which JAX has no earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
         jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
-        digest = _digest(str(jaxpr), _inner_arrays(jaxpr))
-        program = _Program(digest, jax.tree.structure(shapes), jaxpr)
+        # The text leaves out the arrays of an inner `jit`, and which functions are called back.
+        parts = list(_nested(jaxpr))
+        arrays = [x for part in parts[1:] for x in getattr(part, "consts", ())]
+        arrays += [x for part in parts for x in _own_literals(part)]
+        callbacks = [x.params["callback"] for y in parts for x in y.eqns if "callback" in x.params]
+        called = [id(getattr(x, "callback_func", x)) for x in callbacks]
+        digest = _digest(f"{jaxpr} {called}", arrays)
+        program = _Program(digest, jax.tree.structure(shapes), bool(callbacks), jaxpr)
         return cls([_copy(x) for x in closed.consts], program)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -67,14 +76,23 @@ def _copy(array: Any) -> Any:
     return array.copy() if _is_key(array) else np.array(array)
 
 
-def _inner_arrays(jaxpr: Any) -> Iterator[Any]:
-    """Those that a nested ``jit`` has closed over. A program's text leaves them out."""
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    """It, and the programs of its loops, branches and inner ``jit`` calls."""
+    yield jaxpr
     for equation in jaxpr.eqns:
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else (value,):
                 if hasattr(inner, "eqns"):
-                    yield from getattr(inner, "consts", ())
-                    yield from _inner_arrays(inner)
+                    yield from _nested(inner)
+
+
+def _own_literals(jaxpr: Any) -> Iterator[Any]:
+    """Gives a program copies of the NumPy scalars that stand in it, and yields them."""
+    outputs = getattr(jaxpr, "jaxpr", jaxpr).outvars
+    for operand in itertools.chain(outputs, *(x.invars for x in jaxpr.eqns)):
+        if isinstance(operand, Literal):
+            operand.val = copy.deepcopy(operand.val)
+            yield operand.val
 
 
 def _digest(text: str, arrays: Iterable[Any]) -> str:

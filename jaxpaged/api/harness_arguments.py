@@ -11,18 +11,27 @@ _OF_THE_WRAPPER = ("add_bos_token", "prefix_token_id", "think_end_token", "chat_
 _RENAMED = {
     "max_length": "max_len",
     "max_model_len": "max_len",
+    "max_num_seqs": "max_seqs",
     "peft": "adapter",
     "torch_dtype": "dtype",
     "chat_template_args": "chat_template_kwargs",
 }
-# They say how another engine is to run, and change no result.
+# They say how another engine is to run, and change no result. The harness itself seeds our draws.
 _IGNORED = {
     *("batch_size", "max_batch_size", "device", "device_map", "parallelize", "logits_cache"),
     *("trust_remote_code", "use_fast_tokenizer", "truncation", "attn_implementation"),
     *("low_cpu_mem_usage", "gpu_memory_utilization", "enforce_eager", "softmax_dtype"),
+    *("cache_dir", "data_parallel_size", "seed"),
 }
 # At these values they leave the choice to the engine.
-_UNSET = {"dtype": ["auto"], "backend": ["default", "causal"], "subfolder": [""]}
+_UNSET: dict[str, list[Any]] = {
+    "dtype": ["auto"],
+    "backend": ["default", "causal"],
+    "subfolder": [""],
+    "tensor_parallel_size": [1],
+    **{name: [False] for name in ("load_in_8bit", "load_in_4bit", "autogptq", "gptqmodel")},
+}
+_DTYPES = {"half": "float16", "float": "float32"}
 
 
 class Arguments(NamedTuple):
@@ -41,6 +50,8 @@ def read_arguments(given: Mapping[str, Any]) -> Arguments:
             raise ValueError(f"model_args give {name} twice, as {options[name]!r} and {value!r}")
     if (model := options.pop("pretrained", None)) is None:
         raise ValueError("model_args must name the model, as in pretrained=owner/repo")
+    if isinstance(dtype := options.get("dtype"), str):
+        options["dtype"] = _DTYPES.get(dtype := dtype.removeprefix("torch."), dtype)
     if (file := options.pop("gguf_file", None)) is not None:
         model = f"{model}/{file}"
     if options.get("revision") == "main" and os.path.exists(model):  # The harness's own default.

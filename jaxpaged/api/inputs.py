@@ -235,7 +235,8 @@ class Inputs:
             end_tokens=frozenset((*ends, *params.stop_token_ids)),
             grammar=self._grammar(params, salt),
         )
-        scored = params.prompt_logprobs is not None
+        if (scored := params.prompt_logprobs is not None) and isinstance(prompt, Sequence):
+            check_feels_edits(prompt, "its log-probabilities")
         return Request(
             token_ids=token_ids,
             history=history,

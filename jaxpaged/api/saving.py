@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpaged.api import saved_edits
+from jaxpaged.api import saved_computation, saved_edits
 from jaxpaged.api.loop import Loop
+from jaxpaged.api.saved_computation import Computation
 from jaxpaged.cache.policies.pages import Pool
 from jaxpaged.cache.rehearsal import Description, describe_policy
 from jaxpaged.cache.spec import GLOBAL
@@ -19,7 +20,6 @@ from jaxpaged.cache.table.group import Held
 from jaxpaged.cache.transfer import Pages
 from jaxpaged.engine.contexts import Snapshot
 from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.saved.archive import (
     Archive,
@@ -29,13 +29,13 @@ from jaxpaged.io.saved.archive import (
     open_archive,
     write_archive,
 )
-from jaxpaged.io.saved.fingerprint import difference, fingerprint, samples_agree
-from jaxpaged.models.computation import as_built, sample_run
+from jaxpaged.io.saved.fingerprint import difference, fingerprint
 from jaxpaged.models.settings import MAX_WIDTH
-from jaxpaged.sharding import devices, to_host
+from jaxpaged.sharding import devices
 from pallas_kernels.ragged import NOWHERE
 
 Path = str | os.PathLike[str]
+_COMPUTES_ELSE = "it computes something else from the same weights"
 
 
 class ContextFiles:
@@ -52,10 +52,7 @@ class ContextFiles:
         if self._fingerprint is None:
             model = self._engine.model
             self._fingerprint = fingerprint(model.build(), model.dtype)
-            self._fingerprint["computation"] = model.program and {
-                "program": model.program,
-                "sample": _sample(model),
-            }
+            self._fingerprint["computation"] = saved_computation.describe(model)
         # What the last bits of a deterministic engine's pages depend on.
         machine = [jax.devices()[0].device_kind, devices(self._mesh), jax.__version__]
         return {
@@ -102,7 +99,9 @@ class ContextFiles:
         archive.check_same_on_every_host(self._mesh)
         with self._loop.paused() as engine:
             with _blaming(archive):
-                is_same_program = self._is_the_same_program(archive, origin["model"]["computation"])
+                is_doubted = self._may_be_another_model(
+                    archive, ours := origin["model"]["computation"]
+                )
             rows, timetable = engine.contexts.fresh_rows(len(token_ids)), engine.timetable
             reads = timetable.period and timetable.reads
             unseen = engine.contexts.empty_observation(reads) if reads else None
@@ -117,34 +116,28 @@ class ContextFiles:
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
             plain = Snapshot(token_ids, rows, None if pools is None else Pages(pools), hidden)
             whole = saved_edits.restore(plain, archive, arrays, self._engine, unseen)
-        # Likewise those of a program that may differ in ways that the sample does not show.
-        is_doubted = not is_same_program and whole.history.can_replay
-        return whole._replace(pages=None) if is_doubted else whole
+            if is_doubted and whole.history.can_replay:
+                return whole._replace(pages=None)
+            saved = archive.contents["model"].get("computation")
+            if is_doubted and saved_computation.were_traced_alike(saved, ours):
+                raise _another_model(archive, _COMPUTES_ELSE)
+            return whole
 
     @functools.cached_property
     def _lossy_policies(self) -> dict[str, str]:
         return {group: describe() for group, describe in self._descriptions.items()}
 
-    def _is_the_same_program(self, archive: Archive, ours: dict[str, Any] | None) -> bool:
-        """Raises if the model that saved it gave other results from the same config and weights."""
-        described, model = archive.contents["model"], self._engine.model
-        if "computation" not in described:  # Releases that did not record it.
-            return ours is None
-        theirs = described["computation"]
-        if (theirs and theirs["program"]) == (ours and ours["program"]):
-            return True
-        # Another JAX, mesh or form of the weights traces differently too. Only results can tell.
-        unedited = None if theirs else as_built(model.build())
-        saved = (
-            theirs["sample"]
-            if theirs
-            else unedited and _sample(FlatModel.of(unedited, model.dtype, model.form))
-        )
-        if not (
-            saved and samples_agree(saved, ours["sample"] if ours else _sample(model), model.dtype)
+    def _may_be_another_model(self, archive: Archive, ours: Computation) -> bool:
+        """Raises if it surely is, though the config and the weights are the same."""
+        if "computation" not in archive.contents["model"]:  # Earlier releases did not record it.
+            return ours is not None
+        if saved_computation.is_same_program(
+            saved := archive.contents["model"]["computation"], ours
         ):
-            raise _another_model(archive, "it computes something else from the same weights")
-        return False
+            return False
+        if saved_computation.is_another_model(saved, ours, self._engine.model):
+            raise _another_model(archive, _COMPUTES_ELSE)
+        return True
 
     def _token_ids(self, archive: Archive) -> list[int]:
         ids, vocab_size = list(archive.contents["tokens"]), self._needs.spec.vocab_size
@@ -196,13 +189,6 @@ def _describe_lossy_policies(engine: Engine) -> dict[str, Description]:
     if (policy := engine.timetable.policy) and policy.period:
         lossy[GLOBAL] = saved_edits.describe_retention(policy, needs.spec)
     return lossy
-
-
-_sample_numbers = jax.jit(lambda model: sample_run(model.runnable())[0])
-
-
-def _sample(model: FlatModel) -> list[float]:
-    return np.nan_to_num(to_host(_sample_numbers(model))).tolist()
 
 
 def _another_model(archive: Archive, cause: str) -> CheckpointError:

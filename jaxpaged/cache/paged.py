@@ -114,6 +114,7 @@ class PagedKV(Storage):
 
     def free(self, slot: ArrayLike) -> "PagedKV":
         """Empties each slot. One that does not exist is an error, or is skipped if it is traced."""
+        check_not_forked()
         slots = validate.slots(slot, len(self.lengths))
         return self.replace(table=self.table.free(slots))
 
@@ -131,6 +132,7 @@ class PagedKV(Storage):
         Positions are ``by_head`` for a compressed sequence, and else those of the first head.
         Under ``jit`` only a cache's ``retention`` tells that it is one, so say it for any other.
         """
+        check_not_forked()
         layer = validate.integer("layer", layer, least=0, most=len(self.spec.layers) - 1)
         group, [index] = self.spec.layers[layer].group, validate.slots(slot, len(self.lengths))
         by_head = self._is_compressed(index) if by_head is None else by_head

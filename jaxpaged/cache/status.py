@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
+from jaxpaged.forks import check_not_forked
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ def check_slots(slots: Array, max_seqs: int, active: Array | bool = True) -> Arr
 
 def rowwise(edit: Callable[..., tuple[T, Array]], **arguments: ArrayLike) -> tuple[T, Array]:
     """Applies an edit of rows to scalars or arrays. The status has their broadcast shape."""
+    check_not_forked()
     arrays = jnp.broadcast_arrays(*(validate.int32s(*item) for item in arguments.items()))
     edited, status = edit(*(x.ravel() for x in arrays))
     return edited, status.reshape(arrays[0].shape)

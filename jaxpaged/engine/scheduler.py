@@ -57,6 +57,8 @@ class Scheduler:
         """Takes a job out of the batch. Its sequence is now the caller's."""
         self.running.remove(job)
         job.running = False
+        if job.is_complete and not job.has_samples_to_come:
+            self.waiting.end_turn(job.tenant)
 
     def remove(self, requests: Collection[Request]) -> None:
         for job in (*self.running, *self.waiting):

@@ -13,6 +13,7 @@ class WaitingJobs:
     def __init__(self) -> None:
         self._by_tenant: dict[Hashable, list[Job]] = {}
         self._firsts: list[Job] = []  # The first job of each queue, oldest first.
+        self._let_through: dict[Hashable, None] = {}  # Tenants that go before older ones.
 
     def __bool__(self) -> bool:
         return bool(self._firsts)
@@ -53,5 +54,30 @@ class WaitingJobs:
 
     def least_served(self, rows: Mapping[Hashable, int]) -> Job:
         """The first job of the tenant that has the fewest ``rows``. Of equal ones, the oldest."""
+        self._let_through = {
+            x: None for x in self._let_through if x in self._by_tenant or x in rows
+        }
+        ahead = [self._by_tenant[x][0] for x in self._let_through if x in self._by_tenant]
         # Among that many, one has no row, so the others need no look.
-        return min(self._firsts[: len(rows) + 1], key=lambda job: rows.get(job.tenant, 0))
+        jobs = ahead + self._firsts[: len(rows) + 1]
+        return min(jobs, key=lambda job: rows.get(job.tenant, 0))
+
+    def end_turn(self, tenant: Hashable) -> None:
+        """For a tenant that has finished a sequence. If it has many more, it lets a small one by.
+
+        Otherwise a tenant that has one row would keep it to its end. Tenants of like size do not
+        take turns, since each would then hold its prompt's pages, or compute it again.
+        """
+        self._let_through.pop(tenant, None)
+        if tenant not in self._by_tenant:
+            return
+        most, others = self._size(tenant) // 2, (job.tenant for job in self._firsts)
+        for other in others:
+            if other not in self._let_through and self._size(other) <= most:
+                self._let_through[other] = None
+                return
+
+    def _size(self, tenant: Hashable) -> int:
+        """About how many sequences it has waiting."""
+        first = (queue := self._by_tenant[tenant])[0]
+        return len(queue) * (len(first.request.samples) if first.has_samples_to_come else 1)

@@ -1,11 +1,13 @@
 """What a model computes, for a model whose config and weights do not say it."""
 
+import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from jaxpaged.cache.reference.uncached import Uncached
@@ -17,6 +19,11 @@ from jaxpaged.traced import Traced
 from pallas_kernels.blocks import is_quantised
 
 SAMPLE_TOKENS = 32
+
+
+class Program(NamedTuple):
+    digest: str
+    calls_back: bool  # Into Python. Its digest then holds only in this process.
 
 
 def as_built(model: Any) -> Decoder | None:
@@ -36,7 +43,17 @@ def is_as_built(model: Any) -> bool:
     if (plain := as_built(model)) is None:
         return False
     trees: list[Any] = [jax.tree.structure(x, is_quantised) for x in (plain, model)]
-    return trees[0] == trees[1]
+    return trees[0] == trees[1] and not _has_patched_class(model)
+
+
+def _has_patched_class(model: Any) -> bool:
+    classes = {type(x) for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Module)}
+    return any(
+        inspect.isfunction(method) and not method.__globals__["__name__"].startswith("jaxpaged.")
+        for cls in classes
+        if cls.__module__.startswith("jaxpaged.")
+        for method in vars(cls).values()
+    )
 
 
 def computes_as_built(model: Any) -> bool:
@@ -46,21 +63,22 @@ def computes_as_built(model: Any) -> bool:
     if (plain := as_built(model)) is None:
         return False
 
-    def digest(module: Any) -> str:
+    def program(module: Any) -> Program:
         def run(weights: dict[str, Any]) -> Any:
             return sample_run(with_weights(module, weights.get))
 
-        return program_digest(run, named_weights(plain))
+        return program_of(run, named_weights(plain))
 
-    return digest(model) == digest(plain)
+    return not _has_patched_class(model) and program(model) == program(plain)
 
 
-def program_digest(run: Callable[[Any], Any], weights: Any) -> str:
-    """Of what ``run`` does with these weights, whatever their values."""
+def program_of(run: Callable[[Any], Any], weights: Any) -> Program:
+    """What ``run`` does with these weights, whatever their values."""
     try:
-        return Traced.of(run, weights).digest()
+        traced = Traced.of(run, weights)
     except Exception as error:  # Its first step raises the same, and fails only that request.
-        return f"untraceable: {type(error).__name__}"
+        return Program(f"untraceable: {type(error).__name__}", calls_back=False)
+    return Program(traced.digest(), traced.program.calls_back)
 
 
 def sample_run(model: Model) -> tuple[Annotated[Array, "tokens"], Annotated[Array, "1 vocab"]]:

@@ -461,6 +461,8 @@ def test_a_forked_child_is_told_to_spawn(llm):
         engine,
         lambda: jp.load_model(DATA / "llama"),
         lambda: jp.step(tiny(), kv, None),
+        lambda: kv.fork(0, 1),
+        lambda: kv.read(0, 0),
     ]
 
     def child():

@@ -57,8 +57,11 @@ def test_a_loaded_model_needs_no_trace_until_it_is_edited(name):
     assert not is_as_built(model)
 
 
-def test_a_quantised_model_needs_none_either():
-    assert is_as_built(jp.load_model(DATA / "llama", weights="int8"))
+def test_a_quantised_model_needs_none_either_until_a_class_is_patched(monkeypatch):
+    model = jp.load_model(DATA / "llama", weights="int8")
+    assert is_as_built(model)
+    monkeypatch.setattr(type(model.layers[0].mlp), "__call__", lambda self, x: x)
+    assert not is_as_built(model)
 
 
 @pytest.mark.slow
@@ -92,16 +95,23 @@ def test_an_edit_that_renames_no_weight_is_told_from_the_model_as_built(tmp_path
 
 @pytest.mark.slow
 def test_a_program_that_differs_where_the_sample_does_not_reach_recomputes(tmp_path):
-    small(Shaped(lambda x, positions: x)).context(tokens := ids(0, 40)).save(tmp_path)
-    late = Shaped(lambda x, positions: jnp.where(positions[:, None] > 35, -x, x))
-    assert_logits(small(late).restore(tmp_path).logits, -fresh(tokens, Toy())[-1])
+    (context := small(Shaped(lambda x, positions: x)).context(ids(0, 40))).save(tmp_path)
+    late = small(Shaped(lambda x, positions: jnp.where(positions[:, None] > 35, -x, x)))
+    assert_logits(late.restore(tmp_path).logits, -context.logits)
     with pytest.raises(jp.CheckpointError, match="computes something else"):
         small(Shaped(lambda x, positions: jnp.tanh(x))).restore(tmp_path)
+    context.transform(lambda layer, keys, values: (keys, values))  # Which a save cannot replay.
+    context.save(tmp_path)
+    with pytest.raises(jp.CheckpointError, match="computes something else"):
+        late.restore(tmp_path)
 
 
 @pytest.mark.slow
-def test_two_llms_of_one_module_each_see_the_global_that_it_reads(monkeypatch):
+def test_a_global_that_the_model_reads_is_part_of_it(monkeypatch):
     model = Shaped(lambda x, positions: x * GLOBALS["alpha"])
-    first = small(model).context(TOKENS).logits
+    first, unused = small(model).context(TOKENS).logits, small(model)
     monkeypatch.setitem(GLOBALS, "alpha", -1.0)
-    assert_logits(small(model).context(TOKENS).logits, -first)
+    with pytest.raises(RuntimeError, match="call update_weights"):
+        unused.context(TOKENS)
+    unused.update_weights(model)
+    assert_logits(unused.context(TOKENS).logits, -first)

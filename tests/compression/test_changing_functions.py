@@ -48,6 +48,18 @@ def test_a_trace_has_copies_of_its_arrays_and_knows_those_of_a_nested_jit():
     assert [each.run(x).tolist() for each in nested] == [[2, 3], [-2, -1]]
 
 
+def test_a_trace_has_a_copy_of_a_scalar_and_knows_which_function_it_calls_back():
+    scalar, x = np.ones((), np.float32), np.ones(2, np.float32)
+    traced = Traced.of(lambda x: x * scalar, x)
+    scalar.fill(5)
+    assert traced.run(x).tolist() == [1, 1]
+
+    def adding(number):
+        return lambda x: jax.pure_callback(lambda x: x + number, x, x)
+
+    assert [Traced.of(adding(number), x).run(x)[0] for number in (1, 2)] == [2, 3]
+
+
 def test_a_trained_score_counts_at_once_compiles_nothing_and_leaves_earlier_edits():
     llm, score = llama(), ByPosition()
     root, policy = llm.context(TOKENS), jp.TopTokens(8, score)

@@ -181,3 +181,11 @@ def test_scores_that_would_be_the_baseline_s_are_refused(options):
     for call in (llm.score, lambda x: llm.generate(x, greedy(1, prompt_logprobs=0))):
         with pytest.raises(ValueError, match="would be the baseline's"):
             call(ids(0, 40))
+
+
+def test_so_are_those_of_a_context_that_ends_at_an_edit():
+    context = (llm := engine(tiny("llama"), num_pages=24)).context(ids(0, 40))
+    context.compress(jp.TopTokens(1, KeyDiff()))
+    for call in (llm.score, lambda x: llm.generate(x, greedy(1, prompt_logprobs=0))):
+        with pytest.raises(ValueError, match="would be the baseline's"):
+            call(context)

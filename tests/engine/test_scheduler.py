@@ -405,3 +405,15 @@ def test_computed_prompts_that_wait_for_their_samples_hold_only_the_slots_meant_
         bench.scheduler.add([job], parent)
     assert len(bench.cache.by_slot) - len(bench.cache.cached) == 4
     assert [name for step in bench.run() for name, _ in step] == list(range(7))
+
+
+@pytest.mark.parametrize("tight", [{"pages": 20, "max_seqs": 1}, {"pages": 1}], ids=str)
+def test_a_tenant_with_one_row_lets_one_small_tenant_by_after_each_sequence(tight):
+    bench = Bench(**tight)
+    for number in range(6):
+        bench.add(number, [number + 1], draws=2, tenant="many")
+    bench.step()
+    for name in "ab":
+        bench.add(name, [ord(name)], draws=2, tenant=name)
+    order = [name for name, _ in itertools.groupby(name for [(name, _)] in bench.run())]
+    assert order == [0, "a", 1, "b", 2, 3, 4, 5]

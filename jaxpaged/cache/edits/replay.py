@@ -1,5 +1,6 @@
 """Keeps a context's transform as it was when it was made, for whenever it is replayed."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -44,10 +45,10 @@ class RecordedTransform:
         return Pool(*(_last(x, len(keys)) for x in new))
 
     def _record(self, layer: int, keys: ByHead, values: ByHead, weights: Hashable) -> _Record:
-        try:
-            return _Record(len(keys), self._trace(layer, keys, values), None, None)
-        except (TypeError, IndexError, ValueError, NotImplementedError):
-            pass  # It may need real numbers, as NumPy does. If it is at fault, it raises again.
+        # It may need real numbers, as NumPy does. If it is at fault, it raises again below.
+        with contextlib.suppress(Exception):
+            if not (traced := self._trace(layer, keys, values)).program.calls_back:
+                return _Record(len(keys), traced, None, None)
         results = call_transform(self._function, layer, keys, values)
         return _Record(len(keys), None, jax.tree.map(np.array, results), weights)
 

@@ -16,6 +16,7 @@ from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
 from jaxpaged.cache.table.inspection import describe_lengths
 from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.forks import check_not_forked
 from pallas_kernels import Norms
 
 Layers = dict[int, Annotated[Array, "max_seqs max_len kv_heads dim"]]
@@ -34,6 +35,7 @@ class DenseKV(struct.PyTreeNode):
     def create(
         cls, spec: KVSpec, *, max_seqs: int, max_len: int, dtype: DTypeLike | None = None
     ) -> "DenseKV":
+        check_not_forked()
         shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
         dtype = resolve_kv_dtype(resolve_dtype(None) if dtype is None else dtype)
         owners = {i: x for i, x in enumerate(spec.layers) if x.donor is None}

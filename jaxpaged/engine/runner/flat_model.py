@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxpaged.dtypes import is_float
-from jaxpaged.models.computation import is_as_built, program_digest, sample_run
+from jaxpaged.models.computation import Program, is_as_built, program_of, sample_run
 from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import matrix_names
@@ -23,7 +23,7 @@ class _Structure:
     Steps are looked up by it, and one tree may compute two things if its code reads a global.
     """
 
-    def __init__(self, tree: Any, program: str | None) -> None:
+    def __init__(self, tree: Any, program: Program | None) -> None:
         self.tree, self.program, self._hash = tree, program, hash((tree, program))
 
     def __hash__(self) -> int:
@@ -50,15 +50,29 @@ class FlatModel:
     def of(cls, model: Model, dtype: np.dtype, form: WeightForm) -> "FlatModel":
         leaves, tree = jax.tree.flatten(model)
         flat = cls(leaves, _Structure(tree, None), dtype, form)
-        if is_as_built(model):
-            return flat
-        program = program_digest(lambda flat: sample_run(flat.runnable()), flat)
-        return cls(leaves, _Structure(tree, program), dtype, form)
+        return (
+            flat
+            if is_as_built(model)
+            else cls(leaves, _Structure(tree, flat._trace()), dtype, form)
+        )
 
     @property
-    def program(self) -> str | None:
-        """A digest of what it does with its weights, or None for an unedited built-in model."""
+    def program(self) -> Program | None:
+        """What it does with its weights, or None for an unedited built-in model."""
         return self.structure.program
+
+    def check_unchanged(self) -> None:
+        """Call it before the model is traced, since its code may read what the user has changed."""
+        if self.program is None or (now := self._trace()) == self.program:
+            return
+        if now == self._trace():  # Else no two of its traces are alike, which says nothing.
+            raise RuntimeError(
+                "something that this model's code reads has changed since the LLM took it: "
+                "call update_weights(model) to serve it as it is now"
+            )
+
+    def _trace(self) -> Program:
+        return program_of(lambda flat: sample_run(flat.runnable()), self)
 
     def build(self) -> Any:
         """The module, with its matrices as they are held."""

@@ -116,6 +116,7 @@ class Runner:
         shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_places
         if shape in self._lowered:
             return None
+        self.model.check_unchanged()
         lowered = _program(inputs).lower(self.model, self.cache.allocate(), *inputs)
         self._lowered.add(shape)
         return lowered

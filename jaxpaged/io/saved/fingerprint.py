@@ -52,7 +52,7 @@ def digest(described: dict[str, Any]) -> str:
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """The first way in which two fingerprints differ, in words."""
     for name, value in ours.items():
-        if name == "computation":  # Unequal ones may still be of one model. See `samples_agree`.
+        if name == "computation":  # Unequal ones may still be of one model.
             continue
         if saved[name] == value or (name == "rope" and _same_ropes(saved[name], value)):
             continue
@@ -60,12 +60,6 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
             return f"its {name} is {saved[name]}, and this model's is {value}"
         return f"its {name} and this model's differ"
     return None
-
-
-def samples_agree(saved: list[float], ours: list[float], dtype: np.dtype) -> bool:
-    """Whether two results of ``sample_run`` differ by no more than two machines' rounding might."""
-    tolerance = 0.01 if dtype.itemsize > 2 else 0.2
-    return bool(np.linalg.norm(np.subtract(saved, ours)) <= tolerance * np.linalg.norm(ours))
 
 
 def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:
