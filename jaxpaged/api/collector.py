@@ -27,7 +27,7 @@ class _Reply:
     ) -> None:
         params = sample.params
         self._sample, self._tokenizer = sample, tokenizer
-        self._parser = chat.parser(sample.index, params.constrained) if chat else None
+        self._parser = chat.parser(sample.index, params) if chat else None
         self._transcript = None
         if tokenizer is not None:
             stream = tokenizer.stream(prompt_ids, params.skip_special_tokens)
@@ -92,7 +92,7 @@ class _Reply:
 
 
 class Collector:
-    """With a ``chat``, it must be made before the request runs: it tells samples of reasoning."""
+    """With a ``chat``, it must be made before the request runs: it tells samples of its format."""
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None = None, chat: "Chat | None" = None

@@ -51,11 +51,6 @@ def keywords(request: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         raise ValueError(
             "tool_choice can force a call only in the server's chats: use auto or none"
         )
-    if constraint and choice.shown:
-        raise ValueError(
-            "tools can stand beside a constraint, such as response_format, only in the server's "
-            "chats: leave one out, or set tool_choice to none"
-        )
     chat = _chat(given)
     if choice.mode == "none" or "tools" in given:
         chat["tools"] = choice.shown or None

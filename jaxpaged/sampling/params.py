@@ -57,7 +57,8 @@ class SamplingParams:
     min_tokens: int = 0
     skip_special_tokens: bool = True  # In the text. Stop strings match them either way.
     parallel_tool_calls: bool = True  # Without it, a reply ends at its first call.
-    # At most one constraint. A reply that ends with "stop" conforms to it.
+    parse_tool_calls: bool = True  # Without it, a reply is an answer even if it has tools.
+    # At most one constraint. A reply that ends with "stop" conforms to it, or else has tool calls.
     json_schema: Mapping[str, Any] | str | None = None  # Kept as JSON text.
     regex: str | None = None
     choices: Sequence[str] | None = None
@@ -76,6 +77,7 @@ class SamplingParams:
             "stop_token_ids": _ids("stop_token_ids", self.stop_token_ids),
             "skip_special_tokens": validate.flag("skip_special_tokens", self.skip_special_tokens),
             "parallel_tool_calls": validate.flag("parallel_tool_calls", self.parallel_tool_calls),
+            "parse_tool_calls": validate.flag("parse_tool_calls", self.parse_tool_calls),
             "logprobs": _count("logprobs", self.logprobs),
             "prompt_logprobs": _count("prompt_logprobs", self.prompt_logprobs),
             "repetition_penalty": _repetition_penalty(self.repetition_penalty),

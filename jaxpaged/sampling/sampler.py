@@ -83,7 +83,7 @@ class Sampler:
         """Dispatches a draw for each sample. Other rows are padding.
 
         It waits for the device only to run a ``logits_processor``, or to see whether a constrained
-        reply opens with reasoning.
+        reply opens with reasoning or a call.
         """
         live = {row: sample for row, sample in enumerate(samples) if sample is not None}
         edited, errors = self._edit(logits, live)

@@ -25,7 +25,7 @@ class _ChatChoice:
     def __init__(self, order: Order, logprobs: Logprobs) -> None:
         self._order, self._logprobs = order, logprobs
         self._has_begun, self._calls = False, 0
-        self._reader = CallReader(order.json_calls) if order.json_calls else None
+        self._reader = CallReader() if order.forces_calls else None
 
     def part(self, output: CompletionOutput) -> Json | None:
         order, reason = self._order, output.finish_reason

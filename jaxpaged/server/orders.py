@@ -10,7 +10,7 @@ from jaxpaged.api import openai_fields
 from jaxpaged.api.llm import LLM
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.server.errors import ApiError
-from jaxpaged.server.json_calls import CallForm, call_form
+from jaxpaged.server.json_calls import calls_schema
 from jaxpaged.server.limits import MAX_LOGPROBS
 from jaxpaged.text.messages import Json, is_conversation
 
@@ -26,7 +26,7 @@ class Order:
     prompt_logprobs: int | None  # As asked for. `params` also has those that an echo needs.
     cache_salt: str
     chat_keywords: Json = dataclasses.field(default_factory=dict)
-    json_calls: CallForm | None = None
+    forces_calls: bool = False
     echoes: list[str] | None = None  # Each prompt's text.
 
     @property
@@ -49,15 +49,16 @@ class OrderReader:
         choice = openai_fields.tool_choice(fields)
         sampling, keywords = openai_fields.keywords(fields | {"tools": None, "tool_choice": None})
         sampling["parallel_tool_calls"] = parallel
-        json_calls = _constrain_calls(sampling, choice, parallel)
+        if forces_calls := choice.mode in ("required", "named"):
+            _force_calls(sampling, choice.allowed, parallel and choice.mode == "required")
         self._check_sampling(sampling, prompts=1)
         return Order(
-            [json_calls.instructed(fields["messages"]) if json_calls else fields["messages"]],
+            [fields["messages"]],
             self._llm.default_params(**{"max_tokens": self._settings["max_len"]} | sampling),
             *_delivery(fields),
             _cache_salt(fields, client),
             chat_keywords=keywords | {"tools": choice.shown or None},
-            json_calls=json_calls,
+            forces_calls=forces_calls,
         )
 
     def completion(self, body: bytearray, client: str) -> Order:
@@ -120,26 +121,11 @@ def check_model(asked: str, served: str) -> None:
         raise ApiError(404, message, "model_not_found")
 
 
-def _constrain_calls(
-    sampling: Json, choice: openai_fields.ToolChoice, parallel: bool
-) -> CallForm | None:
-    """Makes room for calls in ``sampling``, unless the model is free to write its own."""
-    constraints = [name for name in CONSTRAINTS if name in sampling]
-    if choice.mode in ("required", "named"):
-        for name in (*constraints, "stop"):  # They are for an answer, and there will be none.
-            sampling.pop(name, None)
-        form = call_form(choice.allowed, parallel and choice.mode == "required")
-    elif not (choice.allowed and constraints):
-        return None
-    elif constraints == ["json_schema"]:
-        form = call_form(choice.allowed, parallel, answer=sampling["json_schema"])
-    else:
-        raise ValueError(
-            "a regex or a choice leaves no room to call tools: "
-            "use a JSON schema, or set tool_choice to none"
-        )
-    sampling["json_schema"] = form.schema
-    return form
+def _force_calls(sampling: Json, tools: list[Any], parallel: bool) -> None:
+    for name in (*CONSTRAINTS, "stop"):  # They are for an answer, and there will be none.
+        sampling.pop(name, None)
+    # A call in the model's own format would escape the schema.
+    sampling |= {"json_schema": calls_schema(tools, parallel), "parse_tool_calls": False}
 
 
 def _cache_salt(fields: Json, client: str) -> str:

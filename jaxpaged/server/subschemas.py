@@ -1,4 +1,4 @@
-"""Makes a client's JSON schema part of a larger one, and can close its objects on the way.
+"""Makes a client's JSON schema part of a larger one, and closes its objects on the way.
 
 In JSON Schema an object may have any other property unless it says not, and a constrained model
 takes that freedom to invent arguments.
@@ -29,10 +29,10 @@ class Subschemas:
         self.definitions: Json = {}
         self._steps = 0
 
-    def add(self, schema: Json, close: bool = False) -> Json:
-        """With ``close``, an object that lists ``properties`` gets no others, unless it says so."""
+    def add(self, schema: Json) -> Json:
+        """An object that lists ``properties`` gets no others, unless it says so."""
         resolved = Schema(schema)
-        return _Copier(self, resolved, close).copy(resolved.root, {})
+        return _Copier(self, resolved).copy(resolved.root, {})
 
     def spend(self, steps: int) -> None:
         self._steps += steps
@@ -43,8 +43,8 @@ class Subschemas:
 
 
 class _Copier:
-    def __init__(self, whole: Subschemas, schema: Schema, close: bool) -> None:
-        self._whole, self._schema, self._close = whole, schema, close
+    def __init__(self, whole: Subschemas, schema: Schema) -> None:
+        self._whole, self._schema = whole, schema
         self._names: dict[tuple[int, frozenset[int]], str] = {}
 
     def copy(self, node: Any, peers: Peers) -> Any:
@@ -74,7 +74,7 @@ class _Copier:
             elif keyword == "$ref":
                 target = self._target(node)
                 copy[keyword] = self._define(target, self._without(everyone, [target]))
-        return _closed(copy, list(everyone.values())) if self._close else copy
+        return _closed(copy, list(everyone.values()))
 
     def _inner(self, node: Json, others: list[Json], *path: str | int) -> Any:
         self._whole.spend(len(others))
@@ -96,7 +96,7 @@ class _Copier:
     def _shaping(self, nodes: Iterable[Any]) -> Peers:
         """Of these and the schemas that they combine, those that speak of a value's parts."""
         seen: Peers = {}
-        pending = list(nodes)[::-1] if self._close else []
+        pending = list(nodes)[::-1]
         while pending:
             self._whole.spend(1)
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:

@@ -1,4 +1,4 @@
-"""Keeps a request's stops and its constraint off the reasoning of its replies.
+"""Keeps a request's stops and its constraint off the reasoning, and a constraint off the calls.
 
 Two kinds of rule act on the whole reply all the same: one that names a marker of reasoning, which
 must be meant for it, and a stop at a special token, which ends a turn wherever it comes.
@@ -6,11 +6,11 @@ must be meant for it, and a stop at a special token, which ends a turn wherever 
 
 from typing import TYPE_CHECKING
 
+from jaxpaged.sampling.openers import Openers, Reasoning
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.sampling.reasoning import Reasoning
 from jaxpaged.sampling.sample import Sample
 from jaxpaged.text.answer import AnswerFinder
-from jaxpaged.text.formats import ReasoningFormat
+from jaxpaged.text.call_openers import calls_of
 from jaxpaged.text.tokenizer import Tokenizer, is_special
 
 if TYPE_CHECKING:
@@ -23,40 +23,49 @@ class AnswerRules:
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat: "Chat", params: SamplingParams) -> "AnswerRules | None":
         """None where there is nothing to keep apart."""
-        form = chat.format.reasoning
-        if form is None or not (params.stop or params.stop_token_ids or params.constrained):
-            return None
-        return cls(tokenizer, chat, form, params)
+        has_stops = chat.format.reasoning and (params.stop or params.stop_token_ids)
+        return cls(tokenizer, chat, params) if has_stops or params.constrained else None
 
-    def __init__(
-        self, tokenizer: Tokenizer, chat: "Chat", form: ReasoningFormat, params: SamplingParams
-    ) -> None:
-        self._chat, self._form = chat, form
+    def __init__(self, tokenizer: Tokenizer, chat: "Chat", params: SamplingParams) -> None:
+        self._chat = chat
         self.stops_in_reasoning = tuple(
-            x for x in params.stop if form.is_named_in(x) or is_special(tokenizer, x)
+            x for x in params.stop if self._names_reasoning(x) or is_special(tokenizer, x)
         )
         names = {x: tokenizer.decode([x], skip_special_tokens=False) for x in params.stop_token_ids}
-        markers = {x for x, name in names.items() if form.is_named_in(name)}
+        markers = {x for x, name in names.items() if self._names_reasoning(name)}
         self._plain_ends = {
             x: name
             for x, name in names.items()
             if tokenizer.has_text(x) and x not in markers and x != tokenizer.eos_token_id
         }
-        self._reasoning = None
-        spelled = [(params.regex or "").replace("\\", ""), *(params.choices or ())]
-        if params.constrained and chat.may_reason and not any(map(form.is_named_in, spelled)):
-            written = chat.opening if chat.is_reasoning else None
-            # A reply that stopped at a marker would not conform.
-            passing = frozenset({*self._plain_ends, *markers})
-            self._reasoning = Reasoning(form.opener, form.closer, written, passing)
+        # A reply that stopped at a marker would neither conform nor have a call.
+        markers |= {x for x, name in names.items() if name in chat.format.markers}
+        passing = frozenset({*self._plain_ends, *markers})
+        self._openers = self._find_openers(params, passing) if params.constrained else None
 
     def apply(self, sample: Sample) -> AnswerFinder | None:
         """Prepares a sample that has no token yet. Returns the finder that its transcript needs."""
-        if self._reasoning:
-            sample.allow_reasoning(self._reasoning)
-        if sample.params.constrained or not (sample.params.stop or self._plain_ends):
+        if self._openers:
+            sample.allow(self._openers)
+        chat, ends, params = self._chat, self._plain_ends, sample.params
+        if params.constrained or not (chat.format.reasoning and (params.stop or ends)):
             return None
-        chat, ends = self._chat, self._plain_ends
-        finder = AnswerFinder(chat.parser(sample.index), self._form.opener, chat.may_reason)
+        opener = chat.format.reasoning.opener
+        finder = AnswerFinder(chat.parser(sample.index, params), opener, chat.may_reason)
         sample.passes = lambda token: token in ends and finder.precedes_answer(ends[token])
         return finder
+
+    def _names_reasoning(self, text: str) -> bool:
+        form = self._chat.format.reasoning
+        return form is not None and form.is_named_in(text)
+
+    def _find_openers(self, params: SamplingParams, passing: frozenset[int]) -> Openers | None:
+        chat, form, reasoning = self._chat, self._chat.format.reasoning, None
+        spelled = "\n".join([(params.regex or "").replace("\\", ""), *(params.choices or ())])
+        calls = calls_of(chat, params, f"{spelled} {params.json_schema or ''}")
+        if form and chat.may_reason and not form.is_named_in(spelled):
+            written = chat.opening.encode() if chat.is_reasoning else None
+            reasoning = Reasoning(form.opener.encode(), form.closer.encode(), written)
+            if calls and chat.format.calls and chat.format.call_ends_reasoning:
+                reasoning = reasoning._replace(call_opener=chat.format.calls.opener.encode())
+        return Openers(reasoning, calls, passing) if reasoning or calls else None

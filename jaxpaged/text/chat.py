@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping
 
+from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.text.delivery import deliver
 from jaxpaged.text.formats import JSON_CALLS, ReasoningFormat, ReplyFormat
 from jaxpaged.text.messages import ChatOptions, Json, Messages, function_of, plain_messages, text_of
@@ -28,10 +29,23 @@ class Chat:
     functions: Mapping[str, Json]
     opening: str  # What the prompt already holds of the reply.
 
-    def parser(self, sample: int, constrained: bool = False) -> ReplyParser:
-        """A constrained reply has the caller's own format, so it has no calls."""
-        functions = {} if constrained else self.functions
-        return ReplyParser(self.format, functions, self.opening, f"{self._digest} {sample}")
+    def parser(self, sample: int, params: SamplingParams | None = None) -> ReplyParser:
+        form, functions = self.format, self.functions
+        if params and not self.may_call(params):
+            functions = {}
+        elif params and params.constrained and form.calls:
+            # A model of any family that is to answer in JSON may also write its call that way.
+            form = form._replace(calls=form.calls._replace(bare=True))
+        return ReplyParser(form, functions, self.opening, f"{self._digest} {sample}")
+
+    def may_call(self, params: SamplingParams) -> bool:
+        """Under a constraint calls take the answer's place, so not once the prompt has begun it."""
+        has_tools = bool(self.functions and self.format.calls and params.parse_tool_calls)
+        return has_tools and not (params.constrained and self._has_begun)
+
+    @functools.cached_property
+    def _has_begun(self) -> bool:
+        return self.parser(0).has_begun
 
     @functools.cached_property
     def is_reasoning(self) -> bool:
@@ -71,7 +85,10 @@ def render_chat(
     if options.continues and "tool_calls" in plain[-1]:
         raise ValueError("continue_final_message cannot go on from a message with tool_calls")
     calls = form.calls or JSON_CALLS
-    delivery = deliver(template, plain, calls)
+    # Some templates refuse an empty reply, so one that is to be continued has its mark already.
+    last = plain[-1]
+    is_empty = options.continues and last["role"] == "assistant" and not text_of(last).strip()
+    delivery = deliver(template, _marked(plain) if is_empty else plain, calls)
     if delivery.tools_are_described:
         form = form._replace(calls=calls._replace(only_offered=True))  # It may copy the example.
         warn(
@@ -79,7 +96,8 @@ def render_chat(
             "in the first message: it may not have been trained to call them"
         )
     if options.continues:
-        text, opening = _continued(template, delivery.messages), text_of(delivery.messages[-1])
+        marked = delivery.messages if is_empty else _marked(delivery.messages)
+        text, opening = _continued(template, marked), text_of(marked[-1]).removesuffix(_END)
         opener = form.reasoning.opener if form.reasoning else None
         if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
             opening = opener + opening
@@ -155,9 +173,8 @@ def _with_model_turns(template: Template, messages: list[Json], text: str) -> st
     return text
 
 
-def _continued(template: Template, messages: list[Json]) -> str:
-    rendered = template.render([*messages[:-1], _marked(messages[-1])])
-    text, found, after = rendered.rpartition(_END.strip())
+def _continued(template: Template, marked: list[Json]) -> str:
+    text, found, after = template.render(marked).rpartition(_END.strip())
     if not found:
         raise ValueError(
             "continue_final_message has nothing to continue, since the chat template leaves out "
@@ -166,8 +183,9 @@ def _continued(template: Template, messages: list[Json]) -> str:
     return text if after.startswith(" ") else text.rstrip()
 
 
-def _marked(message: Json) -> Json:
+def _marked(messages: list[Json]) -> list[Json]:
+    *earlier, message = messages
     if isinstance(content := message["content"], str):
-        return message | {"content": content + _END}
+        return [*earlier, message | {"content": content + _END}]
     *parts, last = content
-    return message | {"content": [*parts, last | {"text": last["text"] + _END}]}
+    return [*earlier, message | {"content": [*parts, last | {"text": last["text"] + _END}]}]

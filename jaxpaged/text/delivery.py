@@ -8,7 +8,7 @@ import functools
 import re
 import secrets
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxpaged.text import rewording
 from jaxpaged.text.formats import CallFormat
@@ -31,9 +31,13 @@ class Delivery(NamedTuple):
 
 def deliver(template: Template, messages: list[Json], calls: CallFormat) -> Delivery:
     """The messages in a form of which the template leaves out nothing but reasoning."""
-    if not re.search("""['"]developer['"]""", template.source):
-        messages = rewording.developer_as_system(messages, bool)
-    messages = _with_readable_parts(template, messages)
+    messages = _with_readable_parts(template, _with_known_roles(template, messages))
+    delivery = _with_tools(template, messages, calls)
+    _check_documents(template, delivery.messages)
+    return delivery
+
+
+def _with_tools(template: Template, messages: list[Json], calls: CallFormat) -> Delivery:
     tools = template.variables["tools"]
     if not tools or "tools" in template.source:
         delivery, reads_tools = _Trials(template, messages, calls).run()
@@ -46,6 +50,49 @@ def deliver(template: Template, messages: list[Json], calls: CallFormat) -> Deli
     )
     delivery, _ = _Trials(template, messages, calls, describe).run()
     return delivery._replace(tools_are_described=True)
+
+
+def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
+    """``developer`` becomes ``system`` where the template treats it as any unknown role."""
+    if all(x["role"] != "developer" for x in messages):
+        return messages
+    question, answer = ({"role": role, "content": "?"} for role in ("user", "assistant"))
+
+    def known(some: list[Json], after: list[Json]) -> list[Json]:
+        own, strange = (
+            template.trial([*after, {"role": role, "content": "!"}, question]) or ""
+            for role in ("developer", _TAG)
+        )
+        is_strange = own.lower() == strange.replace(_TAG, "developer").lower()
+        return rewording.developer_as_system(some, lambda _: is_strange)
+
+    return known(messages[:1], []) + known(messages[1:], [question, answer])
+
+
+def _check_documents(template: Template, messages: list[Json]) -> None:
+    """A template may choose among a document's fields, but must show its longest text."""
+    if not (documents := template.variables.get("documents")):
+        return
+    listed = documents if isinstance(documents, list) else [documents]
+    marked = [_marked_document(x, _mark(index)) for index, x in enumerate(listed)]
+    text = template.render(messages, documents=marked if listed is documents else marked[0])
+    shown, is_unread = set(_MARK.findall(text)), text == template.trial(messages, documents=None)
+    for index, (plain, changed) in enumerate(zip(listed, marked, strict=True)):
+        if is_unread or (changed != plain and _mark(index) not in shown):
+            raise ValueError(
+                f"this model's chat template leaves out item {index} of documents, so the model "
+                "would not see it: put its text in a message"
+            )
+
+
+def _marked_document(document: Any, mark: str) -> Any:
+    if isinstance(document, str):
+        return document + mark
+    fields = document if isinstance(document, dict) else {}
+    if not (lengths := {name: len(x) for name, x in fields.items() if isinstance(x, str)}):
+        return document
+    longest = max(lengths, key=lengths.__getitem__)
+    return fields | {longest: fields[longest] + mark}
 
 
 class _Trial(NamedTuple):

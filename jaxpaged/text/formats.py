@@ -48,11 +48,17 @@ class CallFormat(NamedTuple):
     labels: tuple[str, ...] = ()  # Markers within a call.
     bare: bool = False  # JSON that starts a reply may be a call, with no opener.
     only_offered: bool = False  # A call of any other function is plain text.
+    ends_reasoning: bool = False  # Its models may call without closing their reasoning.
 
 
 class ReplyFormat(NamedTuple):
     reasoning: ReasoningFormat | None = None
     calls: CallFormat | None = None
+
+    @property
+    def call_ends_reasoning(self) -> bool:
+        reasoning, calls = self
+        return bool(reasoning and calls and (reasoning.is_channel or calls.ends_reasoning))
 
     @property
     def markers(self) -> list[str]:
@@ -177,16 +183,18 @@ _REASONING = (
 )
 # Also for a model that has no format of its own.
 JSON_CALLS = CallFormat("<tool_call>", "<tool_call>", "</tool_call>", _hermes, _write_hermes)
-# Only its name tells this call from an answer.
-_LLAMA = CallFormat(
+# Llama 3's. Only its name tells this call from an answer.
+BARE_CALLS = CallFormat(
     "<|python_tag|>", "<|python_tag|>", None, _hermes, _write_llama, bare=True, only_offered=True
 )
 _LABELS = ("[ARGS]", "[CALL_ID]")
 _CALLS = (
     CallFormat("<|tool_call>", "<|tool_call>", "<tool_call|>", _gemma, _write_gemma, _GEMMA_QUOTE),
-    CallFormat("<parameter=", "<tool_call>", "</tool_call>", _xml, _write_xml, quote=None),
+    CallFormat(
+        "<parameter=", "<tool_call>", "</tool_call>", _xml, _write_xml, None, ends_reasoning=True
+    ),
     JSON_CALLS,
     CallFormat("[TOOL_CALLS]", "[TOOL_CALLS]", None, _mistral, _write_mistral, labels=_LABELS),
-    _LLAMA,
-    _LLAMA._replace(sign="ipython"),
+    BARE_CALLS,
+    BARE_CALLS._replace(sign="ipython"),
 )

@@ -71,7 +71,9 @@ def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
         room.take("the tools and chat_template_kwargs", value)
     for index, message in enumerate(messages):
         room.take(f"message {index}", message)
-    return [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
+    plain = [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
+    _update_function_results(plain)
+    return plain
 
 
 def function_of(tool: Json) -> Json:
@@ -168,6 +170,18 @@ def _plain_message(what: str, message: Any) -> Json:
     elif not isinstance(content, str):
         raise ValueError(f"{what} needs a 'content' that is a str, {_EXAMPLE}")
     return fields
+
+
+def _update_function_results(messages: list[Json]) -> None:
+    """OpenAI's older results become a tool's, with the ids by which templates find their calls."""
+    for index, message in enumerate(messages):
+        if message["role"] != "function":
+            continue
+        message["role"] = "tool"
+        if index and len(calls := messages[index - 1].get("tool_calls", ())) == 1:
+            # Mistral's templates take only ids of nine letters or digits.
+            name = calls[0].setdefault("id", message.get("tool_call_id", f"call{index:05}"))
+            message.setdefault("tool_call_id", name)
 
 
 def _plain_part(what: str, part: Any) -> Json:

@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
-from jaxpaged.text.formats import Call, CallFormat, Functions, ReplyFormat
+from jaxpaged.text.formats import BARE_CALLS, Call, CallFormat, Functions, ReplyFormat
 from jaxpaged.text.messages import Json, json_copy
 
 _ID_LENGTH = 9  # Mistral's templates take nine letters or digits, and the others take anything.
@@ -65,7 +65,7 @@ class ReplyParser:
     ) -> None:
         self._reasoning, self._functions, self._salt = form.reasoning, functions, salt
         self._call_format = form.calls if functions else None
-        self._all_markers = form.markers
+        self._all_markers, self._call_ends_reasoning = form.markers, form.call_ends_reasoning
         self._parts: dict[str, list[Any]] = {"content": [], "reasoning": [], "tool_calls": []}
         self._taken = dict.fromkeys(self._parts, 0)
         self._ids: set[str] = set()
@@ -92,6 +92,12 @@ class ReplyParser:
         return self._field == "reasoning"
 
     @property
+    def has_begun(self) -> bool:
+        """Whether there is more than reasoning and white space."""
+        is_pending = self._pending and not self.is_reasoning
+        return bool(self._has_content or self._call or self._ids or is_pending)
+
+    @property
     def pending(self) -> str:
         """The end of the text, which is not scanned yet since it may be the start of a marker."""
         return self._pending
@@ -109,7 +115,8 @@ class ReplyParser:
         self._scan(self._pending, final=True)
         if self._after_marker:
             self._spaces.clear()
-        self._reasoning, self._all_markers = None, []
+        self._abandon_call()
+        self._reasoning, self._call_format, self._all_markers = None, None, []
         self._field, self._after_marker = "content", False
 
     def close(self) -> None:
@@ -157,7 +164,10 @@ class ReplyParser:
             return self._call.markers
         reasoning, calls = self._reasoning, self._call_format
         if reasoning and self.is_reasoning:
-            return (reasoning.closer, *([calls.opener] if calls and reasoning.is_channel else []))
+            return (
+                reasoning.closer,
+                *([calls.opener] if calls and self._call_ends_reasoning else []),
+            )
         markers = reasoning.markers if reasoning else ()
         if calls:
             markers += (calls.opener, "{") if calls.bare else (calls.opener,)
@@ -197,7 +207,7 @@ class ReplyParser:
         elif self._has_content:  # Reasoning and bare calls come before any answer.
             self._on_text(marker)
         elif calls:
-            self._call = _OpenCall(calls, "")
+            self._call = _OpenCall(BARE_CALLS, "")
             self._call.ends_with(marker)
 
     def _on_text(self, text: str) -> None:

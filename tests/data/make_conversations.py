@@ -34,7 +34,6 @@ CASES = {
     "next question": {"messages": [QUESTION, CALL, RESULT, STARTED, QUESTION], "tools": TOOLS},
     "continued": {"messages": [QUESTION, STARTED], "continue_final_message": True},
 }
-PARTS = [{"type": "text", "text": " one "}, {"type": "text", "text": " two "}]
 TEXTS = ["a", " a", "<s>a", "a</s>a a", "a</s> a"]
 CONFIGS = [{"legacy": False}, {"legacy": True}, {}, {"legacy": False, "add_prefix_space": False}]
 
@@ -81,11 +80,9 @@ def spaces(config):
 TOKENIZER = load({"tokenizer_class": "LlamaTokenizer"})
 TOKENIZER.bos_token, TOKENIZER.eos_token = "<bos>", "<eos>"
 families = sorted(path.stem for path in DATA.glob("templates/*.jinja"))
-in_parts = [{"role": "user", "content": PARTS}]
 golden = {
     "cases": CASES,
     "texts": {x: {name: rendered(x, **case) for name, case in CASES.items()} for x in families},
-    "parts": {"messages": in_parts, "gemma4": rendered("gemma4", in_parts)},
     "llama_definition": llama_definition(),
     "spaces": [spaces(config) for config in CONFIGS],
 }

@@ -214,6 +214,15 @@ def test_only_a_hub_id_that_plainly_differs_is_refused(tmp_path):
     check("meta-llama/Llama-3.2-1B-Instruct")
     check("someone/llama3.2-1b-instruct-Q4_K_M-GGUF:Q4_K_M")
     check(str(LLAMA))
+    for end in (
+        "GPTQ-Int4",
+        "FP8-dynamic",
+        "NVFP4",
+        "quantized.w4a16",
+        "MLX-4bit",
+        "MTP-GGUF:Q8_0",
+    ):
+        check(f"someone/Llama-3.2-1B-Instruct-{end}")
     check("bartowski/Meta-Llama-3.2-1B-Instruct-GGUF:Q8_0")
     for other in ("meta-llama/Llama-3.2-1B", "meta-llama/Llama-3.2-3B-Instruct"):
         with pytest.raises(jp.CheckpointError, match=f"trained on {trained_on}, not {other}"):

@@ -10,6 +10,7 @@ from huggingface_hub import constants, file_download
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.io.hf import gguf_names
+from jaxpaged.io.hf.hub import HubRepo
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.models.text import TextAssets
 from tests.io.test_adapter import adapter
@@ -19,7 +20,7 @@ from tests.support import LETTERS, with_letters
 
 TOOLS = "additional_chat_templates/tool_use.jinja"
 DRAFTS = ["mtp-M-Q4_K_M", "dflash-M-Q4_K_M", "eagle3-M-Q4_K_M", "MTP/M-Q4_K_M", "M-Q4_K_M-MTP"]
-NEAR_MISSES = [*DRAFTS, "M-UD-Q4_K_M", "M-Q4_K_M-Q2_K"]
+NEAR_MISSES = [*DRAFTS, "M-UD-Q4_K_M", "M-Q4_K_M-Q2_K", "M-Q4_K_M-imat", "M.i1-Q4_K_M"]
 
 
 class FailingHub(Hub):
@@ -97,6 +98,17 @@ def test_a_failure_is_named_and_the_next_load_is_clean(repo, file, refusal, hub,
     assert opened(name) == clean
 
 
+def test_a_cache_opens_offline_without_the_files_that_it_can_spare(hub, monkeypatch):
+    (folder := hub.root / "some/base/main").mkdir(parents=True)
+    with_letters(folder, model="llama")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
+    repo = HubRepo("some/base")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        repo.fetch(name)
+    go_offline(monkeypatch)
+    assert with_tokenizer(TextAssets(), "some/base") == with_tokenizer(TextAssets(), folder)
+
+
 def test_a_half_filled_cache_is_completed(hub):
     for file in ("tokenizer.json", "tokenizer_config.json"):
         huggingface_hub.hf_hub_download("some/model", file)
@@ -131,6 +143,7 @@ def test_a_tag_takes_no_near_miss_whatever_is_cached(hub, monkeypatch):
         tagged("Q4_K_M")
     go_offline(monkeypatch, False)
     files = {"q4_k_m": "M-Q4_K_M", "UD-Q4_K_M": "M-UD-Q4_K_M", "Q4_K_XL": "M-UD-Q4_K_XL"}
+    files |= {"Q4_K_M-imat": "M-Q4_K_M-imat", "i1-Q4_K_M": "M.i1-Q4_K_M"}
     assert {tag: tagged(tag) for tag in files} == files
     go_offline(monkeypatch)
     assert {tag: tagged(tag) for tag in files} == files

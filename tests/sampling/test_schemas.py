@@ -149,3 +149,25 @@ def test_a_pattern_whose_every_token_would_take_seconds_is_refused():
             P(**options)
     P(regex=r"([a-z]{1,63}\.){1,127}[{1,999}]{99}")
     P(regex=".{0,99999}a.{0,99999}")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "edge", "inside"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", "0.0001"),
+        ({"exclusiveMinimum": 0, "exclusiveMaximum": 1e-12}, "0", "0.0000000000001"),
+        ({"exclusiveMinimum": 1, "allOf": [{"maximum": 1.5}]}, "1", "1.5"),
+        ({"minimum": 1, "exclusiveMinimum": True, "maximum": 1.5}, "1", "1.25"),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, "-0", "-0.001"),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, "-1", "-1.5"),
+    ],
+)
+def test_an_exclusive_bound_is_excluded_however_near_the_other_is(bounds, edge, inside):
+    def allows(text):
+        state, ids = (
+            new_sample(P(json_schema={"type": "number"} | bounds)).matcher.state,
+            ids_of(text),
+        )
+        return state.try_consume_tokens(ids) == len(ids) and state.is_accepting()
+
+    assert allows(inside) and not allows(edge) and not allows(edge + ".0")

@@ -9,7 +9,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.sampling.grammar import GrammarCompiler
-from jaxpaged.server.json_calls import CallReader, call_form
+from jaxpaged.server.json_calls import CallReader, calls_schema
 from tests.server import checkpoint
 from tests.text.test_text import EOS
 
@@ -26,7 +26,7 @@ def tool(parameters, name="f"):
 
 
 def allows(form, value):
-    matcher = COMPILER.compile(jp.SamplingParams(json_schema=form.schema)).start.deep_copy()
+    matcher = COMPILER.compile(jp.SamplingParams(json_schema=form)).start.deep_copy()
     ids = [byte + 2 for byte in json.dumps(value).encode()]
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
@@ -115,17 +115,17 @@ PARAMETERS = {
 def test_a_call_has_only_declared_arguments(case):
     parameters, good, bad = PARAMETERS[case]
     other = tool(having(o=TO_A) | {"$defs": {"A": B}}, "g")  # Its names must not be mixed up.
-    form = call_form([other, tool(parameters)], parallel=False)
+    form = calls_schema([other, tool(parameters)], parallel=False)
     allowed = [x for x in good + bad if allows(form, {"name": "f", "arguments": x})]
     assert allowed == good
 
 
 def test_schemas_that_cannot_be_followed_are_refused_at_once():
     with pytest.raises(ValueError, match="#/nowhere"):
-        call_form([tool(having(o={"$ref": "#/nowhere"}))], parallel=False)
+        calls_schema([tool(having(o={"$ref": "#/nowhere"}))], parallel=False)
     start = time.process_time()
     with pytest.raises(ValueError, match="too large"):
-        call_form([tool({"allOf": [having() for _ in range(5000)]})], parallel=False)
+        calls_schema([tool({"allOf": [having() for _ in range(5000)]})], parallel=False)
     assert time.process_time() - start < 2
 
 
@@ -134,49 +134,12 @@ def test_a_compiled_grammar_is_shared_only_within_a_salt():
     assert first is again is not other
 
 
-def read(form, value, step):
-    """The pieces of content, and the calls, of a reply that comes `step` characters at a time."""
-    text, reader = json.dumps(value, indent=1), CallReader(form)
-    starts = range(0, len(text), step)
-    gains = [reader.read(text[at : at + step], at == starts[-1]) for at in starts]
-    calls = [x["function"] for gain in gains for x in gain.get("tool_calls", ())]
-    return [x["content"] for x in gains], [(x["name"], json.loads(x["arguments"])) for x in calls]
-
-
-LOOK_ALIKE = {"name": "f", "arguments": {"a": 1}}
-LIKE_A_CALL = having(name={"type": "string"}, arguments={"type": "object"})
-
-
-@pytest.mark.parametrize("step", [1, 1000])
-@pytest.mark.parametrize(
-    ("schema", "answer"),
-    [
-        (B | {"required": ["b"], "additionalProperties": False}, {"b": 1}),
-        ({"type": "object"}, {"name": "f", "age": 3}),
-        ({}, [{"name": "f"}]),
-        ({"type": "string"}, "f"),
-        (Home.model_json_schema(), {"next": {"pet": DOG, "undeclared": 1}}),
-        (LIKE_A_CALL, LOOK_ALIKE),
-        (json.dumps({"type": "array", "items": LIKE_A_CALL}), [LOOK_ALIKE]),
-    ],
-)
-def test_a_reply_is_either_calls_or_an_answer(schema, answer, step):
-    form = call_form([tool(A)], parallel=True, answer=schema)
-    call = {"name": "f", form.key: {"a": 1}}
-    assert allows(form, answer) and allows(form, call) and allows(form, [call, call])
-    invented = {"name": "f", form.key: {"x": 1}}
-    assert not (allows(form, invented) or allows(form, [invented]))
-
-    pieces, calls = read(form, answer, step)
-    assert json.loads("".join(pieces)) == answer and not calls
-    assert step > 1 or len(pieces[-1]) == 1 or answer == [{"name": "f"}]  # It was streamed.
-    for value, count in ((call, 1), ([call, call], 2)):
-        pieces, calls = read(form, value, step)
-        assert calls == [("f", {"a": 1})] * count and not any(pieces)
-
-
-def test_an_answer_keeps_its_schema_and_one_call_is_no_list():
-    form = call_form([tool(A)], parallel=False, answer=B | {"required": ["b"]})
-    assert not any(allows(form, x) for x in ({}, {"b": "1"}, [LOOK_ALIKE], [LOOK_ALIKE] * 2))
-    cut_off = '{"name": "f", "arguments": {'
-    assert CallReader(form).read(cut_off, is_last=True) == {"content": cut_off}
+@pytest.mark.parametrize("parallel", [False, True])
+def test_forced_calls_are_read_once_they_are_whole(parallel):
+    call, form = {"name": "f", "arguments": {"a": 1}}, calls_schema([tool(A)], parallel)
+    assert (allows(form, [call, call]), allows(form, call)) == (parallel, not parallel)
+    text, reader = json.dumps([call, call] if parallel else call), CallReader()
+    assert reader.read(text[:9], is_last=False) == {"content": ""}
+    calls = [x["function"] for x in reader.read(text[9:], is_last=True)["tool_calls"]]
+    assert calls == [{"name": "f", "arguments": '{"a": 1}'}] * (1 + parallel)
+    assert CallReader().read(text[:-1], is_last=True) == {"content": text[:-1]}

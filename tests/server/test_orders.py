@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 from types import SimpleNamespace
 
 import pytest
@@ -55,36 +54,28 @@ def test_the_tools_that_a_choice_shows_and_allows():
 
     for choice, shown, allowed in [
         ("none", None, ""),
-        ("auto", [F, G], "fg"),
+        ("auto", [F, G], ""),
         ("required", [F, G], "fg"),
         (G, [F, G], "g"),
-        (subset("auto"), [G], "g"),
+        (subset("auto"), [G], ""),
         (subset("required"), [G], "g"),
     ]:
         got = order(tools=[F, G], tool_choice=choice, **JSON)
         assert got.chat_keywords["tools"] == shown
         assert "".join(x for x in "fg" if f'"const":"{x}"' in got.params.json_schema) == allowed
+        assert got.params.parse_tool_calls == (not allowed)
     assert order(tools=[F, G], tool_choice=subset("auto")).params.json_schema is None
     assert order(tools=[F], tool_choice="required", stop="}").params.stop == ()
     with pytest.raises(ValueError, match="must be one of f, not 'g'"):
         order(tools=[F], tool_choice=subset("auto"))
 
 
-def test_a_model_that_may_call_or_answer_is_told_of_both():
-    later = {"role": "user", "content": "Hi"}
-    for content in ("Be brief.", [{"type": "text", "text": "Be brief."}]):
-        messages = [{"role": "system", "content": content}, later]
-        [[first, second]] = order(messages=messages, tools=[F], **JSON).prompts
-        assert re.search('Be brief.*"arguments".*{"type":"object"}', repr(first["content"]))
-        assert second == later
-        assert order(messages=messages, tools=[F], tool_choice="required").prompts == [messages]
-
-
-def test_tools_that_could_never_be_called_are_refused():
-    with pytest.raises(ValueError, match="no room to call"):
-        order(tools=[F], guided_regex="a")
-    with pytest.raises(ValueError, match="set tool_choice to none"):
-        keywords({"tools": [F]} | JSON)  # A batch line.
+def test_tools_beside_a_constraint_change_neither_it_nor_the_messages():
+    got = order(tools=[F], guided_regex="a")
+    assert (got.params.regex, got.prompts) == ("a", order().prompts)
+    assert order(tools=[F], **JSON).prompts == order().prompts
+    batch_line = keywords({"tools": [F]} | JSON)
+    assert batch_line == ({"json_schema": {"type": "object"}}, {"tools": [F]})
 
 
 def test_the_reasoning_before_a_forced_call_is_passed_on():

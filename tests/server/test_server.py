@@ -178,7 +178,8 @@ def test_tool_choice_and_parallel_calls(client, stream):
     )
     assert (len(one.message.tool_calls), one.finish_reason) == (1, "tool_calls")
     assert calls(tool_choice="none", **twice) == []
-    [named] = calls(tool_choice={"type": "function", "function": {"name": "time"}})
+    only = {"type": "function", "function": {"name": "time"}}
+    [named] = calls(tool_choice=only, logit_bias={checkpoint.CALL: 70})  # It prefers the other.
     assert (named.function.name, named.function.arguments) == ("time", "{}")
     for parallel in (False, True):
         bias = {2 + ord("w"): 50, 2 + ord("]"): 50}
@@ -192,14 +193,12 @@ def test_a_reply_under_a_format_may_answer_or_call(client, stream):
     schema = {"enum": [{"name": "time", "arguments": {}}]}  # It is the image of a call.
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
-    def reply(underscore):
-        bias = {2 + ord("{"): 50, 2 + ord("t"): 50, 2 + ord("_"): underscore}
-        return chat(client, stream, response_format=form, logit_bias=bias, max_tokens=200, seed=0)
-
-    answer, called = reply(-100), reply(100)
+    settings = {"response_format": form, "max_tokens": 200, "seed": 0}
+    answer = chat(client, stream, logit_bias={2 + ord("{"): 50}, **settings)
+    called = chat(client, stream, extra_body=checkpoint.THINKS_AND_CALLS, **settings)
     assert json.loads(answer.message.content) in schema["enum"] and not answer.message.tool_calls
     [call] = called.message.tool_calls
-    assert (call.function.name, call.function.arguments) == ("time", "{}")
+    assert (call.function.name, called.message.reasoning) == ("weather", "Hm.")
     assert (answer.finish_reason, called.finish_reason) == ("stop", "tool_calls")
     assert not called.message.content
 

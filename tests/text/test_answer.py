@@ -22,6 +22,8 @@ from tests.text.test_text import BOS, EOS, SPECIAL
 
 FORMATS = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")]
 MARKERS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"]
+MARKERS += ["<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]"]
+MARKERS += ["<|python_tag|>"]
 every_format = pytest.mark.parametrize(("opener", "closer"), FORMATS)
 every_spelling = pytest.mark.parametrize("spelling", ["letters", "tokens", "special tokens"])
 
@@ -42,10 +44,11 @@ def model(spelling, source):
 class Run:
     """A request for replies to a question, after which the template writes ``begun``."""
 
-    def __init__(self, opener, spelling, begun="", continued=None, **options):
+    def __init__(self, opener, spelling, begun="", continued=None, tools=None, **options):
         source = (
             f"{{# {opener} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}{begun}"
         )
+        source = "{{ '' if not tools else tools | length }}" + source
         self.tokenizer, grammars, self.ids = model(spelling, source)
         stop_ids = [self.ids[x] for x in options.pop("stop_at", ())]
         params = P(**{"max_tokens": 90, "stop_token_ids": stop_ids} | options)
@@ -54,7 +57,7 @@ class Run:
         request = Request(token_ids=[4, 5, 6], history=History(), samples=self.samples)
         request.num_cached_tokens = 0
         last = [{"role": "assistant", "content": continued}] if continued else []
-        chat = render(self.tokenizer, [*QUESTION, *last], ChatOptions(continues=bool(last)))
+        chat = render(self.tokenizer, [*QUESTION, *last], ChatOptions(tools, continues=bool(last)))
         self.collector = Collector(request, self.tokenizer, chat)
 
     def encode(self, text):
@@ -67,14 +70,20 @@ class Run:
         if self.collector.record(update):
             self.samples[index].finish_reason = "stop"
 
-    def say(self, text):
-        """Each token of the text that is allowed, and then the end. Returns the reply."""
+    def say(self, text, likeliest=None):
+        """Each token of the text that is allowed, and then the end. Returns the reply.
+
+        Each is the model's likeliest, unless ``likeliest`` is that in the first one's place.
+        """
         [sample], streamed = self.samples, ""
         for token in [*self.encode(text), EOS]:
             if sample.finish_reason:
                 break
             if sample.matcher:
-                words = allowed_tokens({0: sample.matcher}, 1, {0: token})[0]
+                words = allowed_tokens(
+                    {0: sample.matcher}, 1, {0: token if likeliest is None else likeliest}
+                )[0]
+                likeliest = None
                 if not words[token // 32] >> token % 32 & 1:
                     continue
             sample.append(token)
@@ -150,6 +159,70 @@ def test_a_constraint_holds_only_the_answer(opener, closer, spelling, constraint
     for reply in (said(answer), said("!" + answer, opener + closer), said(answer, continued="a")):
         assert (reply.text, *parts(reply)) == (answer, None, answer, "stop")
     assert parts(said("vwxyz", opener, max_tokens=3)) == ("vwx", "", "length")
+
+
+TOOLS = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}]
+BARE = '{"name": "f", "arguments": {"a": 1}}'
+XML = "<tool_call><function=f><parameter=a>1</parameter></function></tool_call>"
+GEMMA = "<|tool_call>call:f{a:1}<tool_call|>"
+OBJECT = {"json_schema": {"type": "object"}}
+CLOSED = {"json_schema": {"properties": {"v": {}}, "additionalProperties": False, "type": "object"}}
+
+
+def called(reply):
+    calls = [x["function"] for x in reply.message.get("tool_calls", ())]
+    is_right = calls == [{"name": "f", "arguments": '{"a": 1}'}]
+    return is_right and (reply.message["content"], reply.finish_reason) == ("", "stop")
+
+
+@every_spelling
+@pytest.mark.parametrize(
+    ("sign", "call"),
+    [
+        ("<tool_call>", f"<tool_call>\n{BARE}\n</tool_call>"),
+        ("<tool_call>", BARE),
+        ("<parameter=", XML),
+        ("<|tool_call>", GEMMA),
+        ("[TOOL_CALLS]", f"[TOOL_CALLS][{BARE}]"),
+        ("[TOOL_CALLS]", '[TOOL_CALLS]f[ARGS]{"a": 1}'),
+        ("<|python_tag|>", "<|python_tag|>" + BARE),
+        ("<|python_tag|>", '{"type":"function","name":"f","parameters":{"a":1}}'),
+    ],
+)
+def test_a_constrained_reply_either_calls_or_conforms(sign, call, spelling):
+    def said(text, **options):
+        return Run(f"<think> {sign}", spelling, tools=TOOLS, **options).say(text)
+
+    for constraint, answer in [
+        (OBJECT, '{"name": "f", "b": "{<think"}'),
+        (CLOSED, '{"v": 1}'),
+        ({"regex": r"[<\[{]x"}, "{x"),
+        ({"choices": ["<a", "[1]"]}, "[1]"),
+    ]:
+        for thought in ("", "<think>a</think>\n\n"):
+            assert called(said(thought + call, **constraint))
+            reply = said(thought + answer, **constraint)
+            assert parts(reply)[1:] == (answer, "stop") and "tool_calls" not in reply.message
+    assert said(call.replace("1", "\n", 1)[:-3], **CLOSED).finish_reason is None  # It cannot end.
+    assert "tool_calls" not in said(call, parse_tool_calls=False, **OBJECT).message
+
+
+@pytest.mark.parametrize("constraint", [{}, CLOSED])
+@pytest.mark.parametrize(
+    ("signs", "opener", "call"),
+    [("<think> <parameter=", "<think>", XML), ("<|channel> <|tool_call>", FORMATS[2][0], GEMMA)],
+)
+def test_some_calls_end_the_reasoning(signs, opener, call, constraint):
+    reply = Run(signs, "letters", opener, tools=TOOLS, **constraint).say("So. " + call)
+    assert called(reply) and reply.message["reasoning"] == "So."
+
+
+def test_json_is_no_call_if_the_schema_describes_it_or_only_the_grammar_began_it():
+    schema = {"properties": {"name": {}, "arguments": {}}}
+    reply = Run("<|python_tag|>", "letters", tools=TOOLS, json_schema=schema).say(BARE)
+    assert parts(reply) == (None, BARE, "stop")
+    run = Run("<|python_tag|>", "letters", tools=TOOLS, **CLOSED)
+    assert run.say('{"nv": 1}', likeliest=run.ids["T"]).message["content"] == '{"v": 1}'
 
 
 def test_a_token_that_would_run_past_the_closer_is_forbidden():

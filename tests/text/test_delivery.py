@@ -48,6 +48,11 @@ WRITTEN = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
         (each(), said("developer:d", "user:q"), "<system>d<user>q"),
         (each("m.role in ['developer', 'user']"), said("developer:d"), "<developer>d"),
         ("{# 'developer' #}" + KNOWN, said("developer:user"), "<system>user"),
+        (
+            "{{ '^' if messages[0].role == 'developer' }}" + each(),
+            said("developer:d", "user:q", "developer:e"),
+            "^<developer>d<user>q<system>e",
+        ),
         (FIRST_SYSTEM, said("system:s", "user:q", "developer:d"), "<system>s\n\nd<user>q"),
         (
             SYSTEM_FIRST_OR_FAIL + each(),
@@ -76,7 +81,7 @@ WRITTEN = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
         (each(), [{"role": "assistant", "content": None, "refusal": "No"}], "<assistant>No"),
         (each(), [{"role": "assistant", "function_call": {"name": "f"}}], "<assistant>" + WRITTEN),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_what_a_template_would_drop_is_said_another_way(source, messages, expected):
     assert prompt(source, messages).text == expected
@@ -195,3 +200,28 @@ def test_the_text_can_be_measured_before_any_rendering():
     messages = said("user: a ", "assistant:<think>b</think>", "tool:c")
     with pytest.raises(OverflowError, match=r"^ac$"):
         render(with_template("{% <think>"), messages, ChatOptions(), refuse)
+
+
+def test_documents_are_shown_or_refused():
+    reads = "{% for x in documents or [] %}{{ x.title }}{{ x.text }}{% endfor %}" + each()
+    first, messages = {"title": "t", "text": "One."}, said("user:q")
+    assert prompt(reads, messages, documents=[first]).text == "tOne.<user>q"
+    assert prompt(each(), messages, documents=[]).text == "<user>q"
+    with pytest.raises(ValueError, match="item 0 of documents"):
+        prompt(each(), messages, documents=[first])
+    with pytest.raises(ValueError, match="item 1 of documents"):
+        prompt(reads, messages, documents=[first, {"title": "t", "body": "Two."}])
+
+
+def test_an_empty_reply_is_continued_where_a_template_takes_no_empty_one():
+    source = each(body="{{ m.content or raise_exception('empty') }}")
+    chat = prompt(source, said("user:q", "assistant:"), continues=True)
+    assert (chat.text, chat.opening) == ("<user>q<assistant>", "")
+
+
+def test_a_function_result_is_a_tool_result():
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
+    body = "{{ m.content }}{{ m.tool_call_id }}"
+    body += "{% for x in m.tool_calls or [] %}{{ x.function.name }}{{ x.id }}{% endfor %}"
+    text = prompt(each(body=body), [call, *said("function:r")]).text
+    assert text == "<assistant>fcall00001<tool>rcall00001"

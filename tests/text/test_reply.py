@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from jaxpaged import SamplingParams
 from jaxpaged.text.messages import ChatOptions
 from jaxpaged.text.tokenizer import Tokenizer, render
 from jaxpaged.text.transcript import Transcript
@@ -123,7 +124,7 @@ def test_a_call_that_is_cut_off_malformed_or_not_asked_for_stays_in_the_content(
     for reply in [*(call[:end] for end in range(len(call))), *broken]:
         assert parsed(chat, " " + reply) == plain(" " + reply)
     assert parsed(chat_of(family, tools=None), call) == plain(call)
-    assert parsed(chat, call, constrained=True) == plain(call)
+    assert parsed(chat, call, params=SamplingParams(parse_tool_calls=False)) == plain(call)
 
 
 @pytest.mark.parametrize(

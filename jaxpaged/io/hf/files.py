@@ -34,13 +34,16 @@ class Files:
 
         self.hub = HubRepo(self.name, revision)
 
-    def find(self, name: str) -> Path | None:
-        """Where the file is, or None if the checkpoint has no such file."""
+    def find(self, name: str, dispensable: bool = False) -> Path | None:
+        """Where the file is, or None if the checkpoint has no such file.
+
+        A cached model opens without a ``dispensable`` one, when the hub cannot be asked for it.
+        """
         if PureWindowsPath(name).anchor or "\\" in name or ".." in PurePosixPath(name).parts:
             raise CheckpointError(
                 f"{self.name} names {name!r}, which is outside its folder: use another checkpoint"
             )
-        path = self.hub.fetch(name) if self.hub else self.folder / name
+        path = self.hub.fetch(name, dispensable) if self.hub else self.folder / name
         if path is None or not os.path.isfile(path):
             return None
         check_readable(path)
@@ -65,16 +68,16 @@ class Files:
     def missing(self, what: str, remedy: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has {what}: {remedy}")
 
-    def text(self, name: str) -> str | None:
-        path = self.find(name)
+    def text(self, name: str, dispensable: bool = False) -> str | None:
+        path = self.find(name, dispensable)
         try:
             return path.read_text("utf-8-sig") if path else None
         except UnicodeDecodeError as error:
             raise damaged(path, "it is not UTF-8") from error
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str, dispensable: bool = False) -> dict[str, Any]:
         """The object in a JSON file, which is empty if there is no such file."""
-        text = self.text(name)
+        text = self.text(name, dispensable)
         try:
             value = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:

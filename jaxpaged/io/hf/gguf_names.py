@@ -21,6 +21,7 @@ _DRAFTS = "mtp|dflash|dspark|eagle3|draft"  # Small models that guess ahead for 
 _NOT_A_MODEL = re.compile(rf"mmproj|(^|/)(imatrix[^/]*$|({_DRAFTS})([-_.][^/]*$|/))", re.I)
 _MAY_BE_DRAFT = re.compile(rf"(?<![a-z\d])({_DRAFTS})(?![a-z\d])", re.I)
 _DYNAMIC = r"(?<![a-z\d])UD[-_.]"  # Unsloth's UD-Q4_K_M has other weights than Q4_K_M.
+_VARIANTS = {"ud", "i1", "imat", "imatrix", "qat"}  # So do these, wherever they stand in a name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +78,16 @@ class HubGGUF:
         tag = re.escape(self.tag)
         is_last = rf"(?!.*{_TAG.pattern})" if _TAG.search(self.tag) else ""
         fits = re.compile(rf"(?<![a-z\d]){tag}(?=[-./]){is_last}", re.I).search
-        is_dynamic = re.compile(rf"{_DYNAMIC}{tag}(?=[-./])", re.I).search
-        return [x for x in names if fits(x) and not (exactly and is_dynamic(x))]
+        found = (match for name in names if (match := fits(name)))
+        return [x.string for x in found if not (exactly and self._is_variant(x))]
+
+    def _is_variant(self, tag: re.Match[str]) -> bool:
+        """Whether the name qualifies its tag, with a word that was not asked for."""
+        name = _PART.sub("", tag.string)
+        after = name[tag.end() :].rpartition(tag[0])[2]  # A folder may have the tag too.
+        suffix = "" if "/" in after else re.sub(r"(-of-\d{5})?\.gguf$", "", after, flags=re.I)
+        asked = _words(f"{self.repo_id} {self.tag}")
+        return bool((_words(suffix) | (_words(name) & _VARIANTS)) - asked)
 
     def _require(self, repo: "HubRepo", part: str) -> Path:
         try:
@@ -116,6 +125,10 @@ def choice_needed(repo_id: str, names: Iterable[str]) -> CheckpointError:
     return CheckpointError(
         f"{repo_id} holds only GGUF files: give one of {', '.join(sorted(choices))}"
     )
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z\d]+", name.lower()))
 
 
 def _parts(name: str) -> list[str]:

@@ -24,6 +24,10 @@ with warnings.catch_warnings():
     from huggingface_hub.utils import tqdm
 
 
+class _Unanswered(CheckpointError):
+    """The hub did not say whether it has a file."""
+
+
 class HubRepo:
     """One revision of a model. What the cache knows is never asked of the network.
 
@@ -42,6 +46,7 @@ class HubRepo:
         commit = ref.read_text() if ref.is_file() else revision
         if commit and (snapshot := cache / "snapshots" / commit).is_dir():
             self._settle(snapshot)
+        self._was_cached = self._snapshot is not None
 
     def is_cached(self, name: str) -> bool:
         return self._snapshot is not None and (self._snapshot / name).is_file()
@@ -72,9 +77,21 @@ class HubRepo:
             return self.names()
         return self.cached_names()
 
-    def fetch(self, name: str) -> Path | None:
-        """The file's place in the cache, or None if the model has no such file."""
-        is_there = self._ask(name, self._download)
+    def fetch(self, name: str, dispensable: bool = False) -> Path | None:
+        """The file's place in the cache, or None if the model has no such file.
+
+        A model that was cached before does without a ``dispensable`` one if the hub gives no
+        answer. That is not noted, so the next load asks again.
+        """
+        may_lack = dispensable and self._was_cached
+        if may_lack and self._has_failed and not self.is_cached(name):  # One long wait is enough.
+            return None
+        try:
+            is_there = self._ask(name, self._download)
+        except _Unanswered:
+            if not may_lack:
+                raise
+            return None
         return self._snapshot / name if is_there and self._snapshot else None
 
     def has(self, name: str) -> bool:
@@ -140,7 +157,7 @@ class HubRepo:
                 ", since one load online settles whether the model has that file; "
                 f"or to take the cache as it is, give the path {self._snapshot}"
             )
-        return CheckpointError(
+        return _Unanswered(
             f"the cached {self.repo_id} has no {name}, and the hub {answer}: {remedy}"
         )
 

@@ -24,7 +24,8 @@ def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | N
     source, roles = "tokenizer.json", {}
     if (definition := files.text(source)) is None:
         source, roles = "tekken.json", tekken.ROLES
-        if not files.find(source):
+        # With no tokenizer text is refused, unless a base's would take its place.
+        if not files.find(source, dispensable=base is None):
             return None
         with _blaming(files, source):
             definition = _dumped(tekken.tekken_definition(files.json(source)))
@@ -74,10 +75,11 @@ def _with_rest(
     contents = contents_of(base) if base else {}
     roles = {**contents.get("special_tokens", {}), **roles}
     contents["special_tokens"] = {name: x for name, x in roles.items() if x is not None}
-    if any(templates := read_templates(files)):
+    if any(templates := read_templates(files, has_base=base is not None)):
         contents["chat_template"], contents["tool_template"] = templates
     # Gemma 4's tokenizer.json adds no BOS, and without one its output degenerates.
-    if str(files.json("config.json").get("model_type")).startswith("gemma4"):
+    model = files.json("config.json", dispensable="<|turn>" not in definition)
+    if str(model.get("model_type")).startswith("gemma4"):
         contents["needs_bos"] = True
     contents["definition"] = definition
     return Tokenizer(**contents)

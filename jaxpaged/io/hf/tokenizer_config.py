@@ -18,7 +18,8 @@ class TokenizerConfig:
         self.values = named = files.json("tokenizer_config.json")
         # Configs that list their added tokens came after that map, and win over it.
         if _LISTED not in self.values:
-            named = self.values | files.json("special_tokens_map.json")
+            repeats_config = "eos_token" in self.values  # transformers writes the two together.
+            named = self.values | files.json("special_tokens_map.json", dispensable=repeats_config)
         elif "eos_token" not in self.values:
             named = files.json("special_tokens_map.json") | self.values
         extra = named.get("extra_special_tokens") or named.get("additional_special_tokens")

@@ -42,7 +42,12 @@ _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.\w+)?(?=\.(?:weight|bias)$)")
 _FROZEN_COPY = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
 _OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
-_PACKAGING = re.compile(r"\b(gguf|bnb|\d+bit|hf|b?fp?(16|32)|awq|gptq|i1|imatrix|i?q\d[\w-]*)\b")
+_PACKAGINGS = (
+    r"gguf|hf|mlx|mtp|bnb|awq|gptq|hqq|exl\d|auto-?round|quanti[sz]ed|i1|imat(rix)?",
+    r"(ud-)?[it]?q\d[\w-]*|\d+-?bits?|\d+(\.\d+)?bpw|gs?(32|64|128)|b?fp?(16|32)|nf4",
+    r"(int[2-8]|(nv|mx)?fp[468]|w\d+a(fp)?\d+)([-_](dynamic|static|block|e\dm\d))*",
+)
+_PACKAGING = re.compile(rf"(?<![a-z\d])({'|'.join(_PACKAGINGS)})(?![a-z\d])")
 # Those whose names a copy may carry, or lack, whoever it is that publishes it.
 _MAKERS = {"google", "huggingfacetb", "meta", "mistralai", "unsloth"}
 

@@ -3,7 +3,9 @@
 What has no such form is refused, here or by llguidance, and is never approximated.
 """
 
+import bisect
 import math
+from typing import Any
 
 from jaxpaged.sampling.schema.formats import rewrite_format
 from jaxpaged.sampling.schema.keys import rewrite_property_names
@@ -12,7 +14,8 @@ from jaxpaged.sampling.schema.references import HINTS, Node, Schema, part
 from jaxpaged.sampling.schema.unions import rewrite_unions
 
 _LARGEST = 2**63 - 1024  # llguidance holds a bound as a float64, and then as an int64.
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+_BOUNDS = dict.fromkeys(_LOWER, -1) | dict.fromkeys(_UPPER, 1)
 
 
 def rewritten(given: Node) -> Schema:
@@ -23,6 +26,7 @@ def rewritten(given: Node) -> Schema:
             rewrite_format(node)
             _rewrite_uniqueness(node)
             _rewrite_numbers(node)
+        _rewrite_close_bounds(list(schema.nodes()))
         rewrite_unions(schema)  # Only now, since it copies nodes.
         for node in schema.nodes():
             for hint in HINTS:  # Beside a recursive reference, llguidance takes no other keyword.
@@ -41,6 +45,37 @@ def _rewrite_uniqueness(node: Node) -> None:
     is_open = node.get("additionalProperties") is not False or node.get("patternProperties")
     if free > 1 and is_open:
         raise ValueError("minProperties could be met by repeating a key: name the keys instead")
+
+
+def _rewrite_close_bounds(nodes: list[Node]) -> None:
+    """llguidance allows a whole exclusive bound itself, if the other bound is less than 1 away.
+
+    It then becomes an inclusive one, a little further in. The other may be in any node, since
+    ``allOf`` and references bring bounds together.
+    """
+    for (inclusive, exclusive), others, inward in ((_LOWER, _UPPER, 1), (_UPPER, _LOWER, -1)):
+        opposite = sorted(
+            x[key] * inward for x in nodes for key in others if _is_number(x.get(key))
+        )
+        for node in nodes:
+            # In draft 4, the exclusive keyword is a flag on the inclusive one.
+            bound: Any = node.get(inclusive if node.get(exclusive) is True else exclusive)
+            if not _is_number(bound) or bound % 1:
+                continue
+            edge = bound * inward
+            at = bisect.bisect_right(opposite, edge)
+            if at == len(opposite) or (gap := opposite[at] - edge) >= 1:
+                continue
+            step = 10.0 ** (math.floor(math.log10(gap)) - 9)
+            edge = max(edge + step, math.nextafter(edge, math.inf))
+            if _is_number(node.get(inclusive)):
+                edge = max(edge, node[inclusive] * inward)
+            node[inclusive] = edge * inward
+            del node[exclusive]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _rewrite_numbers(node: Node) -> None:

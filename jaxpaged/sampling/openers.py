@@ -1,0 +1,208 @@
+"""A constraint on the answer alone. A reply may reason before it, or call tools instead of it.
+
+Either opens only where that is the model's likeliest token. Merely allowing the marker would send
+a model there whenever the grammar forbids what it wants to say.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from jaxpaged.sampling.grammar import Grammar, Matcher, Vocabulary
+
+_LONGEST_GAP = 8  # Bytes of white space between reasoning and the answer.
+
+Ids = Annotated[np.ndarray, "ids"]
+
+
+class Reasoning(NamedTuple):
+    opener: bytes
+    closer: bytes
+    written: bytes | None = None  # What the prompt holds of it, if the prompt has opened it.
+    call_opener: bytes | None = None  # One that also ends it.
+
+
+class Calls(NamedTuple):
+    openers: tuple[bytes, ...]
+    yielding: frozenset[bytes]  # Those that start the answer instead, if its grammar allows them.
+    # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
+    new_reader: Callable[[], Callable[[bytes], bool]]
+
+
+class Openers(NamedTuple):
+    """What a reply may have besides its answer."""
+
+    reasoning: Reasoning | None
+    calls: Calls | None
+    passing: frozenset[int]  # End tokens that are plain text in those.
+
+
+class _Stage(enum.Enum):
+    START = enum.auto()  # The text so far may grow into an opener.
+    REASONING = enum.auto()
+    GAP = enum.auto()
+    ANSWER = enum.auto()
+    CALLS = enum.auto()
+
+
+class OpenerMatcher(Matcher):
+    """Markers are matched as bytes, however they are split. An answer starts with a new token."""
+
+    def __init__(self, grammar: Grammar, end_tokens: Collection[int], openers: Openers) -> None:
+        super().__init__(grammar, end_tokens)
+        self._vocabulary = grammar.vocabulary
+        self._reasoning, self._calls, self._passing = openers
+        ends = {*self._vocabulary.never_text, *end_tokens} - self._passing
+        self._banned = [token for token in ends if token < self._vocabulary.size]
+        self._read = self._calls.new_reader() if self._calls else None
+        self._has_call = self._has_reasoned = False
+        self._is_willing = False  # At each token of the text, the likeliest led to an opener.
+        self._enter(_Stage.START)
+        if self._reasoning and self._reasoning.written is not None:
+            self._enter(_Stage.REASONING)
+            self._text = _begun(self._reasoning.written, self._reasoning.closer)
+
+    def consume(self, token: int) -> None:
+        piece = self._vocabulary.pieces[token]
+        if self._stage is _Stage.ANSWER:
+            return super().consume(token)
+        if self._read and not self._has_call:
+            self._has_call = self._read(piece)
+        if self._stage is _Stage.REASONING:
+            self._reason(piece)
+        elif self._stage is _Stage.GAP and self._is_gap(token):
+            self._gap += len(piece)
+        elif self._stage is not _Stage.CALLS:
+            self._start(token)
+
+    def passes(self, token: int) -> bool:
+        if token not in self._passing or self.in_answer or self._has_call:
+            return False
+        if self._stage in (_Stage.REASONING, _Stage.CALLS):
+            return True
+        return self._opens(token) or (self._stage is _Stage.GAP and self._is_gap(token))
+
+    def adjust(self, words: Annotated[np.ndarray, "words"], likeliest: int | None) -> None:
+        if self._stage in (_Stage.REASONING, _Stage.CALLS):
+            words[:] = 2**32 - 1
+            if not self._has_call:  # Or the reply could end with neither a call nor an answer.
+                _forbid(words, self._banned)
+            if self._reasoning and self._stage is _Stage.REASONING:
+                closer = self._reasoning.closer
+                _forbid(words, _past_closer(self._vocabulary, _begun(self._text, closer), closer))
+            return
+        if self._stage is _Stage.GAP:
+            spaces = _white_space(self._vocabulary, _LONGEST_GAP - self._gap)
+            _allow(words, np.setdiff1d(spaces, self._banned))
+        text = self._text.lstrip()
+        wanted = [] if likeliest is None or not self._opens(likeliest) else [likeliest]
+        self._is_willing = bool(wanted) and (self._is_willing or not text)
+        if self._is_willing or (wanted and not self.follows_grammar):
+            _allow(words, wanted)
+        elif not self.follows_grammar:  # An opener has begun, and can only be finished.
+            rests = tuple(opener.removeprefix(text) for opener in self._candidates)
+            _allow(words, np.setdiff1d(_spelling(self._vocabulary, rests), self._banned))
+
+    def _enter(self, stage: _Stage) -> None:
+        self._stage, self._text, self._gap = stage, b"", 0
+        self._has_reasoned |= stage is _Stage.REASONING
+        self._candidates: list[bytes] = []  # The openers that the text may grow into.
+        if self._calls and stage in (_Stage.START, _Stage.GAP):
+            self._candidates += self._calls.openers
+        if self._reasoning and stage is _Stage.START:
+            self._candidates.append(self._reasoning.opener)
+        self.in_answer, self.wants_likeliest = stage is _Stage.ANSWER, bool(self._candidates)
+        self.follows_grammar = stage not in (_Stage.REASONING, _Stage.CALLS)
+        if not self.follows_grammar:
+            self.state = self.grammar.start.deep_copy()
+
+    def _opens(self, token: int) -> bool:
+        piece = self._vocabulary.pieces[token]
+        text = (self._text + piece).lstrip()
+        is_usable = bool(piece and text) and token not in self._banned
+        return is_usable and any(_agree(text, opener) for opener in self._candidates)
+
+    def _start(self, token: int) -> None:
+        """``[`` may start an array or a marker, so the grammar follows for as long as it can."""
+        self._stage = _Stage.START
+        self._text += self._vocabulary.pieces[token]
+        fits = self.follows_grammar and self.state.try_consume_tokens([token]) == 1
+        text = self._text.lstrip()
+        # After reasoning, white space that was no gap is the answer's.
+        is_answer = fits and self._has_reasoned and text != self._text
+        self._candidates = [x for x in self._candidates if _agree(text, x) and not is_answer]
+        opener = next(filter(text.startswith, self._candidates), None)
+        if self._reasoning and opener == self._reasoning.opener:
+            self._enter(_Stage.REASONING)
+            self._reason(text.removeprefix(self._reasoning.opener))
+        elif self._calls and opener:
+            self._enter(_Stage.ANSWER if fits and opener in self._calls.yielding else _Stage.CALLS)
+        elif not self._candidates or (fits and self.complete):
+            self._enter(_Stage.ANSWER)
+        else:
+            self.follows_grammar = fits
+
+    def _reason(self, piece: bytes) -> None:
+        assert self._reasoning is not None
+        closer, call_opener = self._reasoning.closer, self._reasoning.call_opener
+        text, is_closed, _ = (self._text + piece).partition(closer)
+        if call_opener and call_opener in text:
+            self._enter(_Stage.CALLS)
+        elif is_closed:
+            self._enter(_Stage.GAP)
+        else:
+            self._text = text[-max(len(closer), len(call_opener or b"")) :]
+
+    def _is_gap(self, token: int) -> bool:
+        """Line breaks are. Other white space is the answer's if the grammar can start with it."""
+        piece = self._vocabulary.pieces[token]
+        if not piece.isspace() or self._gap + len(piece) > _LONGEST_GAP:
+            return False
+        return not piece.strip(b"\n") or not self.state.validate_tokens([token])
+
+
+def _agree(one: bytes, other: bytes) -> bool:
+    return one.startswith(other) or other.startswith(one)
+
+
+def _begun(text: bytes, marker: bytes) -> bytes:
+    """The longest start of the marker with which the text ends."""
+    starts = (marker[:length] for length in reversed(range(len(marker))))
+    return next(start for start in starts if text.endswith(start))
+
+
+@functools.lru_cache(maxsize=64)
+def _past_closer(vocabulary: Vocabulary, begun: bytes, closer: bytes) -> Ids:
+    """The tokens that would close the reasoning and go on into the answer, unchecked."""
+    rests = ((begun + piece).partition(closer)[2] for piece in vocabulary.pieces)
+    return np.flatnonzero([bool(rest.strip()) for rest in rests])
+
+
+@functools.lru_cache(maxsize=64)
+def _spelling(vocabulary: Vocabulary, texts: tuple[bytes, ...]) -> Ids:
+    """The tokens with which one of the texts can start."""
+    starts = {text[: length + 1] for text in texts for length in range(len(text))}
+    shortest = min(texts, key=len)  # Some vocabularies can spell it only within a longer token.
+    return np.flatnonzero([x in starts or x.startswith(shortest) for x in vocabulary.pieces])
+
+
+@functools.lru_cache(maxsize=64)
+def _white_space(vocabulary: Vocabulary, longest: int) -> Ids:
+    return np.flatnonzero([x.isspace() and len(x) <= longest for x in vocabulary.pieces])
+
+
+def _bits(tokens: Sequence[int] | Ids) -> tuple[Ids, Ids]:
+    ids = np.asarray(tokens, np.uint32)
+    return ids // 32, np.uint32(1) << ids % 32
+
+
+def _allow(words: np.ndarray, tokens: Sequence[int] | Ids) -> None:
+    np.bitwise_or.at(words, *_bits(tokens))
+
+
+def _forbid(words: np.ndarray, tokens: Sequence[int] | Ids) -> None:
+    index, bits = _bits(tokens)
+    np.bitwise_and.at(words, index, ~bits)
