@@ -349,35 +349,42 @@ class Soak:
             assert_logits(self.contexts[-1][0].logits, self.fresh(self.saved)[-1])
 
 
+def slowdown(used, new):
+    """The CPU time of a used engine over a new one's. They take turns, so noise strikes both."""
+    seconds = {used: 0, new: 0}
+    for number in range(BLOCK // ROUND):
+        for run in (used, new) if number % 2 else (new, used):
+            run.checked, run.may_sleep, run.saved, start = 0, False, None, time.process_time()
+            run.run_round(f"0 {number}")  # Whose programs have been compiled.
+            seconds[run] += time.process_time() - start
+    return seconds[used] / seconds[new]
+
+
 def soak(name, blocks):
-    """Returns whether its last block, which repeats its first, took as long in as much memory."""
+    """Returns whether the engine ends as quick as a new one, in the memory of its first block."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
-        run, figures = Soak(folder, name, checked=0.1), []
+        run, memory = Soak(folder, name, checked=0.1), []
         run.llm.warmup()
-        run.run(BLOCK, seed=0)
-        run.done.clear()
-        for block in range(1, blocks + 1):
+        for block in range(blocks + 1):  # The first is for compiling.
             faulthandler.dump_traceback_later(600, exit=True)  # A hang ends the run.
-            start = time.process_time()
-            run.run(BLOCK, seed=1 if block == blocks else block)
-            each = (time.process_time() - start) / BLOCK * 1000
-            figures.append((each, memory := psutil.Process().memory_info().rss / 2**20))
-            print(f"{name}, {block * BLOCK:,}: {each:.0f} CPU ms, {memory:.0f} MiB", flush=True)
-        faulthandler.cancel_dump_traceback_later()
+            run.run(BLOCK, seed=block)
+            memory.append(psutil.Process().memory_info().rss / 2**20)
+            print(f"{name}, {(block + 1) * BLOCK:,} requests: {memory[-1]:.0f} MiB", flush=True)
         print(f"{name}: {dict(run.done)} {run.llm.stats()}")
-    time_growth, memory_growth = np.array(figures[-1]) / figures[0]
+        growth = slowdown(run, Soak(folder, name, checked=0)), memory[-1] / memory[1]
+        faulthandler.cancel_dump_traceback_later()
     print(
         f"{name}: no wrong token and every page free; "
-        f"time {time_growth:.2f}x, memory {memory_growth:.2f}x",
+        f"time {growth[0]:.2f}x, memory {growth[1]:.2f}x",
         flush=True,
     )
-    return max(time_growth, memory_growth) <= 1.1
+    return max(growth) <= 1.1
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=2_000, help="for each setup")
+    parser.add_argument("--requests", type=int, default=2_000, help="for each setup, after a block")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     arguments = parser.parse_args()
     # A process for each, so that one setup's memory is not counted as the next one's.
