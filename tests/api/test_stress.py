@@ -12,10 +12,14 @@ from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, i
     [("sliding", {}), *(slow(name, {"compress": 16, "transform": 6}) for name in soak.SETUPS)],
 )
 def test_a_short_soak(tmp_path, ctrl_c, name, edits):
-    mix = soak.MIX | edits | {"save": 5, "restore": 5, "sleep": 8, "crowd": 3}
+    mix = soak.MIX | edits | {"save": 5, "restore": 5, "sleep": 8, "crowd": 3, "threads": 8}
     run = soak.Soak(tmp_path, name, checked=0.5, mix=mix)
-    run.run(150, seed=0)
-    assert run.done.keys() >= {*mix, "replies checked", "futures finished", "futures cancelled"}
+    wanted = {*mix, "replies checked", "futures finished", "futures cancelled"}
+    for seed in range(5):  # A rare kind may not come up, or may find no pages.
+        run.run(100, seed)
+        if run.done.keys() >= wanted:
+            break
+    assert run.done.keys() >= wanted
     assert run.llm.stats().preemptions > 0
 
 
