@@ -74,6 +74,7 @@ def test_a_trained_score_counts_at_once_compiles_nothing_and_leaves_earlier_edit
     assert (kept(first.read(0)), kept(second.read(0))) == (NEWEST, OLDEST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [jnp, np], ids=["traced", "recorded"])
 def test_a_replayed_transform_is_what_it_was(library):
     llm, factor = llama(), np.zeros(1, np.float32)
@@ -91,6 +92,7 @@ def test_a_replayed_transform_is_what_it_was(library):
             context.extend(TOKENS[47:])
 
 
+@pytest.mark.slow
 def test_a_logits_processor_is_read_for_each_request_and_then_no_more():
     llm, bias = llama(), np.zeros(256, np.float32)
     params, futures = greedy(3, logits_processor=lambda ids, count, logits: logits + bias), []

@@ -77,22 +77,15 @@ def test_a_replay_that_found_no_room_to_compress_does_so_the_next_time():
 
 
 def test_a_replay_that_fails_at_one_edit_can_be_rewound_to_an_earlier_one():
-    model, policy, calls = tiny("llama"), jp.TopTokens(24, KeyDiff()), []
-
-    def only_once(layer, keys, values):
-        calls.append(layer)
-        if len(calls) > 3:
-            raise KeyError("mine")
-        return keys, values
-
+    model, policy = tiny("llama"), jp.TopTokens(24, KeyDiff())
     llm = engine(model, num_pages=40)
     context = llm.context(TOKENS[:60])
     context.compress(policy)
     context.extend(TOKENS[60:70])
-    context.transform(only_once)
-    llm.sleep()
+    context.transform(lambda layer, keys, values: (keys, np.asarray(values)))
+    llm.update_weights(model)  # Under which the results of NumPy's transform no longer hold.
     neighbour = llm.submit(ids(2, 20), greedy(30))
-    with pytest.raises(KeyError, match="mine"):
+    with pytest.raises(ValueError, match="cannot be replayed"):
         context.extend([5])
     oracle.assert_follows(ids(2, 20), neighbour.result().outputs[0], model=model)
     context.rewind(60)

@@ -32,10 +32,12 @@ def assert_as_on_xla(transformed):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
 
 
+@pytest.mark.slow
 def test_jvp():
     assert_as_on_xla(lambda step: jax.jvp(lambda m: step(m, [5, 6]), [MODEL], [MODEL]))
 
 
+@pytest.mark.slow
 def test_grad_of_what_follows_attention():
     def loss(mlp, step):
         model = nnx.clone(MODEL)
