@@ -35,11 +35,12 @@ def check_not_read(path: Path, *sources: Path | None) -> None:
         raise ValueError(f"{path} has the name of a model's or a policy's file: choose another")
 
 
-def check_empty(path: Path) -> None:
+def check_empty(path: Path, can_resume: bool = True) -> None:
     if path.exists() and path.stat().st_size:
+        resuming = "go on from it with --resume, " if can_resume else ""
         raise ValueError(
-            f"--output {path} is not empty: go on from it with --resume, replace it with "
-            "--overwrite, or choose another name"
+            f"--output {path} is not empty: {resuming}replace it with --overwrite, "
+            "or choose another name"
         )
 
 

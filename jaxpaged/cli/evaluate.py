@@ -59,10 +59,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     with destination.claim(path) if (path := arguments.output) else contextlib.nullcontext():
-        if path and path.exists() and path.stat().st_size and not arguments.overwrite:
-            raise ValueError(
-                f"--output {path} is not empty: replace it with --overwrite, or choose another name"
-            )
+        if path and not arguments.overwrite:
+            destination.check_empty(path, can_resume=False)
         _evaluate(arguments)
 
 
