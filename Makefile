@@ -34,24 +34,24 @@ soak: $(TEST_ENV)/.ready
 	$(ON_CPU) -m tests.soak
 
 bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built $(KVPRESS_ENV)/.built
-	$(ON_CPU) -m experiments.bench_cpu --peer-python $(PEER_ENV)/bin/python
-	$(ON_CPU) -m experiments.bench_scaling
-	$(ON_CPU) -m experiments.bench_forks
-	$(ON_CPU) -m experiments.bench_requests
-	$(ON_CPU) -m experiments.bench_steps
-	$(ON_CPU) -m experiments.bench_conversations
-	$(ON_CPU) -m experiments.bench_prompt_files
-	$(ON_CPU) -m experiments.bench_startup --peer-python $(PEER_ENV)/bin/python
-	$(ON_CPU) -m experiments.bench_memory
-	$(ON_CPU) -m experiments.bench_loading
-	$(ON_CPU) -m experiments.bench_compression --peer-python $(KVPRESS_ENV)/bin/python
-	$(ON_CPU) -m experiments.bench_sparse
-	$(ON_CPU) -m experiments.bench_server --llama-server $(LLAMA_SERVER)
-	$(ON_CPU) -m experiments.bench_eval --peer-python $(PEER_ENV)/bin/python
-	$(ON_CPU) -m experiments.bench_quantised --peer-python $(PEER_ENV)/bin/python \
+	$(ON_CPU) -m experiments.benchmarks.cpu --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.benchmarks.scaling
+	$(ON_CPU) -m experiments.benchmarks.forks
+	$(ON_CPU) -m experiments.benchmarks.request_costs
+	$(ON_CPU) -m experiments.benchmarks.steps
+	$(ON_CPU) -m experiments.benchmarks.conversations
+	$(ON_CPU) -m experiments.benchmarks.prompt_files
+	$(ON_CPU) -m experiments.benchmarks.startup --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.benchmarks.memory
+	$(ON_CPU) -m experiments.benchmarks.loading
+	$(ON_CPU) -m experiments.benchmarks.compression --peer-python $(KVPRESS_ENV)/bin/python
+	$(ON_CPU) -m experiments.benchmarks.sparse
+	$(ON_CPU) -m experiments.benchmarks.server --llama-server $(LLAMA_SERVER)
+	$(ON_CPU) -m experiments.benchmarks.harness --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.benchmarks.quantised --peer-python $(PEER_ENV)/bin/python \
 		--file "$$($(ON_CPU) -m tests.io.gguf_helpers)"
-	$(ON_CPU) -m experiments.bench_flagship
-	$(ON_CPU) -m experiments.bench_flagship --layers 6 --peer-python $(PEER_ENV)/bin/python
+	$(ON_CPU) -m experiments.benchmarks.flagship
+	$(ON_CPU) -m experiments.benchmarks.flagship --layers 6 --peer-python $(PEER_ENV)/bin/python
 
 # On a machine that has its own JAX and no network: make gpu-check GPU_PYTHON=python3
 GPU_PYTHON ?= $(TEST_ENV)/bin/python
@@ -66,7 +66,7 @@ gpu-check: $(GPU_READY)
 
 gpu-bench: $(GPU_READY)
 	$(NEEDS_GPU)
-	set -e; for part in $(PARTS); do $(GPU_PYTHON) -m experiments.bench_gpu $$part; done
+	set -e; for part in $(PARTS); do $(GPU_PYTHON) -m experiments.benchmarks.gpu $$part; done
 
 lint: $(TEST_ENV)/.ready
 	$(TEST_ENV)/bin/ruff check .

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpaged import validate
-from jaxpaged.cache.policies.tokens import MAX_QUERIES, Tokens
-from jaxpaged.cache.policies.top_tokens import decided_by_fields
+from jaxpaged.cache.compression.tokens import MAX_QUERIES, Tokens
+from jaxpaged.methods.top_tokens import decided_by_fields
 
 __all__ = ["H2O", "TOVA", "KeyDiff", "KeyNorm", "Observed", "SnapKV", "Streaming"]
 

@@ -8,8 +8,8 @@ import jax
 from jax import Array
 
 from pallas_kernels import guards, native, xla
-from pallas_kernels.blocks import Matrix, array_of
-from pallas_kernels.cascade import cascade
+from pallas_kernels.composed.cascade import cascade
+from pallas_kernels.formats.blocks import Matrix, array_of
 from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
 
 Queries = Annotated[Array, "tokens heads dim"]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.fp8 import BYTES
+from pallas_kernels.formats.fp8 import BYTES
 from pallas_kernels.native import library
 from pallas_kernels.operands import MOSAIC, Backend, Bounds, Mode, Norms, RopeTable, Rows, Shared
 from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit

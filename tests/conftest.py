@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -31,3 +32,20 @@ def pytest_runtest_logreport(report):
     if has_compiled and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
         sys.modules["jax"].clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def llm():
+    """A small engine, which must have lost no page by the end of the test."""
+    from tests.support import assert_no_page_lost, engine
+
+    llm = engine()
+    yield llm
+    assert_no_page_lost(llm)
+
+
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)

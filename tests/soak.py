@@ -22,8 +22,8 @@ import psutil
 import jaxpaged as jp
 from jaxpaged.engine.runner import programs
 from jaxpaged.scores import H2O, KeyDiff, SnapKV, Streaming
-from tests.compression import oracle
-from tests.compression.scenarios import halve
+from tests.methods import oracle
+from tests.methods.scenarios import halve
 from tests.support import (
     Spy,
     assert_logits,

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxpaged as jp
-from jaxpaged.io.prompt_file import read_prompts
+from jaxpaged.cli.prompt_file import read_prompts
 from jaxpaged.io.saved import archive
 from jaxpaged.text.chat import render_chat
 from jaxpaged.text.formats import ReplyFormat
@@ -147,7 +147,7 @@ from pathlib import Path
 import numpy as np, pytest
 import jaxpaged as jp
 from jaxpaged.io.saved import archive
-from jaxpaged.io.prompt_file import read_prompts
+from jaxpaged.cli.prompt_file import read_prompts
 from tests.models.helpers import copy_of
 from tests.support import DATA, engine, tiny
 

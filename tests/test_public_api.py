@@ -26,7 +26,16 @@ INTERNAL = {
     "DenseKV": {"keys", "max_len", "replace", "values"},
     # The harness's protocol, which changes as it does.
     "JaxPagedLM": {*vars(jaxpaged.lm_eval.JaxPagedLM)},
-    "KVSpec": {"copies", "lane", "lanes", "owner", "owners", "pool_heads", "ropes", "token_size"},
+    "KVSpec": {
+        "copies",
+        "pool_index",
+        "compressed_shape",
+        "owner",
+        "owners",
+        "pool_heads",
+        "ropes",
+        "token_size",
+    },
     "Pages": {"replace"},
     "PagedKV": {"bounds", "places", "pools", "quest", "replace", "ropes", "table", "top_tokens"},
     "Quest": {"layers", "owners"},

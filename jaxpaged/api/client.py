@@ -5,11 +5,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
-from jaxpaged.api.calls import Call
-from jaxpaged.api.collector import Collector
 from jaxpaged.api.inputs import Inputs, replacing
-from jaxpaged.api.loop import Loop
-from jaxpaged.api.saving import ContextFiles
+from jaxpaged.api.output_processor import OutputProcessor
+from jaxpaged.api.saving.context_files import ContextFiles
+from jaxpaged.driver.calls import Call
+from jaxpaged.driver.loop import Loop
 from jaxpaged.engine.edits import Edits
 from jaxpaged.engine.engine import Engine
 from jaxpaged.engine.history import Edit
@@ -40,18 +40,20 @@ class Client:
     def __init__(self, loop: Loop, inputs: Inputs, files: ContextFiles) -> None:
         self.loop, self.inputs, self.files = loop, inputs, files
 
-    def run(self, requests: Iterable[Request]) -> list[tuple[Collector, list[Handle]]]:
+    def run(self, requests: Iterable[Request]) -> list[tuple[OutputProcessor, list[Handle]]]:
         """Each request's results and new contexts. If one fails, none has any effect."""
-        return self.collect([Collector(x, self.inputs.text.tokenizer) for x in requests])
+        return self.collect([OutputProcessor(x, self.inputs.text.tokenizer) for x in requests])
 
-    def collect(self, collectors: list[Collector]) -> list[tuple[Collector, list[Handle]]]:
-        """As ``run``, for requests that have their collectors."""
-        with self.loop.running(call := Call(collectors)):
+    def collect(
+        self, processors: list[OutputProcessor]
+    ) -> list[tuple[OutputProcessor, list[Handle]]]:
+        """As ``run``, for requests that have their processors."""
+        with self.loop.running(call := Call(processors)):
             if all(request.outcome is Outcome.CACHE for request in call.requests):
-                return [(collector, []) for collector in collectors]
+                return [(processor, []) for processor in processors]
             with self.loop.paused():
                 opened = [[Handle(self.loop, x) for x in new] for new in self.loop.commit(call)]
-        return list(zip(collectors, opened, strict=True))
+        return list(zip(processors, opened, strict=True))
 
     @contextlib.contextmanager
     def editing(self, handles: Iterable[Handle]) -> Iterator[None]:

@@ -7,15 +7,15 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.api.engine_picture import engine_picture, kept_tokens
 from jaxpaged.api.inputs import Tokens, names, replacing
 from jaxpaged.api.outputs import CompletionOutput
-from jaxpaged.cache.edits.transform import Transform
-from jaxpaged.cache.policies.top_tokens import TopTokens
+from jaxpaged.api.pictures import engine_picture, kept_tokens
+from jaxpaged.cache.compression.transform import Transform
 from jaxpaged.cache.reading import Resident
+from jaxpaged.device.sharding import devices
 from jaxpaged.engine.request import Outcome
+from jaxpaged.methods.top_tokens import TopTokens
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.sharding import devices
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.kept import Kept
 from jaxpaged.viz.svg import to_svg
@@ -72,8 +72,8 @@ class Context:
             sequence = self._handle.sequence
             request = inputs.to_generate("the context", sequence, params, Outcome.REPLACE)
             client.refresh([self._handle], to_draw=True)
-            [(collector, _)] = client.run([request])
-        return collector.whole().outputs[0]
+            [(processor, _)] = client.run([request])
+        return processor.whole().outputs[0]
 
     def fork(self) -> "Context":
         """An independent context that shares every page, copy on write."""
@@ -106,7 +106,7 @@ class Context:
         Once it is compressed, each head has positions of its own, with -1 in an empty slot.
         """
         with self._client.computed(self._handle) as (engine, sequence):
-            return engine.contexts.read(sequence, layer, engine.timetable.is_compressed(sequence))
+            return engine.contexts.read(sequence, layer, engine.schedule.is_compressed(sequence))
 
     def kept(self, start: int = 0, end: int | None = None) -> Kept:
         """Which of the tokens from ``start`` to ``end`` each layer and head holds, as a picture."""
@@ -163,5 +163,5 @@ def extend_all(
             client.inputs.to_extend(what, handle.sequence, new, all_logits)
             for what, handle, new in each
         )
-    logits = [np.stack(collector.logits) for collector, _ in results]
+    logits = [np.stack(processor.logits) for processor, _ in results]
     return logits if all_logits else [rows[0] for rows in logits]

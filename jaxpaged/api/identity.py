@@ -10,9 +10,9 @@ from typing import Any
 
 from jaxpaged import scores
 from jaxpaged.api.llm import LLM
-from jaxpaged.cache.policies.frozen import FrozenPolicy, frozen
-from jaxpaged.cache.policies.top_tokens import Compressed, TopTokens
+from jaxpaged.cache.retention.frozen import FrozenPolicy, frozen
 from jaxpaged.cache.spec import KVSpec
+from jaxpaged.methods.top_tokens import Compressed, TopTokens
 from jaxpaged.text.tokenizer import contents_of
 
 Settings = dict[str, Any]

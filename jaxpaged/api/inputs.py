@@ -13,18 +13,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxpaged import validate
+from jaxpaged.device.sharding import from_each_host
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Outcome, Request
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.timetable import Timetable
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.sample import Sample
 from jaxpaged.sampling.sampler import Sampler
-from jaxpaged.sharding import from_each_host
 from jaxpaged.text.messages import ChatOptions, is_conversation
 from jaxpaged.text.tokenizer import Tokenizer, count_past, encode_rendered, render
 
@@ -89,7 +89,7 @@ class Inputs:
     text: TextAssets
     sizes: Sizes
     sampler: Sampler
-    timetable: Timetable
+    schedule: CompressionSchedule
     seeds: random.Random
 
     def __post_init__(self) -> None:
@@ -199,7 +199,7 @@ class Inputs:
 
     def check_feels_policy(self, result: str) -> None:
         """Refuses a ``result`` of a prompt's own logits, if those escape the policy."""
-        if self.timetable.acts_after_prompt:
+        if self.schedule.acts_after_prompt:
             raise ValueError(
                 f"this LLM's policy acts only after a prompt, so {result} would be the "
                 "baseline's: use loglikelihood, or a TopTokens with an interval"
@@ -244,19 +244,21 @@ class Inputs:
             samples=[sample(index=params.first_sample + index) for index in range(params.n)],
             outcome=outcome,
             salt=salt,
-            unread=range(len(token_ids) - 1 if scored else 0),
+            logit_positions=range(len(token_ids) - 1 if scored else 0),
             scored=scored,
             top_scores=params.prompt_logprobs,
         )
 
     def to_score(self, what: str, prompt: Any) -> Request:
         token_ids = self.ids(what, prompt)
-        history, unread = self.history(prompt, token_ids), range(len(token_ids) - 1)
+        history, logit_positions = self.history(prompt, token_ids), range(len(token_ids) - 1)
         if isinstance(prompt, Sequence):
             check_feels_edits(prompt, "its scores")
         else:
             self.check_feels_policy("a prompt's scores")
-        return Request(token_ids=token_ids, history=history, unread=unread, scored=True)
+        return Request(
+            token_ids=token_ids, history=history, logit_positions=logit_positions, scored=True
+        )
 
     def to_open(self, what: str, prompt: Any) -> Request:
         token_ids = self.ids(what, prompt)
@@ -266,18 +268,18 @@ class Inputs:
     def to_extend(self, what: str, context: Sequence, tokens: Any, all_logits: bool) -> Request:
         start = len(context.token_ids)
         token_ids = context.token_ids + self.ids(what, tokens, extending=context)
-        unread = range(start if all_logits else len(token_ids) - 1, len(token_ids))
-        return replacing(context, token_ids, unread=unread)
+        logit_positions = range(start if all_logits else len(token_ids) - 1, len(token_ids))
+        return replacing(context, token_ids, logit_positions=logit_positions)
 
     def history(self, prompt: Any, token_ids: list[int]) -> History:
         """A context has its own, and a new prompt gets what the engine's policies give it."""
         if isinstance(prompt, Sequence):
             return prompt.history
-        return self.timetable.after_prompt(len(token_ids))
+        return self.schedule.after_prompt(len(token_ids))
 
     def history_to_evaluate(self, token_ids: list[int]) -> History:
         """The prompt ends one token early, so that even the first token after it feels a policy."""
-        return self.timetable.after_prompt(len(token_ids) - 1)
+        return self.schedule.after_prompt(len(token_ids) - 1)
 
     def _known_ids(self, what: str, tokens: Any) -> list[int]:
         ids = validate.token_ids(what, tokens)

@@ -70,9 +70,9 @@ def perplexity(client: Client, text: Any, window: int | None, stride: int | None
         )
     total, count = 0.0, 0
     while batch := [x for _, x in zip(range(_WINDOWS_AT_ONCE), requests, strict=False)]:
-        for collector, _ in client.run(batch):
-            total += math.fsum(score.logprob for score in collector.scores)
-            count += len(collector.scores)
+        for processor, _ in client.run(batch):
+            total += math.fsum(score.logprob for score in processor.scores)
+            count += len(processor.scores)
     return float(np.exp(-total / count))
 
 
@@ -81,7 +81,7 @@ def _scoring(token_ids: list[int], first: int, **options: Any) -> Request:
     return Request(
         token_ids=token_ids[:-1],
         last_target=token_ids[-1],
-        unread=range(first - 1, len(token_ids) - 1),
+        logit_positions=range(first - 1, len(token_ids) - 1),
         scored=True,
         **options,
     )
@@ -133,8 +133,8 @@ def _after_contexts(
                 requests[index] = _scoring(
                     context.token_ids + ids, len(context.token_ids) + 1, **options
                 )
-    for index, (collector, _) in zip(requests, client.run(requests.values()), strict=True):
-        scores[index] += collector.scores
+    for index, (processor, _) in zip(requests, client.run(requests.values()), strict=True):
+        scores[index] += processor.scores
     return {index: _likelihood(tokens) for index, tokens in scores.items()}
 
 

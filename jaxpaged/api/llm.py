@@ -16,35 +16,35 @@ from jax.typing import DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.api import likelihood, streams
-from jaxpaged.api.calls import FutureCall
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.api.collector import Collector
-from jaxpaged.api.compiler import counted_by
 from jaxpaged.api.context import Context, extend_all, handle_of
-from jaxpaged.api.engine_picture import engine_picture
 from jaxpaged.api.inputs import Inputs, Tokens, listed, names, seed_source
-from jaxpaged.api.loop import Loop
+from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
-from jaxpaged.api.saving import ContextFiles
+from jaxpaged.api.pictures import engine_picture
+from jaxpaged.api.saving.context_files import ContextFiles
 from jaxpaged.api.settings import describe
 from jaxpaged.cache.backend import check_name
-from jaxpaged.cache.by_group import Policies
-from jaxpaged.cache.policies.quest import Quest
-from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.cache.config import Policies
+from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.forks import check_not_forked
+from jaxpaged.device.memory import parse_bytes
+from jaxpaged.driver.calls import FutureCall
+from jaxpaged.driver.compiler import counted_by
+from jaxpaged.driver.loop import Loop
 from jaxpaged.engine.engine import Engine
 from jaxpaged.engine.request import Outcome
-from jaxpaged.engine.runner.flat_model import FlatModel
-from jaxpaged.engine.runner.weights import float_copy, snapshot, snapshot_like
 from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, choose_sizes
-from jaxpaged.forks import check_not_forked
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.io.saved.fingerprint import digest
-from jaxpaged.memory import parse_bytes
-from jaxpaged.models.forms import WeightForm
+from jaxpaged.methods.quest import Quest
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import decoders_in
+from jaxpaged.models.serving.flat_model import FlatModel
+from jaxpaged.models.serving.snapshot import float_copy, snapshot, snapshot_like
 from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights.forms import WeightForm
 from jaxpaged.progress import Progress
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.text.messages import ChatOptions, Messages, Tools, is_conversation
@@ -119,7 +119,7 @@ class LLM:
             for name, x in named.items()
         } | {"overrides": dict(overrides or {}), "prefix_cache": bool(prefix_cache)}
         seeds = seed_source(module.kv_spec.mesh)
-        self._inputs = Inputs(text, sizes, engine.sampler, engine.timetable, seeds)
+        self._inputs = Inputs(text, sizes, engine.sampler, engine.schedule, seeds)
         self._loop = Loop(engine, bar)
         self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
 
@@ -268,9 +268,9 @@ class LLM:
             raise TypeError(f"on_update must be a function, not {type(on_update).__name__}")
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         params = self._inputs.params(params, cache_salt)
-        collector = self._collector("the prompt", prompt, params, options, cache_salt)
-        collector.request.tenant = group
-        self._loop.submit(call := FutureCall(collector, on_update))
+        processor = self._processor("the prompt", prompt, params, options, cache_salt)
+        processor.request.tenant = group
+        self._loop.submit(call := FutureCall(processor, on_update))
         return call.future
 
     def stream(
@@ -287,9 +287,9 @@ class LLM:
         params = self._inputs.params(params)
         if params.n != 1 or self.tokenizer is None:
             raise ValueError("stream needs n=1 and a model with a tokenizer: use generate instead")
-        collector = self._collector("the prompt", prompt, params, options)
+        processor = self._processor("the prompt", prompt, params, options)
         self._refresh([prompt])
-        return streams.text_pieces(self._loop, collector)
+        return streams.text_pieces(self._loop, processor)
 
     def generate_each(
         self,
@@ -311,14 +311,14 @@ class LLM:
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         shared = self._inputs.params(params)
 
-        def collector(index: int, item: Any) -> Collector:
+        def processor(index: int, item: Any) -> OutputProcessor:
             prompt, own = item if _is_pair(item) else (item, None)
             checked = shared if own is None else self._inputs.params(own)
             applied = options if is_conversation(prompt) else ChatOptions()
-            return self._collector(f"prompt {index}", prompt, checked, applied)
+            return self._processor(f"prompt {index}", prompt, checked, applied)
 
-        collectors = itertools.starmap(collector, enumerate(prompts))
-        return streams.as_completed(self._loop, collectors, ahead=2 * self._engine.max_rows)
+        processors = itertools.starmap(processor, enumerate(prompts))
+        return streams.as_completed(self._loop, processors, ahead=2 * self._engine.max_rows)
 
     def score(
         self, prompts: PromptLike | Sequence[PromptLike]
@@ -482,19 +482,21 @@ class LLM:
         ]
         self._refresh(prompts)
         each = itertools.zip_longest(requests, chats)
-        results = self._client.collect([Collector(x, self.tokenizer, chat) for x, chat in each])
-        return [self._with_contexts(collector.whole(), kept) for collector, kept in results]
+        results = self._client.collect(
+            [OutputProcessor(x, self.tokenizer, chat) for x, chat in each]
+        )
+        return [self._with_contexts(processor.whole(), kept) for processor, kept in results]
 
-    def _collector(
+    def _processor(
         self,
         what: str,
         prompt: PromptLike | Messages,
         params: SamplingParams,
         options: ChatOptions,
         salt: str | None = None,
-    ) -> Collector:
+    ) -> OutputProcessor:
         tokens, chat = self._inputs.rendered(what, self._unwrapped(prompt), options)
-        return Collector(
+        return OutputProcessor(
             self._inputs.to_generate(what, tokens, params, salt=salt), self.tokenizer, chat
         )
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from jaxpaged.device.sharding import devices
 from jaxpaged.engine.engine import Engine
-from jaxpaged.sharding import devices
 
 
 def describe(engine: Engine) -> dict[str, Any]:
-    sizes, needs, timetable = engine.sizes, engine.sizes.needs, engine.timetable
+    sizes, needs, schedule = engine.sizes, engine.sizes.needs, engine.schedule
     asked = sizes.max_len if sizes.asked_max_len else needs.spec.max_positions
     return {
         "dtype": engine.model.dtype.name,
@@ -26,6 +26,6 @@ def describe(engine: Engine) -> dict[str, Any]:
             group: repr(getattr(policy, "top_tokens", policy))
             for group, policy in needs.policies.items()
         },
-        "sparse": timetable.quest and repr(timetable.quest),
-        "acts_after_prompt": timetable.acts_after_prompt,
+        "sparse": schedule.quest and repr(schedule.quest),
+        "acts_after_prompt": schedule.acts_after_prompt,
     }

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from jaxpaged.activity import Task
-from jaxpaged.api.calls import Call, StreamCall
-from jaxpaged.api.collector import Collector
-from jaxpaged.api.loop import Loop
+from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import RequestOutput
+from jaxpaged.driver.calls import Call, StreamCall
+from jaxpaged.driver.loop import Loop
 
 
-def text_pieces(loop: Loop, collector: Collector) -> Iterator[str]:
+def text_pieces(loop: Loop, processor: OutputProcessor) -> Iterator[str]:
     def pieces() -> Iterator[str]:
         try:
             loop.start(call)
@@ -27,28 +27,28 @@ def text_pieces(loop: Loop, collector: Collector) -> Iterator[str]:
             if not call.done:
                 loop.drop(call)
 
-    call, started = StreamCall(collector), pieces()
+    call, started = StreamCall(processor), pieces()
     next(started)  # So that a stream which is never read is still freed when it is collected.
     return started
 
 
 def as_completed(
-    loop: Loop, collectors: Iterable[Collector], ahead: int
+    loop: Loop, processors: Iterable[OutputProcessor], ahead: int
 ) -> Iterator[tuple[int, RequestOutput]]:
     """Keeps up to ``ahead`` requests in the engine. Ctrl-C comes after those that have finished."""
-    numbered, tenant = enumerate(collectors), object()
-    calls: dict[Call, tuple[int, Collector]] = {}
+    numbered, tenant = enumerate(processors), object()
+    calls: dict[Call, tuple[int, OutputProcessor]] = {}
 
     def finished() -> Iterator[tuple[int, RequestOutput]]:
         for call in [call for call in calls if call.done and call.error is None]:
-            index, collector = calls.pop(call)
-            yield index, collector.whole()
+            index, processor = calls.pop(call)
+            yield index, processor.whole()
 
     try:
         while True:
-            for index, collector in itertools.islice(numbered, ahead - len(calls)):
-                collector.request.tenant = tenant
-                calls[call := Call([collector])] = index, collector
+            for index, processor in itertools.islice(numbered, ahead - len(calls)):
+                processor.request.tenant = tenant
+                calls[call := Call([processor])] = index, processor
                 loop.start(call)
             if not calls:
                 return

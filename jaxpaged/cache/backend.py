@@ -6,9 +6,9 @@ from typing import cast, get_args
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpaged import machine
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.sharding import devices
+from jaxpaged.device import machine
+from jaxpaged.device.sharding import devices
 from jaxpaged.warning import warn
 from pallas_kernels.guards import check_supported
 from pallas_kernels.native import library
@@ -58,7 +58,7 @@ def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) 
 
 @functools.cache  # Which keeps no exception: a failure may pass, as a lack of memory does.
 def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:
-    from pallas_kernels.selfcheck import check_kernels
+    from pallas_kernels.checks.selfcheck import check_kernels
 
     _check_supported(backend, spec, page_size, kv_dtype)
     owners = {x: spec.pool_heads(i) for i, x in enumerate(spec.layers) if x.donor is None}

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.cache.backend import choose_backend
-from jaxpaged.cache.policies.frozen import frozen
-from jaxpaged.cache.policies.pages import Pool
-from jaxpaged.cache.policies.retention import KeepWindow, Retention
-from jaxpaged.cache.policies.top_tokens import Compressed, top_tokens_in
+from jaxpaged.cache.retention.exact import KeepWindow, Retention
+from jaxpaged.cache.retention.frozen import frozen
+from jaxpaged.cache.retention.pages import Pool
 from jaxpaged.cache.spec import KVSpec, Rope
 from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
-from jaxpaged.memory import format_bytes, free_memory, memory_advice
-from jaxpaged.sharding import devices, replicated, sharding
+from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.device.sharding import devices, replicated, sharding
+from jaxpaged.methods.top_tokens import Compressed, top_tokens_in
 from pallas_kernels import RopeTable
-from pallas_kernels.fp8 import BYTES, FP8
+from pallas_kernels.formats.fp8 import BYTES, FP8
 from pallas_kernels.guards import check_extent
 from pallas_kernels.operands import MOSAIC
 

@@ -10,22 +10,22 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.cache import reading
-from jaxpaged.cache.by_group import Policies, pages_by_group, policies_by_group
+from jaxpaged.cache.compression import pure
+from jaxpaged.cache.compression.transform import Transform
+from jaxpaged.cache.config import Policies, pages_by_group, policies_by_group
 from jaxpaged.cache.creation import empty_cache
-from jaxpaged.cache.edits import pure
-from jaxpaged.cache.edits.transform import Transform
-from jaxpaged.cache.policies.top_tokens import TopTokens, top_tokens_in
 from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import rowwise
 from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.inspection import describe_table, picture_of, unreadable
 from jaxpaged.cache.table.invariants import check_table
-from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
-from jaxpaged.forks import check_not_forked
+from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.forks import check_not_forked
+from jaxpaged.methods.top_tokens import TopTokens, top_tokens_in
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
-from pallas_kernels.fp8 import BYTES, FP8
+from pallas_kernels.formats.fp8 import BYTES, FP8
 
 
 class PagedKV(Storage):

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxpaged.cache.policies.pages import Pool
+from jaxpaged.cache.retention.pages import Pool
 from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.storage import Places, Storage
 from jaxpaged.cache.table.group import Group
-from jaxpaged.sharding import along, replicated, split
-from pallas_kernels.fp8 import from_pool
+from jaxpaged.device.sharding import along, replicated, split
+from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.ragged import NOWHERE
 
 
@@ -30,18 +30,18 @@ class Resident(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Each head's tokens, oldest first, then padding. A group with no packing has one lane."""
+    """Each head's tokens, oldest first, then padding. A group with no packing has one pool_index."""
 
     pages: Annotated[Array, "pages"]
     slots: Annotated[Array, "layers kv_heads tokens"]  # NOWHERE on padding,
     positions: Annotated[Array, "layers kv_heads tokens"]  # and -1.
     rotations: Annotated[Array, "layers kv_heads tokens"]
 
-    def of_layer(self, lane: Array | int, heads: int) -> "Listing":
+    def of_layer(self, pool_index: Array | int, heads: int) -> "Listing":
         """Without the axis of layers."""
 
         def take(x: Array) -> Array:
-            return jnp.broadcast_to(x[lane % len(x), :heads], (heads, x.shape[2]))
+            return jnp.broadcast_to(x[pool_index % len(x), :heads], (heads, x.shape[2]))
 
         return Listing(self.pages, *map(take, self[1:]))
 
@@ -103,14 +103,14 @@ def read(kv: Storage, listing: Listing, layer: int, by_head: bool) -> Resident:
     """A layer's part of its group's ``listing``, with zeros on padding."""
     spec, owner = kv.spec, kv.spec.owner(layer)
     options = spec.layers[layer].kv_heads, spec.mesh, by_head
-    return _read(kv.pools[owner], listing, spec.lane(layer), *options)
+    return _read(kv.pools[owner], listing, spec.pool_index(layer), *options)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _read(
-    pool: Pool, listing: Listing, lane: Array, heads: int, mesh: Mesh | None, by_head: bool
+    pool: Pool, listing: Listing, pool_index: Array, heads: int, mesh: Mesh | None, by_head: bool
 ) -> Resident:
-    own = listing.of_layer(lane, heads)
+    own = listing.of_layer(pool_index, heads)
     keys, values = (x.swapaxes(0, 1) for x in gather(pool, own.pages, own.slots, mesh))
     return replicated(
         Resident(keys, values, own.positions.T if by_head else own.positions[0]), mesh

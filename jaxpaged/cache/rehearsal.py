@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpaged.cache.policies.pages import Pool, Probe
-from jaxpaged.cache.policies.retention import KeepAll, KeepWindow, Retention, releases
-from jaxpaged.cache.policies.tokens import MAX_QUERIES, Tokens
-from jaxpaged.cache.policies.top_tokens import Compressed, Score, call_score
+from jaxpaged.cache.compression.tokens import MAX_QUERIES, Tokens
+from jaxpaged.cache.retention.exact import KeepAll, KeepWindow, Retention, releases
+from jaxpaged.cache.retention.pages import Pool, Probe
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.table.group import Group
+from jaxpaged.methods.top_tokens import Compressed, Score, call_score
 from jaxpaged.traced import Traced
 from pallas_kernels.ragged import NOWHERE
 

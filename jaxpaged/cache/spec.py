@@ -6,8 +6,8 @@ import math
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxpaged import machine
-from jaxpaged.sharding import AXIS, devices
+from jaxpaged.device import machine
+from jaxpaged.device.sharding import AXIS, devices
 
 SLIDING, GLOBAL = "sliding", "global"
 
@@ -133,12 +133,12 @@ class KVSpec:
         donor = self.layers[layer].donor
         return layer if donor is None else donor
 
-    def lane(self, layer: int) -> int:
+    def pool_index(self, layer: int) -> int:
         """Its pool's number in its group."""
         return self.owners(self.layers[layer].group).index(self.owner(layer))
 
     @property
-    def lanes(self) -> tuple[int, int]:
+    def compressed_shape(self) -> tuple[int, int]:
         """The global pools, and the most KV heads in one: the axes of what compression records."""
         owners = self.owners(GLOBAL)
         return len(owners), max((self.layers[i].kv_heads for i in owners), default=0)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.forks import check_not_forked
+from jaxpaged.device.forks import check_not_forked
 
 T = TypeVar("T")
 

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.policies.pages import Pool
-from jaxpaged.cache.policies.quest import Quest
-from jaxpaged.cache.policies.top_tokens import Serving
+from jaxpaged.cache.retention.pages import Pool
 from jaxpaged.cache.spec import GLOBAL, KVSpec
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.cache.table.page_table import PageTable
-from jaxpaged.sharding import along, replicated, split
-from pallas_kernels import RopeTable, sparse
-from pallas_kernels.fp8 import to_pool
+from jaxpaged.device.sharding import along, replicated, split
+from jaxpaged.methods.quest import Quest
+from jaxpaged.methods.top_tokens import Serving
+from pallas_kernels import RopeTable
+from pallas_kernels.composed import sparse
+from pallas_kernels.formats.fp8 import to_pool
 from pallas_kernels.guards import check_extent
 from pallas_kernels.operands import Backend
 from pallas_kernels.ragged import NOWHERE
@@ -52,14 +53,18 @@ class Storage(struct.PyTreeNode):
         """Able to hold compressed sequences, if it has global layers."""
         if self.places is not None or GLOBAL not in self.table.groups:
             return self
-        group, slots, lanes = self.global_group, len(self.table.lengths), self.spec.lanes
-        shape = len(group.allocator.refs), *lanes, group.page_size
+        group, slots, compressed_shape = (
+            self.global_group,
+            len(self.table.lengths),
+            self.spec.compressed_shape,
+        )
+        shape = len(group.allocator.refs), *compressed_shape, group.page_size
         check_extent("the positions of compressed tokens", shape)
 
         def zeros(*shape: int) -> Array:
             return replicated(jnp.zeros(shape, jnp.int32), self.spec.mesh)
 
-        packing = Packing(zeros(slots), zeros(slots, *lanes), zeros(slots))
+        packing = Packing(zeros(slots), zeros(slots, *compressed_shape), zeros(slots))
         group = group.replace(held=group.held._replace(packing=packing))
         return self.with_global_group(group).replace(places=Places(zeros(*shape), zeros(*shape)))
 

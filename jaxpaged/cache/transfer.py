@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.policies.pages import Pool
+from jaxpaged.cache.retention.pages import Pool
 from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.storage import Places, write_pages
-from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
-from jaxpaged.sharding import replicated
-from pallas_kernels.fp8 import from_pool
+from jaxpaged.device.sharding import replicated
+from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.ragged import NOWHERE
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
@@ -26,11 +26,11 @@ class Pages(NamedTuple):
     places: Places | None = None  # If any may be packed.
 
 
-def held_by(table: PageTable, slot: Array) -> dict[str, Held]:
+def held_by(table: PageTable, slot: Array) -> dict[str, TableRows]:
     return {name: group.get(slot) for name, group in table.groups.items()}
 
 
-def fresh_rows(table: PageTable, length: Array) -> dict[str, Held]:
+def fresh_rows(table: PageTable, length: Array) -> dict[str, TableRows]:
     """What exact policies hold after a fresh run to ``length``. The page ids mean nothing."""
     every = jnp.arange(-(-table.max_len // table.page_size))
     logical = jnp.where(every * table.page_size < length, every, NOWHERE)
@@ -47,7 +47,7 @@ def fresh_rows(table: PageTable, length: Array) -> dict[str, Held]:
     return rows
 
 
-def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, Held]) -> PageTable:
+def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, TableRows]) -> PageTable:
     """Fills an empty slot with rows from another table, on new pages. There must be enough."""
     groups = {name: group.repage(slot, rows[name])[0] for name, group in table.groups.items()}
     return table.replace(groups=groups, lengths=table.lengths.at[slot].set(length))

@@ -6,11 +6,11 @@ import platform
 
 import jax
 
-from jaxpaged import cgroups, machine
 from jaxpaged.cache.backend import why_not
 from jaxpaged.cache.spec import KVSpec, LayerSpec
-from jaxpaged.dtypes import resolve_dtype
-from jaxpaged.memory import container_limit, format_bytes, host_memory
+from jaxpaged.device import cgroups, machine
+from jaxpaged.device.dtypes import resolve_dtype
+from jaxpaged.device.memory import container_limit, format_bytes, host_memory
 from pallas_kernels.guards import MIN_JAX
 from pallas_kernels.native import library
 from pallas_kernels.operands import Backend

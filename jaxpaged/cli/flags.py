@@ -11,9 +11,9 @@ import jax
 from jaxpaged import validate
 from jaxpaged.api.llm import LLM
 from jaxpaged.cli import policies
-from jaxpaged.io.prompt_file.json_files import read_document
-from jaxpaged.io.prompt_file.turns import to_tools
-from jaxpaged.sharding import AXIS
+from jaxpaged.cli.prompt_file.json_files import read_document
+from jaxpaged.cli.prompt_file.turns import to_tools
+from jaxpaged.device.sharding import AXIS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "a folder, a .gguf file, a hub id, or a GGUF on the hub such as owner/repo:Q4_K_M"

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from jaxpaged import machine
-from jaxpaged.api.interrupts import deferred_interrupt
 from jaxpaged.api.llm import LLM
 from jaxpaged.api.outputs import RequestOutput
 from jaxpaged.cli import destination, flags, jobs, output
 from jaxpaged.cli.jobs import Job
+from jaxpaged.cli.prompt_file import Record, read_prompts
 from jaxpaged.cli.resume import Earlier
 from jaxpaged.cli.run_settings import Run
-from jaxpaged.io.prompt_file import Record, read_prompts
+from jaxpaged.device import machine
+from jaxpaged.driver.interrupts import deferred_interrupt
 from jaxpaged.sampling.params import SamplingParams
 
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from jaxpaged.api import openai_fields
-from jaxpaged.api.interrupts import deferred_interrupt
 from jaxpaged.api.llm import LLM
 from jaxpaged.api.outputs import RequestOutput
+from jaxpaged.cli.prompt_file import Record
+from jaxpaged.driver.interrupts import deferred_interrupt
 from jaxpaged.errors import OutOfPages
-from jaxpaged.io.prompt_file import Record
 from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.server import protocol
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def make_job(
     prompt = asked.get("prompt") or asked["messages"]
     if "body" in asked:
         with blaming(record):
-            own_sampling, own_chat = openai_fields.keywords(asked["body"])
+            own_sampling, own_chat = protocol.keywords(asked["body"])
             SamplingParams(**(sampling := sampling | own_sampling))
         if variables := own_chat.get("chat_template_kwargs"):
             own_chat["chat_template_kwargs"] = chat.get("chat_template_kwargs", {}) | variables

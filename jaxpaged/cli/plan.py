@@ -7,18 +7,25 @@ from typing import Any
 
 import jax
 
-from jaxpaged import machine, sharding, validate
-from jaxpaged.cache.by_group import policies_by_group
+from jaxpaged import validate
+from jaxpaged.cache.config import policies_by_group
 from jaxpaged.cli import flags
-from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
-from jaxpaged.engine.needs import Needs
+from jaxpaged.device import machine, sharding
+from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.machine import Machine
+from jaxpaged.device.memory import (
+    container_limit,
+    format_bytes,
+    free_memory,
+    memory_advice,
+    parse_bytes,
+)
+from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, Sizes, choose_sizes, remedy
 from jaxpaged.io.checkpoint import open_checkpoint
-from jaxpaged.machine import Machine
-from jaxpaged.memory import container_limit, format_bytes, free_memory, memory_advice, parse_bytes
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.footprint import device_bytes, way_to_fit
-from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.weights.forms import WeightForm
 
 _READING = ("revision", "adapter", "overrides")
 _FLAGS = (
@@ -93,7 +100,7 @@ def _plan(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     held = {WeightForm.FLOAT: f"in {dtype}", WeightForm.STORED: f"as stored, for {dtype}"}
     about = f"{parameters:,} parameters {held.get(form, f'in {form.value}')}"
     _print_row("weights", [own_bytes, own_bytes], about)
-    _print_needs(Needs(spec, page_size, kv_dtype, policies), seqs, length, chunk, own_bytes)
+    _print_needs(MemoryModel(spec, page_size, kv_dtype, policies), seqs, length, chunk, own_bytes)
 
     usable = free_memory(mesh)
     limit = f" (this {x})" if here.platform == "cpu" and (x := container_limit()) else ""
@@ -124,7 +131,7 @@ def _plan(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
             _print_sizes(sizes, float_bytes, usable - own_bytes, length)
 
 
-def _print_needs(needs: Needs, seqs: int, length: int, chunk: int, weights: int) -> None:
+def _print_needs(needs: MemoryModel, seqs: int, length: int, chunk: int, weights: int) -> None:
     """What that many sequences of that length take, beside a dense cache."""
     pools = needs.pools(seqs, length, chunk)
     dense = {group: seqs * length * needs.page_bytes(group) // needs.page_size for group in pools}

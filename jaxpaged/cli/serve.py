@@ -7,7 +7,7 @@ import re
 
 from jaxpaged import validate
 from jaxpaged.cli import extras, flags
-from jaxpaged.memory import parse_bytes
+from jaxpaged.device.memory import parse_bytes
 from jaxpaged.server.limits import Limits
 
 KEY_VARIABLE = "JAXPAGED_API_KEY"

@@ -6,10 +6,10 @@ from typing import Annotated, NamedTuple
 import jax
 import numpy as np
 
-from jaxpaged.cache.edits.observation import Observation, empty_observation
-from jaxpaged.cache.policies.tokens import Reads
+from jaxpaged.cache.compression.observation import Observation, empty_observation
+from jaxpaged.cache.compression.tokens import Reads
 from jaxpaged.cache.reading import Resident
-from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.transfer import Pages
 from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.history import History
@@ -23,7 +23,7 @@ class Snapshot(NamedTuple):
     """A context on the host."""
 
     token_ids: list[int]
-    rows: dict[str, Held]  # By group.
+    rows: dict[str, TableRows]  # By group.
     pages: Pages | None  # In order. Without them it has to be recomputed.
     hidden: Annotated[np.ndarray, "1 hidden"] | None
     history: History = History()
@@ -143,7 +143,7 @@ class Contexts:
     def empty_observation(self, reads: Reads) -> Observation:
         return jax.device_get(empty_observation(self._device.kv, reads))
 
-    def fresh_rows(self, length: int) -> dict[str, Held]:
+    def fresh_rows(self, length: int) -> dict[str, TableRows]:
         """What exact policies hold after ``length`` tokens, and an empty row for each lossy one."""
         return self._device.fresh_rows(length)
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from jaxpaged.cache.edits.replay import RecordedTransform
-from jaxpaged.cache.edits.transform import Transform, check_transform
-from jaxpaged.cache.policies.tokens import Reads
-from jaxpaged.cache.policies.top_tokens import TopTokens
+from jaxpaged.cache.compression.replay import RecordedTransform
+from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.transform import Transform, check_transform
+from jaxpaged.device.memory import memory_advice
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.history import Edit, History
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.runner.editor import Editor
 from jaxpaged.engine.runner.programs import Outputs
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Hidden, Sequence
-from jaxpaged.engine.timetable import LAST_QUERIES, Timetable
 from jaxpaged.errors import OutOfPages
-from jaxpaged.memory import memory_advice
+from jaxpaged.methods.top_tokens import TopTokens
 
 # Frees pages until its argument says that there are enough, and says whether it got there.
 MakeRoom = Callable[[Callable[[], bool]], bool]
@@ -23,9 +23,13 @@ MakeRoom = Callable[[Callable[[], bool]], bool]
 
 class Edits:
     def __init__(
-        self, editor: Editor, timetable: Timetable, cache: CacheManager, scheduler: Scheduler
+        self,
+        editor: Editor,
+        schedule: CompressionSchedule,
+        cache: CacheManager,
+        scheduler: Scheduler,
     ) -> None:
-        self._editor, self._timetable = editor, timetable
+        self._editor, self._schedule = editor, schedule
         self._cache, self._scheduler = cache, scheduler
 
     def compression(self, context: Sequence, policy: TopTokens) -> Edit:
@@ -52,7 +56,7 @@ class Edits:
         self._apply(context, edit, context.hidden, make_room)
         context.history = context.history.then(edit)
         context.num_applied += 1
-        if not self._timetable.period:
+        if not self._schedule.period:
             context.observation = None
         self._cache.offer(context)
 
@@ -60,10 +64,10 @@ class Edits:
         """For a step that has just been launched."""
         first = 0
         for job, start, end in rows:
-            sequence, reads = job.sequence, self._timetable.to_observe(job, start, end)
+            sequence, reads = job.sequence, self._schedule.to_observe(job, start, end)
             operands = sequence, reads, outputs.layers, first, end - start
             sequence.observation = self._editor.observe(*operands) if reads else None
-            sequence.compression_is_due = self._timetable.compresses_at(end)
+            sequence.compression_is_due = self._schedule.compresses_at(end)
             first += end - start
 
     def apply_due(self, job: Job, hidden: Hidden) -> None:
@@ -75,7 +79,7 @@ class Edits:
 
         while job.running and sequence.edit_is_due:
             edit = None if sequence.compression_is_due else sequence.next_edit
-            due = edit or self._timetable.compression(sequence.num_computed)
+            due = edit or self._schedule.compression(sequence.num_computed)
             try:
                 self._apply(sequence, due, hidden, make_room)
             except OutOfPages:
@@ -84,7 +88,7 @@ class Edits:
                 return
             sequence.compression_is_due = False
             sequence.num_applied += edit is not None
-        if not self._timetable.watch(job, sequence.num_computed, sequence.num_applied):
+        if not self._schedule.watch(job, sequence.num_computed, sequence.num_applied):
             sequence.observation = None
 
     def _apply(

@@ -9,22 +9,22 @@ from typing import Literal, NamedTuple
 from jax.stages import Lowered
 
 from jaxpaged.cache.table.page_table import PageTable
+from jaxpaged.device.memory import memory_advice
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.contexts import Contexts, Snapshot
 from jaxpaged.engine.edits import Edits
 from jaxpaged.engine.history import Edit
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.recorder import Recorder, Step
 from jaxpaged.engine.request import Outcome, Request, Update
-from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.engine.runner.runner import Inputs, Runner
 from jaxpaged.engine.runner.warmup import warmup
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.timetable import Timetable
 from jaxpaged.errors import OutOfPages
-from jaxpaged.memory import memory_advice
+from jaxpaged.models.serving.flat_model import FlatModel
 from jaxpaged.sampling.sampler import Sampler
 
 Role = Literal["running", "context", "cached prefix"]
@@ -56,11 +56,11 @@ class Engine:
         spec = sizes.needs.spec
         self.sizes, self.deterministic = sizes, deterministic
         self.sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
-        self.timetable = Timetable(sizes)
-        self._runner = Runner(model, sizes, backend, deterministic, self.timetable)
+        self.schedule = CompressionSchedule(sizes)
+        self._runner = Runner(model, sizes, backend, deterministic, self.schedule)
         self._cache = CacheManager(self._runner.cache, sizes.max_contexts, prefix_cache)
-        self._scheduler = Scheduler(self._cache, sizes, self._runner.shapes, self.timetable)
-        self.edits = Edits(self._runner.editor, self.timetable, self._cache, self._scheduler)
+        self._scheduler = Scheduler(self._cache, sizes, self._runner.shapes, self.schedule)
+        self.edits = Edits(self._runner.editor, self.schedule, self._cache, self._scheduler)
         self._recorder = Recorder(self._runner, self.sampler, self._cache)
         self.contexts = Contexts(self._runner, self._cache)
         self.backend, self.max_rows = self._runner.backend, self._scheduler.max_rows
@@ -92,7 +92,7 @@ class Engine:
                 arrival=next(self._arrivals),
             )
             is_computed = context and context.can_draw and context.is_same_as(sequence)
-            if context and is_computed and request.samples and not request.unread:
+            if context and is_computed and request.samples and not request.logit_positions:
                 request.num_cached_tokens, sequence.hidden = len(request.token_ids), context.hidden
                 self._undrawn.append(job)
             else:
@@ -198,9 +198,7 @@ class Engine:
 
     def warmup(self) -> Iterator[Lowered | None]:
         """Runs every program. It pauses often, and before each large one, as ``step`` does."""
-        return warmup(
-            self._runner, self.sampler, self.timetable, lambda: self._cache.free_slots[-1]
-        )
+        return warmup(self._runner, self.sampler, self.schedule, lambda: self._cache.free_slots[-1])
 
     def counters(self) -> Counters:
         table = self._runner.cache
@@ -258,7 +256,7 @@ class Engine:
                 request, error = self._scheduler.stuck()
                 self._recorder.update_for(request).error = error
             return None
-        observed = any(self.timetable.to_observe(*row) for row in rows)
+        observed = any(self.schedule.to_observe(*row) for row in rows)
         inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], observed)
         self.uncompiled = self._runner.lower_if_new(inputs)
         if self.uncompiled is not None:

@@ -4,10 +4,10 @@ import dataclasses
 import sys
 from typing import NamedTuple
 
-from jaxpaged.cache.edits.replay import RecordedTransform
-from jaxpaged.cache.policies.tokens import MAX_QUERIES, Reads
-from jaxpaged.cache.policies.top_tokens import Rule, TopTokens
+from jaxpaged.cache.compression.replay import RecordedTransform
+from jaxpaged.cache.compression.tokens import MAX_QUERIES, Reads
 from jaxpaged.cache.spec import KVSpec
+from jaxpaged.methods.top_tokens import Rule, TopTokens
 
 
 class Unsaved(NamedTuple):

@@ -68,8 +68,8 @@ class Job:
     @property
     def reusable(self) -> int:
         """The longest prefix that it can take from another sequence, which gives no logits."""
-        unread = self.request.unread
-        return unread.start if unread else len(self.sequence.token_ids) - 1
+        logit_positions = self.request.logit_positions
+        return logit_positions.start if logit_positions else len(self.sequence.token_ids) - 1
 
     @property
     def most_to_come(self) -> int:

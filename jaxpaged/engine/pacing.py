@@ -5,7 +5,7 @@ It goes by counts and never by the clock, since every host of a mesh must schedu
 
 from collections.abc import Iterable
 
-from jaxpaged import machine
+from jaxpaged.device import machine
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.runner.shapes import Shapes, bucket
 

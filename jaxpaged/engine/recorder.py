@@ -119,9 +119,11 @@ class Recorder:
             if job.sample is None:
                 self.update_for(request).num_computed += row.size
                 # After a preemption, positions come a second time.
-                unread = range(request.unread.start, min(request.unread.stop, row.end))
-                reads += [Read(request, x, places[x - row.start]) for x in unread]
-                request.unread = request.unread[len(unread) :]
+                logit_positions = range(
+                    request.logit_positions.start, min(request.logit_positions.stop, row.end)
+                )
+                reads += [Read(request, x, places[x - row.start]) for x in logit_positions]
+                request.logit_positions = request.logit_positions[len(logit_positions) :]
             if row.end == job.cache_at:
                 self._cache.cache_copy(sequence, row.end)
             if job.is_kept and not job.is_drawing and row.end == len(sequence.token_ids):

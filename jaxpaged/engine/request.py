@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from jaxpaged.cache.policies.tokens import Reads
+from jaxpaged.cache.compression.tokens import Reads
 from jaxpaged.engine.history import History
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.sampling.sample import Sample, Token
@@ -31,7 +31,7 @@ class Request:
     samples: list[Sample] = dataclasses.field(default_factory=list)  # Replies to draw.
     outcome: Outcome = Outcome.CACHE
     # Positions of the prompt whose logits are wanted. The engine shortens it as it reports them.
-    unread: range = range(0)
+    logit_positions: range = range(0)
     scored: bool = False  # Report the next token's log-probability, and not the logits themselves,
     top_scores: int | None = None  # with those of this many of the likeliest.
     last_target: int | None = None  # The token that follows the prompt, if that is scored too.

@@ -4,7 +4,9 @@ import collections
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator
 
+from jaxpaged.device.memory import memory_advice
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.pacing import Pacing
 from jaxpaged.engine.prefix_index import Match
@@ -12,10 +14,8 @@ from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.timetable import Timetable
 from jaxpaged.engine.waiting import WaitingJobs
 from jaxpaged.errors import OutOfPages
-from jaxpaged.memory import memory_advice
 
 
 class Scheduler:
@@ -26,9 +26,9 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, sizes: Sizes, shapes: Shapes, timetable: Timetable
+        self, cache: CacheManager, sizes: Sizes, shapes: Shapes, schedule: CompressionSchedule
     ) -> None:
-        self._timetable = timetable
+        self._schedule = schedule
         self._cache, self._table, self._sizes = cache, cache.table, sizes
         self._pacing = Pacing(shapes, sizes.chunk_size)
         self._page_size = sizes.needs.page_size
@@ -253,7 +253,7 @@ class Scheduler:
         while True:
             source, length, _ = match = self._cache.find(job.sequence, limit, job.source)
             if source is None or not (
-                watch := self._timetable.watch(job, length, source.num_applied)
+                watch := self._schedule.watch(job, length, source.num_applied)
             ):
                 return match
             if length <= watch.first or source.has_observed(*watch, length):
@@ -273,7 +273,7 @@ class Scheduler:
     def _reserve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can have, and says how many."""
         sequence, start = job.sequence, job.sequence.num_computed
-        to_stops = (stop - start for stop in self._timetable.stops(sequence))
+        to_stops = (stop - start for stop in self._schedule.stops(sequence))
         wanted = min(sequence.num_pending, budget, *to_stops)
         if job.cache_at > start:
             wanted = min(wanted, job.cache_at - start)

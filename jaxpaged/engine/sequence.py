@@ -5,8 +5,8 @@ from typing import Annotated
 
 from jax import Array
 
-from jaxpaged.cache.edits.observation import Observation
-from jaxpaged.cache.policies.tokens import Reads
+from jaxpaged.cache.compression.observation import Observation
+from jaxpaged.cache.compression.tokens import Reads
 from jaxpaged.engine.history import Edit, History
 
 Hidden = Annotated[Array, "1 hidden"]

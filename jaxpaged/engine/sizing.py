@@ -6,15 +6,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxpaged import machine, validate
-from jaxpaged.cache.by_group import Policies, pages_by_group, policies_by_group
+from jaxpaged import validate
+from jaxpaged.cache.config import Policies, pages_by_group, policies_by_group
 from jaxpaged.cache.creation import outruns_positions
-from jaxpaged.cache.policies.quest import Quest
-from jaxpaged.cache.policies.top_tokens import top_tokens_in
 from jaxpaged.cache.spec import GLOBAL, KVSpec
-from jaxpaged.engine.needs import Needs
+from jaxpaged.device import machine
+from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.errors import OutOfPages, TooLong
-from jaxpaged.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.methods.quest import Quest
+from jaxpaged.methods.top_tokens import top_tokens_in
 from jaxpaged.warning import warn
 
 DEFAULT_MAX_CONTEXTS = 1024
@@ -25,7 +26,7 @@ _MORE_POSITIONS = "overrides={'max_position_embeddings': ...}"
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    needs: Needs
+    needs: MemoryModel
     num_pages: dict[str, int]
     max_len: int
     asked_max_len: bool
@@ -99,7 +100,7 @@ def choose_sizes(
     """Call it once the weights are on the device, since the default pools go by what is free."""
     here, asked = machine.current(), max_len is not None
     page_size = validate.integer("page_size", page_size)
-    needs = Needs(spec, page_size, kv_dtype, policies_by_group(spec, retention, page_size))
+    needs = MemoryModel(spec, page_size, kv_dtype, policies_by_group(spec, retention, page_size))
     needs = needs if sparse is None else _with_quest(needs, sparse)
     length = spec.max_positions if max_len is None else validate.integer("max_len", max_len)
     if length > spec.max_positions and not outruns_positions(spec, needs.policies):
@@ -132,7 +133,7 @@ def choose_sizes(
     return sizes
 
 
-def _with_quest(needs: Needs, sparse: object) -> Needs:
+def _with_quest(needs: MemoryModel, sparse: object) -> MemoryModel:
     quest = validate.instance("sparse", sparse, Quest, "a jp.Quest")
     if not quest.layers(needs.spec):
         warn(f"{quest} does nothing, since this model has no global layer after its dense ones")
@@ -148,7 +149,7 @@ def _with_quest(needs: Needs, sparse: object) -> Needs:
 class _Wanted:
     """The sizes before the pools have limited those that are only defaults."""
 
-    needs: Needs
+    needs: MemoryModel
     max_len: int
     asked_max_len: bool
     max_seqs: int
@@ -223,7 +224,7 @@ def _split(wanted: _Wanted, memory: int) -> dict[str, int]:
     return {g: min(count * memory // used, needs.most_pages(g)) for g, count in pages.items()}
 
 
-def remedy(needs: Needs, length: int, chunk: int) -> str:
+def remedy(needs: MemoryModel, length: int, chunk: int) -> str:
     """The settings under which one sequence of ``length`` fits."""
     if any(needs.pages(g, length) > needs.most_pages(g) for g in needs.policies):
         return "split the pools over a mesh, since one device cannot address so many pages"

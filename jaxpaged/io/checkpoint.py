@@ -9,9 +9,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged import validate
-from jaxpaged.dtypes import resolve_dtype
+from jaxpaged.device.dtypes import resolve_dtype
+from jaxpaged.device.forks import check_not_forked
 from jaxpaged.errors import CheckpointError
-from jaxpaged.forks import check_not_forked
 from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.checkpoint import SafetensorsCheckpoint
 from jaxpaged.io.hf.files import Files
@@ -24,7 +24,7 @@ from jaxpaged.io.saved.model import SavedModel
 from jaxpaged.io.tensors import load_decoder
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder
-from jaxpaged.models.forms import WeightForm
+from jaxpaged.models.weights.forms import WeightForm
 from jaxpaged.progress import Progress
 
 Location = str | os.PathLike[str]

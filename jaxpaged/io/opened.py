@@ -5,8 +5,8 @@ from typing import Protocol
 
 from jaxpaged.io.tensors import TensorSource
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.forms import Encoding, WeightForm
 from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights.forms import Encoding, WeightForm
 
 
 class Checkpoint(Protocol):

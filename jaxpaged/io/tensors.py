@@ -13,12 +13,12 @@ from jaxpaged import activity
 from jaxpaged.errors import CheckpointError
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder, parameter_shapes
-from jaxpaged.models.encoding import Values, encode
 from jaxpaged.models.footprint import check_fits
-from jaxpaged.models.forms import Encoding, Shape, WeightForm
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Weights, place_weight
-from pallas_kernels.blocks import Matrix
+from jaxpaged.models.weights.encoding import Values, encode
+from jaxpaged.models.weights.forms import Encoding, Shape, WeightForm
+from jaxpaged.models.weights.sources import Weights, place_weight
+from pallas_kernels.formats.blocks import Matrix
 
 _ALIGNMENT = 64  # bytes; XLA on a CPU adopts a buffer so aligned, and copies any other
 _ARENA = 2**25  # bytes

@@ -12,11 +12,11 @@ from jax import Array
 
 from jaxpaged.cache.reference.uncached import Uncached
 from jaxpaged.models.decoder import Decoder, parameter_shapes
-from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.forward import Model
-from jaxpaged.models.weights import Weights, named_weights, with_weights
+from jaxpaged.models.weights.forms import WeightForm
+from jaxpaged.models.weights.sources import Weights, named_weights, with_weights
 from jaxpaged.traced import Traced
-from pallas_kernels.blocks import is_quantised
+from pallas_kernels.formats.blocks import is_quantised
 
 SAMPLE_TOKENS = 32
 

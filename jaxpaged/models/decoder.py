@@ -12,17 +12,17 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.dtypes import resolve_dtype
-from jaxpaged.forks import check_not_forked
+from jaxpaged.device.dtypes import resolve_dtype
+from jaxpaged.device.forks import check_not_forked
+from jaxpaged.device.sharding import replicated
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.configs import parse_config
 from jaxpaged.models.experts import Experts, Router, SparseMLP
-from jaxpaged.models.forms import Shape, WeightForm
+from jaxpaged.models.families import parse_config
 from jaxpaged.models.layers import MLP, Attention, Embedding, Hidden, Linear, Norm
-from jaxpaged.models.layout import split_project
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Weights, random_weights
-from jaxpaged.sharding import replicated
+from jaxpaged.models.weights.forms import Shape, WeightForm
+from jaxpaged.models.weights.layout import split_project
+from jaxpaged.models.weights.sources import Weights, random_weights
 
 
 class Layer(nnx.Module):

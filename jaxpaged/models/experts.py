@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jaxpaged.device.sharding import AXIS, along, split
 from jaxpaged.models.config import ACTIVATIONS, ExpertsConfig, ModelConfig
-from jaxpaged.models.layers import Hidden, Linear, unit
-from jaxpaged.models.linear import project, project_grouped
-from jaxpaged.models.weights import Weights
-from jaxpaged.sharding import AXIS, along, split
-from pallas_kernels.blocks import Matrix
+from jaxpaged.models.layers import Hidden, Linear, rms_norm
+from jaxpaged.models.weights.linear import project, project_grouped
+from jaxpaged.models.weights.sources import Weights
+from pallas_kernels.formats.blocks import Matrix
 
 Choices = Annotated[Array, "tokens used"]
 Routing = tuple[Hidden, Choices, Choices]  # The tokens, their experts, and those experts' shares.
@@ -28,7 +28,7 @@ class Router(nnx.Module):
 
     def __call__(self, x: Hidden) -> tuple[Choices, Choices]:
         """Each token's experts, and their float32 shares of its output."""
-        x = unit(x, self.eps).astype(x.dtype) * self.scale[...] * x.shape[-1] ** -0.5
+        x = rms_norm(x, self.eps).astype(x.dtype) * self.scale[...] * x.shape[-1] ** -0.5
         [scores] = project(x, self.proj.weight[...])
         logits, chosen = lax.top_k(scores, self.used)
         return chosen, jax.nn.softmax(logits) * self.per_expert_scale[...][chosen]

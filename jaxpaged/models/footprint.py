@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from jax.typing import DTypeLike
 
-from jaxpaged.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.device.sharding import devices
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
-from jaxpaged.models.forms import Encoding, WeightForm, array_shape, size_in_bytes
-from jaxpaged.models.layout import split_axis
-from jaxpaged.sharding import devices
+from jaxpaged.models.weights.forms import Encoding, WeightForm, array_shape, size_in_bytes
+from jaxpaged.models.weights.layout import split_axis
 
 
 def device_bytes(

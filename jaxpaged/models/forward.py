@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 
 from jaxpaged import validate
-from jaxpaged.cache.edits.observation import Attended
+from jaxpaged.cache.compression.observation import Attended
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.paged_step import PagedStep, StepKind
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.reference.dense import DenseKV, DenseStep
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import Status, check_slots, refuse
-from jaxpaged.forks import check_not_forked
+from jaxpaged.cache.step import PagedStep, StepKind
+from jaxpaged.device.forks import check_not_forked
+from jaxpaged.device.sharding import replicated
 from jaxpaged.models.batch import Batch
-from jaxpaged.models.linear import product_backend
-from jaxpaged.sharding import replicated
+from jaxpaged.models.weights.linear import matmul_backend
 
 KV = TypeVar("KV", PagedKV, DenseKV)
 
@@ -102,7 +102,7 @@ def _step(model: Model, kv: KV, batch: Batch, all_logits: bool) -> tuple[Array, 
 def apply_head(
     model: Model, states: Annotated[Array, "rows hidden"], backend: str
 ) -> Annotated[Array, "rows vocab"]:
-    with product_backend(backend):
+    with matmul_backend(backend):
         return model.logits(states).astype(jnp.float32)
 
 
@@ -149,7 +149,7 @@ def _run_layers(
     tokens = jnp.where(live, batch.tokens[starts[row] + nth], 0)
     if (backend := _backend(kv)) == "native":
         tokens = repeat_last(tokens, live.sum())
-    with product_backend(backend):
+    with matmul_backend(backend):
         states, run = model(tokens, run)
     run.check_complete()
     states = replicated(states, kv.spec.mesh)

@@ -8,13 +8,13 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.layout import split_look_up, split_project
-from jaxpaged.models.weights import Weights
+from jaxpaged.models.weights.layout import split_look_up, split_project
+from jaxpaged.models.weights.sources import Weights
 
 Hidden = Annotated[Array, "tokens hidden"]
 
 
-def unit(x: Array, eps: float) -> Array:
+def rms_norm(x: Array, eps: float) -> Array:
     """``x`` over its root mean square along the last axis, in float32."""
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
@@ -81,7 +81,9 @@ class Norm(nnx.Module):
 
     def __call__(self, x: Annotated[Array, "... width"]) -> Annotated[Array, "... width"]:
         dtype = jnp.float32 if self.in_float32 else x.dtype
-        return (unit(x, self.eps).astype(dtype) * self.multiplier().astype(dtype)).astype(x.dtype)
+        return (rms_norm(x, self.eps).astype(dtype) * self.multiplier().astype(dtype)).astype(
+            x.dtype
+        )
 
 
 class MLP(nnx.Module):

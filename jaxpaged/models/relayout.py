@@ -9,13 +9,13 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxpaged.device.sharding import replicated, to_host
 from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.experts import Experts
-from jaxpaged.models.forms import WeightForm
 from jaxpaged.models.layers import Embedding, Linear
-from jaxpaged.models.layout import split_axis
-from jaxpaged.models.weights import place_weight, with_weights
-from jaxpaged.sharding import replicated, to_host
+from jaxpaged.models.weights.forms import WeightForm
+from jaxpaged.models.weights.layout import split_axis
+from jaxpaged.models.weights.sources import place_weight, with_weights
 
 MatrixLayer = Linear | Embedding | Experts
 

@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.forks import check_not_forked
-from jaxpaged.sampling import edits
+from jaxpaged.device.forks import check_not_forked
+from jaxpaged.sampling import logit_adjustments
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.penalties import Penalties, has_bias
 
@@ -127,7 +127,7 @@ def _biased(logits: Array, params: Sequence[SamplingParams]) -> Array:
     biases = {row: Penalties(p) for row, p in enumerate(params) if has_bias(p)}
     for bias in biases.values():
         validate.in_vocabulary("logit_bias or suppress_tokens", bias.ids, logits.shape[1])
-    return edits.penalise(edits.copy(logits), biases) if biases else logits
+    return logit_adjustments.penalise(logit_adjustments.copy(logits), biases) if biases else logits
 
 
 def log_probability(

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxpaged.device.sharding import to_host
 from jaxpaged.sampling.draw import in_blocks
 from jaxpaged.sampling.params import MAX_LOGPROBS
-from jaxpaged.sharding import to_host
 
 SIZES = (20, MAX_LOGPROBS)  # A program for each. Any other count is cut from the next larger.
 

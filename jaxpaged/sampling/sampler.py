@@ -13,14 +13,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxpaged import validate
-from jaxpaged.sampling import edits, grammar, logprobs, processing
+from jaxpaged.device.sharding import place, to_host
+from jaxpaged.sampling import grammar, logit_adjustments, logprobs, processing
 from jaxpaged.sampling.draw import EVERY_KIND, Draws, Picks, draw
-from jaxpaged.sampling.edits import Logits
+from jaxpaged.sampling.logit_adjustments import Logits
 from jaxpaged.sampling.logprobs import Likeliest
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties
 from jaxpaged.sampling.sample import Sample, Token
-from jaxpaged.sharding import place, to_host
 
 _PADDING = SamplingParams(temperature=0), 0, 0, 0  # As `Draws.of` takes a row.
 
@@ -115,10 +115,12 @@ class Sampler:
     def warmup(self, logits: Logits) -> None:
         """Compiles every program for logits like these."""
         bias = {0: Penalties(SamplingParams(logit_bias={0: 0}))}
-        edited = edits.penalise(edits.copy(logits), bias)
-        edited = edits.set_row(edited, 0, place(to_host(edits.get_row(edited, 0)), self._mesh))
+        edited = logit_adjustments.penalise(logit_adjustments.copy(logits), bias)
+        edited = logit_adjustments.set_row(
+            edited, 0, place(to_host(logit_adjustments.get_row(edited, 0)), self._mesh)
+        )
         allowed = np.ones((len(logits), math.ceil(self._vocab_size / 32)), np.uint32)
-        edited = edits.mask(edited, place(allowed, self._mesh))
+        edited = logit_adjustments.mask(edited, place(allowed, self._mesh))
         for params in EVERY_KIND:
             draws = Draws.of([(params, 0, 0, 0)] * len(logits))
             for source in (logits, edited):
@@ -135,22 +137,24 @@ class Sampler:
         matchers = {row: x.matcher for row, x in samples.items() if x.matcher}
         errors: dict[int, Exception] = {}
         if tables or processed or matchers:
-            logits = edits.copy(logits)
+            logits = logit_adjustments.copy(logits)
         if tables:
-            logits = edits.penalise(logits, tables)
+            logits = logit_adjustments.penalise(logits, tables)
         for row, sample in processed.items():
             # By way of the host: on the device, a failure inside it would spoil every row.
-            values = to_host(edits.get_row(logits, row))
+            values = to_host(logit_adjustments.get_row(logits, row))
             try:
                 values = processing.process(sample.params, sample.token_ids, values, self._max_len)
             except Exception as error:  # The user's function may raise anything.
                 errors[row] = error
             else:
-                logits = edits.set_row(logits, row, place(values, self._mesh))
+                logits = logit_adjustments.set_row(logits, row, place(values, self._mesh))
         if matchers:
             asking = [row for row, x in matchers.items() if x.wants_likeliest]
-            likeliest = {row: int(to_host(edits.get_row(logits, row)).argmax()) for row in asking}
+            likeliest = {
+                row: int(to_host(logit_adjustments.get_row(logits, row)).argmax()) for row in asking
+            }
             allowed = grammar.allowed_tokens(matchers, len(logits), likeliest)
-            logits = edits.mask(logits, place(allowed, self._mesh))
+            logits = logit_adjustments.mask(logits, place(allowed, self._mesh))
             errors |= {row: failure for row, x in matchers.items() if (failure := x.error)}
         return logits, errors

@@ -3,9 +3,9 @@
 import json
 
 from jaxpaged import validate
-from jaxpaged.api import openai_fields
 from jaxpaged.api.llm import LLM
 from jaxpaged.errors import TooLong
+from jaxpaged.server import protocol
 from jaxpaged.server.limits import MAX_TOKENIZED
 from jaxpaged.server.logprobs import Logprobs
 from jaxpaged.server.orders import read_fields
@@ -67,10 +67,10 @@ class Conversions:
         opens_turn = fields.get("add_generation_prompt") is not False
         for_reply = ("parallel_tool_calls", "tools", "tool_choice")
         unread = dict.fromkeys(for_reply if opens_turn else (*for_reply, "add_generation_prompt"))
-        _, keywords = openai_fields.keywords(fields | unread)
+        _, keywords = protocol.keywords(fields | unread)
         variables = keywords.get("chat_template_kwargs", {})
         options = ChatOptions.of(
-            openai_fields.tool_choice(fields).shown,
+            protocol.tool_choice(fields).shown,
             variables if opens_turn else variables | {"add_generation_prompt": False},
             keywords.get("continue_final_message", False),
         )

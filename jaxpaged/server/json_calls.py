@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from jaxpaged import validate
-from jaxpaged.api.openai_fields import function_of
+from jaxpaged.server.protocol import function_of
 from jaxpaged.server.subschemas import Subschemas
 from jaxpaged.text.messages import Json
 

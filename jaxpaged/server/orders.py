@@ -6,9 +6,9 @@ import json
 from typing import Any
 
 from jaxpaged import validate
-from jaxpaged.api import openai_fields
 from jaxpaged.api.llm import LLM
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
+from jaxpaged.server import protocol
 from jaxpaged.server.errors import ApiError
 from jaxpaged.server.json_calls import calls_schema
 from jaxpaged.server.limits import MAX_LOGPROBS
@@ -46,8 +46,8 @@ class OrderReader:
         if not is_conversation(fields["messages"]):
             raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}]')
         parallel = validate.flag("parallel_tool_calls", fields.pop("parallel_tool_calls", True))
-        choice = openai_fields.tool_choice(fields)
-        sampling, keywords = openai_fields.keywords(fields | {"tools": None, "tool_choice": None})
+        choice = protocol.tool_choice(fields)
+        sampling, keywords = protocol.keywords(fields | {"tools": None, "tool_choice": None})
         sampling["parallel_tool_calls"] = parallel
         if forces_calls := choice.mode in ("required", "named"):
             _force_calls(sampling, choice.allowed, parallel and choice.mode == "required")
@@ -64,7 +64,7 @@ class OrderReader:
     def completion(self, body: bytearray, client: str) -> Order:
         fields = self._fields(body, needs="prompt", not_here="messages")
         prompts, echo = _prompts(fields["prompt"]), validate.flag("echo", fields.pop("echo", False))
-        sampling, keywords = openai_fields.keywords(fields)
+        sampling, keywords = protocol.keywords(fields)
         self._check_sampling(sampling, len(prompts), echo)
         if echo and (sampling.get("logprobs") is not None or sampling.get("max_tokens") == 0):
             counts = (sampling.get(name) or 0 for name in ("logprobs", "prompt_logprobs"))
@@ -131,7 +131,7 @@ def _force_calls(sampling: Json, tools: list[Any], parallel: bool) -> None:
 def _cache_salt(fields: Json, client: str) -> str:
     """The parts are a JSON list, so that none can pass for a piece of its neighbour."""
     validate.text("cache_salt", fields.get("cache_salt", ""))
-    parts = [client, *map(fields.get, openai_fields.CACHE_FIELDS)]
+    parts = [client, *map(fields.get, protocol.CACHE_FIELDS)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import xla
-from pallas_kernels.blocks import Matrix
-from pallas_kernels.mosaic import prepare, product, work
+from pallas_kernels.formats.blocks import Matrix
+from pallas_kernels.mosaic import matmul, prepare, work
 from pallas_kernels.mosaic.decode import decode
 from pallas_kernels.mosaic.prefill import prefill
 from pallas_kernels.operands import Mode, Norms, RopeTable, Rows
@@ -42,10 +42,10 @@ class MosaicBackend(NamedTuple):
         return prepare.prep(self.target, q, k, v, k_pool, v_pool, rows, rope, *norms, rope_offset)
 
     def project(self, x: Array, matrices: tuple[Matrix, ...], on_cpu: bool) -> tuple[Array, ...]:
-        taken = [product.takes(self.target, x, matrix) for matrix in matrices]
+        taken = [matmul.takes(self.target, x, matrix) for matrix in matrices]
         if not any(taken):
             return xla.project(x, matrices, on_cpu)
-        ours = iter(product.project(self.target, x, tuple(itertools.compress(matrices, taken))))
+        ours = iter(matmul.project(self.target, x, tuple(itertools.compress(matrices, taken))))
         return tuple(
             next(ours) if is_taken else xla.project(x, (matrix,), on_cpu)[0]
             for matrix, is_taken in zip(matrices, taken, strict=True)

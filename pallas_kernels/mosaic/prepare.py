@@ -191,12 +191,12 @@ def _prepare(
     def read(ref: Ref, heads: pl.Slice, layout: Layout) -> Array:
         return ops.load(ref.at[token, heads], layout).astype(jnp.float32)
 
-    def unit(x: Array, layout: Layout) -> Array:
+    def rms_norm(x: Array, layout: Layout) -> Array:
         return x * ops.spread(lax.rsqrt((x * x).sum(axis=1) / dim + eps), 0, x, layout)
 
     def norm_rope(x: Array, weight: Array | None, layout: Layout) -> Array:
         if weight is not None:
-            x = unit(x, layout) * ops.spread(weight, 1, x, layout)
+            x = rms_norm(x, layout) * ops.spread(weight, 1, x, layout)
         if angles is None:
             return x
         both = ops.spread(angles, 1, x, layout)
@@ -215,7 +215,7 @@ def _prepare(
         k = read(inputs.k, heads, layout)
         v = k if inputs.v is None else read(inputs.v, heads, layout)
         _write(pools[0].at[slot], norm_rope(k, weights[1], layout))
-        _write(pools[1].at[slot], unit(v, layout) if v_norm else v)
+        _write(pools[1].at[slot], rms_norm(v, layout) if v_norm else v)
 
 
 def _clear(q_out: Ref) -> None:

@@ -46,7 +46,7 @@ def decode_blocks_per_core(target: Target, dim: int, shared_bytes: int) -> int:
     return min(max(target.blocks_that_fit(shared_bytes), 1), by_registers)
 
 
-def product_stages(target: Target, shared_bytes: Callable[[int], int]) -> tuple[int, int]:
+def matmul_stages(target: Target, shared_bytes: Callable[[int], int]) -> tuple[int, int]:
     """Slices in flight and thread blocks in a core, given the memory for a number of slices."""
     for stages in range(PRODUCT_MAX_STAGES, 1, -1):
         if (fit := target.blocks_that_fit(shared_bytes(stages))) >= PRODUCT_BLOCKS_PER_CORE:

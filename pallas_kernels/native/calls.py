@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import xla
-from pallas_kernels.blocks import Matrix, Quantised, array_of
+from pallas_kernels.formats.blocks import Matrix, Quantised, array_of
 from pallas_kernels.native.library import multiplies_bfloat16, target
 from pallas_kernels.native.transforms import with_rules_of
 from pallas_kernels.operands import Bounds, Mode, Norms, RopeTable, Rows, Shared

@@ -2,8 +2,8 @@
 
 from pallas_kernels.xla.attend import attention, prefix_splits
 from pallas_kernels.xla.grouped import project_grouped
+from pallas_kernels.xla.matmul import project
 from pallas_kernels.xla.prepare import prep
-from pallas_kernels.xla.product import project
 from pallas_kernels.xla.select import best_pages
 
 __all__ = ["attention", "best_pages", "prefix_splits", "prep", "project", "project_grouped"]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.fp8 import from_pool
+from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.operands import Mode, Rows
 from pallas_kernels.ragged import NOWHERE, Spans, spans
 
@@ -163,7 +163,7 @@ def _attend(
         query_lo = jnp.maximum(query_lo, tiles.first_held[..., None, None])
     lo, hi = tiles.lo.min(axis=1, keepdims=True), tiles.hi.max(axis=1, keepdims=True)
     first_block = jnp.minimum(lo, hi) // keys
-    product = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+    matmul = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
     def read(pool: Array, page: Array) -> Array:
         index = page[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
@@ -179,7 +179,7 @@ def _attend(
         position = (first_block + step) * keys + jnp.arange(keys)
         key = position[:, None, None]
 
-        scores = product("bhmd,bhkd->bhmk", q, read(k_pool, page)) * scale
+        scores = matmul("bhmd,bhkd->bhmk", q, read(k_pool, page)) * scale
         scores = jnp.where((key >= query_lo) & (key < query_hi), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
@@ -187,7 +187,7 @@ def _attend(
         used = ((position >= lo) & (position < hi))[:, None, :, None]
         values = jnp.where(used, read(v_pool, page), 0)
         return (
-            acc * decay + product("bhmk,bhkd->bhmd", weights.astype(q.dtype), values),
+            acc * decay + matmul("bhmk,bhkd->bhmd", weights.astype(q.dtype), values),
             new_top,
             total * decay + weights.sum(axis=-1, keepdims=True),
             bad | (wanted & (page != listed)),

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.blocks import Matrix
-from pallas_kernels.xla.product import times
-from pallas_kernels.xla.widen import widen
+from pallas_kernels.formats.blocks import Matrix
+from pallas_kernels.xla.dequantize import dequantize
+from pallas_kernels.xla.matmul import times
 
 _GATHERED_AT_ONCE = 2**26  # Elements of matrices.
 Each = Annotated[Array, "rows"]
@@ -29,7 +29,7 @@ def project_grouped(x: Array, matrices: Matrix, chosen: Array, on_cpu: bool) -> 
     @jax.checkpoint  # or a gradient would keep a copy of a matrix for every tile
     def multiply(job: tuple[Array, Array]) -> Array:
         rows, owner = job
-        return times(rows, widen(matrices[owner], x.dtype), on_cpu)
+        return times(rows, dequantize(matrices[owner], x.dtype), on_cpu)
 
     at_once = max(_GATHERED_AT_ONCE * len(matrices) // matrices.size, 1)
     products = lax.map(multiply, (tiles, owners), batch_size=at_once)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.fp8 import to_pool
+from pallas_kernels.formats.fp8 import to_pool
 from pallas_kernels.operands import Norms, RopeTable, Rows
 from pallas_kernels.ragged import NOWHERE, spans
 
@@ -62,7 +62,7 @@ def _prep(
     def norm_rope(x: Array, weight: Array | None) -> Array:
         x = x.astype(jnp.float32)
         if weight is not None:
-            x = _unit(x, eps) * weight.astype(jnp.float32)
+            x = _rms_norm(x, eps) * weight.astype(jnp.float32)
         return x if rope is None else _rotate(x, rope, position - offset[row])
 
     q = jnp.where(live[:, None, None], norm_rope(q, q_norm), 0).astype(q.dtype)
@@ -73,11 +73,11 @@ def _prep(
     head = jnp.where(live, page, 0)[:, None] * kv_heads + jnp.arange(kv_heads)
     slot = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
     k_pool = _write(k_pool, slot, norm_rope(k, k_norm))
-    v_pool = _write(v_pool, slot, _unit(v, eps) if v_norm else v)
+    v_pool = _write(v_pool, slot, _rms_norm(v, eps) if v_norm else v)
     return q, k_pool, v_pool, refused
 
 
-def _unit(x: Array, eps: float) -> Array:
+def _rms_norm(x: Array, eps: float) -> Array:
     return x * lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + eps)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.fp8 import from_pool
+from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.operands import Bounds
 from pallas_kernels.ragged import NOWHERE
 

@@ -9,7 +9,7 @@ import pytest
 import jaxpaged as jp
 from jaxpaged.engine.runner.runner import Runner
 from jaxpaged.scores import KeyDiff
-from tests.compression import oracle
+from tests.methods import oracle
 from tests.support import (
     LETTERS,
     assert_no_page_lost,

@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpaged import machine
 from jaxpaged.cache import backend
-from pallas_kernels import selfcheck
+from jaxpaged.device import machine
+from pallas_kernels.checks import selfcheck
 from pallas_kernels.native import build
 from tests.kernels.backends import ON_GPU
 from tests.support import tiny

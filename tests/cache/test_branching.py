@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import jaxpaged as jp
 from jaxpaged import Status
 from jaxpaged.scores import KeyDiff
-from tests.compression import oracle
-from tests.compression.scenarios import halve
+from tests.methods import oracle
+from tests.methods.scenarios import halve
 from tests.support import Driver, assert_logits, assert_same_tree, fresh, golden, ids, paged, tiny
 
 WHOLE = {"sliding": 12, "global": 24}

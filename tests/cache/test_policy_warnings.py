@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cache import by_group
+from jaxpaged.cache import config
 from tests.support import engine, tiny
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -70,8 +70,8 @@ def test_an_llm_warns_once_and_makes_its_pools_again_unchecked(monkeypatch):
     with pytest.warns(UserWarning, match="interval=None") as caught:
         llm = engine(retention=Recent(8))
     assert [x.filename for x in caught] == [engine.__code__.co_filename]
-    monkeypatch.delattr(by_group, "check_policy")
-    monkeypatch.delattr(by_group, "is_overruled")
+    monkeypatch.delattr(config, "check_policy")
+    monkeypatch.delattr(config, "is_overruled")
     llm.sleep()
     llm.wake()
     assert llm.stats().total_pages == {"sliding": 12, "global": 24}

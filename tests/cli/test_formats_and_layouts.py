@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jaxpaged.io.prompt_file import read_prompts
+from jaxpaged.cli.prompt_file import read_prompts
 
 FIRST = 'Say "é", then;\nstop'
 CSV = 'id,prompt\n1,"Say ""é"", then;\nstop"\n2,Hi\n'

@@ -8,8 +8,8 @@ import pytest
 import jaxpaged as jp
 from jaxpaged.cache import backend
 from jaxpaged.cli import main
-from jaxpaged.memory import format_bytes
-from pallas_kernels import selfcheck
+from jaxpaged.device.memory import format_bytes
+from pallas_kernels.checks import selfcheck
 from tests.engine.test_sizing import on_card, sizes_of
 from tests.io.gguf_helpers import written
 from tests.kernels.backends import ON_GPU

@@ -1,4 +1,4 @@
-"""Writes the checkpoints in ``CONFIGS``, with their goldens. Needs transformers and torch."""
+"""Writes the checkpoints in ``CONFIGS``, with their goldens. MemoryModel transformers and torch."""
 
 import copy
 import itertools

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lm_eval.models.huggingface import HFLM
 
-from tests.evaluation import local
+from tests.lm_eval import local
 
 with tempfile.TemporaryDirectory() as folder:
     model = HFLM(

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cache.paged_step import StepKind, detach
+from experiments.tools import offline
+from jaxpaged.cache.step import StepKind, detach
 from jaxpaged.engine.runner import runner
 from jaxpaged.models.forward import advance
 from jaxpaged.sampling import draw as sampling
-from pallas_kernels import offline, prep
-from pallas_kernels.selfcheck import make_case
+from pallas_kernels import prep
+from pallas_kernels.checks.selfcheck import make_case
 from tests.kernels.builds import run_alone
 from tests.kernels.gpu_step import measure_step
 from tests.support import (
@@ -54,18 +55,18 @@ def test_no_kind_of_draw_makes_the_host_wait():
 @pytest.mark.slow
 def test_a_settled_step_refuses_what_it_was_promised_would_not_happen():
     @jax.jit
-    def settled(kv, batch):
-        return advance(tiny(), kv, batch, StepKind("mixed", settled=True))[1:]
+    def preallocated(kv, batch):
+        return advance(tiny(), kv, batch, StepKind("mixed", preallocated=True))[1:]
 
     run = paged(num_pages={"sliding": 4, "global": 4})
     run.feed(0, ids(0, 20))
     forked, batch = run.kv.fork(0, 1)[0], padded_batch({1: [5]})
     for kv, appends in ((forked, batch), (run.kv, padded_batch({1: ids(1, 33)}))):
-        after, status = settled(kv, appends)
+        after, status = preallocated(kv, appends)
         assert status[0] == jp.Status.NO_PAGES
         np.testing.assert_array_equal(after.lengths, kv.lengths)
         after.check()
-    after, status = settled(detach(forked, batch.slots, batch.counts > 0), batch)
+    after, status = preallocated(detach(forked, batch.slots, batch.counts > 0), batch)
     assert (status[0], after.lengths[1], after.free_pages["global"]) == (jp.Status.OK, 21, 1)
     after.check()
 

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from jaxpaged import machine
+from jaxpaged.device import machine
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import choose_sizes
-from jaxpaged.engine.timetable import Timetable
 from jaxpaged.sampling.sample import Sample
 
 PAGE = 16
@@ -84,7 +84,7 @@ class Bench:
         self.cache = CacheManager(self.table, sizes.max_contexts, prefix_cache=True)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)
         shapes = Shapes.choose(sizes, backend, deterministic=False) if backend else shapes
-        self.scheduler = Scheduler(self.cache, sizes, shapes, Timetable(sizes))
+        self.scheduler = Scheduler(self.cache, sizes, shapes, CompressionSchedule(sizes))
         self.names = {}
 
     def add(self, name, tokens, draws=0, source=None, **asked):

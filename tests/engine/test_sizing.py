@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 import jaxpaged as jp
-from jaxpaged import machine
-from jaxpaged.dtypes import resolve_dtype
+from jaxpaged.device import machine
+from jaxpaged.device.dtypes import resolve_dtype
+from jaxpaged.device.memory import memory_advice, parse_bytes
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.sizing import choose_sizes
-from jaxpaged.memory import memory_advice, parse_bytes
-from jaxpaged.models.configs import parse_config
+from jaxpaged.models.families import parse_config
 from tests.support import DATA, GEMMA4_CONFIGS, tiny
 
 GIB = 2**30

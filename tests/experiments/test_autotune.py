@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from experiments import autotune
-from experiments.bench_gpu import contenders
-from experiments.bench_gpu.sizes import SMALL
+from experiments.benchmarks.gpu import contenders
+from experiments.benchmarks.gpu.sizes import SMALL
+from experiments.tools import autotune
 from pallas_kernels import attention
 from pallas_kernels.mosaic import tuning
 from pallas_kernels.mosaic.tuning import Blocks

@@ -5,13 +5,13 @@ import json
 import jax
 import pytest
 
-from experiments.bench_gpu import contenders, model
-from experiments.bench_gpu.__main__ import PARTS, main, set_aside
-from experiments.bench_gpu.profile import IDLE, OTHER, Span, shares
-from experiments.bench_gpu.sizes import GEMMA
-from jaxpaged.models.configs import parse_config
+from experiments.benchmarks.gpu import contenders, model
+from experiments.benchmarks.gpu.__main__ import PARTS, main, set_aside
+from experiments.benchmarks.gpu.profile import IDLE, OTHER, Span, shares
+from experiments.benchmarks.gpu.sizes import GEMMA
+from jaxpaged.models.families import parse_config
 from pallas_kernels import attention
-from pallas_kernels.selfcheck import KernelMismatchError
+from pallas_kernels.checks.selfcheck import KernelMismatchError
 
 
 @pytest.mark.slow

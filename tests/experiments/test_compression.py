@@ -12,8 +12,8 @@ from experiments.ablations import compression, tasks, tradeoff
 from experiments.ablations.grid import runs
 from experiments.ablations.subject import RANDOM, Subject
 from experiments.methods import policy_named
-from tests.compression import oracle
-from tests.compression.test_kvpress import BUDGET, CASES
+from tests.methods import oracle
+from tests.methods.test_kvpress import BUDGET, CASES
 from tests.support import DATA
 
 

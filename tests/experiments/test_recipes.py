@@ -16,7 +16,7 @@ from experiments.recipes.kivi import Kivi, compare, quantise
 from experiments.recipes.own_model import OwnModel
 from experiments.recipes.policy_gradient import share_of_even_ids, train
 from experiments.recipes.speculate import look_up, speculate
-from jaxpaged.models.weights import named_weights
+from jaxpaged.models.weights.sources import named_weights
 from tests.support import (
     assert_follows_oracle,
     assert_no_page_lost,

@@ -8,7 +8,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from experiments.write_gguf import convert, save
+from experiments.tools.write_gguf import convert, save
 from tests.models.helpers import DATA
 
 TEXTS = [

@@ -12,10 +12,10 @@ import jaxpaged as jp
 from jaxpaged.cli import main
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.lora.adapter import CONFIG, WEIGHTS, Adapter
-from jaxpaged.models import encoding
-from jaxpaged.models.forms import encoding_of
-from jaxpaged.models.weights import named_weights
-from pallas_kernels.blocks import BlockType
+from jaxpaged.models.weights import encoding
+from jaxpaged.models.weights.forms import encoding_of
+from jaxpaged.models.weights.sources import named_weights
+from pallas_kernels.formats.blocks import BlockType
 from tests.io.gguf_helpers import written
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of, golden, run
 from tests.support import LETTERS, assert_logits, engine, with_letters

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_config, load_model
-from jaxpaged.models import encoding
+from jaxpaged.models.weights import encoding
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from experiments.write_gguf import convert, save, write_gguf
+from experiments.tools.write_gguf import convert, save, write_gguf
 from jaxpaged.io.checkpoint import load_config, load_model
 from jaxpaged.io.gguf.file import GGUFFile
-from jaxpaged.models import encoding
+from jaxpaged.models.weights import encoding
 from tests.io.gguf_helpers import written
 from tests.models.helpers import CHECKPOINTS, DATA, assert_same_model, copy_of, golden, run
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from experiments.write_gguf import convert
-from jaxpaged.models import encoding
-from jaxpaged.models.weights import named_weights
-from pallas_kernels.blocks import BlockType
+from experiments.tools.write_gguf import convert
+from jaxpaged.models.weights import encoding
+from jaxpaged.models.weights.sources import named_weights
+from pallas_kernels.formats.blocks import BlockType
 from tests.io.gguf_helpers import written
 from tests.models.helpers import DATA, assert_same_model
 

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from experiments.write_gguf import convert, save
+from experiments.tools.write_gguf import convert, save
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_config, load_model
 from jaxpaged.io.gguf.file import GGUFFile

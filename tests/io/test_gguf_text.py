@@ -3,7 +3,7 @@
 import pytest
 from gguf import TokenType
 
-from experiments.write_gguf import convert
+from experiments.tools.write_gguf import convert
 from jaxpaged.io.checkpoint import load_model, open_checkpoint
 from jaxpaged.io.gguf.text import read_gguf_text
 from jaxpaged.io.gguf.vocabulary import PRE_TOKENIZERS

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxpaged as jp
 from jaxpaged.io.checkpoint import load_config
-from jaxpaged.models import encoding
+from jaxpaged.models.weights import encoding
 from tests.models.helpers import DATA, assert_same_model, copy_of, golden, run
 from tests.support import assert_logits
 

@@ -57,7 +57,7 @@ def _bytes(array: Any) -> int:
 
 
 def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> None:
-    from pallas_kernels import offline
+    from experiments.tools import offline
 
     with offline.targeting(sm):
         fn, args, donate = factory(**case)

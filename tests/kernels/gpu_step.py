@@ -15,16 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpaged as jp
-from experiments.bench_gpu.model import random_model
-from experiments.bench_gpu.sizes import GEMMA
+from experiments.benchmarks.gpu.model import random_model
+from experiments.benchmarks.gpu.sizes import GEMMA
+from experiments.tools import offline
+from experiments.tools.schedule import Schedule
 from jaxpaged.cache import creation
-from jaxpaged.cache.paged_step import StepKind
+from jaxpaged.cache.step import StepKind
 from jaxpaged.engine.runner import programs
-from jaxpaged.engine.runner.flat_model import FlatModel
-from jaxpaged.models.configs import parse_config
-from jaxpaged.models.forms import WeightForm
-from pallas_kernels import offline
-from pallas_kernels.schedule import Schedule
+from jaxpaged.models.families import parse_config
+from jaxpaged.models.serving.flat_model import FlatModel
+from jaxpaged.models.weights.forms import WeightForm
 from tests.kernels.builds import POOL_PAGES, run_alone
 
 SM = 90
@@ -52,7 +52,7 @@ def decode_arguments(layers: int, rows: int) -> tuple[Any, ...]:
 
 
 def compile_step(layers: int, rows: int, sharing: bool) -> offline.Build:
-    kind = StepKind("decode", settled=True, apart=not sharing)
+    kind = StepKind("decode", preallocated=True, apart=not sharing)
     step = functools.partial(programs.decode.__wrapped__, kind=kind)
     return offline.compile_for(SM, step, *decode_arguments(layers, rows), donate=(1,))
 

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from pallas_kernels.blocks import Quantised
+from pallas_kernels.formats.blocks import Quantised
 
 # Where each type has its float16 factors, if not in its first two bytes alone.
 FACTORS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,)}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels import api
-from pallas_kernels.blocks import BlockType, Quantised
+from pallas_kernels.formats.blocks import BlockType, Quantised
 from pallas_kernels.native import library
+from pallas_kernels.xla.dequantize import dequantize
 from pallas_kernels.xla.grouped import deal
-from pallas_kernels.xla.widen import widen
 from tests.kernels.backends import ON_GPU
 from tests.kernels.products import assert_product, assert_rounded_product, noise, random_blocks
 
@@ -34,7 +34,7 @@ def test_a_type_is_the_one_that_gguf_numbers_so(kind):
 def test_widening_gives_the_bits_that_gguf_gives(kind):
     """A saved context's fingerprint is of those bits. Some factors here are subnormal."""
     matrix, values = random_blocks(kind, 5, 512, scale=1e-4)
-    assert np.asarray(widen(matrix, jnp.float32)).tobytes() == values.tobytes()
+    assert np.asarray(dequantize(matrix, jnp.float32)).tobytes() == values.tobytes()
 
 
 def test_a_gather_keeps_words_that_would_be_nan():

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, offline, prep, sparse
+from experiments.tools import offline
+from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, prep
+from pallas_kernels.composed import sparse
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds, run_alone
 
 FP8 = "float8_e4m3fn"

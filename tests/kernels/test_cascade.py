@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Rows, attention, reference
-from pallas_kernels.cascade import find_shared
-from pallas_kernels.selfcheck import compare_attention
+from pallas_kernels import Rows, attention
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare_attention
+from pallas_kernels.composed.cascade import find_shared
 from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS
 
 FIRST, SECOND = list(range(11)), [0, *range(11, 19)]  # Two families, with a first page in common.

@@ -6,7 +6,8 @@ import re
 import jax
 import pytest
 
-from pallas_kernels import attention, offline, prep
+from experiments.tools import offline
+from pallas_kernels import attention, prep
 from tests.kernels.builds import run_alone
 from tests.kernels.test_builds import GEMMA_GLOBAL, GEMMA_SLIDING, layers
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import api
-from pallas_kernels.blocks import BlockType
+from pallas_kernels.formats.blocks import BlockType
 from pallas_kernels.native import library
 from tests.kernels.backends import ON_GPU
 from tests.kernels.products import assert_rounded_product, noise, random_blocks, with_factors

@@ -7,21 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import (
-    Norms,
-    RopeTable,
-    Rows,
-    Shared,
-    api,
-    attention,
-    native,
-    prep,
-    reference,
-    xla,
-)
+from pallas_kernels import Norms, RopeTable, Rows, Shared, api, attention, native, prep, xla
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare_attention, compare_rounded, make_case
 from pallas_kernels.native import library
 from pallas_kernels.operands import Bounds
-from pallas_kernels.selfcheck import compare_attention, compare_rounded, make_case
 from tests.kernels.backends import ON_GPU, slow
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")

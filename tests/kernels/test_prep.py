@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, prep, reference
-from pallas_kernels.selfcheck import compare_rounded, make_case
+from pallas_kernels import Norms, RopeTable, Rows, prep
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare_rounded, make_case
 from tests.kernels.backends import BACKENDS, SLOW_ON_KERNELS
 
 BF16, FP8 = jnp.bfloat16, jnp.float8_e4m3fn

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from pallas_kernels import Norms, offline, prep
-from pallas_kernels.selfcheck import make_case
+from experiments.tools import offline
+from pallas_kernels import Norms, prep
+from pallas_kernels.checks.selfcheck import make_case
 from tests.kernels.builds import run_alone
 
 

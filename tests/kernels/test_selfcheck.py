@@ -9,14 +9,15 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import api, attention, prep, reference
-from pallas_kernels.mosaic import ops
-from pallas_kernels.selfcheck import (
+from pallas_kernels import api, attention, prep
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import (
     KernelMismatchError,
     check_kernels,
     compare_attention,
     make_case,
 )
+from pallas_kernels.mosaic import ops
 from pallas_kernels.target import INTERPRETED
 from tests.kernels.backends import SLOW_ON_KERNELS
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Rows, attention, reference
+from pallas_kernels import Rows, attention
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare, make_case
+from pallas_kernels.composed.sparse import Bounds, empty_bounds, sparse_attention, update_bounds
 from pallas_kernels.ragged import NOWHERE
-from pallas_kernels.selfcheck import compare, make_case
-from pallas_kernels.sparse import Bounds, empty_bounds, sparse_attention, update_bounds
 from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS, slow
 
 F32, BF16, FP8 = jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn

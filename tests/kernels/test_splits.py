@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Rows, attention, reference
+from pallas_kernels import Rows, attention
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare, compare_attention, make_case
 from pallas_kernels.mosaic import decode, ops, work
 from pallas_kernels.mosaic.merge import merge
-from pallas_kernels.selfcheck import compare, compare_attention, make_case
 from pallas_kernels.target import INTERPRETED, Target
 
 

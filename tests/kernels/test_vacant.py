@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Rows, Shared, attention, reference
-from pallas_kernels.selfcheck import compare_attention, make_case
+from pallas_kernels import Rows, Shared, attention
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare_attention, make_case
 from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS
 
 

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from pallas_kernels import attention, reference
-from pallas_kernels.selfcheck import compare_attention, make_case
+from pallas_kernels import attention
+from pallas_kernels.checks import reference
+from pallas_kernels.checks.selfcheck import compare_attention, make_case
 from pallas_kernels.target import Target, assume
 from tests.kernels.builds import ROOT
 

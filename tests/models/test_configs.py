@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxpaged.models.configs import parse_config
+from jaxpaged.models.families import parse_config
 from tests.models.helpers import CHECKPOINTS, DATA, GEMMA4, config_of
 
 

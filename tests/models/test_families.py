@@ -8,13 +8,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpaged as jp
-from experiments.write_gguf import write_gguf
+from experiments.tools.write_gguf import write_gguf
 from jaxpaged.io.checkpoint import load_config
 from jaxpaged.io.saved.fingerprint import _settings
-from jaxpaged.models import encoding
-from jaxpaged.models.configs import parse_config
-from jaxpaged.models.weights import named_weights
-from pallas_kernels.blocks import BlockType
+from jaxpaged.models.families import parse_config
+from jaxpaged.models.weights import encoding
+from jaxpaged.models.weights.sources import named_weights
+from pallas_kernels.formats.blocks import BlockType
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of, golden, paged, run
 from tests.support import engine, greedy
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxpaged.cache.paged_step import StepKind
+from jaxpaged.cache.step import StepKind
 from jaxpaged.models.forward import advance, apply_head
 from pallas_kernels import api
 from tests.support import ids, padded_batch, paged, tiny

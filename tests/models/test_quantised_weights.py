@@ -10,11 +10,11 @@ import pytest
 from flax import nnx
 
 import jaxpaged as jp
-from experiments.write_gguf import convert, save
-from jaxpaged import machine
-from jaxpaged.models import encoding
-from jaxpaged.models.weights import named_weights
-from pallas_kernels.blocks import IQ4_LEVELS, BlockType, Quantised
+from experiments.tools.write_gguf import convert, save
+from jaxpaged.device import machine
+from jaxpaged.models.weights import encoding
+from jaxpaged.models.weights.sources import named_weights
+from pallas_kernels.formats.blocks import IQ4_LEVELS, BlockType, Quantised
 from tests import toy
 from tests.io.gguf_helpers import written
 from tests.kernels.backends import GENERAL, slow

@@ -4,7 +4,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged import SamplingParams as P
-from jaxpaged.sampling import edits
+from jaxpaged.sampling import logit_adjustments
 from tests.sampling.helpers import draw, generate, new_sample, random_logits
 from tests.support import DATA
 
@@ -19,7 +19,11 @@ SETTINGS["all"] = {name: x for options in SETTINGS.values() for name, x in optio
 
 def penalised(row, sample):
     """The row after its sample's edits, which must leave its neighbour alone."""
-    logits = np.asarray(edits.penalise(edits.copy(np.stack([row, row])), {1: sample.penalties}))
+    logits = np.asarray(
+        logit_adjustments.penalise(
+            logit_adjustments.copy(np.stack([row, row])), {1: sample.penalties}
+        )
+    )
     np.testing.assert_array_equal(logits[0], row)
     return logits[1]
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from experiments.tools import offline
 from jaxpaged import SamplingParams as P
-from jaxpaged.sampling import edits
+from jaxpaged.device.sharding import place
+from jaxpaged.sampling import logit_adjustments
 from jaxpaged.sampling.logprobs import SIZES, Likeliest, score
 from jaxpaged.sampling.sampler import Sampler
-from jaxpaged.sharding import place
-from pallas_kernels import offline, prep
-from pallas_kernels.selfcheck import make_case
+from pallas_kernels import prep
+from pallas_kernels.checks.selfcheck import make_case
 from tests.kernels.builds import run_alone
 from tests.sampling.helpers import MAX_LEN, ROWS, VOCAB, draw, generate, new_sample, random_logits
 from tests.support import DATA
@@ -203,7 +204,9 @@ def host_waits():
     q, *pools, rows = make_case([(3, 1)], 1, 1, 32)
 
     def run(logits, allowed, q, pools, rows):  # `compile_for` needs a kernel to report on.
-        edited = edits.mask(edits.penalise(edits.copy(logits), {0: penalties}), allowed)
+        edited = logit_adjustments.mask(
+            logit_adjustments.penalise(logit_adjustments.copy(logits), {0: penalties}), allowed
+        )
         best = Likeliest(logits, score(logits, np.arange(ROWS))[1], SIZES)._found
         return edited, best, prep(q, None, None, *pools, rows, backend="pallas")[0]
 

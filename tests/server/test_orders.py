@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.api.openai_fields import keywords
 from jaxpaged.server.answers import Answer
 from jaxpaged.server.orders import OrderReader
+from jaxpaged.server.protocol import keywords
 
 F, G = ({"type": "function", "function": {"name": name}} for name in "fg")
 JSON = {"response_format": {"type": "json_object"}}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxpaged import SamplingParams as P
-from jaxpaged.api.collector import Collector
+from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.sampling.grammar import GrammarCompiler, allowed_tokens
@@ -58,7 +58,7 @@ class Run:
         request.num_cached_tokens = 0
         last = [{"role": "assistant", "content": continued}] if continued else []
         chat = render(self.tokenizer, [*QUESTION, *last], ChatOptions(tools, continues=bool(last)))
-        self.collector = Collector(request, self.tokenizer, chat)
+        self.collector = OutputProcessor(request, self.tokenizer, chat)
 
     def encode(self, text):
         longest_first = sorted(filter(None, self.ids), key=len, reverse=True)

@@ -8,7 +8,7 @@ import pytest
 from matplotlib import image, pyplot
 
 import jaxpaged as jp
-from jaxpaged.api import engine_picture
+from jaxpaged.api import pictures
 from jaxpaged.viz.kept import Kept
 from tests.support import LETTERS, engine, ids, with_letters
 from tests.text.test_text import definition
@@ -76,7 +76,7 @@ def test_a_long_context_of_a_large_model_is_drawn_small_and_says_so():
 
 
 def test_with_no_tokenizer_it_shows_ids_and_of_a_long_text_the_two_ends(monkeypatch):
-    monkeypatch.setattr(engine_picture, "MOST_WORDS", 4)
+    monkeypatch.setattr(pictures, "MOST_WORDS", 4)
     llm = engine()
     context = llm.context([*ids(0, 30), 201, 202, 203, 204, 205, 206, 207])
     *shown, note = words(context.kept(30)._repr_html_())[-8:]

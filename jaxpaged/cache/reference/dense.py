@@ -15,8 +15,8 @@ from jaxpaged.cache.ragged import locate
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
 from jaxpaged.cache.table.inspection import describe_lengths
-from jaxpaged.dtypes import resolve_dtype, resolve_kv_dtype
-from jaxpaged.forks import check_not_forked
+from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.forks import check_not_forked
 from pallas_kernels import Norms
 
 Layers = dict[int, Annotated[Array, "max_seqs max_len kv_heads dim"]]
@@ -112,7 +112,7 @@ class DenseStep(Attending):
             v = k if v is None else v
             kv = kv.replace(
                 keys=write(kv.keys, prepare(k, norms.k, norms.eps, spec, self.positions)),
-                values=write(kv.values, unit(v, norms.eps) if norms.v else v),
+                values=write(kv.values, rms_norm(v, norms.eps) if norms.v else v),
             )
         owner = layer if spec.donor is None else spec.donor
 
@@ -131,14 +131,14 @@ class DenseStep(Attending):
         return self.kv.replace(lengths=lengths), refuse(self.status, overflowed, Status.NOT_FINITE)
 
 
-def unit(x: Array, eps: float) -> Array:
+def rms_norm(x: Array, eps: float) -> Array:
     x = x.astype(jnp.float32)
     return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + eps)
 
 
 def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positions: Array) -> Array:
     """The norm and RoPE of queries or keys ``[tokens, heads, dim]``."""
-    y = x.astype(jnp.float32) if weight is None else unit(x, eps) * weight
+    y = x.astype(jnp.float32) if weight is None else rms_norm(x, eps) * weight
     if spec.rope is not None:
         rotated, half = len(spec.rope.frequencies), spec.head_dim // 2
         angles = positions[:, None, None] * np.array(spec.rope.frequencies, np.float32)

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxpaged.cache.attending import Attending
-from jaxpaged.cache.reference.dense import causal_attention, prepare, unit
+from jaxpaged.cache.reference.dense import causal_attention, prepare, rms_norm
 from jaxpaged.cache.spec import KVSpec
 from pallas_kernels import Norms
 
@@ -35,7 +35,7 @@ class Uncached(Attending):
         else:
             v = k if v is None else v
             keys = prepare(k, norms.k, norms.eps, spec, self.positions)
-            values = unit(v, norms.eps).astype(v.dtype) if norms.v else v
+            values = rms_norm(v, norms.eps).astype(v.dtype) if norms.v else v
 
         def sequence(q: Array, keys: Array, values: Array) -> Array:
             @jax.checkpoint

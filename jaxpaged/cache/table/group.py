@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.policies.frozen import name_of
-from jaxpaged.cache.policies.pages import Pages, Probe
-from jaxpaged.cache.policies.retention import Retention, releases
+from jaxpaged.cache.retention.exact import Retention, releases
+from jaxpaged.cache.retention.frozen import name_of
+from jaxpaged.cache.retention.pages import Pages, Probe
 from jaxpaged.cache.table.allocator import Allocator
 from pallas_kernels import Rows
 from pallas_kernels.ragged import NOWHERE
@@ -24,7 +24,7 @@ class Packing(NamedTuple):
     rope_offset: Array  # [rows]: how far RoPE's positions lag behind the sequence's.
 
 
-class Held(NamedTuple):
+class TableRows(NamedTuple):
     """What some sequences hold: a row each, left-packed, padded with ``NOWHERE``.
 
     With pages of 16 and a window of 24, a sequence of 100 tokens has ``logical`` 4, 5, 6. Its
@@ -39,13 +39,13 @@ class Held(NamedTuple):
     packing: Packing | None = None
     observation: Any = None  # What a score will read of its queries.
 
-    def select(self, chosen: Array, other: "Held") -> "Held":
+    def select(self, chosen: Array, other: "TableRows") -> "TableRows":
         """These rows where ``chosen``, and ``other``'s elsewhere."""
         return jax.tree.map(
             lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), self, other
         )
 
-    def keep(self, wanted: Array) -> tuple["Held", Array]:
+    def keep(self, wanted: Array) -> tuple["TableRows", Array]:
         """Repacks the wanted pages, and returns the ids of the others."""
         wanted &= self.pages != NOWHERE
         place = jnp.where(wanted, jnp.cumsum(wanted, axis=1) - 1, NOWHERE)
@@ -56,7 +56,7 @@ class Held(NamedTuple):
         kept = self._replace(pages=pages, logical=logical, size=wanted.sum(1, dtype=jnp.int32))
         return kept, jnp.where(wanted, NOWHERE, self.pages)
 
-    def first_pages(self, count: Array) -> "Held":
+    def first_pages(self, count: Array) -> "TableRows":
         """What these rows hold of their sequences' first ``count`` pages."""
         kept = self.logical < count[:, None]
         pages, logical = (jnp.where(kept, x, NOWHERE) for x in self[:2])
@@ -84,7 +84,7 @@ class Tails(NamedTuple):
 class Growth(NamedTuple):
     """An append that has its pages but is not in the table yet, since a kernel may refuse it."""
 
-    after: Held
+    after: TableRows
     taken: Array  # The new pages of all rows,
     taker: Array  # and the row of each.
     copy_from: Array  # [rows]: a shared last page that the row must not write, or NOWHERE,
@@ -92,7 +92,7 @@ class Growth(NamedTuple):
 
 
 class Group(struct.PyTreeNode):
-    held: Held
+    held: TableRows
     allocator: Allocator
     page_size: int = struct.field(pytree_node=False)
     window: int | None = struct.field(pytree_node=False)
@@ -118,15 +118,15 @@ class Group(struct.PyTreeNode):
     def releases(self) -> bool:
         return releases(self.policy, self.window)
 
-    def get(self, slots: Array) -> Held:
+    def get(self, slots: Array) -> TableRows:
         return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.held)
 
-    def put(self, slots: Array, rows: Held, dropped: Array) -> "Group":
+    def put(self, slots: Array, rows: TableRows, dropped: Array) -> "Group":
         """Stores rows, but none at slot ``NOWHERE``, and gives up the ``dropped`` pages."""
         held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.held, rows)
         return self.replace(held=held, allocator=self.allocator.drop(dropped))
 
-    def overwrite(self, slots: Array, rows: Held) -> "Group":
+    def overwrite(self, slots: Array, rows: TableRows) -> "Group":
         """Makes ``slots`` hold ``rows``, whose pages they share with whoever has them now."""
         live = (slots != NOWHERE)[:, None]
         # If XLA fuses these reads into later work, it copies the table to keep them readable.
@@ -136,7 +136,7 @@ class Group(struct.PyTreeNode):
             slots, rows, jnp.where(live, old, NOWHERE)
         )
 
-    def empty(self, rows: int) -> Held:
+    def empty(self, rows: int) -> TableRows:
         packing, observation = jax.tree.map(
             lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype),
             (self.held.packing, self.held.observation),
@@ -153,7 +153,7 @@ class Group(struct.PyTreeNode):
         """The most pages that ``repage`` can give this slot."""
         return self.allocator.free + self.unshared(slot)
 
-    def repage(self, slot: Array, row: Held) -> tuple["Group", Array]:
+    def repage(self, slot: Array, row: TableRows) -> tuple["Group", Array]:
         """Stores a row on pages of its own, which may be those that the slot gives up."""
         is_live = slot != NOWHERE
         allocator = self.allocator.drop(jnp.where(is_live, self.get(slot).pages, NOWHERE))
@@ -162,7 +162,7 @@ class Group(struct.PyTreeNode):
         held = jax.tree.map(lambda x, new: x.at[slot].set(new, mode="drop"), self.held, row)
         return self.replace(held=held, allocator=allocator), pages
 
-    def tails(self, rows: Held, lengths: Array) -> Tails:
+    def tails(self, rows: TableRows, lengths: Array) -> Tails:
         # If XLA fuses this read into later work, it copies all the counts to keep them readable.
         others = (
             lax.optimization_barrier(self.allocator.refs.at[rows.last_page].get(mode="clip")) - 1
@@ -170,7 +170,7 @@ class Group(struct.PyTreeNode):
         return Tails(rows.last_page, jnp.where(lengths % self.page_size != 0, others, 0))
 
     def grow(
-        self, rows: Held, lengths: Array, fresh: Array, copies: Array, most: int
+        self, rows: TableRows, lengths: Array, fresh: Array, copies: Array, most: int
     ) -> tuple["Group", Growth]:
         """Takes ``fresh`` pages for each row, and one more where it ``copies``; ``most`` in all."""
         need = fresh + copies
@@ -189,7 +189,7 @@ class Group(struct.PyTreeNode):
         copy_to = taken.at[ends - need].get(mode="clip")
         return self.replace(allocator=allocator), Growth(after, taken, taker, copy_from, copy_to)
 
-    def plan(self, rows: Held, lengths: Array, q_indptr: Array, row: Array, at: Array) -> Rows:
+    def plan(self, rows: TableRows, lengths: Array, q_indptr: Array, row: Array, at: Array) -> Rows:
         """What the kernels read, for tokens of these ``row``s ``at`` these positions.
 
         Rows keep their padding, so their CSR form costs nothing. The origin counts every missing
@@ -226,7 +226,7 @@ class Group(struct.PyTreeNode):
             dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
         return self.put(slots, rows, jnp.concatenate(dropped))
 
-    def release(self, rows: Held, lengths: Array) -> tuple[Held, Array]:
+    def release(self, rows: TableRows, lengths: Array) -> tuple[TableRows, Array]:
         """Returns what an exact policy keeps of these rows, and the ids of the other pages."""
 
         def decide(index: Array) -> tuple[Array, Array, Any]:
@@ -239,8 +239,8 @@ class Group(struct.PyTreeNode):
         return rows._replace(floor=jnp.maximum(rows.floor, floor), state=state).keep(wanted)
 
     def evict(
-        self, rows: Held, lengths: Array, due: Array, probes: Mapping[int, Probe]
-    ) -> tuple[Held, Array]:
+        self, rows: TableRows, lengths: Array, due: Array, probes: Mapping[int, Probe]
+    ) -> tuple[TableRows, Array]:
         """As ``release``, for a lossy policy. A loop, since in most steps no row is ``due``."""
 
         def decide(nth: Array, decided: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
@@ -256,7 +256,7 @@ class Group(struct.PyTreeNode):
         return rows._replace(floor=floor, state=state).keep(wanted)
 
     def ask(
-        self, rows: Held, lengths: Array, index: Array, probes: Mapping[int, Probe]
+        self, rows: TableRows, lengths: Array, index: Array, probes: Mapping[int, Probe]
     ) -> tuple[Pages, Array, Any]:
         """What the policy sees of one row, the pages that it wants, and its next state."""
         row = jax.tree.map(lambda x: x[index], rows)
@@ -277,7 +277,7 @@ def _type_of(x: Any) -> str:
     return f"{jnp.result_type(x)}{list(jnp.shape(x))}"
 
 
-def _empty(rows: int, width: int, policy: Retention) -> Held:
+def _empty(rows: int, width: int, policy: Retention) -> TableRows:
     state = jax.tree.map(lambda x: jnp.repeat(jnp.asarray(x)[None], rows, axis=0), policy.init())
     pages, logical = (jnp.full((rows, width), NOWHERE, jnp.int32) for _ in range(2))
-    return Held(pages, logical, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), state)
+    return TableRows(pages, logical, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), state)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpaged.cache.policies.frozen import name_of
+from jaxpaged.cache.retention.frozen import name_of
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.viz.picture import Cell, Kind, Panel, Picture, Row

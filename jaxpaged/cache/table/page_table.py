@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.policies.pages import Probe
+from jaxpaged.cache.retention.pages import Probe
 from jaxpaged.cache.status import Status, check_slots, refuse
 from jaxpaged.cache.table.group import Group, Growth, Tails
 from pallas_kernels.ragged import NOWHERE
@@ -31,11 +31,11 @@ class PageTable(struct.PyTreeNode):
     chunk_size: int = struct.field(pytree_node=False)
 
     def reserve(
-        self, slots: Array, counts: Array, status: Array, tokens: int, settled: bool = False
+        self, slots: Array, counts: Array, status: Array, tokens: int, preallocated: bool = False
     ) -> tuple["PageTable", Append]:
         """Takes pages for ``counts`` more tokens in each row that ``status`` has not refused.
 
-        ``settled`` promises that the pages suffice and that no row has to copy one. Then there is
+        ``preallocated`` promises that the pages suffice and that no row has to copy one. Then there is
         no loop, for which a GPU's host would wait, and a row that breaks the promise is refused.
         """
         before = self.lengths.at[slots].get(mode="clip")
@@ -51,7 +51,7 @@ class PageTable(struct.PyTreeNode):
         tails = {name: group.tails(held[name], before) for name, group in self.groups.items()}
 
         writing = wanting = (status == Status.OK) & (counts > 0)
-        if settled:
+        if preallocated:
             for name, group in self.groups.items():
                 enough = (fresh * wanting).sum() <= group.allocator.free
                 writing &= enough & (tails[name].others == 0)
@@ -62,7 +62,9 @@ class PageTable(struct.PyTreeNode):
         most = tokens // self.page_size + 2 * len(slots)
         groups, growth = {}, {}
         for name, group in self.groups.items():
-            copies = jnp.zeros_like(writing) if settled else tails[name].must_copy(before, writing)
+            copies = (
+                jnp.zeros_like(writing) if preallocated else tails[name].must_copy(before, writing)
+            )
             groups[name], growth[name] = group.grow(
                 held[name], before, fresh * writing, copies, most
             )

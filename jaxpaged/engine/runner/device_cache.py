@@ -9,13 +9,13 @@ from jaxpaged.cache.creation import empty_cache, row_layouts
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.spec import GLOBAL
-from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.transfer import BLOCK, Pages
+from jaxpaged.device.sharding import to_host
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.programs import Counts
 from jaxpaged.engine.runner.shapes import bucket, padded
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.sharding import to_host
 from pallas_kernels.operands import Backend
 from pallas_kernels.ragged import NOWHERE
 
@@ -151,10 +151,10 @@ class DeviceCache:
         filled = (whole.positions >= 0).any(axis=1) & (slot is not None)
         return Resident(*(x[filled] for x in whole))
 
-    def fresh_rows(self, length: int) -> dict[str, Held]:
+    def fresh_rows(self, length: int) -> dict[str, TableRows]:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
 
-    def export(self, slot: int) -> tuple[dict[str, Held], Pages]:
+    def export(self, slot: int) -> tuple[dict[str, TableRows], Pages]:
         """A sequence's rows, and its resident pages, on the host."""
         kv, pages = self.kv, Pages({})
         rows = jax.device_get(programs.held_by(kv.table, slot))
@@ -165,7 +165,7 @@ class DeviceCache:
             pages = Pages(pages.pools | own.pools, pages.places or own.places)
         return rows, pages
 
-    def load(self, slot: int, length: int, rows: dict[str, Held], pages: Pages) -> None:
+    def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: Pages) -> None:
         """The inverse of ``export``, into an empty slot. Unpacked rows may lack their packing."""
         kv = self.kv if pages.places is None else self.with_places()
         if pages.places is None and GLOBAL in rows:

@@ -8,21 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.cache import reading
-from jaxpaged.cache.edits import compaction, observation, pure, transform
-from jaxpaged.cache.edits.observation import Attended, Observation
-from jaxpaged.cache.edits.replay import RecordedTransform
-from jaxpaged.cache.edits.selection import select
-from jaxpaged.cache.policies.pages import Pool
-from jaxpaged.cache.policies.tokens import Reads
-from jaxpaged.cache.policies.top_tokens import Rule, TopTokens
+from jaxpaged.cache.compression import compaction, observation, pure, transform
+from jaxpaged.cache.compression.observation import Attended, Observation
+from jaxpaged.cache.compression.replay import RecordedTransform
+from jaxpaged.cache.compression.selection import select
+from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.retention.pages import Pool
 from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.engine.history import Edit, History, Unsaved
-from jaxpaged.engine.needs import Needs
+from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.device_cache import DeviceCache
 from jaxpaged.engine.runner.shapes import bucket
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.errors import CheckpointError
+from jaxpaged.methods.top_tokens import Rule, TopTokens
 
 _observe = jax.jit(observation.observe, static_argnums=6)
 
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
 
 
 class Editor:
-    def __init__(self, cache: DeviceCache, needs: Needs, deterministic: bool) -> None:
+    def __init__(self, cache: DeviceCache, needs: MemoryModel, deterministic: bool) -> None:
         self._cache, self._needs, self._deterministic = cache, needs, deterministic
         self.spec = needs.spec
         self.weights_version = 0

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpaged.cache import paged_step, transfer
-from jaxpaged.cache.edits.observation import Attended
+from jaxpaged.cache import step, transfer
+from jaxpaged.cache.compression.observation import Attended
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.paged_step import StepKind
 from jaxpaged.cache.spec import GLOBAL
-from jaxpaged.cache.table.group import Held
+from jaxpaged.cache.step import StepKind
+from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
-from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.models.batch import Batch
 from jaxpaged.models.forward import advance, apply_head
-from pallas_kernels.cascade import MIN_SHARED_PAGES
+from jaxpaged.models.serving.flat_model import FlatModel
+from pallas_kernels.composed.cascade import MIN_SHARED_PAGES
 from pallas_kernels.ragged import NOWHERE
 
 
@@ -105,7 +105,7 @@ def share(table: PageTable, edits: Annotated[Array, "3 edits"]) -> tuple[PageTab
 
 @functools.partial(jax.jit, donate_argnums=0)
 def adopt(
-    table: PageTable, slot: Array, length: Array, rows: dict[str, Held]
+    table: PageTable, slot: Array, length: Array, rows: dict[str, TableRows]
 ) -> tuple[PageTable, Counts]:
     table = transfer.adopt(table, slot, length, rows)
     return table, Counts.of(table)
@@ -118,13 +118,13 @@ def unshared(table: PageTable, slot: Array) -> dict[str, Array]:
 
 
 @jax.jit
-def fresh_rows(table: PageTable, length: Array) -> dict[str, Held]:
+def fresh_rows(table: PageTable, length: Array) -> dict[str, TableRows]:
     empty = {name: jax.tree.map(lambda x: x[0], g.empty(1)) for name, g in table.groups.items()}
     return empty | transfer.fresh_rows(table, length)
 
 
 count = jax.jit(Counts.of)
-detach = jax.jit(paged_step.detach, donate_argnums=0)
+detach = jax.jit(step.detach, donate_argnums=0)
 held_by = jax.jit(transfer.held_by)
 read_block = jax.jit(transfer.read_block, static_argnums=1)
 write_block = jax.jit(transfer.write_block, static_argnums=1, donate_argnums=0)

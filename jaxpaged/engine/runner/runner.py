@@ -10,19 +10,19 @@ from jax import Array
 from jax.stages import Lowered
 
 from jaxpaged.cache.backend import choose_backend
-from jaxpaged.cache.paged_step import StepKind
+from jaxpaged.cache.step import StepKind
+from jaxpaged.device.sharding import place
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.device_cache import DeviceCache
 from jaxpaged.engine.runner.editor import Editor
-from jaxpaged.engine.runner.flat_model import FlatModel
 from jaxpaged.engine.runner.programs import Outputs
 from jaxpaged.engine.runner.shapes import Shapes, bucket, padded
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.timetable import Timetable
 from jaxpaged.errors import not_finite
 from jaxpaged.models.batch import Batch
-from jaxpaged.sharding import place
+from jaxpaged.models.serving.flat_model import FlatModel
 from pallas_kernels.operands import Mode
 
 # Logits come a bucket of rows at a time, each with the part of the wanted rows that it holds.
@@ -47,21 +47,21 @@ class Runner:
         sizes: Sizes,
         backend: str,
         deterministic: bool,
-        timetable: Timetable,
+        schedule: CompressionSchedule,
     ) -> None:
         needs = sizes.needs
         self.model, self.spec, self._deterministic = model, needs.spec, deterministic
         self.backend = choose_backend(backend, needs.spec, needs.page_size, needs.dtype)
         self.shapes = Shapes.choose(sizes, self.backend, deterministic)
-        self._quest, self._kv_dtype = timetable.quest, needs.dtype
+        self._quest, self._kv_dtype = schedule.quest, needs.dtype
         # Deterministic bits need one program for every step, whatever a context may come to need.
         fixed = deterministic and needs.is_compressible and self._quest is None
-        has_places = fixed or timetable.policy is not None
+        has_places = fixed or schedule.policy is not None
         self.cache = DeviceCache(sizes, self.backend, self.shapes.tokens[-1], has_places)
         self.editor = Editor(self.cache, needs, deterministic)
         # Steps that are often observed always are, which saves compiling them twice.
-        self.observes_decode = bool(timetable.reads and timetable.period)
-        self.observes_mixed = bool(fixed or timetable.reads or timetable.keeps_queries_past)
+        self.observes_decode = bool(schedule.reads and schedule.period)
+        self.observes_mixed = bool(fixed or schedule.reads or schedule.keeps_queries_past)
 
     @property
     def model(self) -> FlatModel:
@@ -98,7 +98,7 @@ class Runner:
         rows = min(size, self.shapes.rows)
         batch = Batch(_ints(slots, rows), _ints(tokens, size), _ints(counts, rows))
         mode: Mode = "invariant" if self._deterministic else "mixed"
-        kind = StepKind(mode, settled=True, observed=observed or self.observes_mixed)
+        kind = StepKind(mode, preallocated=True, observed=observed or self.observes_mixed)
         return Inputs(batch, kind, self._quest and padded(np.array(sparse or [], bool), rows))
 
     def decode_inputs(
@@ -108,7 +108,7 @@ class Runner:
         fields: Any = (self.place(_ints(x, size)) for x in (slots, tokens, [1] * len(slots)))
         batch = Batch(*fields)
         apart = bool(self.shapes.sharing) and not sharing
-        kind = StepKind("decode", settled=True, apart=apart, observed=self.observes_decode)
+        kind = StepKind("decode", preallocated=True, apart=apart, observed=self.observes_decode)
         return Inputs(batch, kind, self._quest and np.ones(size, bool))
 
     def lower_if_new(self, inputs: Inputs) -> Lowered | None:

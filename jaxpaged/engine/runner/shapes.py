@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpaged import machine
+from jaxpaged.device import machine
 from jaxpaged.engine.sizing import Sizes
 from pallas_kernels.operands import MOSAIC
 

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator
 
 from jax.stages import Lowered
 
+from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.runner.device_cache import EDIT_SIZES
 from jaxpaged.engine.runner.runner import Runner
 from jaxpaged.engine.sequence import Sequence
-from jaxpaged.engine.timetable import LAST_QUERIES, Timetable
 from jaxpaged.sampling.sampler import Sampler
 
 
 def warmup(
-    runner: Runner, sampler: Sampler, timetable: Timetable, free_slot: Callable[[], int]
+    runner: Runner, sampler: Sampler, schedule: CompressionSchedule, free_slot: Callable[[], int]
 ) -> Iterator[Lowered | None]:
     """Wherever it pauses, other work may run. It gives what is about to be compiled, if large."""
     shapes, cache = runner.shapes, runner.cache
-    noted = [x for x in (timetable.reads, timetable.keeps_queries_past and LAST_QUERIES) if x]
+    noted = [x for x in (schedule.reads, schedule.keeps_queries_past and LAST_QUERIES) if x]
 
     def empty() -> Sequence:
         return Sequence([], slot=free_slot())
@@ -42,8 +42,8 @@ def warmup(
         [(_, logits)] = runner.logits_after([hidden] * size)
         sampler.warmup(logits)
 
-    if timetable.policy and timetable.rule:
-        yield from runner.editor.warmup(timetable.policy, timetable.rule, timetable.reads, empty)
+    if schedule.policy and schedule.rule:
+        yield from runner.editor.warmup(schedule.policy, schedule.rule, schedule.reads, empty)
 
     yield None
     runner.copy_shared_tails([], always=True)

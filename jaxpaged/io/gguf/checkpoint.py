@@ -11,9 +11,9 @@ from jaxpaged.io.gguf.file import GGUFFile
 from jaxpaged.io.gguf.source import GGUFSource
 from jaxpaged.io.gguf.text import read_gguf_text
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.configs import parse_config
-from jaxpaged.models.forms import Encoding, WeightForm
+from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights.forms import Encoding, WeightForm
 from jaxpaged.warning import warn
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.io.gguf.file import GGUFFile
-from jaxpaged.models.configs.common import FULL, SLIDING
+from jaxpaged.models.families.common import FULL, SLIDING
 from jaxpaged.models.settings import (
     MAX_HEAD_DIM,
     MAX_HEADS,

@@ -19,10 +19,10 @@ from gguf import GGMLQuantizationType, GGUFValueType
 from jaxpaged import validate
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import check_readable, damaged
-from jaxpaged.models.encoding import Values
-from jaxpaged.models.forms import Encoding, Shape
 from jaxpaged.models.settings import Settings
-from pallas_kernels.blocks import BlockType, Quantised
+from jaxpaged.models.weights.encoding import Values
+from jaxpaged.models.weights.forms import Encoding, Shape
+from pallas_kernels.formats.blocks import BlockType, Quantised
 
 # The most that a header may claim. Gemma 4's has about 16 MB and 1.3 million values.
 MAX_HEADER_BYTES = 2**27

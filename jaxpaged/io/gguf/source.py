@@ -11,9 +11,9 @@ from jaxpaged.io.gguf.config import ROPE_DIVISORS
 from jaxpaged.io.gguf.file import GGUFFile, Tensor
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
-from jaxpaged.models.encoding import Values, to_floats
-from jaxpaged.models.forms import Encoding, Shape
-from pallas_kernels.blocks import BlockType, Quantised, array_of
+from jaxpaged.models.weights.encoding import Values, to_floats
+from jaxpaged.models.weights.forms import Encoding, Shape
+from pallas_kernels.formats.blocks import BlockType, Quantised, array_of
 
 # The parameters that the package's table does not name, and the names that the converter gives.
 _UNLISTED = {

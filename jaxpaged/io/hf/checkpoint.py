@@ -13,10 +13,10 @@ from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.source import HEAD, SafetensorsSource, index_lists_head, needs_download
 from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.configs import parse_config
 from jaxpaged.models.decoder import parameter_shapes
-from jaxpaged.models.forms import Encoding, WeightForm
+from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights.forms import Encoding, WeightForm
 from jaxpaged.warning import warn
 
 _TIED = "tie_word_embeddings"

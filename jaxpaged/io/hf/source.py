@@ -14,8 +14,8 @@ import safetensors
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, damaged
-from jaxpaged.models.encoding import slabs
-from jaxpaged.models.forms import Encoding, Shape
+from jaxpaged.models.weights.encoding import slabs
+from jaxpaged.models.weights.forms import Encoding, Shape
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}

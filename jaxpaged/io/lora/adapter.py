@@ -13,8 +13,8 @@ from jaxpaged import validate
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, damaged
 from jaxpaged.io.hf.source import FLOATS, named_twice, open_safetensors, unwrapped
-from jaxpaged.models.forms import Shape
 from jaxpaged.models.settings import MAX_WIDTH, Settings
+from jaxpaged.models.weights.forms import Shape
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")

@@ -15,11 +15,11 @@ from jaxpaged.io.lora.adapter import Adapter, LowRank, Stored
 from jaxpaged.io.opened import Checkpoint
 from jaxpaged.io.tensors import TensorSource
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.configs import parse_config
 from jaxpaged.models.decoder import parameter_shapes
-from jaxpaged.models.encoding import Values, to_floats
-from jaxpaged.models.forms import Encoding, WeightForm
+from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
+from jaxpaged.models.weights.encoding import Values, to_floats
+from jaxpaged.models.weights.forms import Encoding, WeightForm
 
 _LAYER = re.compile(r"layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
 

@@ -25,9 +25,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxpaged.device.sharding import from_each_host
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.arrays import list_arrays, read_arrays, write_arrays
-from jaxpaged.sharding import from_each_host
 
 MANIFEST = "jaxpaged.json"
 VERSION = 2  # The highest that this release reads.

@@ -12,12 +12,12 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from jaxpaged.dtypes import is_float
+from jaxpaged.device.dtypes import is_float
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.encoding import slabs
-from jaxpaged.models.weights import named_weights
-from pallas_kernels.blocks import Matrix, is_quantised
-from pallas_kernels.xla.widen import widen
+from jaxpaged.models.weights.encoding import slabs
+from jaxpaged.models.weights.sources import named_weights
+from pallas_kernels.formats.blocks import Matrix, is_quantised
+from pallas_kernels.xla.dequantize import dequantize
 
 
 def fingerprint(model: Any, dtype: np.dtype) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _settings(model: Any) -> dict[str, Any]:
 @functools.partial(jax.jit, static_argnums=2)
 def _checksum(rows: Matrix, first_row: int, dtype: np.dtype) -> Array:
     """A sum of integers on the device: quick for any size, and the same on any mesh."""
-    array = widen(rows, jnp.uint8 if dtype == jnp.bool else dtype)
+    array = dequantize(rows, jnp.uint8 if dtype == jnp.bool else dtype)
     bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(bits.ndim):
         index = lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + jnp.uint32(

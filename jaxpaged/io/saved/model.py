@@ -9,21 +9,21 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxpaged.device.memory import host_memory
+from jaxpaged.device.sharding import to_host
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import damaged, open_archive, write_archive
 from jaxpaged.io.tensors import TensorSource
-from jaxpaged.memory import host_memory
 from jaxpaged.models.computation import computes_as_built
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.configs import parse_config
 from jaxpaged.models.decoder import Decoder, parameter_shapes
-from jaxpaged.models.encoding import Values
-from jaxpaged.models.forms import Encoding, Shape, WeightForm, encoding_of
+from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
-from jaxpaged.models.weights import Weights, named_weights
-from jaxpaged.sharding import to_host
+from jaxpaged.models.weights.encoding import Values
+from jaxpaged.models.weights.forms import Encoding, Shape, WeightForm, encoding_of
+from jaxpaged.models.weights.sources import Weights, named_weights
 from jaxpaged.text.tokenizer import Tokenizer, contents_of
-from pallas_kernels.blocks import BlockType, Quantised, array_of, is_quantised
+from pallas_kernels.formats.blocks import BlockType, Quantised, array_of, is_quantised
 
 
 def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:

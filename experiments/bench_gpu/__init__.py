@@ -1,1 +1,0 @@
-"""The GPU benchmark: ``python -m experiments.bench_gpu``."""

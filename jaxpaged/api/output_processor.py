@@ -1,0 +1,134 @@
+"""Gathers one request's updates into text and outputs."""
+
+from typing import TYPE_CHECKING, Annotated, cast
+
+import numpy as np
+
+from jaxpaged.api.outputs import CompletionOutput, RequestOutput
+from jaxpaged.engine.request import Request, Update
+from jaxpaged.sampling.sample import Sample, Token
+from jaxpaged.text.answer_rules import AnswerRules
+from jaxpaged.text.messages import Json
+from jaxpaged.text.tokenizer import Tokenizer
+from jaxpaged.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from jaxpaged.text.chat import Chat
+
+
+class _Reply:
+    def __init__(
+        self,
+        sample: Sample,
+        prompt_ids: list[int],
+        tokenizer: Tokenizer | None,
+        chat: "Chat | None",
+        rules: AnswerRules | None,
+    ) -> None:
+        params = sample.params
+        self._sample, self._tokenizer = sample, tokenizer
+        self._parser = chat.parser(sample.index, params) if chat else None
+        self._transcript = None
+        if tokenizer is not None:
+            stream = tokenizer.stream(prompt_ids, params.skip_special_tokens)
+            on_settled = self._parser.push if self._parser else None
+            finder, early = (rules.apply(sample), rules.stops_in_reasoning) if rules else (None, ())
+            self._transcript = Transcript(stream, params.stop, on_settled, finder, early)
+        self._awaits_grammar = params.constrained
+        self._tokens: list[Token] = []
+        self._num_taken = 0
+        self._end_was_taken = False
+
+    def push(self, token: Token) -> bool:
+        """Says whether the token completed a stop string, or the only call that is allowed."""
+        sample, stopped = self._sample, False
+        self._tokens.append(token)
+        if self._transcript is None or self._tokenizer is None:
+            return False
+        if self._awaits_grammar and self._parser and sample.in_answer:
+            self._awaits_grammar = False
+            self._parser.begin_answer()
+        if not sample.met_end_token:
+            may_stop = len(self._tokens) > sample.params.min_tokens
+            if sample.params.skip_special_tokens and not self._tokenizer.has_text(token.id):
+                special = self._tokenizer.decode([token.id], skip_special_tokens=False)
+                stopped = self._transcript.push_hidden(special, may_stop)
+            else:
+                stopped = self._transcript.push(token.id, may_stop)
+        has_called = (
+            not sample.params.parallel_tool_calls and self._parser and self._parser.has_call
+        )
+        if sample.finish_reason or has_called:
+            stopped |= self._transcript.close() or bool(has_called)
+        if self._parser and (stopped or sample.finish_reason):
+            self._parser.close()
+        return stopped
+
+    def whole(self) -> CompletionOutput:
+        text = self._transcript.text if self._transcript else None
+        message = self._parser.whole() if self._parser else None
+        return self._output(text, message, self._tokens, with_end=True)
+
+    def take(self) -> CompletionOutput:
+        tokens, self._num_taken = self._tokens[self._num_taken :], len(self._tokens)
+        text = self._transcript.take() if self._transcript else None
+        message = self._parser.take() if self._parser else None
+        output = self._output(text, message, tokens, not self._end_was_taken)
+        self._end_was_taken = self._sample.finish_reason is not None
+        return output
+
+    def _output(
+        self, text: str | None, message: Json | None, tokens: list[Token], with_end: bool
+    ) -> CompletionOutput:
+        has_top = self._sample.params.logprobs is not None
+        return CompletionOutput(
+            text,
+            token_ids=[token.id for token in tokens],
+            logprobs=[token.logprob for token in tokens],
+            finish_reason=self._sample.finish_reason if with_end else None,
+            top_logprobs=[cast(dict, token.top) for token in tokens] if has_top else None,
+            message=message,
+        )
+
+
+class OutputProcessor:
+    """With a ``chat``, it must be made before the request runs: it tells samples of its format."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None = None, chat: "Chat | None" = None
+    ) -> None:
+        self.request = request
+        self.scores: list[Token] = []
+        self.logits: list[Annotated[np.ndarray, "vocab"]] = []
+        samples, rules = request.samples, None
+        if samples and tokenizer and chat:
+            rules = AnswerRules.of(tokenizer, chat, samples[0].params)
+        self._replies = [_Reply(x, request.token_ids, tokenizer, chat, rules) for x in samples]
+        self._prompt_ids = list(request.token_ids)  # The user may change this list.
+        self._prompt_was_taken = False
+
+    def record(self, update: Update) -> list[int]:
+        """Returns the samples that have reached a stop string."""
+        self.scores += update.scores
+        self.logits += update.logits
+        return [index for index, token in update.tokens.items() if self._replies[index].push(token)]
+
+    def whole(self) -> RequestOutput:
+        return self._output([reply.whole() for reply in self._replies], with_prompt_logprobs=True)
+
+    def take(self) -> RequestOutput | None:
+        """What it has gained since the last call, if anything."""
+        if self.request.logit_positions or self.request.num_cached_tokens is None:
+            return None
+        gains = [reply.take() for reply in self._replies]
+        if not any(gain.token_ids or gain.finish_reason for gain in gains):
+            return None
+        is_first, self._prompt_was_taken = not self._prompt_was_taken, True
+        return self._output(gains, with_prompt_logprobs=is_first)
+
+    def _output(self, outputs: list[CompletionOutput], with_prompt_logprobs: bool) -> RequestOutput:
+        request, prompt_logprobs = self.request, None
+        if with_prompt_logprobs and request.scored:
+            prompt_logprobs = [None, *(score.top for score in self.scores)]
+        cached = request.num_cached_tokens or 0
+        return RequestOutput(self._prompt_ids, cached, outputs, prompt_logprobs)

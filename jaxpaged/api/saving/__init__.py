@@ -1,0 +1,1 @@
+"""Saves and restores contexts. docs/formats.md describes the files."""

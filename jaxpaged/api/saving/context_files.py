@@ -1,0 +1,234 @@
+"""A saved context is its tokens, its resident pages in order, and what they are valid for."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpaged.api.saving import computation, edits
+from jaxpaged.api.saving.computation import Computation
+from jaxpaged.cache.rehearsal import Description, describe_policy
+from jaxpaged.cache.retention.pages import Pool
+from jaxpaged.cache.spec import GLOBAL
+from jaxpaged.cache.table.group import TableRows
+from jaxpaged.cache.transfer import Pages
+from jaxpaged.device.sharding import devices
+from jaxpaged.driver.loop import Loop
+from jaxpaged.engine.contexts import Snapshot
+from jaxpaged.engine.engine import Engine
+from jaxpaged.errors import CheckpointError, OutOfPages
+from jaxpaged.io.saved.archive import (
+    Archive,
+    damaged,
+    despite_savers,
+    on_every_host,
+    open_archive,
+    write_archive,
+)
+from jaxpaged.io.saved.fingerprint import difference, fingerprint
+from jaxpaged.models.settings import MAX_WIDTH
+from pallas_kernels.ragged import NOWHERE
+
+Path = str | os.PathLike[str]
+_COMPUTES_ELSE = "it computes something else from the same weights"
+
+
+class ContextFiles:
+    """Files are read and written while the engine goes on with other calls."""
+
+    def __init__(self, engine: Engine, loop: Loop) -> None:
+        self._engine, self._loop = engine, loop
+        self._needs, self._mesh = engine.sizes.needs, engine.sizes.needs.spec.mesh
+        self._fingerprint: dict[str, Any] | None = None
+        self._descriptions = _describe_lossy_policies(engine)
+
+    def origin(self) -> dict[str, Any]:
+        """What pages from this engine are valid for. The engine must be paused."""
+        if self._fingerprint is None:
+            model = self._engine.model
+            self._fingerprint = fingerprint(model.build(), model.dtype)
+            self._fingerprint["computation"] = computation.describe(model)
+        # What the last bits of a deterministic engine's pages depend on.
+        machine = [jax.devices()[0].device_kind, devices(self._mesh), jax.__version__]
+        return {
+            "model": self._fingerprint,
+            "lossy": self._lossy_policies,
+            "rounding": [self._engine.backend, *machine] if self._engine.deterministic else None,
+            "page_size": self._needs.page_size,
+            "kv_dtype": self._needs.dtype.name,
+        }
+
+    def forget_weights(self) -> None:
+        self._fingerprint = None
+
+    def write(self, path: Path, snapshot: Snapshot, origin: dict[str, Any]) -> None:
+        groups: dict[str, Any] = {}
+        arrays: dict[str, np.ndarray] = {}
+        for name, row in snapshot.rows.items():
+            groups[name] = {"pages": row.logical[: row.size].tolist(), "floor": int(row.floor)}
+            for index, leaf in enumerate(jax.tree.leaves(row.state)):
+                if leaf.size:
+                    arrays[f"state_{name}_{index}"] = leaf
+        in_last_page = len(snapshot.token_ids) % self._needs.page_size or self._needs.page_size
+        for layer, pool in (snapshot.pages.pools if snapshot.pages else {}).items():
+            for part, array in pool._asdict().items():
+                array[-1:, :, in_last_page:] = 0  # Some other sequence left the rest there.
+                if len(array):
+                    arrays[f"{part}_{layer}"] = array
+        if snapshot.hidden is not None:
+            arrays["hidden"] = snapshot.hidden[0]
+        contents = {"tokens": snapshot.token_ids, "groups": groups} | origin
+        if described := edits.describe(snapshot, self._engine.schedule):
+            contents["edits"] = described
+            arrays |= edits.arrays(snapshot, self._engine.schedule, self._needs.page_size)
+        write_archive(path, "context", contents, arrays, self._mesh, version=2 if described else 1)
+
+    @despite_savers
+    def read(self, path: Path, origin: dict[str, Any]) -> Snapshot:
+        """It has tokens alone, if the file's pages will not do."""
+        with on_every_host(self._mesh, f"read {path}"):
+            archive = open_archive(path, "context")
+            with _blaming(archive):
+                _check_match(archive, origin)
+                token_ids = self._token_ids(archive)
+        archive.check_same_on_every_host(self._mesh)
+        with self._loop.paused() as engine:
+            with _blaming(archive):
+                is_doubted = self._may_be_another_model(
+                    archive, ours := origin["model"]["computation"]
+                )
+            rows, schedule = engine.contexts.fresh_rows(len(token_ids)), engine.schedule
+            reads = schedule.period and schedule.reads
+            unseen = engine.contexts.empty_observation(reads) if reads else None
+        with on_every_host(self._mesh, f"read {path}"), _blaming(archive):
+            arrays = archive.arrays(self._most_bytes(len(token_ids), (rows, unseen)))
+            is_packed = edits.is_packed(arrays)
+            for group in {*origin["lossy"], *[GLOBAL] * is_packed} if token_ids else ():
+                rows[group] = _saved_row(archive, arrays, group, rows[group])
+            # Pages rounded another way would reach other prompts through the prefix cache.
+            usable = origin["rounding"] in (None, archive.contents.get("rounding"))
+            pools = self._pages(archive, arrays, rows) if usable else None
+            hidden = arrays["hidden"][None] if "hidden" in arrays else None
+            plain = Snapshot(token_ids, rows, None if pools is None else Pages(pools), hidden)
+            whole = edits.restore(plain, archive, arrays, self._engine, unseen)
+            if is_doubted and whole.history.can_replay:
+                return whole._replace(pages=None)
+            saved = archive.contents["model"].get("computation")
+            if is_doubted and computation.were_traced_alike(saved, ours):
+                raise _another_model(archive, _COMPUTES_ELSE)
+            return whole
+
+    @functools.cached_property
+    def _lossy_policies(self) -> dict[str, str]:
+        return {group: describe() for group, describe in self._descriptions.items()}
+
+    def _may_be_another_model(self, archive: Archive, ours: Computation) -> bool:
+        """Raises if it surely is, though the config and the weights are the same."""
+        if "computation" not in archive.contents["model"]:  # Earlier releases did not record it.
+            return ours is not None
+        if computation.is_same_program(saved := archive.contents["model"]["computation"], ours):
+            return False
+        if computation.is_another_model(saved, ours, self._engine.model):
+            raise _another_model(archive, _COMPUTES_ELSE)
+        return True
+
+    def _token_ids(self, archive: Archive) -> list[int]:
+        ids, vocab_size = list(archive.contents["tokens"]), self._needs.spec.vocab_size
+        if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
+            raise ValueError("a token is outside the vocabulary")
+        dropped = edits.dropped(archive)
+        try:
+            self._engine.sizes.check_fits(str(archive.folder), len(ids), dropped)
+        except ValueError as error:
+            raise OutOfPages(str(error)) from None
+        return ids
+
+    def _most_bytes(self, length: int, states: Any) -> int:
+        """Every page of every group with its places, the states, and two outputs of the model."""
+        needs = self._needs
+        pages = dict.fromkeys(needs.policies, -(-length // needs.page_size))
+        places = 8 * math.prod(needs.spec.compressed_shape) * (length + 2 * needs.page_size)
+        others = places + sum(x.nbytes for x in jax.tree.leaves(states)) + 8 * MAX_WIDTH
+        return needs.bytes(pages) * devices(self._mesh) + others
+
+    def _pages(
+        self, archive: Archive, arrays: dict[str, Any], rows: dict[str, TableRows]
+    ) -> dict[int, Pool] | None:
+        """The pages that ``rows`` list, or None if the file lacks one."""
+        needs, pages = self._needs, {}
+        for group, row in rows.items():
+            saved = archive.contents["groups"].get(group, {"pages": []})["pages"]
+            place = {page: index for index, page in enumerate(saved)}
+            wanted = [place.get(page, -1) for page in row.logical[: row.size].tolist()]
+            if -1 in wanted:
+                return None
+            for layer in needs.spec.owners(group):
+                spec = needs.spec.layers[layer]
+                empty = np.zeros((0, spec.kv_heads, needs.page_size, spec.head_dim), needs.dtype)
+                parts: list[Any] = [arrays.pop(f"{x}_{layer}", empty)[wanted] for x in Pool._fields]
+                if any((x.shape[1:], x.dtype) != (empty.shape[1:], empty.dtype) for x in parts):
+                    raise ValueError(f"layer {layer} has the wrong shape or dtype")
+                pages[layer] = Pool(*parts)
+        return pages
+
+
+def _describe_lossy_policies(engine: Engine) -> dict[str, Description]:
+    needs = engine.sizes.needs
+    lossy = {
+        group: describe_policy(policy, needs.spec, group, needs.page_size)
+        for group, policy in needs.policies.items()
+        if policy.interval
+    }
+    if (policy := engine.schedule.policy) and policy.period:
+        lossy[GLOBAL] = edits.describe_retention(policy, needs.spec)
+    return lossy
+
+
+def _another_model(archive: Archive, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"{archive.folder} was saved from another model: {cause}. Restore it with the model, "
+        "dtype and overrides that saved it"
+    )
+
+
+@contextlib.contextmanager
+def _blaming(archive: Archive) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
+        raise damaged(archive.folder, repr(error)) from error
+
+
+def _saved_row(archive: Archive, arrays: dict[str, Any], group: str, empty: TableRows) -> TableRows:
+    """What a lossy policy held. Unlike an exact one's, it does not follow from the length."""
+    saved = archive.contents["groups"][group]
+    logical: Any = np.full(len(empty.logical), NOWHERE, np.int32)
+    logical[: len(saved["pages"])] = saved["pages"]
+    leaves, tree = jax.tree.flatten(empty.state)
+    state = [
+        np.reshape(arrays[f"state_{group}_{i}"] if x.size else [], x.shape).astype(x.dtype)
+        for i, x in enumerate(leaves)
+    ]
+    size, floor = np.array([len(saved["pages"]), saved["floor"]], np.int32)
+    return TableRows(logical, logical, size, floor, jax.tree.unflatten(tree, state))
+
+
+def _check_match(archive: Archive, origin: dict[str, Any]) -> None:
+    if cause := difference(archive.contents["model"], origin["model"]):
+        raise _another_model(archive, cause)
+    if (theirs := archive.contents.get("lossy", {})) != origin["lossy"]:
+        raise CheckpointError(
+            f"{archive.folder} was saved under the retention {theirs or 'of an exact policy'}, but "
+            f"this LLM has {origin['lossy'] or 'an exact one'}: use the same policy"
+        )
+    for name in ("page_size", "kv_dtype"):
+        if (saved := archive.contents[name]) != origin[name]:
+            raise CheckpointError(
+                f"{archive.folder} was saved with {name}={saved}, but this LLM has {origin[name]}: "
+                f"create it with that {name}"
+            )

@@ -1,0 +1,1 @@
+"""Retention policies decide which whole pages a sequence keeps."""

@@ -1,0 +1,1 @@
+"""The machine that JAX runs on: its memory, cores, number formats and meshes."""

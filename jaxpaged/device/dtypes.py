@@ -1,0 +1,38 @@
+"""The number formats of weights, activations and pools."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxpaged.device import machine
+from pallas_kernels.operands import MOSAIC
+
+_COMPUTE = ("float32", "bfloat16", "float16")
+
+
+def resolve_dtype(dtype: DTypeLike | None, backend: str = "auto") -> np.dtype:
+    """The dtype of weights and activations: by default float32 on a CPU, but never for Pallas."""
+    if dtype is None:
+        dtype = (machine.GPU if backend in MOSAIC else machine.current()).dtype
+    return _one_of(_COMPUTE, dtype, "dtype")
+
+
+def resolve_kv_dtype(dtype: DTypeLike) -> np.dtype:
+    return _one_of((*_COMPUTE, "float8_e4m3fn"), dtype, "the KV dtype")
+
+
+def is_float(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:
+    if jax.config.values["jax_enable_x64"]:
+        raise ValueError(
+            "jax_enable_x64 is on, but page tables and kernels are 32-bit: turn it off, or work "
+            "inside `with jax.enable_x64(False):`"
+        )
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in names:
+        raise ValueError(f"{what} cannot be {name!r}: use one of {', '.join(names)}")
+    return jnp.dtype(name)

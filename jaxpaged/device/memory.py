@@ -1,0 +1,81 @@
+"""How much memory there is, and sizes as people write them."""
+
+import re
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh
+
+from jaxpaged import validate
+from jaxpaged.device import cgroups, machine
+from jaxpaged.device.sharding import from_each_host
+
+_HIGH_SHARE = 0.95  # Of a GPU's memory. Its driver and libraries need the rest.
+
+_UNITS = {"": 1} | {
+    prefix + infix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def free_memory(mesh: Mesh | None) -> int:
+    """The bytes that each device can still allocate, in whole MiB, as all hosts agree."""
+    if (described := machine.current().free_bytes) is not None:
+        return max(described, 0) >> 20 << 20
+    local = jax.local_devices()[:1] if mesh is None else mesh.local_devices
+    free = [
+        stats["bytes_limit"] - stats["bytes_in_use"]
+        if (stats := device.memory_stats())
+        else host_memory() // len(local)
+        for device in local
+    ]
+    return int(from_each_host(np.int32(min(free) >> 20), mesh).min()) << 20
+
+
+def host_memory() -> int:
+    """The bytes that this process can still take, of the machine's and within a container's."""
+    available, limited = psutil.virtual_memory().available, cgroups.memory()
+    return min(available, limited.available) if limited else available
+
+
+def container_limit() -> str | None:
+    """In words, if the control groups allow less memory than the machine has."""
+    if (limited := cgroups.memory()) is None or limited.limit >= psutil.virtual_memory().total:
+        return None
+    return f"container or job is limited to {format_bytes(limited.limit)}"
+
+
+def memory_advice() -> str:
+    """What to append to a refusal for lack of memory. It is empty if there is nothing to add."""
+    here = machine.current()
+    if here.platform == "cpu" and (limit := container_limit()):
+        return f". This {limit}"
+    if (share := here.memory_share) is None:
+        return ""
+    variable = machine.memory_share_variable()
+    if share < _HIGH_SHARE:
+        setting = f"{machine.MEMORY_SHARE_VARIABLE}={_HIGH_SHARE}"
+        if variable != machine.MEMORY_SHARE_VARIABLE:  # JAX does not start if both are set.
+            setting += f", in place of {variable},"
+        return f". JAX may use only {share:.0%} of the GPU: {setting} gives it more"
+    return (
+        f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='float8_e4m3fn' "
+        "or a mesh makes room"
+    )
+
+
+def parse_bytes(size: int | str, name: str = "kv_memory") -> int:
+    if not isinstance(size, str):
+        whole = isinstance(size, float) and size.is_integer()
+        return validate.integer(f"{name}, in bytes,", int(size) if whole else size, most=2**62)
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", size.strip().lower())
+    if match is None:
+        raise ValueError(f"{name} is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} bytes"

@@ -1,0 +1,70 @@
+"""Each family is a function from its config.json to a ``ModelConfig``.
+
+Where a key is missing, the default is that of transformers.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.families import (
+    gemma3,
+    gemma4,
+    llama,
+    ministral3,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
+from jaxpaged.models.settings import Settings
+
+FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
+    "gemma3": gemma3.gemma3_multimodal,
+    "gemma3_text": gemma3.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "gemma4_unified_text": gemma4.gemma4_unified,
+    "llama": llama.llama,
+    "ministral": mistral.mistral,
+    "ministral3": ministral3.ministral3,
+    "mistral": mistral.mistral,
+    "qwen2": qwen2.qwen2,
+    "qwen3": qwen3.qwen3,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "smollm3": smollm3.smollm3,
+}
+# Multimodal models whose text tower is of one of several families. The first is the default.
+_TOWERS = {"mistral3": ("mistral", "ministral", "ministral3")}
+# A multimodal model's head lies outside its tower, so the outer config says whether it is tied.
+_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", *_TOWERS)
+_TIED = "tie_word_embeddings"
+
+
+def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Reads the contents of a config.json, or raises ``ValueError`` naming the key at fault.
+
+    Of a multimodal model it reads the text tower, which is also what ``overrides`` changes.
+    """
+    outer = Settings(raw)
+    model_type = outer.choice("model_type", sorted([*FAMILIES, *_TOWERS]))
+    text = outer.section("text_config")
+    tying = {_TIED: raw.get(_TIED, True)} if model_type in _MULTIMODAL else {}
+    if towers := _TOWERS.get(model_type):
+        model_type = text.choice("model_type", towers, towers[0])
+    values = {**raw, **text.values, **tying, "model_type": model_type}
+    s = Settings(values, overrides)
+    config = FAMILIES[s.choice("model_type", FAMILIES)](s)
+    known = s.asked | values.keys() | {"eos_token_id"}
+    if unknown := [key for key in s.overrides if key not in known]:
+        raise ValueError(
+            f"overrides has {unknown}, unknown to a {config.model_type} model: "
+            f"its settings are {', '.join(sorted(s.asked))}"
+        )
+    read = {key: value for key, value in s.values.items() if key != "text_config"}
+    source = json.dumps(read, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    return dataclasses.replace(config, source=source)

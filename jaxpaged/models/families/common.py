@@ -1,0 +1,102 @@
+"""What the families' configs spell alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxpaged import validate
+from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.models.config import ACTIVATIONS, ModelConfig
+from jaxpaged.models.families.rope import make_rope
+from jaxpaged.models.settings import (
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_POSITIONS,
+    MAX_VOCAB,
+    MAX_WIDTH,
+    Settings,
+)
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:
+    """What all families spell alike, and then ``fields``."""
+    for key in ("use_bidirectional_attention", "is_causal"):
+        causal = (True,) if key == "is_causal" else (False, "vision")
+        if s.has(key) and s.values[key] not in causal:
+            raise ValueError(f"{key} asks for bidirectional attention, but it must be causal")
+    if "activation" not in fields:
+        fields["activation"] = s.choice("hidden_act", ACTIVATIONS, "silu")
+    fields.setdefault("mlp_widths", (s.size("intermediate_size", most=MAX_WIDTH),) * len(layers))
+    return ModelConfig(
+        model_type=s.values["model_type"],
+        kv_spec=KVSpec(tuple(layers), s.size("vocab_size", most=MAX_VOCAB), _positions(s)),
+        hidden_size=s.size("hidden_size", most=MAX_WIDTH),
+        eps=s.number("rms_norm_eps", 1e-6),
+        tied_embeddings=s.flag("tie_word_embeddings"),
+        **fields,
+    )
+
+
+def _plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
+    rope = s.section("rope_parameters")
+    if rope.values.keys() & {SLIDING, FULL}:
+        raise ValueError("rope_parameters differs by layer type, which only Gemma's may")
+    rope = with_scaling(s, rope)
+    if s.has("partial_rotary_factor"):
+        rope.default(partial_rotary_factor=s.values["partial_rotary_factor"])
+    return rope, rope_theta(s, rope, "rope_theta", 1e4)
+
+
+def layer_spec(
+    s: Settings,
+    kind: str,
+    find_rope: Callable[[Settings, str], tuple[Settings, float]] = _plain_rope,
+) -> LayerSpec:
+    q_heads = s.size("num_attention_heads", most=MAX_HEADS)
+    kv_heads = s.size("num_key_value_heads", q_heads, most=MAX_HEADS)
+    if q_heads % kv_heads:
+        raise ValueError(
+            f"num_key_value_heads is {kv_heads}, but must divide num_attention_heads, {q_heads}"
+        )
+    even_share = s.size("hidden_size", most=MAX_WIDTH) // q_heads
+    head_dim = s.size("head_dim", even_share, most=MAX_HEAD_DIM)
+    window = s.size("sliding_window", most=MAX_POSITIONS) if kind == SLIDING else None
+    rope = make_rope(*find_rope(s, kind), head_dim, _positions(s))
+    return LayerSpec(q_heads, kv_heads, head_dim, window, rope)
+
+
+def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
+    """``layer_types``, or else what ``slides`` says of each layer's index."""
+    depth = layer_count(s)
+    if s.overrides.keys() & {"sliding_window_pattern", "max_window_layers"}:
+        s = s.changed({"layer_types": s.overrides.get("layer_types")})
+    if not s.has("layer_types"):
+        return [SLIDING if slides(index) else FULL for index in range(depth)]
+    kinds = s.each("layer_types", validate.choice, (SLIDING, FULL))
+    if "num_hidden_layers" in s.overrides:  # It keeps the first layers.
+        kinds = kinds[:depth]
+    return validate.sequence("layer_types", kinds, depth)
+
+
+def layer_count(s: Settings) -> int:
+    return s.size("num_hidden_layers", most=MAX_LAYERS)
+
+
+def with_scaling(s: Settings, rope: Settings) -> Settings:
+    """The older ``rope_scaling`` replaces the scaling of ``rope_parameters``, but not its theta."""
+    if not s.has("rope_scaling") and "rope_scaling" not in s.overrides:
+        return rope
+    scaling = s.section("rope_scaling")
+    scaling.default(rope_theta=rope.values.get("rope_theta"))
+    return scaling
+
+
+def rope_theta(s: Settings, rope: Settings, key: str, default: float) -> float:
+    outer = s.number(key, default)
+    return outer if key in s.overrides else rope.number("rope_theta", outer)
+
+
+def _positions(s: Settings) -> int:
+    return s.size("max_position_embeddings", most=MAX_POSITIONS)

@@ -1,0 +1,74 @@
+"""Gemma 4: the dense models, those with per-layer embeddings, and the one with experts."""
+
+import dataclasses
+from typing import Any
+
+from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.models.config import ExpertsConfig, ModelConfig
+from jaxpaged.models.families.common import FULL, SLIDING, layer_spec, layer_types
+from jaxpaged.models.families.gemma import DEFAULTS, gemma_config, gemma_rope
+from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH, Settings
+
+
+def gemma4(s: Settings) -> ModelConfig:
+    s.default(**DEFAULTS, vocab_size=262144, num_hidden_layers=30, sliding_window=512)
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+    s.default(rope_parameters={FULL: full, SLIDING: {}})
+    layers = _layers(s)
+    width = s.size("intermediate_size", most=MAX_WIDTH)
+    borrower_width = 2 * width if s.flag("use_double_wide_mlp") else width
+    experts = None
+    if s.flag("enable_moe_block"):
+        count = s.size("num_experts", most=MAX_HEADS)
+        used = s.size("top_k_experts", most=count)
+        experts = ExpertsConfig(count, used, s.size("moe_intermediate_size", most=MAX_WIDTH))
+    return gemma_config(
+        s,
+        layers,
+        mlp_widths=tuple(width if x.donor is None else borrower_width for x in layers),
+        score_scale=1.0,
+        v_norm=True,
+        global_k_is_v=s.flag("attention_k_eq_v"),
+        layer_scalar=True,
+        per_layer_width=s.size("hidden_size_per_layer_input", 256, least=0, most=MAX_WIDTH),
+        experts=experts,
+    )
+
+
+def gemma4_unified(s: Settings) -> ModelConfig:
+    s.default(max_position_embeddings=262144, sliding_window=1024)
+    return gemma4(s.changed({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+
+
+def _layers(s: Settings) -> list[LayerSpec]:
+    kinds = [*layer_types(s, lambda i: (i + 1) % 6 != 0)[:-1], FULL]
+    owners = len(kinds) - s.size("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
+    donors = {kind: index for index, kind in enumerate(kinds[:owners])}
+    layers = []
+    for index, kind in enumerate(kinds):
+        layer = layer_spec(s.changed(_heads(s, index, kind)), kind, gemma_rope)
+        if index >= owners and kind not in donors:
+            raise ValueError(f"num_kv_shared_layers leaves no {kind} layer to borrow from")
+        layers.append(dataclasses.replace(layer, donor=donors[kind] if index >= owners else None))
+    return layers
+
+
+def _heads(s: Settings, index: int, kind: str) -> dict[str, Any]:
+    """The settings in which layer ``index`` differs from the rest, in either spelling."""
+    changes: dict[str, Any] = {}
+    if listed := s.has("per_layer_config"):
+        table = s.section("per_layer_config")
+        key = next((k for k in table.values if str(k).zfill(8) == f"{index:08}"), "")
+        changes = table.section(key).values
+        if unknown := changes.keys() - {"head_dim", "num_key_value_heads"}:
+            raise ValueError(f"per_layer_config may change only head shapes, not {sorted(unknown)}")
+
+    def applies(key: str) -> bool:
+        return kind == FULL and (not listed or key in s.overrides)
+
+    if applies("global_head_dim"):
+        changes["head_dim"] = s.size("global_head_dim", 512, most=MAX_HEAD_DIM)
+    heads = "num_global_key_value_heads"
+    if applies(heads) and s.has(heads) and s.flag("attention_k_eq_v"):
+        changes["num_key_value_heads"] = s.size(heads, most=MAX_HEADS)
+    return changes

@@ -1,0 +1,99 @@
+"""One weight for the engine to hold: a copy in some encoding, or the caller's own buffer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, NamedSharding
+
+from jaxpaged.device.dtypes import is_float
+from jaxpaged.device.sharding import devices, place, to_host
+from jaxpaged.models.weights.encoding import encode, slabs
+from jaxpaged.models.weights.forms import Encoding, encoding_of
+from pallas_kernels.formats.blocks import BlockType, Quantised, array_of
+from pallas_kernels.xla.dequantize import dequantize
+
+
+def is_numbers(x: Any) -> bool:
+    """Whether it stands for floats, and not for indices or a key."""
+    return isinstance(x, Quantised) or is_float(x)
+
+
+def copied(x: Any, encoding: Encoding, like: Any = None) -> Any:
+    """``x`` in that encoding, and where ``like`` is: by default where it is itself."""
+    if not isinstance(encoding, BlockType) and not isinstance(x, Quantised):
+        if like is None:
+            return jnp.array(x, encoding, copy=True)
+        x = x.astype(encoding)
+    elif encoding_of(x) != encoding:
+        like = x if like is None else like
+        x = encode(jax.tree.map(to_host, x).__getitem__, x.shape, encoding)
+    target = array_of(x if like is None else like)
+
+    def put(array: Any) -> Array:
+        if isinstance(target, Array) and array.shape == target.shape:
+            return _copy_to(array, target)
+        return _place_near(to_host(array), target)
+
+    return jax.tree.map(put, x)
+
+
+def holds(like: Any, new: Any, dtype: np.dtype) -> bool:
+    """Whether a stored matrix can take ``new``, and lose no more than ``dtype`` would."""
+    if not is_numbers(like) or encoding_of(like) in (dtype, encoding_of(new)):
+        return True
+    for rows in slabs(like.shape):
+        wanted = dequantize(new[rows], dtype)
+        held = like[rows] if isinstance(like, Quantised) else wanted.astype(like.dtype)
+        if not jnp.array_equal(dequantize(held, dtype), wanted, equal_nan=True):
+            return False
+    return True
+
+
+def shared(name: str, x: Any, encoding: Encoding, asker: str, like: Any = None) -> Any:
+    """``x`` itself, if it is as the engine needs it."""
+    if not isinstance(array := array_of(x), Array):
+        raise needs_copy(f"weight {name} is a {type(array).__name__}, and not a JAX array")
+    if (actual := encoding_of(x)) != encoding:
+        raise needs_copy(f"weight {name} is {actual.name}, and {asker} holds it in {encoding.name}")
+    # A constant made from a Python number loses its weak type in training, which would recompile.
+    x = x.astype(encoding) if jax.typeof(array).weak_type else x
+    if like is None:
+        return x
+    like = array_of(like)
+    if not _same_place(array, like):
+        raise needs_copy(f"weight {name} is on {array.sharding}, and served on {like.sharding}")
+    if array.committed and not like.committed:
+        raise needs_copy(f"weight {name} is committed to its device, and the served one is not")
+    return jax.device_put(x, like.sharding, may_alias=True) if like.committed else x
+
+
+def needs_copy(cause: str) -> ValueError:
+    return ValueError(
+        f"copy_weights=False cannot share the buffers, because {cause}: "
+        "make them agree, or pass copy_weights=True"
+    )
+
+
+def _copy_to(new: Any, like: Array) -> Array:
+    if like.committed:
+        across_hosts = not like.is_fully_addressable and not _same_place(new, like)
+        return jax.device_put(to_host(new) if across_hosts else new, like.sharding, may_alias=False)
+    pinned = getattr(new, "committed", False)  # Which `jit` would take for another signature.
+    return jax.device_put(np.array(new) if pinned else new, may_alias=False)
+
+
+def _place_near(array: np.ndarray, like: Any) -> Array:
+    """Split as ``like`` is, which has another shape, if the devices divide it."""
+    if not getattr(like, "committed", False):
+        return jax.device_put(array)
+    if not isinstance(like.sharding, NamedSharding):
+        return jax.device_put(array, like.sharding)
+    mesh: Any = like.sharding.mesh
+    axes = [i for i, x in enumerate(like.sharding.spec) if x and not array.shape[i] % devices(mesh)]
+    return place(array, mesh, axes[0] if axes else None)
+
+
+def _same_place(new: Any, like: Array) -> bool:
+    return isinstance(new, Array) and new.sharding.is_equivalent_to(like.sharding, like.ndim)

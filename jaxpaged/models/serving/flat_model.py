@@ -1,0 +1,95 @@
+"""A model as a list of arrays, which is quick to pass to a compiled program."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxpaged.device.dtypes import is_float
+from jaxpaged.models.computation import Program, is_as_built, program_of, sample_run
+from jaxpaged.models.forward import Model
+from jaxpaged.models.relayout import matrix_names
+from jaxpaged.models.weights.forms import WeightForm
+from jaxpaged.models.weights.sources import with_weights
+from pallas_kernels.formats.blocks import is_quantised
+from pallas_kernels.xla.dequantize import dequantize
+
+
+class _Structure:
+    """A model's tree and program, hashed once. Walking a Flax module costs milliseconds a call.
+
+    Steps are looked up by it, and one tree may compute two things if its code reads a global.
+    """
+
+    def __init__(self, tree: Any, program: Program | None) -> None:
+        self.tree, self.program, self._hash = tree, program, hash((tree, program))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, _Structure)
+            and (self.program, self.tree) == (other.program, other.tree)
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FlatModel:
+    leaves: list[Array]
+    structure: _Structure = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})  # Of the activations.
+    form: WeightForm = dataclasses.field(metadata={"static": True})
+    # Each set of names that were one variable in the module, which a tree cannot express.
+    ties: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, model: Model, dtype: np.dtype, form: WeightForm) -> "FlatModel":
+        leaves, tree = jax.tree.flatten(model)
+        flat = cls(leaves, _Structure(tree, None), dtype, form)
+        return (
+            flat
+            if is_as_built(model)
+            else cls(leaves, _Structure(tree, flat._trace()), dtype, form)
+        )
+
+    @property
+    def program(self) -> Program | None:
+        """What it does with its weights, or None for an unedited built-in model."""
+        return self.structure.program
+
+    def check_unchanged(self) -> None:
+        """Call it before the model is traced, since its code may read what the user has changed."""
+        if self.program is None or (now := self._trace()) == self.program:
+            return
+        if now == self._trace():  # Else no two of its traces are alike, which says nothing.
+            raise RuntimeError(
+                "something that this model's code reads has changed since the LLM took it: "
+                "call update_weights(model) to serve it as it is now"
+            )
+
+    def _trace(self) -> Program:
+        return program_of(lambda flat: sample_run(flat.runnable()), self)
+
+    def build(self) -> Any:
+        """The module, with its matrices as they are held."""
+        return jax.tree.unflatten(self.structure.tree, self.leaves)
+
+    def runnable(self) -> Any:
+        """Within a step. Only built-in layers read blocks, so a user's own get them widened."""
+        module = self.build()
+        if not self.form.quantises or matrix_names(module):
+            return module
+        return with_weights(
+            module, lambda _, x: dequantize(x, self.dtype) if is_quantised(x) else x
+        )
+
+    def float_bytes(self) -> int:
+        """The memory that the weights would take in ``dtype``."""
+        return sum(
+            x.size * self.dtype.itemsize if is_quantised(x) or is_float(x) else x.nbytes
+            for x in jax.tree.leaves(self.build(), is_quantised)
+        )

@@ -1,0 +1,1 @@
+"""How weights are read, encoded, sized and split over a mesh."""

@@ -1,0 +1,72 @@
+"""The forms in which a model can hold its matrices."""
+
+import enum
+import math
+import re
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxpaged import validate
+from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
+
+Shape = tuple[int, ...]
+Encoding = np.dtype | BlockType  # How one parameter is held.
+
+# Errors in these cost most, as they reach the logits, or a choice of experts, unaveraged.
+_VOCABULARY = re.compile(r"(^|\.)(embed_tokens|lm_head)\.")
+_ROUTER = re.compile(r"(^|\.)(router|gate)\.")
+
+
+class WeightForm(enum.Enum):
+    FLOAT = "float"  # In the dtype of the activations.
+    STORED = "stored"  # In the file's 16 bits or blocks.
+    INT8 = "int8"
+    INT4 = "int4"
+
+    @classmethod
+    def named(cls, name: str) -> "WeightForm":
+        return cls(validate.choice("weights", name, [form.value for form in cls]))
+
+    @property
+    def quantises(self) -> bool:
+        return self in (WeightForm.INT8, WeightForm.INT4)
+
+    def encoding(self, name: str, shape: Shape, stored: Encoding, dtype: DTypeLike) -> Encoding:
+        """What holds a parameter that comes as ``stored``, in a model of ``dtype``."""
+        dtype = jnp.dtype(dtype)
+        if self is WeightForm.FLOAT or len(shape) < 2:
+            return dtype
+        if self is WeightForm.STORED:
+            is_narrower = isinstance(stored, BlockType) or 1 < stored.itemsize < dtype.itemsize
+            return stored if is_narrower else dtype
+        has_8_bits = self is WeightForm.INT8 or _VOCABULARY.search(name)
+        kind = BlockType.Q8_0 if has_8_bits else BlockType.IQ4_NL
+        return dtype if shape[-1] % kind.weights or _ROUTER.search(name) else kind
+
+
+def encoding_of(parameter: Any) -> Encoding:
+    return parameter.kind if isinstance(parameter, Quantised) else parameter.dtype
+
+
+def intact(parameter: Any) -> Any:
+    """The parameter, unless a cast of a whole model has taken its blocks for numbers."""
+    if isinstance(parameter, Quantised) and (dtype := parameter.words.dtype) != WORD:
+        raise TypeError(
+            f"a {parameter.kind.name} matrix was cast to {dtype}, but its array holds "
+            'blocks and not numbers: to edit weights, load the model with weights="float"'
+        )
+    return parameter
+
+
+def array_shape(shape: Shape, encoding: Encoding) -> Shape:
+    """Of the array that holds such a parameter."""
+    return encoding.words_shape(shape) if isinstance(encoding, BlockType) else shape
+
+
+def size_in_bytes(shape: Shape, encoding: Encoding) -> int:
+    if isinstance(encoding, BlockType):
+        return math.prod(shape) // encoding.weights * encoding.nbytes
+    return math.prod(shape) * encoding.itemsize

@@ -1,0 +1,100 @@
+"""Where a module under construction gets its parameters: a checkpoint, or a random draw."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxpaged.device.sharding import place
+from jaxpaged.models.config import ModelConfig
+from jaxpaged.models.weights.forms import Shape, WeightForm, intact
+from jaxpaged.models.weights.layout import split_axis
+from pallas_kernels.formats.blocks import Matrix, Quantised, is_quantised
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """``fetch(name, shape)`` gives a parameter by its path, like ``layers.0.mlp.up_proj.weight``.
+
+    ``weights / "mlp"`` is the part under that name.
+    """
+
+    fetch: Callable[[str, Shape], Matrix]
+    mesh: Mesh | None = None
+    prefix: str = ""
+    form: WeightForm = WeightForm.FLOAT
+    dtype: str | None = None  # Of the activations, unless the form is float and so says it.
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def axis(self, name: str, *shape: int) -> int | None:
+        """The axis along which the mesh splits this parameter, if any."""
+        return split_axis(self.prefix + name, shape, self.mesh)
+
+    def param(self, name: str, *shape: int) -> nnx.Param:
+        return nnx.Param(self.fetch(self.prefix + name, shape))
+
+
+class Leaf(NamedTuple):
+    name: str  # Such as "layers.0.mlp.up_proj.weight".
+    value: Any  # An array, or a `Quantised`.
+    variable: nnx.Variable | None
+
+
+def place_weight(name: str, values: Any, mesh: Mesh | None) -> Any:
+    return jax.tree.map(lambda x: place(x, mesh, split_axis(name, x.shape, mesh)), values)
+
+
+def named_weights(model: Any) -> dict[str, Any]:
+    """Every parameter of a Flax module but its random state, by its path."""
+    return {
+        ".".join(map(str, path)): intact(value)
+        for path, leaf in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
+        for value in jax.tree.leaves(leaf, is_quantised)
+    }
+
+
+def leaves_of(tree: Any) -> list[Leaf]:
+    """Those of a module or a state, in order. A variable under two names comes twice."""
+    found = []
+    for path, node in jax.tree.leaves_with_path(
+        tree, lambda x: isinstance(x, nnx.Variable | Quantised)
+    ):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        variable = node if isinstance(node, nnx.Variable) else None
+        values = [*map(intact, jax.tree.leaves(node, is_quantised))]
+        for index, value in enumerate(values):
+            found.append(Leaf(name if len(values) == 1 else f"{name}.{index}", value, variable))
+    return found
+
+
+def with_weights(model: Any, change: Callable[[str, Any], Any]) -> Any:
+    """A new module, with ``change(name, value)`` for each value."""
+    values = [change(leaf.name, leaf.value) for leaf in leaves_of(model)]
+    return jax.tree.unflatten(jax.tree.structure(model, is_quantised), values)
+
+
+def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
+    """Matrices of deviation 0.02, zero biases, and norms and scales that multiply by one."""
+    # NumPy draws them, since JAX would compile a program for each shape.
+    generator = np.random.default_rng(seed)
+
+    def fetch(name: str, shape: Shape) -> Array:
+        if len(shape) > 1:
+            values = generator.standard_normal(shape, np.float32)
+            values *= 0.02
+        elif name.endswith(".bias"):
+            values = np.zeros(shape, np.float32)
+        else:
+            offset = config.norm_offset if name.endswith(".weight") else 0
+            values = np.full(shape, 1 - offset, np.float32)
+        return place_weight(name, values.astype(dtype, copy=False), config.kv_spec.mesh)
+
+    return Weights(fetch)

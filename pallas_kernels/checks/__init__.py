@@ -1,0 +1,1 @@
+"""Checks of the kernels' operands, and of their results against a reference."""

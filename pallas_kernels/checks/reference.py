@@ -1,0 +1,105 @@
+"""The definitions, in float64 NumPy on the host, for sound rows. They read only live slots."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pallas_kernels.operands import Norms, RopeTable, Rows
+
+
+def tokens_of(rows: Rows) -> Iterator[tuple[int, int, int]]:
+    """Yields the row, packed index and position of every token."""
+    bounds, lengths = np.asarray(rows.q_indptr).tolist(), np.asarray(rows.kv_lens).tolist()
+    for row, length in enumerate(lengths):
+        for token in range(bounds[row], bounds[row + 1]):
+            yield row, token, length - (bounds[row + 1] - token)
+
+
+def locate(
+    rows: Rows, row: int, positions: ArrayLike, page_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the pages and slots of a row's positions."""
+    page, slot = np.divmod(positions, page_size)
+    entry = int(rows.page_indptr[row]) + page - _origin(rows, row)
+    return np.asarray(rows.page_indices)[entry], slot
+
+
+def prep(
+    q: ArrayLike,
+    k: ArrayLike | None,
+    v: ArrayLike | None,
+    k_pool: ArrayLike,
+    v_pool: ArrayLike,
+    rows: Rows,
+    *,
+    rope: RopeTable | None = None,
+    norms: Norms = Norms(),  # noqa: B008 (immutable)
+    rope_offset: ArrayLike | None = None,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns Q and the pools of ``pallas_kernels.prep``, before rounding."""
+
+    def rms_norm(x: np.ndarray) -> np.ndarray:
+        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norms.eps)
+
+    def norm_rope(x: np.ndarray, weight: ArrayLike | None, position: int) -> np.ndarray:
+        if weight is not None:
+            x = rms_norm(x) * _wide(weight)
+        real, imaginary = np.split(x, 2, axis=-1)
+        z = real + 1j * imaginary
+        if rope is not None:
+            turn = np.asarray(rope.cos)[position] + 1j * np.asarray(rope.sin)[position]
+            z[:, : len(turn)] *= turn
+        return np.concatenate([z.real, z.imag], axis=-1)
+
+    q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
+    new_q = np.zeros_like(q)
+    for row, token, position in tokens_of(rows):
+        rotation = position - (0 if rope_offset is None else int(np.asarray(rope_offset)[row]))
+        new_q[token] = norm_rope(q[token], norms.q, rotation)
+        if k is not None:
+            page, slot = locate(rows, row, position, k_pool.shape[2])
+            key, value = (_wide(np.asarray(x)[token]) for x in (k, k if v is None else v))
+            k_pool[page, :, slot] = norm_rope(key, norms.k, rotation)
+            v_pool[page, :, slot] = rms_norm(value) if norms.v else value
+    return new_q, k_pool, v_pool
+
+
+def attention(
+    q: ArrayLike,
+    k_pool: ArrayLike,
+    v_pool: ArrayLike,
+    rows: Rows,
+    *,
+    scale: float,
+    window: int | None = None,
+    vacant: ArrayLike | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the output and LSE of ``pallas_kernels.attention``, before rounding."""
+    q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
+    _, kv_heads, page_size, dim = k_pool.shape
+    groups = q.reshape(len(q), kv_heads, -1, dim)
+    out, lse = np.zeros_like(groups), np.full(groups.shape[:3], -np.inf)
+    vacant = np.zeros((len(rows.kv_lens), kv_heads), int) if vacant is None else np.asarray(vacant)
+    for row, token, position in tokens_of(rows):
+        first = 0 if window is None else position - window + 1
+        if rows.first_visible is not None:
+            first = int(rows.first_visible[token])
+        for head, empty in enumerate(vacant[row].tolist()):
+            first_held = _origin(rows, row) * page_size + max(empty, 0)
+            visible = np.arange(max(first, first_held), position + 1)
+            if len(visible):
+                pages, slots = locate(rows, row, visible, page_size)
+                scores = scale * groups[token, head] @ k_pool[pages, head, slots].T
+                lse[token, head] = np.logaddexp.reduce(scores, axis=-1)
+                weights = np.exp(scores - lse[token, head, :, None])
+                out[token, head] = weights @ v_pool[pages, head, slots]
+    return out.reshape(q.shape), lse.reshape(q.shape[:2])
+
+
+def _origin(rows: Rows, row: int) -> int:
+    return 0 if rows.page_origin is None else int(rows.page_origin[row])
+
+
+def _wide(x: ArrayLike) -> np.ndarray:
+    return np.asarray(x).astype(np.float64)

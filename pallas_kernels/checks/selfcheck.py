@@ -1,0 +1,189 @@
+"""Runs each kernel on one small case, so that a card they have never met cannot fail silently."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
+
+from pallas_kernels import api, guards
+from pallas_kernels.checks import reference
+from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
+from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
+
+_PREFILL_TILE = 128  # The most pairs of a query and a head in one tile of any prefill kernel.
+
+
+class KernelMismatchError(RuntimeError):
+    """A kernel ran, and disagreed with the reference."""
+
+
+class Case(NamedTuple):
+    """The operands of ``attention``, as NumPy arrays."""
+
+    q: np.ndarray
+    k_pool: np.ndarray
+    v_pool: np.ndarray
+    rows: Rows
+
+
+def check_kernels(
+    backend: Backend,
+    *,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    window: int | None,
+    page_size: int,
+    dtype: DTypeLike,
+    kv_dtype: DTypeLike,
+) -> None:
+    """Raises, with the reason, unless every kernel matches the reference.
+
+    Safe to call while a ``jit`` is tracing. On an error from the driver, Mosaic aborts the process.
+    """
+    guards.check_supported(
+        backend, head_dim=head_dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype
+    )
+
+    def case(*requests: tuple[int, int]) -> Case:
+        shape = q_heads, kv_heads, head_dim
+        return make_case(requests, *shape, window, page_size, dtype, kv_dtype, padding=1)
+
+    def run() -> None:
+        # Long enough to refill every pipeline and to split, and past the window if that is cheap.
+        long = 400 + (window if window is not None and window <= 4096 else 0)
+        _check_prep(backend, case((page_size - 2, 3), (0, 0), (long, 1)))
+        check_attention(backend, "decode", case((long, 1), (0, 0), (4, 1)), window)
+        # A whole tile and part of the next, so that every warp of every warpgroup is compared.
+        queries = _PREFILL_TILE * kv_heads // q_heads + 5
+        check_attention(backend, "invariant", case((long, queries), (0, 0), (0, 3)), window)
+        if window is None:
+            _check_cascade(backend, case((long, 1), (long + 20, 1), (0, 0), (4, 1)))
+        _check_matmul(backend, dtype)
+
+    # A new thread is outside the caller's trace, and outside any mesh that it has set.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(run).result()
+
+
+def make_case(
+    requests: Sequence[tuple[int, int]],
+    q_heads: int,
+    kv_heads: int,
+    dim: int,
+    window: int | None = None,
+    page_size: int = 16,
+    dtype: DTypeLike = jnp.bfloat16,
+    kv_dtype: DTypeLike | None = None,
+    *,
+    padding: int = 0,
+) -> Case:
+    """Builds rows of (cached, new) tokens on scattered pages, with NaN wherever no query looks.
+
+    With a window, each row has released the pages that it no longer needs.
+    """
+    rng = np.random.default_rng(0)
+    cached, new = np.array(requests).T
+    lengths = cached + new
+    oldest = np.maximum(cached - window + 1, 0) if window else 0 * cached
+    origin = oldest // page_size
+    pages = -(-lengths // page_size) - origin
+    ids = rng.permutation(pages.sum() + 2)[:-1]
+    fields = np.cumsum([0, *new]), lengths, np.cumsum([0, *pages]), ids, origin if window else None
+    rows = Rows(*jax.tree.map(np.int32, fields))
+    pools = np.full((2, len(ids) + 1, kv_heads, page_size, dim), np.nan, np.float32)
+    for row in np.flatnonzero(new).tolist():
+        page, slot = reference.locate(rows, row, np.arange(oldest[row], lengths[row]), page_size)
+        pools[:, page, :, slot] = rng.standard_normal((len(page), 2, kv_heads, dim))
+    q = np.full((new.sum() + padding, q_heads, dim), np.nan, np.float32)
+    q[: new.sum()] = rng.standard_normal((new.sum(), q_heads, dim))
+    k_pool, v_pool = pools.astype(kv_dtype or dtype)
+    return Case(q.astype(dtype), k_pool, v_pool, rows)
+
+
+def compare(name: str, got: ArrayLike, want: np.ndarray, *, rtol: float, atol: float) -> None:
+    """Raises unless they agree, NaN and infinities included."""
+    got = np.asarray(got).astype(np.float64)
+    wrong = ~np.isclose(got, want, rtol=rtol, atol=atol, equal_nan=True)
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise KernelMismatchError(
+            f"{name} differs from the reference in {wrong.sum()} of {wrong.size} values; "
+            f"at {at} it is {got[at]:.6g}, not {want[at]:.6g}"
+        )
+
+
+def compare_rounded(name: str, got: ArrayLike, want: np.ndarray) -> None:
+    """For a float32 result that was rounded once: allows half a unit in the last place."""
+    info = jnp.finfo(np.asarray(got).dtype)
+    atol = float(info.smallest_subnormal) / 2 + 1e-5
+    compare(name, got, want, rtol=float(info.eps) / 2, atol=atol)
+
+
+def compare_attention(name: str, got: Sequence[ArrayLike], want: Sequence[np.ndarray]) -> None:
+    """For values of unit scale. The weights and the output are each rounded once."""
+    eps = max(float(jnp.finfo(np.asarray(got[0]).dtype).eps), 1e-5)
+    compare(f"{name}'s output", got[0], want[0], rtol=eps / 2, atol=eps)
+    compare(f"{name}'s LSE", got[1], want[1], rtol=1e-5, atol=1e-4)
+
+
+def _check_prep(backend: Backend, case: Case) -> None:
+    q, k_pool, v_pool, rows = case
+    rng = np.random.default_rng(1)
+    _, kv_heads, _, dim = k_pool.shape
+    k, v = rng.standard_normal((2, len(q), kv_heads, dim)).astype(q.dtype)
+    angle = rng.uniform(0, 7, (int(rows.kv_lens.max()), dim // 2)).astype(np.float32)
+    weights = rng.uniform(0.5, 1.5, (2, dim)).astype(np.float32)
+    rope = RopeTable(jnp.asarray(np.cos(angle)), jnp.asarray(np.sin(angle)))
+    norms = Norms(jnp.asarray(weights[0]), jnp.asarray(weights[1]), v=True)
+    operands = q, k, v, k_pool, v_pool, rows
+    *got, refused = api.prep(*jax.device_put(operands), rope=rope, norms=norms, backend=backend)
+    _expect_no_refusal("prep", refused)
+    want = reference.prep(*operands, rope=rope, norms=norms)
+    for name, x, y in zip(("Q", "K pool", "V pool"), got, want, strict=True):
+        compare_rounded(f"prep's {name}", x, y)
+
+
+def _check_cascade(backend: Backend, case: Case) -> None:
+    """Makes the second row a fork of the first."""
+    rows, page_size = case.rows, case.k_pool.shape[2]
+    pages, ids = (int(rows.kv_lens[0]) - 1) // page_size, np.array(rows.page_indices)
+    ids[rows.page_indptr[1] :][:pages] = ids[:pages]
+    forked = case._replace(rows=rows._replace(page_indices=jnp.asarray(ids)))
+    shared = Shared(jnp.int32([0, 0, 2, 3]), jnp.int32([pages, pages, 0, 0]))
+    check_attention(backend, "decode", forked, None, shared)
+
+
+def _check_matmul(backend: Backend, dtype: DTypeLike) -> None:
+    """On a quantised matrix. Small integers make every sum exact, unless they are rounded."""
+    rng = np.random.default_rng(2)
+    x, matrix = rng.integers(-8, 8, (3, 1024)), rng.integers(-128, 128, (72, 1024), np.int8)
+    ones = np.ones((72, 32, 1), WORD).view(np.int8)
+    blocks = np.concatenate([ones, matrix.reshape(72, 32, 32)], axis=2)
+    operands = x.astype(dtype), [Quantised(blocks.view(WORD), BlockType.Q8_0)]
+    [got] = api.project(*jax.device_put(operands), backend=backend)
+    want = x @ matrix.T
+    atol = 5e-4 * want.std() if backend == "native" else 0  # It rounds the activations.
+    compare("the product", got, want, rtol=0, atol=atol)
+
+
+def check_attention(
+    backend: Backend, mode: Mode, case: Case, window: int | None, shared: Shared | None = None
+) -> None:
+    name = "cascade" if shared else "decode" if mode == "decode" else "prefill"
+    scale = case.q.shape[2] ** -0.5
+    *got, refused = api.attention(
+        *jax.device_put(case), scale=scale, window=window, mode=mode, shared=shared, backend=backend
+    )
+    _expect_no_refusal(name, refused)
+    compare_attention(name, got, reference.attention(*case, scale=scale, window=window))
+
+
+def _expect_no_refusal(name: str, refused: ArrayLike) -> None:
+    if np.any(refused):
+        raise KernelMismatchError(f"{name} refused sound rows {np.flatnonzero(refused).tolist()}")

@@ -1,0 +1,1 @@
+"""Kinds of attention that are built from any backend's plain attention."""

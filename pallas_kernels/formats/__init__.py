@@ -1,0 +1,1 @@
+"""How fp8 pools and quantised matrices are laid out in memory."""

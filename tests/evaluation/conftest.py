@@ -1,8 +1,0 @@
-import pytest
-
-from tests.evaluation import local
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return local.write_checkpoint(tmp_path_factory.mktemp("checkpoint"))

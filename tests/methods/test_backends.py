@@ -1,0 +1,37 @@
+"""Edits and Quest on each backend, pool dtype and page size, against the oracle."""
+
+import jax.numpy as jnp
+import pytest
+
+from tests.kernels.backends import BACKEND, KERNELS
+from tests.methods.lookup import Lookup, layer
+from tests.methods.scenarios import QUEST, check_compression, check_quest
+from tests.support import engine
+
+pytestmark = pytest.mark.slow
+FP8 = "float8_e4m3fn"
+# Heads of different counts, a sliding layer, and a global layer that reads another's pool.
+UNEVEN = layer(2), layer(1, window=24), layer(4), layer(2, donor=0)
+# A key whose last float32 bits differ from the oracle's may be stored one step away. The Pallas
+# kernels also round their weights and outputs to bfloat16.
+CASES = [
+    ("xla", "float32", 5, UNEVEN, 1e-3),
+    (BACKEND, "float32", 1, UNEVEN, 1e-3),
+    (BACKEND, "bfloat16", 16, [layer(2)], 1e-2),
+    (BACKEND, FP8, 16, [layer(2)], 1e-2),
+    ("xla", FP8, 16, [layer(2)], 1e-2),
+    (KERNELS, "bfloat16", 16, [layer(2)], 3e-2),
+    (KERNELS, FP8, 16, [layer(2)], 3e-2),
+]
+
+
+@pytest.mark.parametrize("sparse", [None, QUEST], ids=["compression", "quest"])
+@pytest.mark.parametrize(("backend", "kv_dtype", "page_size", "layers", "atol"), CASES)
+def test_it_equals_the_oracle(backend, kv_dtype, page_size, layers, atol, sparse):
+    model, sizes = Lookup(*layers), {"num_pages": 160 // page_size, "max_len": 80, "max_seqs": 1}
+    options = {"backend": backend, "kv_dtype": kv_dtype, "page_size": page_size, "sparse": sparse}
+    llm = engine(model, chunk_size=64, **options, **sizes)
+    how = {"store": jnp.dtype(kv_dtype), "page_size": page_size}
+    if backend == KERNELS:
+        how["query"] = jnp.bfloat16
+    (check_quest if sparse else check_compression)(llm, model, atol, **how)
