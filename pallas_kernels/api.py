@@ -10,7 +10,17 @@ from jax import Array
 from pallas_kernels import guards, native, xla
 from pallas_kernels.composed.cascade import cascade
 from pallas_kernels.formats.blocks import Matrix, array_of
-from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.operands import (
+    MOSAIC,
+    Backend,
+    Bounds,
+    Candidates,
+    Mode,
+    Norms,
+    RopeTable,
+    Rows,
+    Shared,
+)
 
 Queries = Annotated[Array, "tokens heads dim"]
 Pool = Annotated[Array, "pages kv_heads page_size dim"]
@@ -82,6 +92,22 @@ def attention(
     if shared is not None:
         return _cascade(kernels, scale, q, k_pool, v_pool, rows, shared, vacant)
     return kernels.attention(q, k_pool, v_pool, rows, vacant, scale=scale, window=window, mode=mode)
+
+
+def best_pages(
+    q: Queries, bounds: Bounds, candidates: Candidates, *, count: int, mode: Mode, backend: Backend
+) -> Annotated[Array, "tokens kv_heads count"]:
+    """Chooses, for each token and KV head, the pages whose bounds allow the highest scores.
+
+    Returns places in the token's list, in order: the best ``count - 1`` earlier pages, and then
+    its own. A tie goes to the older page, and a NaN ranks last.
+    """
+    *lists, width = candidates
+    if backend == "native":
+        return native.best_pages(q, bounds, *lists, count=min(count, width), width=width)
+    # A loop would make a GPU's host wait in every layer of every decode step.
+    at_once = backend in MOSAIC and mode == "decode"
+    return xla.best_pages(q, bounds, *lists, count=min(count, width), width=width, at_once=at_once)
 
 
 def project(

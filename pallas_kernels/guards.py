@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.fp8 import BYTES
 from pallas_kernels.native import library
-from pallas_kernels.operands import MOSAIC, Backend, Bounds, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
 from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 
 MAX_ELEMENTS = 2**31 - 1
@@ -145,29 +145,8 @@ def check_attention(
             _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
 
 
-def check_bounds(bounds: Bounds, k_pool: Array) -> None:
-    """Checks that ``bounds`` are of this pool."""
-    shape = (*k_pool.shape[:2], *k_pool.shape[3:])
-    for name, field in bounds._asdict().items():
-        _check_array(f"bounds.{name}", field, shape, k_pool.dtype)
-
-
-def check_sparse(
-    q: Array,
-    k_pool: Array,
-    v_pool: Array,
-    bounds: Bounds,
-    rows: Rows,
-    chosen: Array | None,
-    pages: int,
-    mode: str,
-    backend: str,
-) -> None:
-    """Checks the operands of ``sparse_attention``."""
-    check_attention(q, k_pool, v_pool, rows, None, mode, None, None, backend)
-    check_bounds(bounds, k_pool)
-    if pages < 1:
-        raise ValueError(f"pages is {pages}; it must be at least 1, for a query's own page")
+def check_sparse(rows: Rows, chosen: Array | None, mode: str) -> None:
+    """Checks what ``sparse_attention`` needs of its rows beyond what ``attention`` does."""
     if mode == "prefix" or rows.first_visible is not None:
         raise ValueError("sparse attention takes neither mode='prefix' nor first_visible")
     if len(rows.page_indices) % len(rows.kv_lens):

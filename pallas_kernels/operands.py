@@ -47,10 +47,19 @@ class Shared(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """The least and greatest key of each full page, dim by dim, in the pool's own dtype."""
+    """The least and greatest key of each full page, dim by dim. fp8 is held as bytes."""
 
     least: Annotated[Array, "pages kv_heads dim"]
     greatest: Annotated[Array, "pages kv_heads dim"]
+
+
+class Candidates(NamedTuple):
+    """The pages that each token of a sparse step may choose from."""
+
+    page_indices: Annotated[Array, "entries"]  # The rows' lists of page ids, as in `Rows`.
+    entry: Annotated[Array, "tokens"]  # Where the token's list begins.
+    earlier: Annotated[Array, "tokens"]  # How many listed pages come before the token's own.
+    width: int  # The entries in each list.
 
 
 class RopeTable(NamedTuple):

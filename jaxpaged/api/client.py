@@ -10,11 +10,7 @@ from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.saving.context_files import ContextFiles
 from jaxpaged.driver.calls import Call
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine.edits import Edits
-from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.history import Edit
-from jaxpaged.engine.request import Outcome, Request
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine import Edit, Engine, Outcome, Request, Sequence
 
 
 class Handle:
@@ -71,16 +67,16 @@ class Client:
             contexts = [x.sequence for x in stale if _is_stale(x.sequence, to_draw)]
             self.run(replacing(x, x.token_ids) for x in contexts)
 
-    def edit(self, handle: Handle, make_edit: Callable[[Edits, Sequence], Edit]) -> None:
+    def edit(self, handle: Handle, make_edit: Callable[[Engine, Sequence], Edit]) -> None:
         """Applies an edit now, after running again any tokens whose queries it reads."""
         with self.editing([handle]):
             with self.loop.paused() as engine:
-                edit = make_edit(engine.edits, handle.sequence)
+                edit = make_edit(engine, handle.sequence)
             while edit.length:
                 with self.computed(handle, to_draw=True) as (engine, context):
-                    if not (reads := engine.edits.to_observe_first(context, edit)):
-                        return engine.edit(context, edit)
-                self.run([replacing(context, context.token_ids, observes=reads)])
+                    if not (missing := engine.edit(context, edit)):
+                        return
+                self.run([replacing(context, context.token_ids, observes=missing)])
 
     @contextlib.contextmanager
     def computed(self, handle: Handle, to_draw: bool = False) -> Iterator[tuple[Engine, Sequence]]:

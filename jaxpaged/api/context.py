@@ -10,11 +10,10 @@ from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.inputs import Tokens, names, replacing
 from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.api.pictures import engine_picture, kept_tokens
-from jaxpaged.cache.compression.transform import Transform
+from jaxpaged.cache.protocols import Compression, Transform
 from jaxpaged.cache.reading import Resident
 from jaxpaged.device.sharding import devices
-from jaxpaged.engine.request import Outcome
-from jaxpaged.methods.top_tokens import TopTokens
+from jaxpaged.engine import Outcome
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.kept import Kept
@@ -51,8 +50,8 @@ class Context:
     @property
     def nbytes(self) -> int:
         """The bytes of the pages that it holds, shared ones included, on all devices."""
-        needs = self._client.inputs.sizes.needs
-        return needs.bytes(self.pages) * devices(needs.spec.mesh)
+        memory = self._client.inputs.sizes.memory
+        return memory.pool_bytes(self.pages) * devices(memory.spec.mesh)
 
     def extend(
         self, tokens: Tokens, all_logits: bool = False
@@ -90,14 +89,16 @@ class Context:
                     return
             self._client.run([replacing(sequence, sequence.token_ids[:length])])
 
-    def compress(self, policy: TopTokens) -> None:
+    def compress(self, policy: Compression) -> None:
         """Keeps each head's best tokens now, and frees the other pages. Its forks are unchanged."""
-        self._client.edit(self._handle, lambda edits, context: edits.compression(context, policy))
+        self._client.edit(
+            self._handle, lambda engine, x: engine.compression(len(x.token_ids), x.history, policy)
+        )
 
     def transform(self, function: Transform) -> None:
         """Replaces each layer's cache by ``function(layer, keys, values)``, as ``read`` has it."""
         self._client.edit(
-            self._handle, lambda edits, context: edits.transformation(context, function)
+            self._handle, lambda engine, x: engine.transformation(len(x.token_ids), function)
         )
 
     def read(self, layer: int) -> Resident:
@@ -106,7 +107,7 @@ class Context:
         Once it is compressed, each head has positions of its own, with -1 in an empty slot.
         """
         with self._client.computed(self._handle) as (engine, sequence):
-            return engine.contexts.read(sequence, layer, engine.schedule.is_compressed(sequence))
+            return engine.contexts.read(sequence, layer)
 
     def kept(self, start: int = 0, end: int | None = None) -> Kept:
         """Which of the tokens from ``start`` to ``end`` each layer and head holds, as a picture."""

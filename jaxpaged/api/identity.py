@@ -8,36 +8,40 @@ import hashlib
 import json
 from typing import Any
 
-from jaxpaged import scores
-from jaxpaged.api.llm import LLM
-from jaxpaged.cache.retention.frozen import FrozenPolicy, frozen
-from jaxpaged.cache.spec import KVSpec
-from jaxpaged.methods.top_tokens import Compressed, TopTokens
+from jaxpaged.cache.compression.frozen import freeze_compression
+from jaxpaged.cache.config import CacheConfig
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.protocols import Compression
+from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
+from jaxpaged.engine import Engine
+from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import contents_of
 
 Settings = dict[str, Any]
 
-_TRACED_PAGES = 64  # Of the row that a page policy is traced on, whatever the pools' size.
+_TRACED_TOKENS = 256  # Of the sequence that a compression is traced on,
+_TRACED_PAGES = 64  # and of the row that a page policy is, whatever the pools' size.
 _TEMPLATES = ("chat_template", "tool_template")
 
 
-def identity_of(llm: LLM) -> Settings:
+def identity_of(engine: Engine, text: TextAssets, fingerprint: str) -> Settings:
     """Batch sizes, the backend and the mesh change only the rounding, and are left out."""
-    engine, text = llm.settings, llm._inputs.text
+    settings = engine.settings()
     tokenizer = contents_of(text.tokenizer) if text.tokenizer else {}
     templates = [tokenizer.pop(name, None) for name in _TEMPLATES]
     optional = {
-        "kv_dtype": engine["kv_dtype"] != engine["dtype"] and engine["kv_dtype"],
-        "deterministic": engine["deterministic"],
+        "kv_dtype": settings["kv_dtype"] != settings["dtype"] and settings["kv_dtype"],
+        "deterministic": settings["deterministic"],
     }
     return {
-        "model": llm.fingerprint[:12],
-        "dtype": engine["dtype"],
+        "model": fingerprint[:12],
+        "dtype": settings["dtype"],
         "tokenizer": digest(tokenizer),
         "template": digest(templates),
         "end_tokens": sorted(text.end_tokens),
         **{name: value for name, value in optional.items() if value},
-        **_policies(llm),
+        **_lossy_methods(engine.sizes.memory),
     }
 
 
@@ -45,23 +49,21 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _policies(llm: LLM) -> Settings:
-    """Those that lose something. What they lose goes by pages."""
-    needs, lossy = llm._inputs.sizes.needs, {}
-    for group, policy in needs.policies.items():
-        if isinstance(policy, Compressed):
-            lossy[group] = _top_tokens(policy.top_tokens, needs.spec)
-        elif policy.interval:
-            held = frozen(policy, needs.spec, group, needs.page_size, _TRACED_PAGES)
+def _lossy_methods(config: CacheConfig) -> Settings:
+    """Describes the methods that change answers, with the page size on which those depend."""
+    lossy = {GLOBAL: _compression(config.compression, config)} if config.compression else {}
+    for group, policy in config.policies.items():
+        if policy.interval:
+            held = freeze_policy(policy, config.spec, group, config.page_size, _TRACED_PAGES)
             lossy[group] = digest(held.identity) if isinstance(held, FrozenPolicy) else repr(held)
-    given = {"retention": lossy, "sparse": llm.settings["sparse"]}
+    given = {"retention": lossy, "sparse": config.sparse and repr(config.sparse)}
     settings = {name: value for name, value in given.items() if value}
-    return settings and settings | {"page_size": needs.page_size}
+    return settings and settings | {"page_size": config.page_size}
 
 
-def _top_tokens(policy: TopTokens, spec: KVSpec) -> str:
-    """A score of the user's own counts as the program that it traces to, with its arrays."""
-    if type(policy.score).__module__ == scores.__name__:
-        return repr(policy)
-    [scorer] = policy.rule(spec).scorers.values()
-    return digest(vars(policy) | {"score": scorer.digest()})
+def _compression(method: Compression, config: CacheConfig) -> str:
+    """Describes a compression. A user's own score counts as the program that it traces to."""
+    if is_declared(method):
+        return repr(method)
+    [(score, _)] = freeze_compression(method, config.spec, 1, [_TRACED_TOKENS]).programs.values()
+    return digest(vars(method) | {"score": score.digest()})

@@ -14,17 +14,12 @@ from jax.sharding import Mesh
 
 from jaxpaged import validate
 from jaxpaged.device.sharding import from_each_host
-from jaxpaged.engine.compression_schedule import CompressionSchedule
-from jaxpaged.engine.history import History
-from jaxpaged.engine.request import Outcome, Request
-from jaxpaged.engine.sequence import Sequence
-from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine import Engine, History, Outcome, Request, Sequence
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.sample import Sample
-from jaxpaged.sampling.sampler import Sampler
 from jaxpaged.text.messages import ChatOptions, is_conversation
 from jaxpaged.text.tokenizer import Tokenizer, count_past, encode_rendered, render
 
@@ -87,19 +82,21 @@ class Inputs:
     """In each method, ``what`` names the input in messages."""
 
     text: TextAssets
-    sizes: Sizes
-    sampler: Sampler
-    schedule: CompressionSchedule
+    engine: Engine
     seeds: random.Random
 
     def __post_init__(self) -> None:
+        self.sizes = self.engine.sizes
         # Not at first use, when two threads could each make one.
         self._grammars: GrammarCompiler | None = None
         # An id that the model lacks is never drawn anyway.
         suppressed = self.text.sampling_defaults.get("suppress_tokens", ())
-        self._suppressed = [x for x in suppressed if x < self.sizes.needs.spec.vocab_size]
+        self._suppressed = [x for x in suppressed if x < self.sizes.memory.spec.vocab_size]
         if self.text.tokenizer is not None:
-            definition, vocab_size = self.text.tokenizer.to_json(), self.sizes.needs.spec.vocab_size
+            definition, vocab_size = (
+                self.text.tokenizer.to_json(),
+                self.sizes.memory.spec.vocab_size,
+            )
             self._grammars = GrammarCompiler(definition, vocab_size, self.text.end_tokens)
 
     @property
@@ -175,7 +172,7 @@ class Inputs:
         if self.text.tokenizer is None or any(changes.get(x) is not None for x in CONSTRAINTS):
             defaults.pop("stop", None)
         if biases := defaults.get("logit_bias"):
-            size = self.sizes.needs.spec.vocab_size
+            size = self.sizes.memory.spec.vocab_size
             defaults["logit_bias"] = {token: x for token, x in biases.items() if token < size}
         most = (defaults | changes).get("max_tokens", SamplingParams.max_tokens)
         if "min_tokens" in defaults and isinstance(most, numbers.Integral):
@@ -193,13 +190,13 @@ class Inputs:
             self.check_feels_policy("a prompt's log-probabilities")
         if params.suppress_tokens is None and self._suppressed:
             params = dataclasses.replace(params, suppress_tokens=self._suppressed)
-        params = self.sampler.check(params)
+        params = self.engine.check_params(params)
         self._grammar(params, salt)
         return params
 
     def check_feels_policy(self, result: str) -> None:
         """Refuses a ``result`` of a prompt's own logits, if those escape the policy."""
-        if self.schedule.acts_after_prompt:
+        if self.engine.acts_after_prompt:
             raise ValueError(
                 f"this LLM's policy acts only after a prompt, so {result} would be the "
                 "baseline's: use loglikelihood, or a TopTokens with an interval"
@@ -275,17 +272,17 @@ class Inputs:
         """A context has its own, and a new prompt gets what the engine's policies give it."""
         if isinstance(prompt, Sequence):
             return prompt.history
-        return self.schedule.after_prompt(len(token_ids))
+        return self.engine.prompt_history(len(token_ids))
 
     def history_to_evaluate(self, token_ids: list[int]) -> History:
         """The prompt ends one token early, so that even the first token after it feels a policy."""
-        return self.schedule.after_prompt(len(token_ids) - 1)
+        return self.engine.prompt_history(len(token_ids) - 1)
 
     def _known_ids(self, what: str, tokens: Any) -> list[int]:
         ids = validate.token_ids(what, tokens)
         if not len(ids):
             raise ValueError(f"{what} is empty: give it at least one token")
-        validate.in_vocabulary(what, ids, self.sizes.needs.spec.vocab_size)
+        validate.in_vocabulary(what, ids, self.sizes.memory.spec.vocab_size)
         return ids.tolist()
 
     def _check_may_fit(self, what: str, text: str, after: int = 0, dropped: int = 0) -> None:

@@ -12,9 +12,7 @@ from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.inputs import check_feels_edits, names
 from jaxpaged.api.outputs import Likelihood
-from jaxpaged.engine.history import History
-from jaxpaged.engine.request import Outcome, Request
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine import History, Outcome, Request, Sequence
 from jaxpaged.sampling.sample import Token
 
 _CHUNKS_AT_ONCE = 2  # Of shared prompts. A later wave finds their common start in the cache.
@@ -145,7 +143,7 @@ def _waves(client: Client, prompts: list[_Prompt]) -> Iterator[list[_Prompt]]:
     wave: list[_Prompt] = []
     tokens = 0
     for prompt in prompts:
-        held = len(prompt.token_ids) + sizes.needs.page_size
+        held = len(prompt.token_ids) + sizes.memory.page_size
         if wave and (tokens + held > most_tokens or len(wave) == sizes.max_seqs):
             yield wave
             wave, tokens = [], 0
@@ -179,7 +177,7 @@ def _computed_once(client: Client, wave: list[_Prompt]) -> Iterator[list[Sequenc
 
     def is_worth_holding(prompt: _Prompt) -> bool:
         longest = len(prompt.token_ids) + max(map(len, prompt.continuations.values()))
-        has_room = longest + sizes.needs.page_size <= sizes.needs.capacity(sizes.num_pages)
+        has_room = longest + sizes.memory.page_size <= sizes.memory.capacity(sizes.num_pages)
         return len(prompt.continuations) > 1 and len(prompt.token_ids) > 1 and has_room
 
     with client.loop.paused() as engine:

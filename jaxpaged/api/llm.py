@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import os
 import weakref
@@ -11,34 +12,26 @@ from typing import Annotated, Any
 
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.api import likelihood, streams
 from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.context import Context, extend_all, handle_of
+from jaxpaged.api.identity import identity_of
 from jaxpaged.api.inputs import Inputs, Tokens, listed, names, seed_source
 from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.api.saving.context_files import ContextFiles
-from jaxpaged.api.settings import describe
-from jaxpaged.cache.backend import check_name
-from jaxpaged.cache.config import Policies
-from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
-from jaxpaged.device.memory import parse_bytes
 from jaxpaged.driver.calls import FutureCall
 from jaxpaged.driver.compiler import counted_by
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.request import Outcome
-from jaxpaged.engine.sizing import DEFAULT_MAX_CONTEXTS, choose_sizes
+from jaxpaged.engine import Engine, EngineConfig, Outcome, settings_help
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.io.saved.fingerprint import digest
-from jaxpaged.methods.quest import Quest
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import decoders_in
 from jaxpaged.models.serving.flat_model import FlatModel
@@ -57,88 +50,43 @@ Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
 class LLM:
-    """Generates through a paged cache, with continuous batching. See docs/interface.md."""
+    """Serves a model through a paged cache, with continuous batching.
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | Model,
-        *,
-        dtype: DTypeLike | None = None,
-        kv_dtype: DTypeLike | None = None,
-        backend: str = "auto",
-        page_size: int = 16,
-        kv_memory: int | str | None = None,
-        num_pages: int | Mapping[str, int] | None = None,
-        max_len: int | None = None,
-        max_seqs: int | None = None,
-        max_contexts: int = DEFAULT_MAX_CONTEXTS,
-        chunk_size: int | None = None,
-        retention: Policies = None,
-        prefix_cache: bool = True,
-        deterministic: bool = False,
-        overrides: Mapping[str, Any] | None = None,
-        mesh: Mesh | None = None,
-        tokenizer: Any = None,
-        weights: str | None = None,
-        copy_weights: bool = True,
-        progress: bool | None = None,
-        sparse: Quest | None = None,
-        revision: str | None = None,
-        adapter: str | os.PathLike[str] | None = None,
-    ) -> None:
+    ``generate``, ``chat``, ``stream`` and ``submit`` take requests, and ``context`` opens a
+    sequence that you can fork, rewind, compress and save. Many threads may call it at once.
+
+    Args:
+        model: A name on the Hugging Face hub, a checkpoint or LoRA folder, a ``.gguf`` file, or a
+            loaded model, whose weights it copies.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | Model, **settings: Any) -> None:
         check_not_forked()
-        check_name(backend)
-        self._dtype, self._copy_weights = resolve_dtype(dtype, backend), copy_weights
-        kv_dtype = resolve_kv_dtype(self._dtype if kv_dtype is None else kv_dtype)
-        kv_memory = None if kv_memory is None else parse_bytes(kv_memory)
+        self._config = config = EngineConfig(**settings)
+        self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
-        with (bar := Progress(progress)).showing():
-            reading = {"overrides": overrides, "revision": revision, "adapter": adapter}
-            served = self._load(model, weights, mesh, reading)
+        with (bar := Progress(config.progress)).showing():
+            served = self._load(model)
             module = served.build()
             text = _text_of(module)
-            text = text if tokenizer is None else with_tokenizer(text, tokenizer)
-            sizes = choose_sizes(
-                module.kv_spec,
-                weight_bytes=served.float_bytes(),  # Whatever form they are held in.
-                kv_dtype=kv_dtype,
-                page_size=page_size,
-                kv_memory=kv_memory,
-                num_pages=num_pages,
-                max_len=max_len,
-                max_seqs=max_seqs,
-                max_contexts=max_contexts,
-                chunk_size=chunk_size,
-                retention=retention,
-                sparse=sparse,
-            )
-            self._engine = engine = Engine(served, sizes, backend, deterministic, prefix_cache)
-        named = {"model": model, "revision": revision, "adapter": adapter}
-        self._origin: dict[str, Any] = {
-            name: os.fspath(x) if isinstance(x, str | os.PathLike) else None
-            for name, x in named.items()
-        } | {"overrides": dict(overrides or {}), "prefix_cache": bool(prefix_cache)}
-        seeds = seed_source(module.kv_spec.mesh)
-        self._inputs = Inputs(text, sizes, engine.sampler, engine.schedule, seeds)
+            text = text if config.tokenizer is None else with_tokenizer(text, config.tokenizer)
+            self._engine = engine = Engine(served, module.kv_spec, config)
+        self._inputs = Inputs(text, engine, seed_source(module.kv_spec.mesh))
         self._loop = Loop(engine, bar)
         self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
 
-    def _load(
-        self,
-        model: str | os.PathLike[str] | Model,
-        weights: str | None,
-        mesh: Mesh | None,
-        reading: Mapping[str, Any],
-    ) -> FlatModel:
+    def _load(self, model: str | os.PathLike[str] | Model) -> FlatModel:
+        config, dtype = self._config, resolve_dtype(self._config.dtype, self._config.backend)
+        reading = {name: getattr(config, name) for name in ("overrides", "revision", "adapter")}
         if isinstance(model, str | os.PathLike):
-            form = WeightForm.named("stored" if weights is None else weights)
-            options: Any = {"mesh": mesh, "weights": form.value, **reading}
-            return FlatModel.of(load_model(model, dtype=self._dtype, **options), self._dtype, form)
+            form = WeightForm.named("stored" if config.weights is None else config.weights)
+            loaded = load_model(model, dtype=dtype, mesh=config.mesh, weights=form.value, **reading)
+            return FlatModel.of(loaded, dtype, form)
         for name, value in reading.items():
             if value:
                 raise ValueError(f"a loaded model cannot take {name}: pass that to load_model")
-        form = WeightForm.named("float" if weights is None else weights)
-        served = snapshot(model, self._dtype, mesh, form, copy=self._copy_weights)
+        form = WeightForm.named("float" if config.weights is None else config.weights)
+        served = snapshot(model, dtype, config.mesh, form, copy=config.copy_weights)
         self._given = weakref.ref(model)
         return served
 
@@ -165,13 +113,22 @@ class LLM:
     @property
     def settings(self) -> dict[str, Any]:
         """What decides its results, as JSON values, with every default filled in."""
-        return self._origin | describe(self._engine)
+        return {"model": self._name} | self._engine.settings()
 
     @property
     def fingerprint(self) -> str:
         """A digest of the model that it serves, weights included, which a moved copy shares."""
         with self._loop.paused():
             return digest(self._client.files.origin()["model"])
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """JSON values that are equal for two ``LLM``s which give the same answers, to rounding.
+
+        Unlike ``settings``, it goes by the contents of the weights, the tokenizer and the methods,
+        and leaves out sizes and the backend. Store it beside results that you may add to later.
+        """
+        return identity_of(self._engine, self._inputs.text, self.fingerprint)
 
     def default_params(self, **changes: Any) -> SamplingParams:
         """What ``params=None`` means: the checkpoint's generation config, here with ``changes``."""
@@ -438,7 +395,7 @@ class LLM:
         changed = RuntimeError("the weights changed during this stream: start again")
         with self._loop.idle() as engine:
             with counted_by(None):  # Casting the caller's arrays is no program of the engine's.
-                weights = snapshot_like(model, engine.model, copy=self._copy_weights)
+                weights = snapshot_like(model, engine.model, copy=self._config.copy_weights)
             self._loop.fail_streams(changed)
             engine.set_model(weights)
             self._client.files.forget_weights()
@@ -456,7 +413,7 @@ class LLM:
     def __repr__(self) -> str:
         sizes = self._engine.sizes  # Only what is fixed, so that a debugger can ask during a step.
         pools = f"num_pages={sizes.num_pages}, max_len={sizes.max_len}"
-        settings = f"{self._dtype}, {pools}, backend={self.backend!r}"
+        settings = f"{self._engine.model.dtype}, {pools}, backend={self.backend!r}"
         return f"LLM({'closed' if self._loop.closed else settings})"
 
     def _handled(self, prompt: PromptLike) -> Any:
@@ -510,6 +467,13 @@ class LLM:
             context = Context(self._client, handle)
             result.outputs[index] = dataclasses.replace(result.outputs[index], context=context)
         return result
+
+
+# `help(LLM)` and a notebook's completion show each setting as a keyword.
+_model, _ = inspect.signature(LLM).parameters.values()
+_keywords = inspect.signature(EngineConfig).parameters.values()
+LLM.__signature__ = inspect.Signature([_model, *_keywords])  # type: ignore[attr-defined]
+LLM.__doc__ = inspect.cleandoc(LLM.__doc__ or "") + settings_help()
 
 
 def _is_pair(item: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import numpy as np
 
 from jaxpaged.api.outputs import CompletionOutput, RequestOutput
-from jaxpaged.engine.request import Request, Update
+from jaxpaged.engine import Request, Update
 from jaxpaged.sampling.sample import Sample, Token
 from jaxpaged.text.answer_rules import AnswerRules
 from jaxpaged.text.messages import Json

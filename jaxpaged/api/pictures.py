@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.cache.spec import GLOBAL, SLIDING
+from jaxpaged.cache.groups import GLOBAL, SLIDING
 from jaxpaged.cache.table.inspection import picture_of
-from jaxpaged.engine.engine import Role
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine import Role, Sequence
 from jaxpaged.text.tokenizer import Tokenizer
 from jaxpaged.viz.kept import Kept
 from jaxpaged.viz.kept_layout import MOST_WORDS
@@ -39,7 +38,7 @@ def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
 
 def kept_tokens(client: Client, handle: Handle, start: int, end: int | None) -> Kept:
     """Of the global layers that have pools, since a sliding one just holds its window."""
-    spec, layers = client.inputs.sizes.needs.spec, {}
+    spec, layers = client.inputs.sizes.memory.spec, {}
     with client.computed(handle) as (engine, sequence):
         if not (tokens := list(sequence.token_ids)):
             raise ValueError("an empty context has no tokens to show: extend it first")

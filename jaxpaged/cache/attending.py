@@ -10,7 +10,13 @@ from pallas_kernels import Norms
 
 
 class Attending(struct.PyTreeNode):
-    positions: Annotated[Array, "tokens"]  # Absolute, for models that embed them.
+    """The ``kv`` that a model's ``__call__`` gets. Each layer calls ``attend`` on it once.
+
+    Attributes:
+        positions: ``[tokens]``, each packed token's position in its own sequence.
+    """
+
+    positions: Annotated[Array, "tokens"]
     spec: KVSpec = struct.field(pytree_node=False)
     attended: frozenset[int] = struct.field(pytree_node=False)
 
@@ -29,8 +35,19 @@ class Attending(struct.PyTreeNode):
     ) -> tuple[Annotated[Array, "tokens heads dim"], Self]:
         """Norms and rotates raw projections, stores K and V, and attends.
 
-        Without ``v``, ``k`` is the projection of both. A layer with a donor passes neither.
-        ``scale`` is ``dim ** -0.5`` by default. RoPE and the window come from the layer's spec.
+        Args:
+            layer: The layer's index in the spec, which gives its RoPE and its window.
+            q: The queries.
+            k: The keys. A layer with a donor passes neither ``k`` nor ``v``.
+            v: The values. Without them, ``k`` is the projection of both.
+            scale: The factor on the scores, which is ``dim ** -0.5`` by default.
+            q_norm: The weight of an RMS norm over each query head, if there is one.
+            k_norm: The same for the keys.
+            v_norm: Whether the values get an RMS norm with no weight.
+            eps: The epsilon of those norms.
+
+        Returns:
+            The attention's output, and the ``kv`` to give the next layer.
         """
         if layer in self.attended or layer not in range(len(self.spec.layers)):
             raise ValueError(f"call kv.attend once for each layer of the spec: got layer {layer}")
@@ -52,6 +69,7 @@ class Attending(struct.PyTreeNode):
         return out.astype(q.dtype), kv.replace(attended=self.attended | {layer})
 
     def check_complete(self) -> None:
+        """Raises ``ValueError`` unless every layer has attended."""
         if missing := sorted(set(range(len(self.spec.layers))) - self.attended):
             raise ValueError(
                 f"layers {missing} never reached the cache: each layer must call kv.attend, "

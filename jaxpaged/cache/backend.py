@@ -6,6 +6,7 @@ from typing import cast, get_args
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpaged.cache.protocols import PoolFormat
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device import machine
 from jaxpaged.device.sharding import devices
@@ -22,17 +23,27 @@ def check_name(backend: str) -> None:
 
 
 def kernel_dtype(kv_dtype: np.dtype) -> np.dtype:
-    """What the Pallas kernels compute in, over such a pool."""
+    """Returns the dtype that the Pallas kernels compute in, over a pool of ``kv_dtype``."""
     return jnp.dtype(jnp.bfloat16) if kv_dtype.itemsize == 1 else kv_dtype
 
 
-def choose_backend(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> Backend:
-    """A named backend runs or raises. ``"auto"`` takes Pallas only after it has proved itself."""
+def choose_backend(backend: str, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> Backend:
+    """Returns the named backend, or raises if it cannot run.
+
+    ``"auto"`` takes the machine's own, and warns with the reason if it has to use XLA instead. It
+    takes the Pallas kernels only once they have agreed with the reference on this card.
+    """
     check_name(backend)
+    here, kv_dtype = machine.current(), pool_format.dtype
+    if (wanted := here.backend if backend == "auto" else backend) not in pool_format.backends:
+        cause = f"the {wanted} backend cannot read pools of {pool_format.name}"
+        if backend != "auto":
+            raise ValueError(f"{cause}: use one of {', '.join(pool_format.backends)}")
+        warn(f"using the slower XLA backend: {cause}")
+        return "xla"
     if backend != "auto":
         _check_supported(backend, spec, page_size, kv_dtype)
         return cast(Backend, backend)
-    here = machine.current()
     if (preferred := here.backend) == "xla" and here.platform == "gpu" and (reason := why_unfit()):
         _warn_once(f"this GPU is using the slower XLA backend: the Pallas one {reason}")
     if preferred == "native" and (reason := library.why_missing()):
@@ -48,7 +59,7 @@ _warn_once = functools.cache(warn)
 
 
 def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> str | None:
-    """Runs each kernel that ``spec`` needs against the reference, and says what went wrong."""
+    """Runs each kernel that ``spec`` needs against the reference, and returns what went wrong."""
     try:
         prove_kernels(backend, spec, page_size, kv_dtype)
     except Exception as error:  # Compilers and drivers raise all sorts.

@@ -1,45 +1,179 @@
-"""Reads ``num_pages`` and ``retention``, which are one value or one for each group."""
+"""What a cache stores and keeps, checked once from the arguments of ``LLM`` or ``PagedKV``."""
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Self
+
+from jax.typing import DTypeLike
 
 from jaxpaged import validate
-from jaxpaged.cache.rehearsal import check_policy, is_overruled
-from jaxpaged.cache.retention.exact import KeepWindow, Retention, releases
-from jaxpaged.cache.spec import GLOBAL, SLIDING, KVSpec
-from jaxpaged.methods.top_tokens import Compressed, TopTokens
+from jaxpaged.cache.groups import GLOBAL, SLIDING
+from jaxpaged.cache.pools import resolve_format
+from jaxpaged.cache.pools.arrays import count_bytes, pool_shapes
+from jaxpaged.cache.protocols import Compression, PoolFormat, Retention, SparseAttention
+from jaxpaged.cache.retention.exact import KeepWindow
+from jaxpaged.cache.retention.frozen import is_overruled, name_of
+from jaxpaged.cache.spec import KVSpec, Rope
 from jaxpaged.warning import warn
 
-Policies = Retention | TopTokens | Mapping[str, Retention | TopTokens] | None
+Policies = Retention | Compression | Mapping[str, Retention | Compression] | None
 
 
-class CheckedPolicies(dict[str, Retention]):
-    """Each group's policy. A cache made from these neither checks them nor warns of them again."""
+@dataclasses.dataclass(frozen=True)
+class CacheConfig:
+    """A model's layers, the format of their pages, and the methods that act on them."""
+
+    spec: KVSpec
+    page_size: int
+    pool_format: PoolFormat
+    policies: dict[str, Retention]  # By group.
+    compression: Compression | None  # The global group's `retention`, if that drops tokens.
+    sparse: SparseAttention | None
+
+    @classmethod
+    def checked(
+        cls,
+        spec: KVSpec,
+        *,
+        page_size: int,
+        kv_dtype: DTypeLike | PoolFormat,
+        retention: Policies,
+        sparse: SparseAttention | None,
+    ) -> Self:
+        """Refuses a method that cannot work, and warns of one that will not do what it says."""
+        page_size = validate.integer("page_size", page_size)
+        policies, compression = _read_retention(spec, retention, page_size)
+        return cls(
+            spec=spec,
+            page_size=page_size,
+            pool_format=resolve_format(kv_dtype),
+            policies=policies,
+            compression=compression,
+            sparse=_read_sparse(spec, sparse, policies, compression),
+        )
+
+    @property
+    def period(self) -> int | None:
+        """The interval at which ``compression`` acts, if it acts repeatedly."""
+        return period_of(self.compression) if self.compression else None
+
+    @functools.cached_property
+    def most_kept(self) -> int:
+        """The most tokens that a head holds just after ``compression`` has acted."""
+        return self.compression.kept_range(self.spec)[1] if self.compression else 0
+
+    def max_pages(self, group: str) -> int | None:
+        """Returns the most pages that a sequence holds as it grows, or None for no bound."""
+        if group == GLOBAL and self.period:
+            return -(-(self.most_kept + self.period) // self.page_size) + 1
+        return self.policies[group].max_pages(self.spec.groups[group].window, self.page_size)
+
+    def row_width(self, group: str, max_len: int, chunk_size: int) -> int:
+        """Returns the most pages that a sequence holds, even in the middle of a step."""
+        whole = -(-max_len // self.page_size)
+        if (bound := self.max_pages(group)) is None:
+            return whole
+        # A lossy method's bound already covers all that it lets a step append.
+        is_lossy = self.policies[group].interval or (group == GLOBAL and self.period)
+        return min(whole, int(bound) + (0 if is_lossy else -(-(chunk_size - 1) // self.page_size)))
+
+    def page_shape(self, layer: int) -> tuple[int, int, int]:
+        """Returns the shape of the keys in one page of a layer, on each device."""
+        return self.spec.pool_heads(layer), self.page_size, self.spec.layers[layer].head_dim
+
+    @functools.cached_property
+    def page_bytes(self) -> dict[str, int]:
+        """The bytes of one page in all of each group's pools, on each device."""
+
+        def of_layer(layer: int) -> int:
+            return count_bytes(pool_shapes(self.pool_format, self.page_shape(layer)))
+
+        return {group: sum(map(of_layer, self.spec.owners(group))) for group in self.policies}
+
+    def pool_bytes(self, pages: Mapping[str, int]) -> int:
+        """Returns the bytes of that many pages of each group, on each device."""
+        return sum(count * self.page_bytes[group] for group, count in pages.items())
+
+    @property
+    def outruns_positions(self) -> bool:
+        """Whether keys are moved so often that a sequence may pass the model's last position."""
+        if not (self.compression and self.compression.rerotate and self.period):
+            return False
+        return self.most_kept + self.period <= self.spec.max_positions
+
+    def rope_positions(self, max_len: int) -> dict[Rope, int]:
+        """Returns the length of each RoPE table.
+
+        Sliding layers never move their keys, so their tables must reach ``max_len``. That is
+        sound past the model's last position, since only distances within the window matter.
+        """
+        sliding = {x.rope for x in self.spec.layers if x.window and self.outruns_positions}
+        known = min(max_len, self.spec.max_positions)
+        return {rope: max_len if rope in sliding else known for rope in self.spec.ropes}
+
+    def table_bytes(self, pages: Mapping[str, int], slots: int, max_len: int, chunk: int) -> int:
+        """Returns the bytes of the page table, its allocators and the RoPE tables."""
+        entries = sum(slots * self.row_width(g, max_len, chunk) + n for g, n in pages.items())
+        angles = sum(n * len(rope.frequencies) for rope, n in self.rope_positions(max_len).items())
+        return 8 * (entries + angles)
+
+
+def period_of(method: Compression) -> int | None:
+    """Returns a compression's interval in tokens, or None if it acts once, after the prompt."""
+    return None if method.interval == "prompt" else method.interval
+
+
+def check_compression(
+    method: Any, spec: KVSpec, policies: Mapping[str, Retention], sparse: SparseAttention | None
+) -> None:
+    """Raises if ``method`` cannot compress the sequences of a cache with these other methods."""
+    if not isinstance(method, Compression):
+        raise TypeError(
+            f"compress takes a method that chooses tokens, not {type(method).__name__}: "
+            "docs/compression.md lists them"
+        )
+    if GLOBAL not in spec.groups:
+        raise ValueError(
+            f"{type(method).__name__} acts on global layers, and all of this model's are sliding"
+        )
+    if policies[GLOBAL].interval is not None:
+        raise ValueError(
+            f"the global layers drop whole pages under {name_of(policies[GLOBAL])}, so their "
+            "tokens cannot be compressed too: leave out that retention"
+        )
+    if sparse is not None:
+        raise ValueError(
+            f"{type(sparse).__name__} reads whole pages and evicts none: compress without sparse="
+        )
 
 
 def pages_by_group(spec: KVSpec, num_pages: int | Mapping[str, int]) -> dict[str, int]:
+    """Reads a ``num_pages`` argument, which is one number or one for each group."""
     sizes = _by_group(spec, "num_pages", num_pages, None)
     return {name: validate.integer(f"num_pages[{name!r}]", size) for name, size in sizes.items()}
 
 
-def policies_by_group(spec: KVSpec, retention: Policies, page_size: int) -> CheckedPolicies:
-    """Refuses a policy that cannot work, and warns of one that will not do what it says."""
-    if isinstance(retention, CheckedPolicies):
-        return retention
-    default = KeepWindow()
-    if isinstance(retention, TopTokens):
+def _read_retention(
+    spec: KVSpec, retention: Policies, page_size: int
+) -> tuple[dict[str, Retention], Compression | None]:
+    default, compression, policies = KeepWindow(), None, {}
+    if isinstance(retention, Compression):
         retention = {GLOBAL: retention}
     given = _by_group(spec, "retention", default if retention is None else retention, default)
-    # Compiled steps are looked up by policy, so a later change to the caller's must not reach it.
-    policies = CheckedPolicies({group: copy.copy(policy) for group, policy in given.items()})
     for group, policy in given.items():
-        if not isinstance(policy, TopTokens):
-            _check(policies[group], spec, group, page_size)
+        if not isinstance(policy, Compression):
+            _check_policy(policy, spec.groups[group].window, page_size)
+            # Programs are looked up by policy, so a later change to the caller's must not reach it.
+            policies[group] = copy.copy(policy)
         elif group == GLOBAL:
-            policies[group] = Compressed(policy, policy.most_kept(spec))
+            policy.kept_range(spec)  # Which refuses budgets that do not suit the model.
+            policies[group], compression = default, policy
         else:
-            raise ValueError("TopTokens acts on global layers: a sliding layer keeps its window")
+            raise ValueError(
+                f"{type(policy).__name__} acts on global layers: a {group} layer keeps its window"
+            )
 
     for group in retention if isinstance(retention, Mapping) else ():
         if group not in policies:
@@ -47,32 +181,47 @@ def policies_by_group(spec: KVSpec, retention: Policies, page_size: int) -> Chec
                 f"retention[{group!r}] does nothing, because this model has no {group} layers: "
                 f"its groups are {list(policies)}"
             )
-    overruled = [g for g, policy in policies.items() if is_overruled(policy, spec, g, page_size)]
-    for name in dict.fromkeys(type(policies[group]).__name__ for group in overruled):
+    overruled = [x for group, x in policies.items() if is_overruled(x, spec, group, page_size)]
+    for name in dict.fromkeys(map(name_of, overruled)):
         warn(
             f"{name} has interval=None, so it cannot drop a page that a query can see, and those "
             "pages are kept whatever it asks: give it an interval, such as 64"
         )
-    return policies
+    return policies, compression
 
 
-def _check(policy: Retention, spec: KVSpec, group: str, page_size: int) -> None:
+def _check_policy(policy: Any, window: int | None, page_size: int) -> None:
     if not isinstance(policy, Retention):
         raise TypeError(f"retention must be a policy, such as KeepAll(), not {policy!r}")
     if not isinstance(policy, Hashable):
         raise TypeError(f"{type(policy).__name__} needs a hash: use @dataclass(frozen=True)")
     if policy.interval is not None:
         validate.integer("a policy's interval", policy.interval)
-    if (bound := policy.max_pages(spec.windows[group], page_size)) is not None:
+    if (bound := policy.max_pages(window, page_size)) is not None:
         validate.integer("a policy's max_pages", bound)
-    if releases(policy, spec.windows[group]):
-        check_policy(policy, spec, group, page_size)
+
+
+def _read_sparse(
+    spec: KVSpec, sparse: Any, policies: Mapping[str, Retention], compression: Compression | None
+) -> SparseAttention | None:
+    if sparse is None:
+        return None
+    validate.instance("sparse", sparse, SparseAttention, "a method of sparse attention")
+    if not sparse.layers(spec):
+        warn(f"{sparse} does nothing, since this model has no global layer after its dense ones")
+        return None
+    if compression or policies[GLOBAL].interval is not None:
+        raise ValueError(
+            f"{type(sparse).__name__} evicts nothing, so its layers take no lossy retention: "
+            "use one or the other"
+        )
+    return sparse
 
 
 def _by_group(spec: KVSpec, name: str, value: Any, default: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
-        return dict.fromkeys(spec.windows, value)
-    missing = default is None and spec.windows.keys() - value.keys()
-    if missing or value.keys() - {SLIDING, GLOBAL}:
-        raise ValueError(f"{name} names {list(value)}, but the groups are {list(spec.windows)}")
-    return {group: value.get(group, default) for group in spec.windows}
+        return dict.fromkeys(spec.groups, value)
+    missing = default is None and spec.groups.keys() - value.keys()
+    if missing or value.keys() - {SLIDING, GLOBAL, *spec.groups}:
+        raise ValueError(f"{name} names {list(value)}, but the groups are {list(spec.groups)}")
+    return {group: value.get(group, default) for group in spec.groups}

@@ -9,29 +9,28 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxpaged import validate
-from jaxpaged.cache import reading
 from jaxpaged.cache.compression import pure
-from jaxpaged.cache.compression.transform import Transform
-from jaxpaged.cache.config import Policies, pages_by_group, policies_by_group
-from jaxpaged.cache.creation import empty_cache
-from jaxpaged.cache.reading import Resident
+from jaxpaged.cache.config import CacheConfig, Policies, pages_by_group
+from jaxpaged.cache.creation import empty_cache, freeze_policies
+from jaxpaged.cache.protocols import Compression, PoolFormat, SparseAttention, Transform
+from jaxpaged.cache.reading import Resident, index_tokens, read_layer
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import rowwise
 from jaxpaged.cache.storage import Storage
-from jaxpaged.cache.table.inspection import describe_table, picture_of, unreadable
+from jaxpaged.cache.table.inspection import describe_table, picture_of, why_unreadable
 from jaxpaged.cache.table.invariants import check_table
-from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
-from jaxpaged.methods.top_tokens import TopTokens, top_tokens_in
 from jaxpaged.viz.figure import plot
 from jaxpaged.viz.svg import to_svg
-from pallas_kernels.formats.fp8 import BYTES, FP8
 
 
 class PagedKV(Storage):
-    """Keys and values of up to ``max_seqs`` sequences, each known by its slot.
+    """A paged cache of keys and values for up to ``max_seqs`` sequences, each known by its slot.
 
-    No method changes or consumes a cache: each returns the next one.
+    It is a pytree, so it goes through ``jit`` and ``scan``. No method changes or consumes it: each
+    returns the next cache. Where a method also returns a ``Status``, that has the shape of the
+    slots, which may be one number or an array. Make one with ``create``, and fill it with ``step``.
     """
 
     @classmethod
@@ -43,64 +42,77 @@ class PagedKV(Storage):
         max_seqs: int,
         max_len: int,
         page_size: int = 16,
-        dtype: DTypeLike | None = None,
+        dtype: DTypeLike | PoolFormat | None = None,
         retention: Policies = None,
+        sparse: SparseAttention | None = None,
         backend: str = "auto",
         chunk_size: int | None = None,
     ) -> "PagedKV":
-        """An empty cache. ``num_pages`` and ``retention`` are one value, or one for each group.
+        """Returns an empty cache.
 
-        ``chunk_size`` is the longest append, and ``max_len`` if left out.
+        Args:
+            spec: The model's ``kv_spec``.
+            num_pages: The pages in each pool: one number, or a dict with one for each group.
+            max_seqs: The number of slots.
+            max_len: The longest sequence.
+            page_size: The tokens in a page.
+            dtype: What the pools store. By default it is float32 on a CPU, and bfloat16 on a GPU.
+            retention: What is kept: one method, or a dict with one for each group.
+            sparse: A method that reads few pages once a sequence is past its prompt. See ``step``.
+            backend: ``"auto"``, ``"pallas"``, ``"native"``, ``"xla"`` or ``"interpret"``.
+            chunk_size: The longest append, which is ``max_len`` by default.
         """
         check_not_forked()
         if not isinstance(spec, KVSpec):
             raise TypeError(f"spec must be a KVSpec, such as model.kv_spec, not {type(spec)}")
         max_seqs = validate.integer("max_seqs", max_seqs)
         max_len = validate.integer("max_len", max_len, most=2**30)
-        page_size = validate.integer("page_size", page_size)
         chunk_size = validate.integer("chunk_size", max_len if chunk_size is None else chunk_size)
-        dtype = resolve_kv_dtype(resolve_dtype(None, backend) if dtype is None else dtype)
-        sizes = pages_by_group(spec, num_pages)
-        policies = policies_by_group(spec, retention, page_size)
+        dtype = resolve_dtype(None, backend) if dtype is None else dtype
+        config = CacheConfig.checked(
+            spec, page_size=page_size, kv_dtype=dtype, retention=retention, sparse=sparse
+        )
         kv = empty_cache(
             cls,
-            spec,
-            num_pages=sizes,
-            policies=policies,
+            config,
+            freeze_policies(config, max_len, chunk_size),
+            num_pages=pages_by_group(spec, num_pages),
             max_seqs=max_seqs,
             max_len=max_len,
-            page_size=page_size,
             chunk_size=chunk_size,
-            dtype=dtype,
             backend=backend,
-        ).with_places()  # Now, since a `scan` that compresses cannot change what a cache holds.
-        top_tokens = top_tokens_in(policies)
-        return kv if top_tokens is None else pure.serving(kv, top_tokens)
+        )
+        if config.sparse is None:  # Now, since a `scan` that compresses cannot add arrays.
+            kv = kv.with_origins()
+        return pure.with_compression(kv, config.compression) if config.compression else kv
 
     @property
     def lengths(self) -> Annotated[Array, "max_seqs"]:
+        """The length of the sequence in each slot."""
         return self.table.lengths
 
     @property
     def free_pages(self) -> dict[str, Annotated[Array, ""]]:
-        return {name: self.table.groups[name].allocator.free for name in self.spec.windows}
+        """The pages that no sequence holds, by group."""
+        return {name: self.table.groups[name].allocator.free for name in self.spec.groups}
 
     @property
     def total_pages(self) -> dict[str, int]:
-        return {name: len(self.table.groups[name].allocator.refs) for name in self.spec.windows}
+        """The pages in each group's pools."""
+        return {name: len(self.table.groups[name].allocator.refs) for name in self.spec.groups}
 
     @property
     def pages(self) -> dict[str, Annotated[Array, "max_seqs"]]:
-        """How many pages each sequence holds, shared ones included."""
-        return {name: self.table.groups[name].held.size for name in self.spec.windows}
+        """The pages that each sequence holds, shared ones included, by group."""
+        return {name: self.table.groups[name].rows.size for name in self.spec.groups}
 
     @property
     def dtype(self) -> np.dtype:
-        stored = next(iter(self.pools.values())).keys.dtype
-        return FP8 if stored == BYTES else stored
+        """The dtype of the keys and values that ``read`` gives."""
+        return self.pool_format.dtype
 
     def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["PagedKV", Array]:
-        """Makes each destination share its source's pages, copy on write.
+        """Makes each destination slot share its source's pages, copy on write.
 
         Every source is read before any destination is replaced, so one call reorders a beam.
         """
@@ -108,7 +120,7 @@ class PagedKV(Storage):
         return self.replace(table=table), status
 
     def truncate(self, slot: ArrayLike, length: ArrayLike) -> tuple["PagedKV", Array]:
-        """Keeps the first ``length`` tokens, unless that needs a released page."""
+        """Keeps the first ``length`` tokens. It is ``NOT_RESIDENT`` if that needs a lost page."""
         table, status = rowwise(self.table.truncate, slot=slot, length=length)
         return self.replace(table=table), status
 
@@ -118,43 +130,53 @@ class PagedKV(Storage):
         slots = validate.slots(slot, len(self.lengths))
         return self.replace(table=self.table.free(slots))
 
-    def compress(self, slots: ArrayLike, policy: TopTokens) -> tuple["PagedKV", Array]:
-        """Keeps each sequence's best tokens, on pages of its own, and frees the rest."""
+    def compress(self, slots: ArrayLike, policy: Compression) -> tuple["PagedKV", Array]:
+        """Keeps the tokens that ``policy`` chooses, on pages of their own, and frees the rest.
+
+        A score that reads queries or attention needs a cache whose ``retention`` is that policy.
+        """
         return rowwise(functools.partial(pure.compress, self, policy), slots=slots)
 
     def transform(self, slots: ArrayLike, function: Transform) -> tuple["PagedKV", Array]:
-        """Replaces each layer's keys and values, as ``read`` pads them, by a function of them."""
-        return rowwise(functools.partial(pure.transform_slots, self, function), slots=slots)
+        """Replaces each layer's keys and values by ``function(layer, keys, values)``.
+
+        The arrays are float32 ``[tokens, kv_heads, dim]``, as in ``Context.transform``. Under
+        ``jit`` or ``scan`` they are padded with zeros, as ``read`` pads them.
+        """
+        return rowwise(functools.partial(pure.transform, self, function), slots=slots)
 
     def read(self, slot: ArrayLike, layer: int, by_head: bool | None = None) -> Resident:
-        """A layer's resident tokens, padded to a fixed number with zeros at position -1.
+        """Returns a layer's resident tokens, padded to a fixed number with zeros at position -1.
 
-        Positions are ``by_head`` for a compressed sequence, and else those of the first head.
-        Under ``jit`` only a cache's ``retention`` tells that it is one, so say it for any other.
+        Args:
+            slot: The sequence.
+            layer: The layer's index in the model.
+            by_head: Whether each head gets positions of its own, as a compressed sequence needs.
+                By default that follows the sequence, or under ``jit`` the cache's ``retention``.
         """
         check_not_forked()
         layer = validate.integer("layer", layer, least=0, most=len(self.spec.layers) - 1)
-        group, [index] = self.spec.layers[layer].group, validate.slots(slot, len(self.lengths))
-        by_head = self._is_compressed(index) if by_head is None else by_head
-        listing = reading.list_group(self, group, index, self.table.groups[group].width)
-        return reading.read(self, listing, layer, by_head)
-
-    def _is_compressed(self, slot: Any) -> bool:
-        packing = self.places and self.global_group.held.packing
-        if packing is None or self.top_tokens is not None or validate.is_traced((packing, slot)):
-            return self.top_tokens is not None
-        return bool(np.asarray(packing.length)[slot])
+        group, [slot] = self.spec.layers[layer].group, validate.slots(slot, len(self.lengths))
+        by_head = self._is_compressed(slot) if by_head is None else by_head
+        index = index_tokens(self, group, slot, self.table.groups[group].width)
+        return read_layer(self, index, layer, by_head)
 
     def check(self) -> None:
-        """Raises ``AssertionError`` naming the first broken invariant. Not under ``jit``."""
+        """Raises ``AssertionError`` if the page table breaks an invariant, and names it."""
         check_table(self.table)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws the pages with matplotlib, and returns the axes. Not under ``jit``."""
+        """Draws the pages with matplotlib, and returns the axes."""
         return plot(picture_of(self.table), ax)
 
+    def _is_compressed(self, slot: Any) -> bool:
+        packing = self.origins and self.global_group.rows.packing
+        if packing is None or self.compression is not None or validate.is_traced((packing, slot)):
+            return self.compression is not None
+        return bool(np.asarray(packing.length)[slot])
+
     def _repr_html_(self) -> str | None:
-        return None if unreadable(self.lengths) else to_svg(picture_of(self.table))
+        return None if why_unreadable(self.lengths) else to_svg(picture_of(self.table))
 
     def __repr__(self) -> str:
         return f"PagedKV({describe_table(self.table)}, backend={self.backend!r})"

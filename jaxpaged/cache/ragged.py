@@ -5,12 +5,12 @@ from jax import Array, lax
 
 
 def indptr(counts: Array) -> Array:
-    """Row ``r`` owns ``indptr[r]:indptr[r + 1]``."""
+    """Returns the bounds of the rows: row ``r`` owns ``indptr[r]:indptr[r + 1]``."""
     return jnp.cumulative_sum(counts, include_initial=True)
 
 
 def locate(counts: Array, tokens: int) -> tuple[Array, Array, Array]:
-    """Each packed token's row and its index in that row, and False for the padding at the end."""
+    """Returns each packed token's row, its index in that row, and whether it is not padding."""
     bounds, token = indptr(counts), jnp.arange(tokens)
     row = (token[:, None] >= bounds[1:-1]).sum(axis=1)
     return row, token - bounds[row], token < bounds[-1]
@@ -19,7 +19,7 @@ def locate(counts: Array, tokens: int) -> tuple[Array, Array, Array]:
 def repeat_last(packed: Array, count: Array) -> Array:
     """Makes the padding, after the first ``count`` tokens, copies of the last of those.
 
-    The native product computes equal last rows once. So then padding adds no row to it, and
+    The native matmul computes equal last rows once. So then padding adds no row to it, and
     chooses no expert of its own.
     """
     if len(packed) == 1:

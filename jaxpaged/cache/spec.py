@@ -1,22 +1,26 @@
 """What a model asks of its cache. All of it is static and hashable."""
 
 import dataclasses
+import functools
 import math
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxpaged.cache.groups import GLOBAL, Global, Sliding
+from jaxpaged.cache.protocols import GroupSpec
 from jaxpaged.device import machine
 from jaxpaged.device.sharding import AXIS, devices
-
-SLIDING, GLOBAL = "sliding", "global"
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Dim ``i`` rotates with dim ``i + head_dim // 2`` by ``position * frequencies[i]``.
+    """The rotary position embedding of a layer's queries and keys.
 
-    Pairs beyond ``frequencies`` do not rotate. ``magnitude`` scales cos and sin, as YaRN does.
+    Args:
+        frequencies: Dim ``i`` rotates with dim ``i + head_dim // 2``, by ``position *
+            frequencies[i]`` radians. Any later pairs of dims do not rotate.
+        magnitude: A factor on the cosines and sines, as YaRN has.
     """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
@@ -28,10 +32,15 @@ class Rope:
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    """One attention layer.
+    """Describes one attention layer to the cache.
 
-    With a ``window``, position ``t`` sees ``t - window + 1 .. t``: its own key counts.
-    A layer with a ``donor`` reads that earlier layer's keys and values, and takes no pool.
+    Args:
+        q_heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide ``q_heads``.
+        head_dim: The size of each head.
+        window: Position ``t`` sees ``t - window + 1`` to ``t``. None makes the layer global.
+        rope: How queries and keys are rotated, if they are.
+        donor: An earlier layer whose keys and values this one reads. It then has no pool.
     """
 
     q_heads: int
@@ -49,27 +58,42 @@ class LayerSpec:
         if self.rope and len(self.rope.frequencies) > self.head_dim // 2:
             raise ValueError(f"there are more RoPE frequencies than pairs of dims: {self}")
 
+    @functools.cached_property
+    def group_spec(self) -> GroupSpec:
+        """The kind of layer that it is, which decides what its queries see and its pages keep."""
+        return Global() if self.window is None else Sliding(self.window)
+
     @property
     def group(self) -> str:
-        return GLOBAL if self.window is None else SLIDING
+        """The name of its group: ``"sliding"`` or ``"global"``."""
+        return self.group_spec.name
 
 
 @dataclasses.dataclass(frozen=True)
 class KVSpec:
-    """A model's attention layers, the ids that it accepts and the positions that it knows."""
+    """Describes a model to the cache. A model gives it as ``kv_spec``.
+
+    Args:
+        layers: A ``LayerSpec`` for each attention layer, in order.
+        vocab_size: Token ids run from 0 up to this.
+        max_positions: The number of positions that the model knows.
+        mesh: The devices, whose ``"model"`` axis splits the heads.
+    """
 
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     max_positions: int
-    mesh: Mesh | None = None  # Its "model" axis splits the heads.
+    mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))
         if not self.layers:
             raise ValueError("a KVSpec needs at least one layer")
-        windows = {layer.window for layer in self.layers} - {None}
-        if len(windows) > 1:
-            raise ValueError(f"sliding layers share pages, so they need one window: got {windows}")
+        for name in self.groups:
+            if len(windows := {x.window for x in self.layers if x.group == name}) > 1:
+                raise ValueError(
+                    f"{name} layers share pages, so they need one window: got {windows}"
+                )
         for index, layer in enumerate(self.layers):
             if layer.donor is not None and not (
                 0 <= layer.donor < index
@@ -105,19 +129,24 @@ class KVSpec:
         return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
 
     def copies(self, layer: int) -> int:
-        """How often a pool repeats each KV head, so that each device has those of its queries."""
+        """Returns how often a pool repeats each KV head, so that each device has those it needs."""
         heads = self.layers[layer].kv_heads
         return math.lcm(heads, devices(self.mesh)) // heads
 
     def pool_heads(self, layer: int) -> int:
-        """The KV heads on each device."""
+        """Returns the KV heads that each device holds of a layer's pool."""
         return self.layers[layer].kv_heads * self.copies(layer) // devices(self.mesh)
+
+    @functools.cached_property
+    def groups(self) -> dict[str, GroupSpec]:
+        """Each kind of layer that the model has, by name, with the global one last."""
+        layers = sorted(self.layers, key=lambda layer: layer.group == GLOBAL)
+        return {layer.group: layer.group_spec for layer in layers}
 
     @property
     def windows(self) -> dict[str, int | None]:
-        """Each group's window, sliding first."""
-        found = {layer.group: layer.window for layer in self.layers}
-        return {group: found[group] for group in (SLIDING, GLOBAL) if group in found}
+        """Each group's window, which is None for the global one."""
+        return {name: group.window for name, group in self.groups.items()}
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -125,27 +154,23 @@ class KVSpec:
         return tuple(dict.fromkeys(x.rope for x in self.layers if x.rope and x.rope.frequencies))
 
     def owners(self, group: str) -> list[int]:
-        """The layers of ``group`` that have a pool."""
+        """Returns the layers of ``group`` that have a pool."""
         return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
 
     def owner(self, layer: int) -> int:
-        """The layer whose pool it reads."""
+        """Returns the layer whose pool ``layer`` reads: its donor, or itself."""
         donor = self.layers[layer].donor
         return layer if donor is None else donor
 
     def pool_index(self, layer: int) -> int:
-        """Its pool's number in its group."""
+        """Returns the place of a layer's pool among those of its group."""
         return self.owners(self.layers[layer].group).index(self.owner(layer))
 
     @property
     def compressed_shape(self) -> tuple[int, int]:
-        """The global pools, and the most KV heads in one: the axes of what compression records."""
+        """The number of global pools and the most KV heads in one: the axes of ``ByToken``."""
         owners = self.owners(GLOBAL)
         return len(owners), max((self.layers[i].kv_heads for i in owners), default=0)
-
-    def token_size(self, group: str) -> int:
-        """The elements of K and V that one token takes in ``group``, on each device."""
-        return sum(2 * self.pool_heads(i) * self.layers[i].head_dim for i in self.owners(group))
 
 
 def _caches_collectives(mesh: Mesh) -> bool:

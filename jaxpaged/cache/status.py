@@ -15,14 +15,23 @@ T = TypeVar("T")
 
 
 class Status(enum.IntEnum):
-    """What became of a row. A refused row is left exactly as it was."""
+    """What became of a row of a step, or of a slot in an edit. A refused one is left as it was.
+
+    Attributes:
+        OK: It was done.
+        NO_PAGES: A pool has too few free pages.
+        ROW_FULL: The append is longer than ``chunk_size``, or would pass ``max_len``.
+        NOT_RESIDENT: It needs a page or a query that the cache no longer has.
+        BAD_BATCH: A slot, count, token id or position is not valid.
+        NOT_FINITE: The model gave a NaN or an infinity.
+    """
 
     OK = 0
-    NO_PAGES = 1  # A pool has too few free pages.
-    ROW_FULL = 2  # The append is longer than `chunk_size`, or would pass `max_len`.
-    NOT_RESIDENT = 3  # Truncating needs a page that was released.
-    BAD_BATCH = 4  # A bad slot, count, token id or position.
-    NOT_FINITE = 5  # The model gave a NaN or an infinity.
+    NO_PAGES = 1
+    ROW_FULL = 2
+    NOT_RESIDENT = 3
+    BAD_BATCH = 4
+    NOT_FINITE = 5
 
 
 def refuse(status: Array, where: Array | bool, code: Status) -> Array:
@@ -37,9 +46,9 @@ def check_slots(slots: Array, max_seqs: int, active: Array | bool = True) -> Arr
     return refuse(jnp.zeros(slots.shape, jnp.int32), bad, Status.BAD_BATCH)
 
 
-def rowwise(edit: Callable[..., tuple[T, Array]], **arguments: ArrayLike) -> tuple[T, Array]:
-    """Applies an edit of rows to scalars or arrays. The status has their broadcast shape."""
+def rowwise(change: Callable[..., tuple[T, Array]], **arguments: ArrayLike) -> tuple[T, Array]:
+    """Calls ``change`` on scalars or arrays, flattened. The status has their broadcast shape."""
     check_not_forked()
     arrays = jnp.broadcast_arrays(*(validate.int32s(*item) for item in arguments.items()))
-    edited, status = edit(*(x.ravel() for x in arrays))
-    return edited, status.reshape(arrays[0].shape)
+    changed, status = change(*(x.ravel() for x in arrays))
+    return changed, status.reshape(arrays[0].shape)

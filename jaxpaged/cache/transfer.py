@@ -6,44 +6,45 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.retention.pages import Pool
-from jaxpaged.cache.spec import GLOBAL
-from jaxpaged.cache.storage import Places, write_pages
+from jaxpaged.cache.pools.arrays import take_pages, write_pages
+from jaxpaged.cache.protocols import Pool
+from jaxpaged.cache.storage import Origins
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.sharding import replicated
-from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.ragged import NOWHERE
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
 
 
-class Pages(NamedTuple):
-    """Some pages of one group."""
+class PageContents(NamedTuple):
+    """What some pages hold."""
 
     pools: dict[int, Pool]  # By layer.
-    places: Places | None = None  # If any may be packed.
+    origins: Origins | None = None  # If any of the pages may be compressed.
 
 
-def held_by(table: PageTable, slot: Array) -> dict[str, TableRows]:
+def rows_of(table: PageTable, slot: Array) -> dict[str, TableRows]:
+    """Returns a sequence's row in each group."""
     return {name: group.get(slot) for name, group in table.groups.items()}
 
 
 def fresh_rows(table: PageTable, length: Array) -> dict[str, TableRows]:
-    """What exact policies hold after a fresh run to ``length``. The page ids mean nothing."""
+    """Returns what each exact policy holds after a fresh run to ``length``, with made-up page ids.
+
+    What a lossy policy holds does not follow from the length, so its row is empty.
+    """
     every = jnp.arange(-(-table.max_len // table.page_size))
-    logical = jnp.where(every * table.page_size < length, every, NOWHERE)
+    logical = jnp.where(every * table.page_size < length, every, NOWHERE)[None]
     rows = {}
     for name, group in table.groups.items():
-        if group.policy.interval is not None:
-            continue
-        whole = group.empty(1)._replace(pages=logical[None], logical=logical[None])
-        kept, _ = group.release(whole, length[None])
-        row = jax.tree.map(lambda x: x[0], kept)
-        rows[name] = row._replace(
-            pages=row.pages[: group.width], logical=row.logical[: group.width]
-        )
+        row = group.empty(1)
+        if group.policy.interval is None:
+            row, _ = group.release(row._replace(pages=logical, logical=logical), length[None])
+        row = row._replace(pages=row.pages[:, : group.width], logical=row.logical[:, : group.width])
+        rows[name] = jax.tree.map(lambda x: x[0], row)
     return rows
 
 
@@ -53,28 +54,27 @@ def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, TableRow
     return table.replace(groups=groups, lengths=table.lengths.at[slot].set(length))
 
 
-def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> Pages:
-    """``BLOCK`` pages from the slot's ``first`` resident one on."""
+def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> PageContents:
+    """Returns ``BLOCK`` pages of a sequence, from its ``first`` resident one on."""
+    pages, spec = _page_ids(kv, group, slot, first), kv.spec
+    pools = {i: take_pages(kv.pools[i], pages, spec.copies(i)) for i in spec.owners(group)}
+    origins = take_pages(kv.origins, pages) if group == GLOBAL else None
+    return replicated(PageContents(pools, origins), spec.mesh)
+
+
+def write_block(kv: PagedKV, group: str, slot: Array, first: Array, block: PageContents) -> PagedKV:
+    """Stores what ``read_block`` gave."""
     pages = _page_ids(kv, group, slot, first)
-    pools, places = jax.tree.map(lambda x: x.at[pages].get(mode="clip"), _of_group(kv, group))
-    pools = {i: Pool(*(from_pool(x[:, :: kv.spec.copies(i)]) for x in pools[i])) for i in pools}
-    return replicated(Pages(pools, places), kv.spec.mesh)
-
-
-def write_block(kv: PagedKV, group: str, slot: Array, first: Array, block: Pages) -> PagedKV:
-    pages, copies = _page_ids(kv, group, slot, first), kv.spec.copies
-    copied = {i: Pool(*(x.repeat(copies(i), axis=1) for x in y)) for i, y in block.pools.items()}
-    old = _of_group(kv, group)._replace(places=block.places and kv.places)
-    pools, places = write_pages(old, pages, block._replace(pools=copied))
-    kv = kv.replace(pools=kv.pools | pools, places=places or kv.places)
-    return kv.with_new_bounds(pages) if group == GLOBAL else kv
-
-
-def _of_group(kv: PagedKV, group: str) -> Pages:
-    pools = {layer: kv.pools[layer] for layer in kv.spec.owners(group)}
-    return Pages(pools, kv.places if group == GLOBAL else None)
+    new = {
+        layer: jax.tree.map(lambda x, i=layer: x.repeat(kv.spec.copies(i), axis=1), pool)
+        for layer, pool in block.pools.items()
+    }
+    old = {layer: kv.pools[layer] for layer in new}, block.origins and kv.origins
+    pools, origins = write_pages(old, pages, (new, block.origins))
+    kv = kv.replace(pools=kv.pools | pools, origins=origins or kv.origins)
+    return kv.with_new_summaries(pages) if group == GLOBAL else kv
 
 
 def _page_ids(kv: PagedKV, group: str, slot: Array, first: Array) -> Array:
-    pages = kv.table.groups[group].held.pages
+    pages = kv.table.groups[group].rows.pages
     return pages.at[slot, first + jnp.arange(BLOCK)].get(mode="fill", fill_value=NOWHERE)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpaged.api.identity import Settings, digest, identity_of
+from jaxpaged.api.identity import Settings, digest
 from jaxpaged.api.llm import LLM
 from jaxpaged.sampling.params import SamplingParams
 
@@ -49,7 +49,7 @@ def _settings(
     llm: LLM, raw: bool, sampling: Mapping[str, Any], chat: Mapping[str, Any]
 ) -> Settings:
     given = {name: value for name, value in {"raw": raw, **chat}.items() if value}
-    settings = identity_of(llm) | given | _sampling(llm.default_params(**sampling))
+    settings = llm.identity | given | _sampling(llm.default_params(**sampling))
     return {name: _short(value) for name, value in settings.items()}
 
 

@@ -1,5 +1,7 @@
 """The number formats of weights, activations and pools."""
 
+from collections.abc import Collection
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +17,15 @@ def resolve_dtype(dtype: DTypeLike | None, backend: str = "auto") -> np.dtype:
     """The dtype of weights and activations: by default float32 on a CPU, but never for Pallas."""
     if dtype is None:
         dtype = (machine.GPU if backend in MOSAIC else machine.current()).dtype
-    return _one_of(_COMPUTE, dtype, "dtype")
-
-
-def resolve_kv_dtype(dtype: DTypeLike) -> np.dtype:
-    return _one_of((*_COMPUTE, "float8_e4m3fn"), dtype, "the KV dtype")
+    return jnp.dtype(dtype_name(dtype, _COMPUTE, "dtype"))
 
 
 def is_float(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:
+def dtype_name(dtype: DTypeLike, names: Collection[str], what: str) -> str:
+    """Returns the name of ``dtype``, which must be one of ``names``."""
     if jax.config.values["jax_enable_x64"]:
         raise ValueError(
             "jax_enable_x64 is on, but page tables and kernels are 32-bit: turn it off, or work "
@@ -35,4 +34,4 @@ def _one_of(names: tuple[str, ...], dtype: DTypeLike, what: str) -> np.dtype:
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     if name not in names:
         raise ValueError(f"{what} cannot be {name!r}: use one of {', '.join(names)}")
-    return jnp.dtype(name)
+    return name

@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
 from jaxpaged.activity import Task
-from jaxpaged.engine.request import Request, Update
+from jaxpaged.engine import Request, Update
 
 
 class Processor(Protocol):

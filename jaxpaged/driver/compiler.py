@@ -1,4 +1,4 @@
-"""Counts an ``LLM``'s compiles, and keeps the long ones off the thread that hears Ctrl-C."""
+"""PageCounts an ``LLM``'s compiles, and keeps the long ones off the thread that hears Ctrl-C."""
 
 import contextlib
 import contextvars
@@ -20,7 +20,7 @@ class Compiler:
         self._ended: threading.Event | None = None  # Ctrl-C in `join` would disown the thread.
 
     def counting(self) -> contextlib.AbstractContextManager[None]:
-        """Counts each program, however small, that the block compiles."""
+        """PageCounts each program, however small, that the block compiles."""
         return counted_by(self)
 
     def start(self, program: Lowered) -> None:

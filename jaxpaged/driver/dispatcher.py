@@ -7,9 +7,7 @@ import numpy as np
 
 from jaxpaged.device.sharding import from_each_host
 from jaxpaged.driver.calls import Call
-from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.request import Outcome, Request
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine import Engine, Outcome, Request, Sequence
 
 _VOTES = 4096  # Hosts vote in blocks of this size, so that one program serves.
 
@@ -22,7 +20,7 @@ class Dispatcher:
         self.dropped: collections.deque[Call | Sequence] = collections.deque()  # Or contexts.
         self.calls: dict[Call, None] = {}  # Those that have anything in the engine.
         self.touched: dict[Call, None] = {}  # Those that have yet to be notified.
-        self._engine, self._mesh = engine, engine.sizes.needs.spec.mesh
+        self._engine, self._mesh = engine, engine.sizes.memory.spec.mesh
         self._owners: dict[Request, Call] = {}
         self.has_peers = self._mesh is not None and self._mesh.is_multi_process
 

@@ -24,8 +24,7 @@ from jaxpaged.driver.compiler import Compiler
 from jaxpaged.driver.dispatcher import Dispatcher
 from jaxpaged.driver.fair_lock import FairLock
 from jaxpaged.driver.interrupts import deferred_interrupt
-from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine import Engine, Sequence
 from jaxpaged.progress import Progress
 
 _POLL = 0.1  # Seconds between two looks for a Ctrl-C that is being held back.

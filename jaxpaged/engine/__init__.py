@@ -1,0 +1,31 @@
+"""Requests, the scheduler, the prefix cache and the runner. It knows no text and no threads.
+
+This file is the engine's one door. Code outside imports only these names, and acts only through
+``Engine`` and its ``contexts``. The others are the records that pass in and out.
+"""
+
+from jaxpaged.engine.config import EngineConfig, settings_help
+from jaxpaged.engine.contexts import Snapshot
+from jaxpaged.engine.engine import Engine, Role
+from jaxpaged.engine.history import Edit, History, Unsaved
+from jaxpaged.engine.memory_model import MemoryModel
+from jaxpaged.engine.request import Outcome, Request, Update
+from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
+
+__all__ = [
+    "Edit",
+    "Engine",
+    "EngineConfig",
+    "History",
+    "MemoryModel",
+    "Outcome",
+    "Request",
+    "Role",
+    "Sequence",
+    "Sizes",
+    "Snapshot",
+    "Unsaved",
+    "Update",
+    "settings_help",
+]

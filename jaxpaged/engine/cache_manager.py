@@ -16,7 +16,7 @@ class Table(Protocol):
     def share(self, source: int, slot: int, length: int) -> None:
         """Queues a fork, a truncation or, with a length of 0, a free."""
 
-    def apply_edits(self) -> bool:
+    def flush(self) -> bool:
         """Makes the counts exact, and says whether they may have changed."""
 
     def free_pages(self, group: str) -> int:

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxpaged.cache.compression.observation import Observation, empty_observation
-from jaxpaged.cache.compression.tokens import Reads
 from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import Pages
+from jaxpaged.cache.transfer import PageContents
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.runner import Runner, are_finite
@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
 
     token_ids: list[int]
     rows: dict[str, TableRows]  # By group.
-    pages: Pages | None  # In order. Without them it has to be recomputed.
+    pages: PageContents | None  # In order. Without them it has to be recomputed.
     hidden: Annotated[np.ndarray, "1 hidden"] | None
     history: History = History()
     # The rest is as in a `Sequence`.
@@ -36,7 +36,8 @@ class Snapshot(NamedTuple):
 class Contexts:
     """To edit one in a way that needs the model, add a request with ``Outcome.REPLACE``."""
 
-    def __init__(self, runner: Runner, cache: CacheManager) -> None:
+    def __init__(self, runner: Runner, cache: CacheManager, schedule: CompressionSchedule) -> None:
+        self._schedule = schedule
         self._runner, self._device, self._cache = runner, runner.cache, cache
         self._promised = 0  # To requests that will open them.
         self._being_edited: set[Sequence] = set()
@@ -124,24 +125,38 @@ class Contexts:
     def pages(self, context: Sequence) -> dict[str, int]:
         return self._device.held_pages(context.slot)
 
-    def read(self, context: Sequence, layer: int, by_head: bool) -> Resident:
+    def read(self, context: Sequence, layer: int) -> Resident:
         keys, values, positions = self._device.read(context.slot, layer)
         if not all(np.isfinite(np.asarray(x)).all() for x in (keys, values)):
             raise self._runner.overflow(f"the keys and values of layer {layer}")
+        by_head = self._schedule.is_compressed(context)
         return Resident(keys, values, positions if by_head else positions[:, 0])
 
     def positions(self, context: Sequence, layer: int) -> Annotated[np.ndarray, "tokens kv_heads"]:
         return np.asarray(self._device.read(context.slot, layer).positions)
 
     def export(self, context: Sequence) -> Snapshot:
-        rows, pages = ({}, Pages({})) if context.slot is None else self._device.export(context.slot)
-        outputs = context.hidden, context.hidden_at_edit, context.observation
-        hidden, hidden_at_edit, seen = jax.device_get(outputs)
-        history = context.history, context.edited_at, hidden_at_edit, seen
-        return Snapshot(context.token_ids, rows, pages, hidden, *history)
+        rows, pages = (
+            ({}, PageContents({})) if context.slot is None else self._device.export(context.slot)
+        )
+        seen = context.observation if self._schedule.period else None
+        hidden, at_edit, seen = jax.device_get((context.hidden, context.hidden_at_edit, seen))
+        return Snapshot(
+            token_ids=context.token_ids,
+            rows=rows,
+            pages=pages,
+            hidden=hidden,
+            history=context.history,
+            edited_at=context.edited_at,
+            hidden_at_edit=at_edit,
+            observation=seen.only(self._schedule.reads) if seen and self._schedule.reads else None,
+        )
 
-    def empty_observation(self, reads: Reads) -> Observation:
-        return jax.device_get(empty_observation(self._device.kv, reads))
+    def empty_observation(self) -> Observation | None:
+        """Returns an observation of what the retention reads at its interval, if it reads any."""
+        if not (self._schedule.period and self._schedule.reads):
+            return None
+        return jax.device_get(empty_observation(self._device.kv, self._schedule.reads))
 
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
         """What exact policies hold after ``length`` tokens, and an empty row for each lossy one."""

@@ -1,30 +1,39 @@
-"""The engine's door: add requests, step, and take what they gained. Ids go in, and ids come out."""
+"""The engine: add requests, step, and take what they gained. Ids go in, and ids come out."""
 
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jax.stages import Lowered
 
+from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.protocols import Compression, Transform
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.memory import memory_advice
+from jaxpaged.device.sharding import devices
 from jaxpaged.engine.cache_manager import CacheManager
-from jaxpaged.engine.compression_schedule import CompressionSchedule
+from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
+from jaxpaged.engine.config import EngineConfig, recorded_settings
 from jaxpaged.engine.contexts import Contexts, Snapshot
-from jaxpaged.engine.edits import Edits
-from jaxpaged.engine.history import Edit
+from jaxpaged.engine.editor import Editor
+from jaxpaged.engine.history import Edit, History
 from jaxpaged.engine.job import Job, Row
+from jaxpaged.engine.recorded_transform import RecordedTransform
 from jaxpaged.engine.recorder import Recorder, Step
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Runner
-from jaxpaged.engine.runner.warmup import warmup
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.warmup import warmup
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.serving.flat_model import FlatModel
+from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.sampler import Sampler
 
 Role = Literal["running", "context", "cached prefix"]
@@ -50,20 +59,18 @@ class _Progress:
 class Engine:
     """All of an ``LLM``'s mutable state. It is for one thread at a time."""
 
-    def __init__(
-        self, model: FlatModel, sizes: Sizes, backend: str, deterministic: bool, prefix_cache: bool
-    ) -> None:
-        spec = sizes.needs.spec
-        self.sizes, self.deterministic = sizes, deterministic
-        self.sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
-        self.schedule = CompressionSchedule(sizes)
-        self._runner = Runner(model, sizes, backend, deterministic, self.schedule)
-        self._cache = CacheManager(self._runner.cache, sizes.max_contexts, prefix_cache)
-        self._scheduler = Scheduler(self._cache, sizes, self._runner.shapes, self.schedule)
-        self.edits = Edits(self._runner.editor, self.schedule, self._cache, self._scheduler)
-        self._recorder = Recorder(self._runner, self.sampler, self._cache)
-        self.contexts = Contexts(self._runner, self._cache)
-        self.backend, self.max_rows = self._runner.backend, self._scheduler.max_rows
+    def __init__(self, model: FlatModel, spec: KVSpec, config: EngineConfig) -> None:
+        # The pools go by the weights' size as floats, whatever form they are held in.
+        self.sizes = sizes = Sizes.unlimited(spec, config).with_pools(model.float_bytes())
+        self._sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
+        self._schedule = schedule = CompressionSchedule(sizes)
+        self._runner = runner = Runner(model, sizes, schedule)
+        self._cache = CacheManager(runner.cache, config.max_contexts, config.prefix_cache)
+        self._scheduler = Scheduler(self._cache, sizes, runner.shapes, schedule)
+        self._editor = Editor(runner.cache, self._scheduler, sizes, schedule)
+        self._recorder = Recorder(runner, self._sampler, self._cache)
+        self.contexts = Contexts(runner, self._cache, schedule)
+        self.backend, self.max_rows = runner.backend, self._scheduler.max_rows
         # Set if `step` has stopped short of a new shape, so that its caller may compile that while
         # it listens for Ctrl-C. Otherwise the next `step` compiles it.
         self.uncompiled: Lowered | None = None
@@ -152,10 +159,64 @@ class Engine:
                 )
         return self.contexts.load(snapshot)
 
-    def edit(self, context: Sequence, edit: Edit) -> None:
-        """Edits a computed context now. Requests are preempted if it needs their pages."""
+    def compression(self, length: int, before: History, method: Compression) -> Edit:
+        """Checks and freezes a method, for a sequence with that length and history."""
+        return self._editor.compression(length, before, method)
+
+    def transformation(self, length: int, function: Transform) -> Edit:
+        """Checks a function, and returns the edit that applies it at that length."""
+        return Edit(length, RecordedTransform(function))
+
+    def edit(self, context: Sequence, edit: Edit) -> Reads:
+        """Edits a computed context now. Requests are preempted if it needs their pages.
+
+        If the edit reads queries that the context lacks, this changes nothing, and returns what a
+        request must first observe by running those tokens again.
+        """
+        first = edit.reads.first_query(edit.length)
+        if edit.reads and not context.has_observed(edit.reads, first, edit.length):
+            return edit.reads | LAST_QUERIES  # Which cost little, and may serve its forks.
         self._fork_samples()
-        self.edits.apply_to_context(context, edit, self._scheduler.make_room)
+        self._editor.apply_to_context(context, edit)
+        self._cache.offer(context)
+        return Reads()
+
+    def check_params(self, params: SamplingParams) -> SamplingParams:
+        """Returns them as a ``Sample`` takes them, or raises if they do not suit the model."""
+        return self._sampler.check(params)
+
+    def prompt_history(self, length: int) -> History:
+        """Returns what the engine's own methods do to a new prompt of that length."""
+        return self._schedule.after_prompt(length)
+
+    @property
+    def acts_after_prompt(self) -> bool:
+        """Whether a method acts only after a prompt, whose own logits then do not feel it."""
+        return self._schedule.acts_after_prompt
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the config's recorded settings as JSON values, with the defaults filled in."""
+        sizes, memory, config = self.sizes, self.sizes.memory, self.sizes.config
+        retention: dict[str, Any] = dict(memory.policies)
+        if memory.compression:
+            retention[GLOBAL] = memory.compression
+        return recorded_settings(config) | {
+            "adapter": config.adapter and os.fspath(config.adapter),
+            "overrides": dict(config.overrides or {}),
+            "dtype": self.model.dtype.name,
+            "weights": self.model.form.value,
+            "backend": self.backend,
+            "kv_dtype": memory.pool_format.name,
+            "num_pages": dict(sizes.num_pages),
+            "max_len": sizes.longest,
+            "max_seqs": sizes.max_seqs,
+            "chunk_size": sizes.chunk_size,
+            "retention": {group: repr(method) for group, method in retention.items()},
+            "sparse": memory.sparse and repr(memory.sparse),
+            "devices": devices(memory.spec.mesh),
+            "pools_limit_max_len": sizes.longest < (config.max_len or memory.spec.max_positions),
+            "acts_after_prompt": self.acts_after_prompt,
+        }
 
     @property
     def has_work(self) -> bool:
@@ -168,7 +229,7 @@ class Engine:
 
     def set_model(self, model: FlatModel) -> None:
         self._runner.model = model
-        self._runner.editor.weights_version += 1
+        self._editor.weights_version += 1
         self.sleep()
 
     def sleep(self) -> None:
@@ -198,11 +259,17 @@ class Engine:
 
     def warmup(self) -> Iterator[Lowered | None]:
         """Runs every program. It pauses often, and before each large one, as ``step`` does."""
-        return warmup(self._runner, self.sampler, self.schedule, lambda: self._cache.free_slots[-1])
+        return warmup(
+            self._runner,
+            self._sampler,
+            self._editor,
+            self._schedule,
+            lambda: self._cache.free_slots[-1],
+        )
 
     def counters(self) -> Counters:
         table = self._runner.cache
-        table.apply_edits()
+        table.flush()
         free = {group: table.free_pages(group) for group in self.sizes.num_pages}
         scheduler = self._scheduler
         queues = len(scheduler.running), len(scheduler.waiting)
@@ -256,7 +323,7 @@ class Engine:
                 request, error = self._scheduler.stuck()
                 self._recorder.update_for(request).error = error
             return None
-        observed = any(self.schedule.to_observe(*row) for row in rows)
+        observed = any(self._schedule.to_observe(*row) for row in rows)
         inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], observed)
         self.uncompiled = self._runner.lower_if_new(inputs)
         if self.uncompiled is not None:
@@ -271,7 +338,7 @@ class Engine:
             job.sequence.num_computed = end
             is_new_token = job.index is not None and job.sequence.num_pending <= 0
             self._prefill_tokens += end - start - is_new_token
-        self.edits.follow_step(rows, outputs)
+        self._editor.follow_step(rows, outputs.records)
         return Step(rows, inputs, outputs)
 
     def _apply_due_edits(self, step: Step) -> None:
@@ -280,7 +347,7 @@ class Engine:
             if not job.sequence.edit_is_due or job.is_complete:
                 continue
             try:
-                self.edits.apply_due(job, self._runner.hidden_at(step.outputs, places[-1]))
+                self._editor.apply_due(job, self._runner.hidden_at(step.outputs, places[-1]))
             except Exception as error:  # Such as a user's own function's, which is theirs alone.
                 if self._runner.cache.is_lost:
                     raise

@@ -4,10 +4,10 @@ import dataclasses
 import sys
 from typing import NamedTuple
 
-from jaxpaged.cache.compression.replay import RecordedTransform
+from jaxpaged.cache.compression.frozen import FrozenCompression
 from jaxpaged.cache.compression.tokens import MAX_QUERIES, Reads
-from jaxpaged.cache.spec import KVSpec
-from jaxpaged.methods.top_tokens import Rule, TopTokens
+from jaxpaged.cache.protocols import Compression
+from jaxpaged.engine.recorded_transform import RecordedTransform
 
 
 class Unsaved(NamedTuple):
@@ -18,24 +18,26 @@ class Unsaved(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Edit:
+    """A compression or a transform, as it was when the user passed it."""
+
     length: int  # It is applied once this many tokens are computed.
-    change: TopTokens | RecordedTransform | Unsaved
-    rule: Rule | None = None  # Of a `TopTokens`, whose score the user may change later.
+    change: FrozenCompression | RecordedTransform | Unsaved
+    method: Compression | None = None  # What the user passed, for a save to name.
     dropped: int = 0  # At least this many tokens give their room back.
 
     @classmethod
-    def compression(cls, length: int, policy: TopTokens, rule: Rule, spec: KVSpec) -> "Edit":
-        return cls(length, policy, rule, max(length - policy.most_kept(spec), 0))
+    def compression(cls, length: int, method: Compression, frozen: FrozenCompression) -> "Edit":
+        return cls(length, frozen, method=method, dropped=max(length - frozen.most_kept, 0))
 
     @property
     def reads(self) -> Reads:
-        return Reads() if self.rule is None else reads_of(self.rule)
+        """What must be recorded of the queries before it."""
+        change = self.change
+        return rounded_up(change.reads) if isinstance(change, FrozenCompression) else Reads()
 
     @property
     def is_compression(self) -> bool:
-        if isinstance(self.change, Unsaved):
-            return self.change.is_compression
-        return isinstance(self.change, TopTokens)
+        return self.method is not None or self.change == Unsaved(is_compression=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,7 @@ class History:
     """The compressions of a retention's interval are not listed, as they follow from the length."""
 
     edits: tuple[Edit, ...] = ()
-    sparse_from: int | None = None  # Under Quest, the end of the prompt.
+    sparse_from: int | None = None  # Under sparse attention, the end of the prompt.
 
     def then(self, edit: Edit) -> "History":
         return History((*self.edits, edit), self.sparse_from)
@@ -81,6 +83,6 @@ class History:
         return not any(isinstance(edit.change, Unsaved) for edit in self.edits)
 
 
-def reads_of(rule: Rule) -> Reads:
-    """Rounded up, so that one observation serves many scores, and few programs compile."""
-    return Reads(MAX_QUERIES if rule.reads.queries else 0, rule.reads.totals)
+def rounded_up(reads: Reads) -> Reads:
+    """Returns more than a score reads, so that one observation and one program serve many."""
+    return Reads(MAX_QUERIES if reads.queries else 0, reads.totals)

@@ -31,7 +31,7 @@ class Scheduler:
         self._schedule = schedule
         self._cache, self._table, self._sizes = cache, cache.table, sizes
         self._pacing = Pacing(shapes, sizes.chunk_size)
-        self._page_size = sizes.needs.page_size
+        self._page_size = sizes.memory.page_size
         self.max_rows = min(sizes.max_seqs, shapes.rows)
         self.preemptions = 0
         self.waiting = WaitingJobs()
@@ -216,7 +216,7 @@ class Scheduler:
     def _lacking(self, job: Job, length: int) -> dict[str, int]:
         """The pages that it needs past its first ``length`` tokens, less those that are free."""
         pages = -(-len(job.sequence.token_ids) // self._page_size) - length // self._page_size
-        bounds = {group: self._sizes.needs.bound(group) or pages for group in self._reserved}
+        bounds = {group: self._sizes.memory.max_pages(group) or pages for group in self._reserved}
         return {group: min(pages, most) - self._available(group) for group, most in bounds.items()}
 
     def _evict_for(self, job: Job, source: Sequence | None, length: int) -> bool:
@@ -234,7 +234,7 @@ class Scheduler:
             return False
         if self.running and not self._evict_for(job, source, length):
             return False
-        if source is not None and source is job.replaces and not self._sizes.needs.releases:
+        if source is not None and source is job.replaces and not self._sizes.memory.releases:
             # A truncation can undo the edit, so the context need not stay behind as a backup.
             self._cache.move(source, sequence)
             self._cache.truncate(sequence, length)
@@ -253,7 +253,7 @@ class Scheduler:
         while True:
             source, length, _ = match = self._cache.find(job.sequence, limit, job.source)
             if source is None or not (
-                watch := self._schedule.watch(job, length, source.num_applied)
+                watch := self._schedule.queries_needed(job, length, source.num_applied)
             ):
                 return match
             if length <= watch.first or source.has_observed(*watch, length):
@@ -273,12 +273,12 @@ class Scheduler:
     def _reserve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can have, and says how many."""
         sequence, start = job.sequence, job.sequence.num_computed
-        to_stops = (stop - start for stop in self._schedule.stops(sequence))
+        to_stops = (stop - start for stop in self._schedule.chunk_limits(sequence))
         wanted = min(sequence.num_pending, budget, *to_stops)
         if job.cache_at > start:
             wanted = min(wanted, job.cache_at - start)
         if self._room(sequence) < wanted:
-            self._table.apply_edits()
+            self._table.flush()
             # A smaller step is better than an empty cache, up to a point.
             quarter = max(min(self._sizes.num_pages.values()) // 4, 1) * self._page_size
             self._until(lambda: self._room(sequence) >= min(wanted, quarter), self._cache.evict)
@@ -292,7 +292,7 @@ class Scheduler:
     def _until(self, enough: Callable[[], bool], free_something: Callable[[], bool]) -> bool:
         """Queued edits may have freed enough already, so they are counted before more is freed."""
         while not enough():
-            if not (self._table.apply_edits() or free_something()):
+            if not (self._table.flush() or free_something()):
                 return False
         return True
 
@@ -356,7 +356,7 @@ class Scheduler:
             if other.group is job.group and (start := other.source):
                 growth += self._new_pages(start, max(other.most_to_come - start.num_computed, 0))
         for group in self._reserved:
-            unbounded = self._sizes.needs.keeps_everything(group)
+            unbounded = self._sizes.memory.keeps_everything(group)
             need = growth if unbounded else self._new_pages(job.sequence, 1)
             if self._available(group) + sum(pages[group] for pages in freed) < need:
                 return False

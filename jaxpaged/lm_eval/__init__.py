@@ -15,7 +15,6 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm import tqdm
 
 from jaxpaged import validate
-from jaxpaged.api.identity import identity_of
 from jaxpaged.api.inputs import Question
 from jaxpaged.api.llm import LLM
 from jaxpaged.api.outputs import CompletionOutput
@@ -96,7 +95,7 @@ class JaxPagedLM(TemplateLM):
         if cache_hook.dbdict is not None:
             given = {"add_bos_token": self._adds_bos, "prefix_token_id": self._prefix}
             given |= {"think_end_token": self._think_end, "max_length": self.max_length}
-            ours = identity_of(self.llm) | given
+            ours = self.llm.identity | given
             theirs = cache_hook.dbdict.setdefault(_CACHE_OWNER, ours)
             if differing := [x for x in theirs | ours if theirs.get(x) != ours.get(x)]:
                 raise ValueError(

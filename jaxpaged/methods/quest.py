@@ -1,16 +1,33 @@
-"""The policy that evicts nothing, and reads little."""
+"""Tang et al., "Quest: Query-Aware Sparsity for Efficient Long-Context LLM Inference"."""
 
 import dataclasses
 
+import jax.numpy as jnp
+from jax import Array
+
 from jaxpaged import validate
-from jaxpaged.cache.spec import GLOBAL, KVSpec
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.protocols import SparseAttention
+from jaxpaged.cache.registry import register
+from jaxpaged.cache.spec import KVSpec
+from pallas_kernels.api import best_pages
+from pallas_kernels.formats.fp8 import BYTES, FP8, to_pool
+from pallas_kernels.operands import Backend, Bounds, Candidates, Mode
 
 
+@register
 @dataclasses.dataclass(frozen=True)
-class Quest:
-    """After the prompt, each KV head of a global layer from ``dense_layers`` on reads ``pages``.
+class Quest(SparseAttention):
+    """Evicts nothing, but lets each query after the prompt read only a few pages.
 
-    They are the newest, and those whose least and greatest keys allow the highest score.
+    A KV head reads its newest page, and those whose least and greatest keys allow the highest
+    score. Pass it as ``sparse=`` to ``LLM`` or ``PagedKV.create``.
+
+    Args:
+        pages: How many pages each KV head reads.
+        dense_layers: How many of the model's first layers still read everything.
+
+    Paper: https://arxiv.org/abs/2406.10774
     """
 
     pages: int
@@ -22,11 +39,14 @@ class Quest:
         object.__setattr__(self, "dense_layers", dense_layers)
 
     def layers(self, spec: KVSpec) -> list[int]:
-        """Those that read sparsely."""
-        return [
-            i for i, x in enumerate(spec.layers) if x.group == GLOBAL and i >= self.dense_layers
-        ]
+        later = range(self.dense_layers, len(spec.layers))
+        return [i for i in later if spec.layers[i].group == GLOBAL]
 
-    def owners(self, spec: KVSpec) -> list[int]:
-        """The layers whose pools they read, and whose pages so need bounds."""
-        return sorted({spec.owner(layer) for layer in self.layers(spec)})
+    def summarise(self, keys: Array) -> Bounds:
+        stored, keys = BYTES if keys.dtype == FP8 else keys.dtype, keys.astype(jnp.float32)
+        return Bounds(to_pool(keys.min(axis=2), stored), to_pool(keys.max(axis=2), stored))
+
+    def choose(
+        self, q: Array, summaries: Bounds, candidates: Candidates, mode: Mode, backend: Backend
+    ) -> Array:
+        return best_pages(q, summaries, candidates, count=self.pages, mode=mode, backend=backend)

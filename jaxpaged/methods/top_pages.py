@@ -1,4 +1,4 @@
-"""Policies that give up pages which a query could still see."""
+"""Keeps the best whole pages under any score, such as those of TOVA and of the L2-norm method."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,36 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged import validate
-from jaxpaged.cache.retention.exact import Retention
+from jaxpaged.cache.protocols import Retention
+from jaxpaged.cache.registry import register
 from jaxpaged.cache.retention.pages import Pages
 
 Score = Callable[[Pages], Annotated[Array, "pages"]]
 
 
-@dataclasses.dataclass(frozen=True)
-class SinkWindow(Retention):
-    """Keeps the pages that hold the first ``sinks`` and the last ``recent`` tokens."""
-
-    sinks: int
-    recent: int
-    interval: int = 64
-
-    def __post_init__(self) -> None:
-        validate.integer("sinks", self.sinks, least=0)
-        validate.integer("recent, which the next token needs to advance,", self.recent)
-        validate.integer("interval", self.interval)
-
-    def update(self, state: Any, pages: Pages) -> tuple[Annotated[Array, "pages"], Any]:
-        return (pages.starts < self.sinks) | (pages.ends > pages.length - self.recent), state
-
-    def max_pages(self, window: int | None, page_size: int) -> int:
-        straddle = page_size - 1 if self.interval % page_size else 0
-        spans = self.sinks, self.recent + straddle, self.interval
-        return sum(-(-tokens // page_size) for tokens in spans)
-
-
 def _small_keys(pages: Pages) -> Annotated[Array, "pages"]:
-    """Keys of small norm draw the most attention, so those rank highest."""
+    """Ranks pages with small keys highest, since those draw the most attention."""
     norms = [jnp.linalg.norm(keys, axis=3).mean(axis=1).sum(axis=1) for keys in pages.keys.values()]
     return -jnp.stack(norms).mean(axis=0) / jnp.maximum(pages.filled.sum(axis=1), 1)
 
@@ -45,11 +24,19 @@ def _small_keys(pages: Pages) -> Annotated[Array, "pages"]:
 _SCORES: dict[str, Score] = {"attention": lambda pages: pages.attention, "key_norm": _small_keys}
 
 
+@register
 @dataclasses.dataclass(frozen=True)
 class TopPages(Retention):
     """Keeps the ``budget`` pages with the highest ``score``, the newest always among them.
 
     A tie goes to the newer page. A NaN ranks last, as does a page that the window has left.
+
+    Args:
+        budget: How many pages a sequence keeps in each group.
+        score: ``"attention"`` for a page's share of the newest query's attention
+            (https://arxiv.org/abs/2401.06104), ``"key_norm"`` for small keys
+            (https://arxiv.org/abs/2406.11430), or a function from ``Pages`` to ``[pages]``.
+        interval: It drops pages whenever the length reaches a multiple of this.
     """
 
     budget: int

@@ -16,9 +16,12 @@ from jaxpaged import validate
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Row ``r`` appends the next ``counts[r]`` of the packed ``tokens`` to sequence ``slots[r]``.
+    """The tokens that one ``step`` appends. ``pack`` and ``decode`` build one for you.
 
-    A count of 0 idles, and tokens beyond the last row's are padding. All three may be traced.
+    Args:
+        slots: ``[rows]``, the sequence that each row appends to.
+        tokens: ``[tokens]``, the rows' ids one after another, and then any padding.
+        counts: ``[rows]``, how many tokens each row appends. A row of 0 idles.
     """
 
     slots: Annotated[Array, "rows"]
@@ -29,7 +32,7 @@ class Batch:
 
     @classmethod
     def pack(cls, appends: Mapping[int, Sequence[int] | ArrayLike]) -> "Batch":
-        """A batch from ``{slot: ids}``, built on the host, with its rows in that order."""
+        """Builds a batch on the host from ``{slot: ids}``, with its rows in that order."""
         if not isinstance(appends, Mapping):
             raise TypeError(f"pack takes a dict from slot to token ids, not {appends!r:.80}")
         rows = [validate.token_ids(f"the ids of slot {slot}", x) for slot, x in appends.items()]
@@ -46,7 +49,7 @@ class Batch:
         tokens: Annotated[ArrayLike, "rows"],
         active: Annotated[ArrayLike, "rows"] | None = None,
     ) -> "Batch":
-        """One token for each slot. A row that is not ``active`` idles."""
+        """Builds a batch of one token for each slot, traced or not. Rows not ``active`` idle."""
         slots, tokens = (
             jnp.atleast_1d(validate.int32s(*x)) for x in [("slots", slots), ("tokens", tokens)]
         )

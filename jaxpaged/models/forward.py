@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.cache.compression.observation import Attended
+from jaxpaged.cache.compression.observation import AttentionRecord
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.reference.dense import DenseKV, DenseStep
@@ -38,22 +39,36 @@ class Model(Protocol):
     def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]: ...
 
 
-class Hidden(NamedTuple):
+class ModelOutputs(NamedTuple):
     """The model's outputs before its head. Those of a refused row mean nothing."""
 
     tokens: Annotated[Array, "tokens hidden"]
     last: Annotated[Array, "rows hidden"]
-    layers: dict[int, Attended]  # If the step is observed.
+    records: dict[int, AttentionRecord]  # If the step is observed.
 
 
 def step(
-    model: Model, kv: KV, batch: Batch, all_logits: bool = False
+    model: Model,
+    kv: KV,
+    batch: Batch,
+    all_logits: bool = False,
+    *,
+    sparse: Annotated[ArrayLike, "rows"] | None = None,
 ) -> tuple[Annotated[Array, "rows|tokens vocab"], KV, Annotated[Array, "rows"]]:
-    """Appends a batch. Returns float32 logits, the next cache and a ``Status`` for each row.
+    """Runs the model on a batch, and appends its tokens to the cache.
 
-    The logits follow each row's last token or, with ``all_logits``, every token. They are zero for
-    an idle or refused row, and NaN for one that overflowed. ``kv`` stays valid, so outside a
-    ``jit`` that donates it, it is copied.
+    Args:
+        model: A loaded model, or a module of your own with a ``kv_spec``.
+        kv: A ``PagedKV`` or ``DenseKV``. It stays valid, so it is copied unless a ``jit`` of yours
+            donates it.
+        batch: The tokens that each sequence appends.
+        all_logits: Whether to return logits for every token, and not only for each row's last.
+        sparse: For a cache that was made with ``sparse=``, which rows are past their prompts and
+            read sparsely: one bool, or one for each row. By default, the rows of one token are.
+
+    Returns:
+        The float32 logits, the next cache, and a ``Status`` for each row. The logits are zero for
+        an idle or refused row, and NaN for one that overflowed.
     """
     check_not_forked()
     if not isinstance(kv, PagedKV | DenseKV) or not isinstance(batch, Batch):
@@ -74,14 +89,33 @@ def step(
         # Prompts of like length share a program. A row that runs into the padding is refused.
         size = max(16, 2 ** int(np.log2(len(tokens))) // 4)
         arrays["tokens"] = np.pad(tokens, (0, -len(tokens) % size), constant_values=-1)
-    logits, kv, status = _step(model, kv, dataclasses.replace(batch, **arrays), all_logits)
+    batch = dataclasses.replace(batch, **arrays)
+    logits, kv, status = _step(model, kv, batch, _sparse_rows(kv, batch, sparse), all_logits)
     return logits[: len(tokens)] if all_logits else logits, kv, status
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _step(model: Model, kv: KV, batch: Batch, all_logits: bool) -> tuple[Array, KV, Array]:
-    kind = StepKind("decode" if batch._decoding else "mixed")
-    run, given, every, last = _run_layers(model, kv, batch, kind)
+def _sparse_rows(kv: KV, batch: Batch, sparse: Any) -> Array | None:
+    """Returns which rows read sparsely, or None if that cannot differ from row to row."""
+    if not isinstance(kv, PagedKV) or kv.sparse is None:
+        if sparse is not None:
+            raise ValueError("sparse= needs a cache from PagedKV.create(..., sparse=...)")
+        return None
+    if sparse is None:
+        return None if batch._decoding else batch.counts == 1
+    rows = jnp.asarray(sparse)
+    if rows.dtype != bool or rows.shape not in ((), batch.slots.shape):
+        raise ValueError(
+            f"sparse must be a bool, or one for each row: got {rows.dtype}{rows.shape}"
+        )
+    return jnp.broadcast_to(rows, batch.slots.shape)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _step(
+    model: Model, kv: KV, batch: Batch, sparse_rows: Array | None, all_logits: bool
+) -> tuple[Array, KV, Array]:
+    kind = StepKind("decode" if batch._decoding and sparse_rows is None else "mixed")
+    run, given, every, last = _run_layers(model, kv, batch, kind, sparse_rows)
     logits = apply_head(model, every if all_logits else last, _backend(kv))
     row, _, live = locate(given, len(every))
     # A model may rule tokens out with -inf, so only the best logit has to be finite.
@@ -116,11 +150,11 @@ def advance(
     batch: Batch,
     kind: StepKind,
     sparse_rows: Annotated[Array, "rows"] | None = None,
-) -> tuple[Hidden, KV, Array]:
-    """A step up to the model's head."""
+) -> tuple[ModelOutputs, KV, Array]:
+    """Runs a step up to the model's head, as the engine does."""
     run, _, every, last = _run_layers(model, kv, batch, kind, sparse_rows)
     kv, status = run.finish()
-    return Hidden(every, last, run.layers if kind.observed else {}), kv, status
+    return ModelOutputs(every, last, run.records if kind.observed else {}), kv, status
 
 
 def _run_layers(
@@ -130,7 +164,7 @@ def _run_layers(
     kind: StepKind,
     sparse_rows: Annotated[Array, "rows"] | None = None,
 ) -> tuple[Any, Array, Array, Array]:
-    """The unfinished step, each row's count, and the outputs of every token and of each last."""
+    """Returns the unfinished step, each row's count, and the outputs of all and of last tokens."""
     size = len(batch.tokens)
     given = jnp.clip(batch.counts, 0, size + 1)
     starts = indptr(given)

@@ -4,7 +4,8 @@ So one compiled program serves every length, and its work follows the tokens tha
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,22 @@ _PREFILL = _Tiling(queries=128, tiles=1, keys=128)
 _INVARIANT = _Tiling(queries=8, tiles=1, keys=128)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "mode"))
 def attention(
+    q: Array, k_pool: Array, v_pool: Array, rows: Rows, vacant: Array | None, **options: Any
+) -> tuple[Array, Array, Array]:
+    """See ``pallas_kernels.attention``."""
+    return attention_in_any_format(_decode_floats, q, (k_pool, v_pool), rows, vacant, **options)
+
+
+def _decode_floats(pages: tuple[Array, Array]) -> tuple[Array, Array]:
+    return from_pool(pages[0]), from_pool(pages[1])
+
+
+@functools.partial(jax.jit, static_argnames=("decode_pages", "scale", "window", "mode"))
+def attention_in_any_format(
+    decode_pages: Callable[[Any], tuple[Array, Array]],
     q: Array,
-    k_pool: Array,
-    v_pool: Array,
+    pool: Any,
     rows: Rows,
     vacant: Array | None,
     *,
@@ -51,8 +63,12 @@ def attention(
     window: int | None,
     mode: Mode,
 ) -> tuple[Array, Array, Array]:
-    """See ``pallas_kernels.attention``."""
-    span = spans(rows, len(q), k_pool.shape[2], causal=mode != "prefix")
+    """Runs ``attention`` over a pytree of arrays ``[pages, kv_heads, page_size, ...]``.
+
+    ``decode_pages`` turns a few of its pages at a time into keys and values.
+    """
+    page_size = jax.tree.leaves(pool)[0].shape[2]
+    span = spans(rows, len(q), page_size, causal=mode != "prefix")
     decode = _DECODE._replace(tiles=min(_DECODE.tiles, len(span.size)))
     prefill = _PREFILL._replace(queries=min(_PREFILL.queries, len(q)))
     if mode == "invariant":
@@ -67,9 +83,9 @@ def attention(
     refused = span.malformed | ((span.size > 1) & (mode == "decode"))
     result = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32), refused
     for tiling, chosen in passes:
-        tiles, count = _cut(rows, vacant, span, chosen, tiling, len(q), k_pool.shape[2], window)
+        tiles, count = _cut(rows, vacant, span, chosen, tiling, len(q), page_size, window)
         attend = functools.partial(
-            _attend, q, k_pool, v_pool, rows.page_indices, scale=scale, keys=tiling.keys
+            _attend, decode_pages, q, pool, rows.page_indices, scale=scale, keys=tiling.keys
         )
         result = _sweep(attend, tiles, count, result)
     return result
@@ -137,9 +153,9 @@ def _sweep(
 
 
 def _attend(
+    decode_pages: Callable[[Any], tuple[Array, Array]],
     q: Array,
-    k_pool: Array,
-    v_pool: Array,
+    pool: Any,
     page_indices: Array,
     tiles: _Tiles,
     *,
@@ -147,7 +163,7 @@ def _attend(
     keys: int,
 ) -> tuple[Array, Array, Array]:
     """Online softmax over blocks of keys that are aligned to absolute positions."""
-    num_pages, kv_heads, page_size, dim = k_pool.shape
+    (num_pages, kv_heads, page_size, *_), dim = jax.tree.leaves(pool)[0].shape, q.shape[2]
     batch, queries = tiles.token.shape
     group = q.shape[1] // kv_heads
     block_pages = max(keys // page_size, 1)
@@ -165,10 +181,12 @@ def _attend(
     first_block = jnp.minimum(lo, hi) // keys
     matmul = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
-    def read(pool: Array, page: Array) -> Array:
+    def read(page: Array) -> list[Array]:
         index = page[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
-        block = pool.reshape(-1, page_size, dim).at[index].get(mode="promise_in_bounds")
-        return from_pool(block).reshape(batch, kv_heads, keys, dim).astype(q.dtype)
+        block = jax.tree.map(
+            lambda x: x.reshape(-1, *x.shape[2:]).at[index].get(mode="promise_in_bounds"), pool
+        )
+        return [x.reshape(batch, kv_heads, keys, dim).astype(q.dtype) for x in decode_pages(block)]
 
     def fold(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         acc, top, total, bad = state
@@ -176,16 +194,17 @@ def _attend(
         listed = page_indices.at[tiles.entry[:, None] + logical].get(mode="clip")
         page = jnp.clip(listed, 0, num_pages - 1)
         wanted = (logical >= lo // page_size) & (logical * page_size < hi)
+        block_keys, block_values = read(page)
         position = (first_block + step) * keys + jnp.arange(keys)
         key = position[:, None, None]
 
-        scores = matmul("bhmd,bhkd->bhmk", q, read(k_pool, page)) * scale
+        scores = matmul("bhmd,bhkd->bhmk", q, block_keys) * scale
         scores = jnp.where((key >= query_lo) & (key < query_hi), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # A weight of 0 does not cancel a stale NaN.
         used = ((position >= lo) & (position < hi))[:, None, :, None]
-        values = jnp.where(used, read(v_pool, page), 0)
+        values = jnp.where(used, block_values, 0)
         return (
             acc * decay + matmul("bhmk,bhkd->bhmd", weights.astype(q.dtype), values),
             new_top,

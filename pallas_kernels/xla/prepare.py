@@ -1,6 +1,8 @@
 """Norms, RoPE and the write to the pools."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +26,23 @@ def prep(
     rope_offset: Array | None,
 ) -> tuple[Array, Array, Array, Array]:
     """See ``pallas_kernels.prep``."""
-    return _prep(q, k, v, k_pool, v_pool, rows, rope, rope_offset, *norms)
+    operands = q, k, v, (k_pool, v_pool), rows, rope, rope_offset, *norms
+    q, (k_pool, v_pool), refused = prep_in_any_format(_encoder(k_pool.dtype), *operands)
+    return q, k_pool, v_pool, refused
 
 
-@functools.partial(jax.jit, static_argnames=("v_norm", "eps"))
-def _prep(
+@functools.cache  # So that `jit` sees one function for each dtype.
+def _encoder(dtype: Any) -> Callable[[Array, Array], tuple[Array, Array]]:
+    return lambda keys, values: (to_pool(keys, dtype), to_pool(values, dtype))
+
+
+@functools.partial(jax.jit, static_argnames=("encode", "v_norm", "eps"))
+def prep_in_any_format(
+    encode: Callable[[Array, Array], Any],
     q: Array,
     k: Array | None,
     v: Array | None,
-    k_pool: Array,
-    v_pool: Array,
+    pool: Any,
     rows: Rows,
     rope: RopeTable | None,
     rope_offset: Array | None,
@@ -41,8 +50,12 @@ def _prep(
     k_norm: Array | None,
     v_norm: bool,
     eps: float,
-) -> tuple[Array, Array, Array, Array]:
-    num_pages, kv_heads, page_size, _ = k_pool.shape
+) -> tuple[Array, Any, Array]:
+    """Runs ``prep`` into a pytree of arrays ``[pages, kv_heads, page_size, ...]``.
+
+    ``encode`` turns float32 keys and values into that pytree, with tokens and heads in front.
+    """
+    num_pages, kv_heads, page_size, *_ = jax.tree.leaves(pool)[0].shape
     span = spans(rows, len(q), page_size)
     token = jnp.arange(len(q))
     nth = token[:, None] - span.first_token
@@ -67,14 +80,13 @@ def _prep(
 
     q = jnp.where(live[:, None, None], norm_rope(q, q_norm), 0).astype(q.dtype)
     if k is None:
-        return q, k_pool, v_pool, refused
+        return q, pool, refused
 
     v = (k if v is None else v).astype(jnp.float32)
     head = jnp.where(live, page, 0)[:, None] * kv_heads + jnp.arange(kv_heads)
     slot = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
-    k_pool = _write(k_pool, slot, norm_rope(k, k_norm))
-    v_pool = _write(v_pool, slot, _rms_norm(v, eps) if v_norm else v)
-    return q, k_pool, v_pool, refused
+    new = encode(norm_rope(k, k_norm), _rms_norm(v, eps) if v_norm else v)
+    return q, jax.tree.map(lambda old, x: _write(old, slot, x), pool, new), refused
 
 
 def _rms_norm(x: Array, eps: float) -> Array:
@@ -91,5 +103,5 @@ def _rotate(x: Array, rope: RopeTable, position: Array) -> Array:
 
 def _write(pool: Array, slot: Array, values: Array) -> Array:
     # One index into the leading axis: for any other form XLA transposes the whole pool.
-    flat = pool.reshape(-1, pool.shape[-1])
-    return flat.at[slot].set(to_pool(values, pool.dtype), mode="drop").reshape(pool.shape)
+    flat = pool.reshape(-1, *pool.shape[3:])
+    return flat.at[slot].set(values, mode="drop").reshape(pool.shape)

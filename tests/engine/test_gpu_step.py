@@ -6,7 +6,7 @@ import pytest
 
 import jaxpaged as jp
 from experiments.tools import offline
-from jaxpaged.cache.step import StepKind, detach
+from jaxpaged.cache.step import StepKind, copy_on_write
 from jaxpaged.engine.runner import runner
 from jaxpaged.models.forward import advance
 from jaxpaged.sampling import draw as sampling
@@ -66,7 +66,7 @@ def test_a_settled_step_refuses_what_it_was_promised_would_not_happen():
         assert status[0] == jp.Status.NO_PAGES
         np.testing.assert_array_equal(after.lengths, kv.lengths)
         after.check()
-    after, status = preallocated(detach(forked, batch.slots, batch.counts > 0), batch)
+    after, status = preallocated(copy_on_write(forked, batch.slots, batch.counts > 0), batch)
     assert (status[0], after.lengths[1], after.free_pages["global"]) == (jp.Status.OK, 21, 1)
     after.check()
 

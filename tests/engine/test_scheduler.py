@@ -34,7 +34,7 @@ class FakeTable:
     def share(self, source, slot, length):
         self.rows[slot], self._is_stale = self.rows[source][: -(-length // PAGE)], True
 
-    def apply_edits(self):
+    def flush(self):
         was_stale, self._is_stale = self._is_stale, False
         self._free = self.num_pages - len(set().union(*self.rows))
         return was_stale
@@ -56,7 +56,7 @@ class FakeTable:
         if self.may_copy_tail("global", slot, start):
             row.pop()
         row += [next(self._names) for _ in range(-(-end // PAGE) - len(row))]
-        self.apply_edits()
+        self.flush()
         assert self._free >= 0, "the scheduler promised a page that the table lacks"
 
     def _holders(self, page):

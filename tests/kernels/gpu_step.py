@@ -52,7 +52,7 @@ def decode_arguments(layers: int, rows: int) -> tuple[Any, ...]:
 
 
 def compile_step(layers: int, rows: int, sharing: bool) -> offline.Build:
-    kind = StepKind("decode", preallocated=True, apart=not sharing)
+    kind = StepKind("decode", preallocated=True, no_shared_prefix=not sharing)
     step = functools.partial(programs.decode.__wrapped__, kind=kind)
     return offline.compile_for(SM, step, *decode_arguments(layers, rows), donate=(1,))
 

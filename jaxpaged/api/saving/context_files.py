@@ -12,15 +12,15 @@ import numpy as np
 
 from jaxpaged.api.saving import computation, edits
 from jaxpaged.api.saving.computation import Computation
-from jaxpaged.cache.rehearsal import Description, describe_policy
-from jaxpaged.cache.retention.pages import Pool
-from jaxpaged.cache.spec import GLOBAL
+from jaxpaged.api.saving.digests import describe_lossy_methods
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.pools.arrays import pool_shapes
+from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import Pages
+from jaxpaged.cache.transfer import PageContents
 from jaxpaged.device.sharding import devices
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine.contexts import Snapshot
-from jaxpaged.engine.engine import Engine
+from jaxpaged.engine import Engine, Snapshot
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.saved.archive import (
     Archive,
@@ -43,9 +43,9 @@ class ContextFiles:
 
     def __init__(self, engine: Engine, loop: Loop) -> None:
         self._engine, self._loop = engine, loop
-        self._needs, self._mesh = engine.sizes.needs, engine.sizes.needs.spec.mesh
+        self._memory, self._mesh = engine.sizes.memory, engine.sizes.memory.spec.mesh
         self._fingerprint: dict[str, Any] | None = None
-        self._descriptions = _describe_lossy_policies(engine)
+        self._descriptions = describe_lossy_methods(engine.sizes.memory)
 
     def origin(self) -> dict[str, Any]:
         """What pages from this engine are valid for. The engine must be paused."""
@@ -58,9 +58,11 @@ class ContextFiles:
         return {
             "model": self._fingerprint,
             "lossy": self._lossy_policies,
-            "rounding": [self._engine.backend, *machine] if self._engine.deterministic else None,
-            "page_size": self._needs.page_size,
-            "kv_dtype": self._needs.dtype.name,
+            "rounding": [self._engine.backend, *machine]
+            if self._engine.sizes.config.deterministic
+            else None,
+            "page_size": self._memory.page_size,
+            "kv_dtype": self._memory.pool_format.name,
         }
 
     def forget_weights(self) -> None:
@@ -74,7 +76,7 @@ class ContextFiles:
             for index, leaf in enumerate(jax.tree.leaves(row.state)):
                 if leaf.size:
                     arrays[f"state_{name}_{index}"] = leaf
-        in_last_page = len(snapshot.token_ids) % self._needs.page_size or self._needs.page_size
+        in_last_page = len(snapshot.token_ids) % self._memory.page_size or self._memory.page_size
         for layer, pool in (snapshot.pages.pools if snapshot.pages else {}).items():
             for part, array in pool._asdict().items():
                 array[-1:, :, in_last_page:] = 0  # Some other sequence left the rest there.
@@ -83,9 +85,9 @@ class ContextFiles:
         if snapshot.hidden is not None:
             arrays["hidden"] = snapshot.hidden[0]
         contents = {"tokens": snapshot.token_ids, "groups": groups} | origin
-        if described := edits.describe(snapshot, self._engine.schedule):
+        if described := edits.describe(snapshot, self._memory.sparse):
             contents["edits"] = described
-            arrays |= edits.arrays(snapshot, self._engine.schedule, self._needs.page_size)
+            arrays |= edits.arrays(snapshot, self._memory.page_size)
         write_archive(path, "context", contents, arrays, self._mesh, version=2 if described else 1)
 
     @despite_savers
@@ -102,9 +104,8 @@ class ContextFiles:
                 is_doubted = self._may_be_another_model(
                     archive, ours := origin["model"]["computation"]
                 )
-            rows, schedule = engine.contexts.fresh_rows(len(token_ids)), engine.schedule
-            reads = schedule.period and schedule.reads
-            unseen = engine.contexts.empty_observation(reads) if reads else None
+            rows = engine.contexts.fresh_rows(len(token_ids))
+            unseen = engine.contexts.empty_observation()
         with on_every_host(self._mesh, f"read {path}"), _blaming(archive):
             arrays = archive.arrays(self._most_bytes(len(token_ids), (rows, unseen)))
             is_packed = edits.is_packed(arrays)
@@ -114,7 +115,9 @@ class ContextFiles:
             usable = origin["rounding"] in (None, archive.contents.get("rounding"))
             pools = self._pages(archive, arrays, rows) if usable else None
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
-            plain = Snapshot(token_ids, rows, None if pools is None else Pages(pools), hidden)
+            plain = Snapshot(
+                token_ids, rows, None if pools is None else PageContents(pools), hidden
+            )
             whole = edits.restore(plain, archive, arrays, self._engine, unseen)
             if is_doubted and whole.history.can_replay:
                 return whole._replace(pages=None)
@@ -138,7 +141,7 @@ class ContextFiles:
         return True
 
     def _token_ids(self, archive: Archive) -> list[int]:
-        ids, vocab_size = list(archive.contents["tokens"]), self._needs.spec.vocab_size
+        ids, vocab_size = list(archive.contents["tokens"]), self._memory.spec.vocab_size
         if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
             raise ValueError("a token is outside the vocabulary")
         dropped = edits.dropped(archive)
@@ -150,43 +153,35 @@ class ContextFiles:
 
     def _most_bytes(self, length: int, states: Any) -> int:
         """Every page of every group with its places, the states, and two outputs of the model."""
-        needs = self._needs
-        pages = dict.fromkeys(needs.policies, -(-length // needs.page_size))
-        places = 8 * math.prod(needs.spec.compressed_shape) * (length + 2 * needs.page_size)
+        memory = self._memory
+        pages = dict.fromkeys(memory.policies, -(-length // memory.page_size))
+        places = 8 * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
         others = places + sum(x.nbytes for x in jax.tree.leaves(states)) + 8 * MAX_WIDTH
-        return needs.bytes(pages) * devices(self._mesh) + others
+        return memory.pool_bytes(pages) * devices(self._mesh) + others
 
     def _pages(
         self, archive: Archive, arrays: dict[str, Any], rows: dict[str, TableRows]
     ) -> dict[int, Pool] | None:
         """The pages that ``rows`` list, or None if the file lacks one."""
-        needs, pages = self._needs, {}
+        memory, pages = self._memory, {}
         for group, row in rows.items():
             saved = archive.contents["groups"].get(group, {"pages": []})["pages"]
             place = {page: index for index, page in enumerate(saved)}
             wanted = [place.get(page, -1) for page in row.logical[: row.size].tolist()]
             if -1 in wanted:
                 return None
-            for layer in needs.spec.owners(group):
-                spec = needs.spec.layers[layer]
-                empty = np.zeros((0, spec.kv_heads, needs.page_size, spec.head_dim), needs.dtype)
-                parts: list[Any] = [arrays.pop(f"{x}_{layer}", empty)[wanted] for x in Pool._fields]
-                if any((x.shape[1:], x.dtype) != (empty.shape[1:], empty.dtype) for x in parts):
-                    raise ValueError(f"layer {layer} has the wrong shape or dtype")
-                pages[layer] = Pool(*parts)
+            for layer in memory.spec.owners(group):
+                spec = memory.spec.layers[layer]
+                like = pool_shapes(
+                    memory.pool_format, (0, spec.kv_heads, memory.page_size, spec.head_dim)
+                )
+                parts = {}
+                for name, x in like._asdict().items():
+                    parts[name] = arrays.pop(f"{name}_{layer}", np.zeros(x.shape, x.dtype))[wanted]
+                    if (parts[name].shape[1:], parts[name].dtype) != (x.shape[1:], x.dtype):
+                        raise ValueError(f"layer {layer} has the wrong shape or dtype")
+                pages[layer] = like._replace(**parts)
         return pages
-
-
-def _describe_lossy_policies(engine: Engine) -> dict[str, Description]:
-    needs = engine.sizes.needs
-    lossy = {
-        group: describe_policy(policy, needs.spec, group, needs.page_size)
-        for group, policy in needs.policies.items()
-        if policy.interval
-    }
-    if (policy := engine.schedule.policy) and policy.period:
-        lossy[GLOBAL] = edits.describe_retention(policy, needs.spec)
-    return lossy
 
 
 def _another_model(archive: Archive, cause: str) -> CheckpointError:

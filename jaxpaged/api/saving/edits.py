@@ -1,62 +1,56 @@
 """What version 2 adds to a saved context: its edits, and what they left. See docs/formats.md."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpaged import scores, validate
+from jaxpaged import methods, scores, validate  # noqa: F401  A save may name any of their classes.
+from jaxpaged.cache import registry
 from jaxpaged.cache.compression.observation import Observation
-from jaxpaged.cache.rehearsal import Description, digest_score
-from jaxpaged.cache.spec import GLOBAL, KVSpec
-from jaxpaged.cache.storage import Places
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.protocols import SparseAttention
+from jaxpaged.cache.storage import Origins
 from jaxpaged.cache.table.group import Packing
-from jaxpaged.engine.compression_schedule import CompressionSchedule
-from jaxpaged.engine.contexts import Snapshot
-from jaxpaged.engine.engine import Engine
-from jaxpaged.engine.history import Edit, History, Unsaved
-from jaxpaged.engine.memory_model import MemoryModel
+from jaxpaged.engine import Edit, Engine, History, MemoryModel, Snapshot, Unsaved
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import Archive
-from jaxpaged.methods.top_tokens import TopTokens
 
 Arrays = dict[str, Any]
-_BUILT_IN = {name: getattr(scores, name) for name in scores.__all__}
 
 
-def describe(snapshot: Snapshot, schedule: CompressionSchedule) -> dict[str, Any] | None:
-    """None if version 1 holds all of it."""
-    history, sparse = snapshot.history, None
-    if schedule.quest and history.is_sparse(len(snapshot.token_ids) - 1):
-        sparse = {"quest": dataclasses.asdict(schedule.quest), "from": history.sparse_from}
-    if not (snapshot.edited_at or sparse):
+def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, Any] | None:
+    """Returns the manifest's ``edits``, or None for a context that no method has changed."""
+    history, sparse_part = snapshot.history, None
+    if sparse and history.is_sparse(len(snapshot.token_ids) - 1):
+        sparse_part = _describe_sparse(sparse) | {"from": history.sparse_from}
+    if not (snapshot.edited_at or sparse_part):
         return None
     edits = [
         {
             "length": x.length,
             "compression": x.is_compression,
             "dropped": x.dropped,
-            "policy": _settings(x.change),
+            "method": x.method and type(x.method).__name__,
+            "policy": registry.arguments_of(x.method) if registry.is_declared(x.method) else None,
         }
         for x in history.edits
     ]
-    return {"list": edits, "last": snapshot.edited_at, "sparse": sparse}
+    return {"list": edits, "last": snapshot.edited_at, "sparse": sparse_part}
 
 
-def arrays(snapshot: Snapshot, schedule: CompressionSchedule, page_size: int) -> Arrays:
+def arrays(snapshot: Snapshot, page_size: int) -> Arrays:
+    """Returns the arrays that edits have left, by their names in the file."""
     saved: Arrays = {}
     packing = snapshot.rows[GLOBAL].packing if GLOBAL in snapshot.rows else None
     if packing and packing.length and snapshot.pages:
-        saved |= _named("packing", packing) | _named("places", snapshot.pages.places)
+        saved |= _named("packing", packing) | _named("places", snapshot.pages.origins)
     if snapshot.hidden_at_edit is not None:
         saved["hidden_at_edit"] = snapshot.hidden_at_edit
-    if schedule.period and schedule.reads and (seen := snapshot.observation):
-        totals = seen.totals if schedule.reads.totals else {}
-        queries, scales = (seen.queries, seen.scales) if schedule.reads.queries else ({}, {})
+    if seen := snapshot.observation:
         used = int(snapshot.rows[GLOBAL].size) * page_size
-        totals = {layer: x[:, :used] for layer, x in totals.items()}
-        saved |= _named("observation", Observation(seen.start, seen.end, queries, scales, totals))
+        totals = {layer: x[:, :used] for layer, x in seen.totals.items()}
+        saved |= _named("observation", seen._replace(totals=totals))
     return saved
 
 
@@ -78,75 +72,57 @@ def restore(
     unseen: Observation | None,
 ) -> Snapshot:
     """Adds to what version 1 holds. ``unseen`` is an empty observation, if the engine needs one."""
-    needs, schedule = engine.sizes.needs, engine.schedule
+    memory = engine.sizes.memory
     length, described = len(plain.token_ids), archive.contents.get("edits")
     if described is None:
         if is_packed(saved):
             raise ValueError("it is compressed, but lists no edit")
         return plain._replace(
-            history=History(sparse_from=_sparse_from(archive, None, schedule, length))
+            history=History(sparse_from=_sparse_from(archive, None, memory.sparse, length))
+        )
+    if any(x["compression"] for x in described["list"]) and not memory.is_compressible:
+        raise CheckpointError(
+            f"{archive.folder} is compressed, which this LLM's sparse= or retention does not "
+            "allow: restore it without them"
         )
     edits: tuple[Edit, ...] = ()
     for each in described["list"]:
         edits += (_edit(each, engine, History(edits), length),)
     if [x.length for x in edits] != sorted(x.length for x in edits):
         raise ValueError("its edits are out of order")
-    if any(x.is_compression for x in edits) and (schedule.quest or not needs.is_compressible):
-        raise CheckpointError(
-            f"{archive.folder} is compressed, which this LLM's sparse= or retention does not "
-            "allow: restore it without them"
-        )
     least = edits[-1].length if edits else 0
     snapshot = plain._replace(
-        history=History(edits, _sparse_from(archive, described["sparse"], schedule, length)),
+        history=History(edits, _sparse_from(archive, described["sparse"], memory.sparse, length)),
         edited_at=validate.integer("the last edit's length", described["last"], least, length),
         hidden_at_edit=saved.get("hidden_at_edit"),
     )
     if unseen is not None and "observation_end" in saved:
         snapshot = snapshot._replace(observation=_observation(saved, unseen))
-    return _with_packing(snapshot, saved, needs) if is_packed(saved) else snapshot
+    return _with_packing(snapshot, saved, memory) if is_packed(saved) else snapshot
 
 
-def describe_retention(policy: TopTokens, spec: KVSpec) -> Description:
-    """Equal for policies that keep the same tokens."""
-    own = digest_score(policy.score, spec) if _settings(policy) is None else None
-
-    def describe() -> str:
-        fields = vars(policy) | ({"score": f"#{own()}"} if own else {})
-        return f"TopTokens({', '.join(f'{name}={value}' for name, value in fields.items())})"
-
-    return describe
-
-
-def _with_packing(snapshot: Snapshot, saved: Arrays, needs: MemoryModel) -> Snapshot:
+def _with_packing(snapshot: Snapshot, saved: Arrays, memory: MemoryModel) -> Snapshot:
     if snapshot.pages is None:
         return snapshot
     row, compressed_shape, length = (
         snapshot.rows[GLOBAL],
-        needs.spec.compressed_shape,
+        memory.spec.compressed_shape,
         len(snapshot.token_ids),
     )
     packing = _like("packing", saved, Packing(_int32s(), _int32s(*compressed_shape), _int32s()))
-    size, end = int(row.size), -(-length // needs.page_size)
-    packed = packing.length - (end - size) * needs.page_size  # Slots, the vacant ones included.
+    size, end = int(row.size), -(-length // memory.page_size)
+    packed = packing.length - (end - size) * memory.page_size  # Slots, the vacant ones included.
     if not (
         row.logical[:size].tolist() == list(range(end - size, end))
         and 0 <= packing.rope_offset < packing.length <= row.floor <= snapshot.edited_at
         and 0 <= packing.vacant.min() <= packing.vacant.max() <= packed
     ):
         raise ValueError("its pages do not agree with its last compression")
-    shape = _int32s(size, *compressed_shape, needs.page_size)
+    shape = _int32s(size, *compressed_shape, memory.page_size)
     return snapshot._replace(
         rows=snapshot.rows | {GLOBAL: row._replace(packing=packing)},
-        pages=snapshot.pages._replace(places=_like("places", saved, Places(shape, shape))),
+        pages=snapshot.pages._replace(origins=_like("places", saved, Origins(shape, shape))),
     )
-
-
-def _settings(change: object) -> dict[str, Any] | None:
-    """Of a policy that has no function of the user's own."""
-    if not isinstance(change, TopTokens) or type(change.score) not in _BUILT_IN.values():
-        return None
-    return vars(change) | {"score": {"name": type(change.score).__name__, **vars(change.score)}}
 
 
 def _edit(described: dict[str, Any], engine: Engine, before: History, most: int) -> Edit:
@@ -154,22 +130,27 @@ def _edit(described: dict[str, Any], engine: Engine, before: History, most: int)
     if (settings := described["policy"]) is None:
         dropped = validate.integer("the tokens dropped", described["dropped"], 0, length)
         return Edit(length, Unsaved(bool(described["compression"])), dropped=dropped)
-    score = dict(settings["score"])
-    policy = TopTokens(**settings | {"score": _BUILT_IN[score.pop("name")](**score)})
-    return engine.edits.compression_at(length, before, policy)
+    method = registry.rebuild(described.get("method", "TopTokens"), **settings)
+    return engine.compression(length, before, method)
+
+
+def _describe_sparse(method: SparseAttention) -> dict[str, Any]:
+    return {type(method).__name__.lower(): vars(method)}
 
 
 def _sparse_from(
-    archive: Archive, sparse: Any, schedule: CompressionSchedule, length: int
+    archive: Archive, saved: Any, method: SparseAttention | None, length: int
 ) -> int | None:
-    if sparse is None:
-        return length if schedule.quest else None
-    if schedule.quest is None or sparse["quest"] != dataclasses.asdict(schedule.quest):
+    """Returns where the restored context's prompt ends, if ``method`` is the one that it needs."""
+    if saved is None:
+        return length if method else None
+    theirs = {name: arguments for name, arguments in dict(saved).items() if name != "from"}
+    if method is None or theirs != _describe_sparse(method):
         raise CheckpointError(
-            f"{archive.folder} was saved under Quest with {sparse['quest']}, but this LLM has "
-            f"sparse={schedule.quest}: use the same"
+            f"{archive.folder} was saved under the sparse attention {theirs}, but this LLM has "
+            f"sparse={method}: use the same"
         )
-    return validate.integer("the prompt's length", sparse["from"], 0, length)
+    return validate.integer("the prompt's length", saved["from"], 0, length)
 
 
 def _observation(saved: Arrays, unseen: Observation) -> Observation:

@@ -1,123 +1,81 @@
-"""Edits as pure functions: at the table's full width, for traced slots, with failures as values."""
+"""Runs the driver for the pure functions: on many slots, traced or not, with failures as values."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpaged.cache.compression import compaction, observation, transform
-from jaxpaged.cache.compression.observation import Attended, Observation
-from jaxpaged.cache.compression.selection import select
+from jaxpaged import validate
+from jaxpaged.cache.compression import driver, observation
+from jaxpaged.cache.compression.frozen import FrozenCompression, freeze_compression
+from jaxpaged.cache.compression.observation import AttentionRecord, Observation
 from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.transform import check_transform
+from jaxpaged.cache.config import check_compression
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.protocols import Compression, Transform
 from jaxpaged.cache.ragged import indptr
-from jaxpaged.cache.reading import list_group, read
-from jaxpaged.cache.retention.frozen import name_of
-from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.status import Status, check_slots, refuse
 from jaxpaged.cache.storage import Storage
 from jaxpaged.device.sharding import replicated
-from jaxpaged.methods.top_tokens import Rule, Serving, TopTokens
 from pallas_kernels.ragged import NOWHERE
 
 KV = TypeVar("KV", bound=Storage)
 
 
-def check_compressible(kv: Storage, policy: TopTokens) -> None:
-    """Refuses a policy that cannot work on this cache."""
-    if not isinstance(policy, TopTokens):
-        raise TypeError(f"compress takes a TopTokens, not {type(policy).__name__}")
-    policy.most_kept(kv.spec)  # Which refuses a model that has no global layer.
-    if (retention := kv.global_group.policy).interval is not None:
-        raise ValueError(
-            f"the global layers drop whole pages under {name_of(retention)}, so their tokens "
-            "cannot be compressed too: leave out that retention"
-        )
-    if kv.quest is not None:
-        raise ValueError("Quest reads whole pages and evicts nothing: compress without sparse=")
-
-
-def rule_for(kv: Storage, policy: TopTokens) -> Rule:
-    check_compressible(kv, policy)
-    return policy.rule(kv.spec, [kv.global_group.width * kv.table.page_size])
-
-
-def serving(kv: KV, policy: TopTokens) -> KV:
-    """An empty cache whose steps note what the policy's score reads, and keep its interval."""
-    rule, group = rule_for(kv, policy), kv.global_group
-    on_device = replicated(jax.tree.map(jnp.array, rule), kv.spec.mesh)
-    bounds = int(rule.budgets.min()), policy.most_kept(kv.spec)
-    kv = kv.replace(top_tokens=Serving(on_device, policy.period, *bounds))
-    if not (reads := rule.reads):
+def with_compression(kv: KV, method: Compression) -> KV:
+    """Returns an empty cache whose steps record what the method reads, and keep its interval."""
+    frozen, mesh = _freeze(kv, method), kv.spec.mesh
+    kv = kv.replace(compression=replicated(jax.tree.map(jnp.array, frozen), mesh))
+    if not frozen.reads:
         return kv
-    empty = jax.eval_shape(lambda kv: observation.empty_observation(kv, reads), kv)
+    empty = jax.eval_shape(lambda kv: observation.empty_observation(kv, frozen.reads), kv)
     by_slot = jax.tree.map(lambda x: jnp.zeros((len(kv.table.lengths), *x.shape), x.dtype), empty)
-    held = group.held._replace(observation=replicated(by_slot, kv.spec.mesh))
-    return kv.with_global_group(group.replace(held=held))
+    return kv.with_global_rows(observation=replicated(by_slot, mesh))
 
 
-def compress(kv: KV, policy: TopTokens, slots: Array) -> tuple[KV, Array]:
-    rule, seen = rule_for(kv, policy), kv.global_group.held.observation
-    if not (seen.reads if seen else Reads()).covers(rule.reads):
+def compress(kv: KV, method: Compression, slots: Array) -> tuple[KV, Array]:
+    frozen, seen = _freeze(kv, method), kv.global_group.rows.observation
+    if not (seen.reads if seen else Reads()).covers(frozen.reads):
         raise ValueError(
-            f"{policy.score} reads queries or attention, which this cache has not kept: "
+            f"{method.score} reads queries or attention, which this cache has not kept: "
             "create it with this policy as its retention"
         )
-    return _compress(kv, rule, slots)
+    return _compress(kv, frozen, slots)
 
 
-@jax.jit
-def _compress(kv: KV, rule: Rule, slots: Array) -> tuple[KV, Array]:
-    status = check_slots(slots, len(kv.table.lengths))
-    return _for_each(functools.partial(_compress_one, rule), kv, slots, status == Status.OK, status)
-
-
-def transform_slots(kv: KV, function: transform.Transform, slots: Array) -> tuple[KV, Array]:
-    transform.check_transform(function)
-
-    def transform_one(kv: KV, slot: Array) -> tuple[KV, Array]:
-        groups = kv.table.groups
-        listings = {name: list_group(kv, name, slot, x.width) for name, x in groups.items()}
-
-        def new(layer: int) -> Any:
-            old = read(kv, listings[kv.spec.layers[layer].group], layer, by_head=True)
-            return transform.call_transform(function, layer, old.keys, old.values)
-
-        fits = jnp.array([x.room(slot) >= x.held.size[slot] for x in groups.values()]).all()
-        kv = transform.rewrite(kv, jnp.where(fits, slot, NOWHERE), listings, new)
-        return kv, jnp.where(fits, Status.OK, Status.NO_PAGES)
-
-    status = check_slots(slots, len(kv.table.lengths))
-    return _for_each(transform_one, kv, slots, status == Status.OK, status)
+def transform(kv: KV, function: Transform, slots: Array) -> tuple[KV, Array]:
+    check_transform(function)
+    return _edit_slots(kv, function, slots)
 
 
 def before_step(kv: Storage, slots: Array, counts: Array, status: Array) -> Array:
     """Refuses the rows that would pass the interval, or reach it with no pages to pack into."""
-    if kv.top_tokens is None or (period := kv.top_tokens.period) is None:
+    if (method := kv.compression) is None or (period := method.period) is None:
         return status
     group, page_size = kv.global_group, kv.table.page_size
     before = kv.table.lengths.at[slots].get(mode="clip")
     status = refuse(status, counts > period - before % period, Status.BAD_BATCH)
     counts = counts * (status == Status.OK)
-    rows, fresh = group.get(slots), -(-(before + counts) // page_size) + -before // page_size
+    rows, after = group.get(slots), before + counts
+    fresh = -(-after // page_size) + -before // page_size
     copies = (counts > 0) & (group.tails(rows, before).others > 0)
     own = jax.vmap(group.unshared)(slots) + fresh + copies
-    unfilled = -(before + counts) % page_size
-    packed = -(-(kv.top_tokens.most_kept + unfilled) // page_size)
-    least = kv.top_tokens.least_budget
-    is_due = (counts > 0) & ((before + counts) % period == 0) & (before + counts > least)
+    packed = -(-(method.most_kept + -after % page_size) // page_size)
+    is_due = (counts > 0) & (after % period == 0) & (after > method.leaves_whole)
     short = is_due * jnp.maximum(jnp.minimum(packed, rows.size + fresh) - own, 0)
     spare = group.allocator.free - (fresh + copies).sum()
     return refuse(status, (short > 0) & (jnp.cumsum(short) > spare), Status.NO_PAGES)
 
 
 def after_step(
-    kv: KV, slots: Array, counts: Array, status: Array, step: dict[int, Attended], most: int
+    kv: KV, slots: Array, counts: Array, status: Array, step: dict[int, AttentionRecord], most: int
 ) -> KV:
-    """Notes the step's queries, of at ``most`` a row, and compresses the rows that are due."""
-    if (policy := kv.top_tokens) is None:
+    """Records the step's queries, of at ``most`` a row, and compresses the rows that are due."""
+    if (method := kv.compression) is None:
         return kv
     done, firsts = (status == Status.OK) & (counts > 0), indptr(counts)
 
@@ -126,39 +84,61 @@ def after_step(
         seen = observation.observe(
             kv, slot, group.get(slot).observation, step, firsts[row], counts[row], most
         )
-        if policy.period is not None:  # The next compression needs every query that it has seen.
-            floor = group.held.floor.at[slot].set(seen.end)
-            kv = kv.with_global_group(group.replace(held=group.held._replace(floor=floor)))
+        if method.period is not None:  # The next compression needs every query that it has seen.
+            kv = kv.with_global_rows(floor=group.rows.floor.at[slot].set(seen.end))
         return _with_observation(kv, slot, seen), status[row]
 
-    if kv.global_group.held.observation is not None:
+    if kv.global_group.rows.observation is not None:
         kv, _ = _for_each(observe_one, kv, jnp.arange(len(slots)), done, status)
-    if policy.period is not None:
-        is_due = done & (kv.table.lengths.at[slots].get(mode="clip") % policy.period == 0)
-        kv, _ = _for_each(functools.partial(_compress_one, policy.rule), kv, slots, is_due, status)
+    if method.period is not None:
+        is_due = done & (kv.table.lengths.at[slots].get(mode="clip") % method.period == 0)
+        kv, _ = _for_each(functools.partial(_edit_one, method), kv, slots, is_due, status)
     return kv
 
 
-def _compress_one(rule: Rule, kv: KV, slot: Array) -> tuple[KV, Array]:
-    group, lengths = kv.global_group, kv.table.lengths
-    listing, seen = list_group(kv, GLOBAL, slot, group.width), group.get(slot).observation
-    kept = select(kv, slot, listing, seen, rule)
-    layout = compaction.lay_out(listing, kept, lengths, slot, group.page_size, kv.spec)
-    status = jnp.int32(Status.OK)
-    if rule.reads:  # A truncation takes away the queries that were noted.
-        first = 0 if rule.reads.totals else jnp.maximum(lengths[slot] - rule.reads.queries, 0)
-        is_unknown = (layout.pages > 0) & ~seen.reaches(first, lengths[slot])
-        status = refuse(status, is_unknown, Status.NOT_RESIDENT)
-    status = refuse(status, layout.pages > group.room(slot), Status.NO_PAGES)
-    layout = layout._replace(pages=layout.pages * (status == Status.OK))
-    kv, seen = compaction.compact(kv, slot, layout, seen, rule.rerotate, group.width)
-    return _with_observation(kv, slot, seen), status
+def _freeze(kv: Storage, method: Compression) -> FrozenCompression:
+    policies = {name: group.policy for name, group in kv.table.groups.items()}
+    check_compression(method, kv.spec, policies, kv.sparse)
+    return freeze_compression(method, kv.spec, kv.table.page_size, [kv.global_group.width])
 
 
-def _with_observation(kv: KV, slot: Array, seen: Observation | None) -> KV:
-    group = kv.global_group
-    by_slot = jax.tree.map(lambda x, new: x.at[slot].set(new), group.held.observation, seen)
-    return kv.with_global_group(group.replace(held=group.held._replace(observation=by_slot)))
+def _edit_slots(kv: KV, change: FrozenCompression | Transform, slots: Array) -> tuple[KV, Array]:
+    status, edit = check_slots(slots, len(kv.table.lengths)), functools.partial(_edit_one, change)
+    if validate.is_traced((kv, status)):
+        return _for_each(edit, kv, slots, status == Status.OK, status)
+    # Outside a trace each sequence's length is known, so a transform can get exactly its tokens.
+    kv = jax.tree.map(jnp.copy, kv)  # The driver donates it.
+    for row, code in enumerate(status.tolist()):
+        if code == Status.OK:
+            kv, result = edit(kv, slots[row])
+            status = status.at[row].set(result)
+    return kv, status
+
+
+_compress = jax.jit(_edit_slots)
+
+
+def _edit_one(change: FrozenCompression | Transform, kv: KV, slot: Array) -> tuple[KV, Array]:
+    groups, is_compression = kv.table.groups, isinstance(change, FrozenCompression)
+    seen = kv.global_group.get(slot).observation if is_compression else None
+    prepared = driver.prepare(kv, slot, change, seen, {name: x.width for name, x in groups.items()})
+    status = refuse(jnp.int32(Status.OK), prepared.keeps_too_many, Status.BAD_BATCH)
+    if isinstance(change, FrozenCompression) and seen and change.reads:
+        length, reads = kv.table.lengths[slot], change.reads
+        first = 0 if reads.totals else jnp.maximum(length - reads.queries, 0)
+        lost_queries = (seen.start > first) | (seen.end != length)  # As after a truncation.
+        status = refuse(status, (prepared.pages[GLOBAL] > 0) & lost_queries, Status.NOT_RESIDENT)
+    for name, pages in prepared.pages.items():
+        status = refuse(status, pages > groups[name].room(slot), Status.NO_PAGES)
+    slot = jnp.where(status == Status.OK, slot, NOWHERE)
+    kv, seen = prepared.apply(kv, slot)
+    return _with_observation(kv, slot, seen) if seen else kv, status
+
+
+def _with_observation(kv: KV, slot: Array, seen: Observation) -> KV:
+    old = kv.global_group.rows.observation
+    by_slot = jax.tree.map(lambda x, new: x.at[slot].set(new, mode="drop"), old, seen)
+    return kv.with_global_rows(observation=by_slot)
 
 
 def _for_each(

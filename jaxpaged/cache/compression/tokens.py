@@ -11,14 +11,15 @@ from jax import Array
 from jaxpaged import validate
 
 MAX_QUERIES = 64
+Scores = Annotated[Array, "kv_heads tokens"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Reads:
-    """What a score needs that no page holds."""
+    """What a score reads that no page holds, and that steps must therefore record."""
 
-    queries: int = 0  # This many of the last.
-    totals: bool = False
+    queries: int = 0  # How many of the last queries.
+    totals: bool = False  # Each token's total attention.
 
     def __bool__(self) -> bool:
         return bool(self.queries or self.totals)
@@ -30,27 +31,35 @@ class Reads:
         return self | other == self
 
     def first_query(self, length: int) -> int:
-        """The earliest position whose query counts, for a score at ``length``."""
+        """Returns the earliest position whose query a score at ``length`` depends on."""
         return 0 if self.totals else max(length - self.queries, 0)
 
 
 class ReadLog:
-    """Notes what a score reads while it is traced."""
+    """Collects what a score reads while it is traced."""
 
     reads = Reads()
 
 
 class Tokens(struct.PyTreeNode):
-    """Each head's tokens, oldest first, then padding up to a fixed size, which is never kept.
+    """What a score sees of one sequence in one layer. It returns ``[kv_heads, tokens]``.
 
+    Each head's tokens come oldest first, and then padding up to a fixed size, which is never kept.
     Numbers are float32, and zero on padding. What a score does not read is never computed.
+
+    Attributes:
+        layer: The layer's index in the model.
+        length: The sequence's length.
+        keys: ``[kv_heads, tokens, dim]``, normed and rotated.
+        values: ``[kv_heads, tokens, dim]``.
+        positions: ``[kv_heads, tokens]``, where each token stood in the sequence; -1 on padding.
     """
 
     layer: int = struct.field(pytree_node=False)
     length: Annotated[Array, ""]
-    keys: Annotated[Array, "kv_heads tokens dim"]  # Normed and rotated.
+    keys: Annotated[Array, "kv_heads tokens dim"]
     values: Annotated[Array, "kv_heads tokens dim"]
-    positions: Annotated[Array, "kv_heads tokens"]  # In the sequence; -1 on padding.
+    positions: Annotated[Array, "kv_heads tokens"]
     _queries: Annotated[Array, "n heads dim"]
     _scale: Annotated[Array, ""]
     _totals: Annotated[Array, "kv_heads tokens"]
@@ -58,17 +67,18 @@ class Tokens(struct.PyTreeNode):
 
     @property
     def filled(self) -> Annotated[Array, "kv_heads tokens"]:
+        """True where there is a token, and False on padding."""
         return self.positions >= 0
 
     def queries(self, n: int) -> Annotated[Array, "heads n dim"]:
-        """The last ``n``, normed and rotated. Those from before the sequence's start are zero."""
+        """Returns the last ``n`` queries, normed and rotated, with zeros before the first token."""
         n = validate.integer("the number of queries that a score reads", n, most=MAX_QUERIES)
         self._log.reads |= Reads(queries=n)
         exists = self._query_positions(n) >= 0
         return jnp.where(exists[:, None], self._queries[-n:].swapaxes(0, 1), 0)
 
     def attention(self, n: int) -> Annotated[Array, "heads n tokens"]:
-        """The weights that the last ``n`` queries give to the tokens that are here now."""
+        """Returns the weights that the last ``n`` queries give to the tokens that are here now."""
         kv_heads, size, dim = self.keys.shape
         queries = self.queries(n).reshape(kv_heads, -1, n, dim) * self._scale
         logits = jnp.einsum("hgnd,htd->hgnt", queries, self.keys, precision="highest")
@@ -78,7 +88,7 @@ class Tokens(struct.PyTreeNode):
 
     @property
     def total_attention(self) -> Annotated[Array, "kv_heads tokens"]:
-        """Summed over every query so far, and averaged over a KV head's query heads."""
+        """Each token's attention, summed over all queries so far and averaged over query heads."""
         self._log.reads |= Reads(totals=True)
         return self._totals
 

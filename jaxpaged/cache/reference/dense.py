@@ -11,11 +11,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.pools import resolve_format
+from jaxpaged.cache.protocols import GroupSpec
 from jaxpaged.cache.ragged import locate
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
 from jaxpaged.cache.table.inspection import describe_lengths
-from jaxpaged.device.dtypes import resolve_dtype, resolve_kv_dtype
+from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from pallas_kernels import Norms
 
@@ -23,7 +25,13 @@ Layers = dict[int, Annotated[Array, "max_seqs max_len kv_heads dim"]]
 
 
 class DenseKV(struct.PyTreeNode):
-    """``max_len`` positions for every sequence and layer, used or not."""
+    """A contiguous cache, which ``step`` takes in place of a ``PagedKV``, to check results against.
+
+    It holds ``max_len`` positions for every sequence and layer, whether they are used or not.
+
+    Attributes:
+        lengths: ``[max_seqs]``, the length of the sequence in each slot.
+    """
 
     lengths: Annotated[Array, "max_seqs"]
     keys: Layers
@@ -35,9 +43,10 @@ class DenseKV(struct.PyTreeNode):
     def create(
         cls, spec: KVSpec, *, max_seqs: int, max_len: int, dtype: DTypeLike | None = None
     ) -> "DenseKV":
+        """Returns an empty cache. The arguments are those of ``PagedKV.create``."""
         check_not_forked()
         shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
-        dtype = resolve_kv_dtype(resolve_dtype(None) if dtype is None else dtype)
+        dtype = resolve_format(resolve_dtype(None) if dtype is None else dtype).dtype
         owners = {i: x for i, x in enumerate(spec.layers) if x.donor is None}
         keys, values = (
             {i: jnp.zeros((*shape, x.kv_heads, x.head_dim), dtype) for i, x in owners.items()}
@@ -46,14 +55,15 @@ class DenseKV(struct.PyTreeNode):
         return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, spec, max_len)
 
     def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["DenseKV", Array]:
-        """As ``PagedKV.fork``, by copying."""
+        """Copies each source slot into its destination. Returns the next cache and statuses."""
         return rowwise(self._fork, source=source, destination=destination)
 
     def truncate(self, slot: ArrayLike, length: ArrayLike) -> tuple["DenseKV", Array]:
-        """As ``PagedKV.truncate``, with everything resident."""
+        """Keeps each slot's first ``length`` tokens. Returns the next cache and statuses."""
         return rowwise(self._truncate, slot=slot, length=length)
 
     def free(self, slot: ArrayLike) -> "DenseKV":
+        """Empties each slot, and returns the next cache."""
         return self.truncate(validate.slots(slot, len(self.lengths)), 0)[0]
 
     def __repr__(self) -> str:
@@ -121,7 +131,7 @@ class DenseStep(Attending):
             # Past its length, a refused row may have left a NaN, which no weight of zero hides.
             is_held = jnp.arange(len(values)) < kv.lengths[self.slots[index]]
             values = jnp.where(is_held[:, None, None], values, 0)
-            result = causal_attention(q, keys, values, self.positions, scale, spec.window)
+            result = causal_attention(q, keys, values, self.positions, scale, spec.group_spec)
             return jnp.where((live & (row == index))[:, None, None], result, out)
 
         return lax.fori_loop(0, len(self.slots), attend_row, jnp.zeros_like(q)), self.replace(kv=kv)
@@ -137,7 +147,7 @@ def rms_norm(x: Array, eps: float) -> Array:
 
 
 def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positions: Array) -> Array:
-    """The norm and RoPE of queries or keys ``[tokens, heads, dim]``."""
+    """Norms and rotates queries or keys ``[tokens, heads, dim]``."""
     y = x.astype(jnp.float32) if weight is None else rms_norm(x, eps) * weight
     if spec.rope is not None:
         rotated, half = len(spec.rope.frequencies), spec.head_dim // 2
@@ -150,11 +160,11 @@ def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positio
 
 
 def causal_attention(
-    q: Array, keys: Array, values: Array, positions: Array, scale: float, window: int | None
+    q: Array, keys: Array, values: Array, positions: Array, scale: float, group: GroupSpec
 ) -> Array:
-    """Queries at ``positions`` over one sequence's keys and values ``[length, kv_heads, dim]``."""
-    age = positions[:, None] - jnp.arange(len(keys))
-    visible = (age >= 0) & (age < (window or len(keys)))
+    """Attends from ``positions`` to one sequence's keys and values ``[length, kv_heads, dim]``."""
+    query, key = positions[:, None], jnp.arange(len(keys))
+    visible = (key <= query) & (key >= group.first_visible(query))
     grouped = q.reshape(len(q), keys.shape[1], -1, q.shape[2]).astype(jnp.float32)
     scores = jnp.einsum("thgd,shd->hgts", grouped, keys.astype(jnp.float32), precision="highest")
     weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))

@@ -16,9 +16,9 @@ _QUERIES = 256  # At once, so that no matrix of scores is square in the length.
 
 
 class Uncached(Attending):
-    """For sequences of one ``length``, packed end to end."""
+    """Stands in for the cache, for whole sequences of one ``length`` packed end to end."""
 
-    donated: dict[int, tuple[Array, Array]]
+    by_layer: dict[int, tuple[Array, Array]]
     length: int = struct.field(pytree_node=False)
 
     @classmethod
@@ -31,7 +31,7 @@ class Uncached(Attending):
         spec = self.spec.layers[layer]
         if k is None:
             assert spec.donor is not None
-            keys, values = self.donated[spec.donor]
+            keys, values = self.by_layer[spec.donor]
         else:
             v = k if v is None else v
             keys = prepare(k, norms.k, norms.eps, spec, self.positions)
@@ -41,9 +41,8 @@ class Uncached(Attending):
             @jax.checkpoint
             def attend(query: tuple[Array, Array]) -> Array:
                 q, position = query
-                return causal_attention(q[None], keys, values, position[None], scale, spec.window)[
-                    0
-                ]
+                group = spec.group_spec
+                return causal_attention(q[None], keys, values, position[None], scale, group)[0]
 
             return lax.map(
                 attend, (q, jnp.arange(self.length)), batch_size=min(_QUERIES, self.length)
@@ -51,4 +50,4 @@ class Uncached(Attending):
 
         operands = prepare(q, norms.q, norms.eps, spec, self.positions), keys, values
         out = jax.vmap(sequence)(*(x.reshape(-1, self.length, *x.shape[1:]) for x in operands))
-        return out.reshape(q.shape), self.replace(donated=self.donated | {layer: (keys, values)})
+        return out.reshape(q.shape), self.replace(by_layer=self.by_layer | {layer: (keys, values)})

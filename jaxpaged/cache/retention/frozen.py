@@ -1,28 +1,32 @@
-"""A page policy of the user's own, as it was when its cache was made."""
+"""Takes in a page policy of the user's own: checks it, and fixes it as it is at that moment."""
 
+import functools
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxpaged.cache.retention.exact import KeepWindow, Retention, releases
-from jaxpaged.cache.retention.pages import Pages, Pool, Probe
+from jaxpaged.cache.protocols import KeysValues, Retention
+from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.retention.exact import releases
+from jaxpaged.cache.retention.pages import LayerView, Pages
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.methods.top_pages import SinkWindow, TopPages
 from jaxpaged.traced import Traced
+
+_TRIAL_PAGES = 2**14  # The most pages of the made-up sequence that an exact policy is tried on,
+_TRIAL_LENGTHS = 64  # and the number of lengths at which it is asked.
 
 
 class FrozenPolicy(Retention):
-    """Compiled steps are looked up by policy, so this one is equal only to one that acts alike."""
+    """A traced policy. It equals only one that acts alike, since steps are looked up by policy."""
 
-    def __init__(
-        self, policy: Retention, spec: KVSpec, group: str, page_size: int, width: int
-    ) -> None:
+    def __init__(self, policy: Retention, example: Pages) -> None:
         self.name, self.interval = type(policy).__name__, policy.interval
         self._init = Traced.of(lambda: jax.tree.map(jnp.asarray, policy.init()))
-        pages = _example_pages(spec, group, page_size, width, policy.interval is not None)
-        self._update = Traced.of(policy.update, jax.eval_shape(lambda: self._init()), pages)
+        state = jax.eval_shape(lambda: self._init())
+        self._update = Traced.of(functools.partial(_checked_update, policy), state, example)
         self.identity = self.name, self.interval, self._init.digest(), self._update.digest()
 
     def init(self) -> Any:
@@ -38,30 +42,76 @@ class FrozenPolicy(Retention):
         return hash(self.identity)
 
 
-def frozen(policy: Retention, spec: KVSpec, group: str, page_size: int, width: int) -> Retention:
-    """For rows of ``width`` pages. A policy that runs none of the user's code is left as it is."""
-    has_named_score = type(policy) is TopPages and isinstance(policy.score, str)
-    is_built_in = has_named_score or type(policy) in (KeepWindow, SinkWindow, FrozenPolicy)
-    if is_built_in or not releases(policy, spec.windows[group]):
+def freeze_policy(
+    policy: Retention, spec: KVSpec, group: str, page_size: int, width: int
+) -> Retention:
+    """Traces a policy for rows of ``width`` pages, unless it runs none of the user's code."""
+    if is_declared(policy) or not releases(policy, spec.groups[group].window):
         return policy
-    return FrozenPolicy(policy, spec, group, page_size, width)
+    array, views = jax.ShapeDtypeStruct, {}
+    for index, layer in enumerate(spec.layers):
+        if layer.group == group and policy.interval is not None:
+            pool: Any = array((width, layer.kv_heads, page_size, layer.head_dim), jnp.float32)
+            queries: Any = array((1, layer.q_heads, layer.head_dim), jnp.float32)
+            views[index] = LayerView(KeysValues(pool, pool), queries)
+    shapes = functools.partial(_made_up_pages, spec, group, page_size, width, 1)
+    return FrozenPolicy(policy, jax.eval_shape(shapes).replace(_views=views))
 
 
 def name_of(policy: Retention) -> str:
     return policy.name if isinstance(policy, FrozenPolicy) else type(policy).__name__
 
 
-def _example_pages(spec: KVSpec, group: str, page_size: int, width: int, is_lossy: bool) -> Pages:
-    """The shapes of ``Pages._gathered``."""
+def is_overruled(policy: Retention, spec: KVSpec, group: str, page_size: int) -> bool:
+    """Returns whether a policy with no interval asks to drop a page that a query can see."""
+    if policy.interval is not None or is_declared(policy):
+        return False
+    window = spec.groups[group].window
+    bound = policy.max_pages(window, page_size) or _TRIAL_PAGES
+    width = min(2 * bound, _TRIAL_PAGES, -(-spec.max_positions // page_size))
+    lengths = np.geomspace(1, min(width * page_size, spec.max_positions), _TRIAL_LENGTHS)
 
-    def array(dtype: Any, *shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype)
+    def update(state: Any, length: Array) -> tuple[Any, Array]:
+        pages = _made_up_pages(spec, group, page_size, width, length)
+        wanted, state = _checked_update(policy, state, pages)
+        return state, pages.visible() & ~wanted
 
-    probes = {}
-    for index, layer in enumerate(spec.layers if is_lossy else ()):
-        if layer.group == group:
-            pool = array(jnp.float32, width, layer.kv_heads, page_size, layer.head_dim)
-            queries = array(jnp.float32, 1, layer.q_heads, layer.head_dim)
-            probes[index] = Probe(Pool(pool, pool), queries)
-    number, by_page, window = array(jnp.int32), array(jnp.int32, width), spec.windows[group]
-    return Pages(number, by_page, array(bool, width), page_size, window, by_page, number, probes)
+    def trial() -> Array:
+        state = jax.tree.map(jnp.asarray, policy.init())
+        return jax.lax.scan(update, state, jnp.int32(lengths.round()))[1].any()
+
+    try:
+        with jax.ensure_compile_time_eval():  # A cache may be created under `jit`.
+            return bool(jax.jit(trial)())
+    except Exception:
+        if releases(policy, window):
+            raise
+        return True  # It reads keys, say. But this group never runs it, so the cache works.
+
+
+def _made_up_pages(spec: KVSpec, group: str, page_size: int, width: int, length: Any) -> Pages:
+    """Returns a sequence that holds all of its pages, and has no keys or values to read."""
+    ids = jnp.arange(width)
+    resident = ids * page_size < length
+    return Pages(
+        length=jnp.int32(length),
+        starts=jnp.where(resident, ids * page_size, 0),
+        resident=resident,
+        page_size=page_size,
+        _group=spec.groups[group],
+        _ids=ids,
+        _row=jnp.int32(0),
+        _views={},
+    )
+
+
+def _checked_update(policy: Retention, state: Any, pages: Pages) -> tuple[Array, Any]:
+    wanted, new_state = policy.update(state, pages)
+    got, want = jax.tree.map(
+        lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}",
+        ((wanted, new_state), (pages.resident, state)),
+    )
+    if got != want:
+        name = name_of(policy)
+        raise ValueError(f"{name}.update must return a mask and a state like {want}: got {got}")
+    return wanted, new_state

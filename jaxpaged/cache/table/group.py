@@ -8,24 +8,24 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.retention.exact import Retention, releases
-from jaxpaged.cache.retention.frozen import name_of
-from jaxpaged.cache.retention.pages import Pages, Probe
+from jaxpaged.cache.protocols import GroupSpec, Retention
+from jaxpaged.cache.retention.exact import releases
+from jaxpaged.cache.retention.pages import LayerView, Pages
 from jaxpaged.cache.table.allocator import Allocator
 from pallas_kernels import Rows
 from pallas_kernels.ragged import NOWHERE
 
 
 class Packing(NamedTuple):
-    """How compression has left some sequences. All zero for one that it has not touched."""
+    """How compression has laid out each row. It is all zeros for one that was never compressed."""
 
-    length: Array  # [rows]: the slots before this position hold kept tokens, not their own.
-    vacant: Array  # [rows, layers, kv_heads]: slots at the front that hold nothing.
+    length: Array  # [rows]: before this position, the pages hold kept tokens that were moved.
+    vacant: Array  # [rows, layers, kv_heads]: empty offsets at the front of the row.
     rope_offset: Array  # [rows]: how far RoPE's positions lag behind the sequence's.
 
 
 class TableRows(NamedTuple):
-    """What some sequences hold: a row each, left-packed, padded with ``NOWHERE``.
+    """Rows of the page table: one for each sequence, left-packed and padded with ``NOWHERE``.
 
     With pages of 16 and a window of 24, a sequence of 100 tokens has ``logical`` 4, 5, 6. Its
     ``floor`` is 87, since position 87 is the first that sees nothing before 64.
@@ -33,14 +33,14 @@ class TableRows(NamedTuple):
 
     pages: Array  # [rows, width]: ids in the pool.
     logical: Array  # [rows, width]: which page of its sequence each one is.
-    size: Array
+    size: Array  # How many pages each row holds.
     floor: Array  # The shortest length, other than 0, that the sequence can be truncated to.
-    state: Any  # The policy's.
+    state: Any  # The retention policy's.
     packing: Packing | None = None
     observation: Any = None  # What a score will read of its queries.
 
     def select(self, chosen: Array, other: "TableRows") -> "TableRows":
-        """These rows where ``chosen``, and ``other``'s elsewhere."""
+        """Returns these rows where ``chosen``, and ``other``'s elsewhere."""
         return jax.tree.map(
             lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), self, other
         )
@@ -57,7 +57,7 @@ class TableRows(NamedTuple):
         return kept, jnp.where(wanted, NOWHERE, self.pages)
 
     def first_pages(self, count: Array) -> "TableRows":
-        """What these rows hold of their sequences' first ``count`` pages."""
+        """Returns what these rows hold of their sequences' first ``count`` pages."""
         kept = self.logical < count[:, None]
         pages, logical = (jnp.where(kept, x, NOWHERE) for x in self[:2])
         return self._replace(pages=pages, logical=logical, size=kept.sum(1, dtype=jnp.int32))
@@ -74,17 +74,17 @@ class Tails(NamedTuple):
     others: Array
 
     def must_copy(self, lengths: Array, writing: Array) -> Array:
-        """Which rows copy their last page. Of all its holders, the last to write may keep it."""
+        """Returns which rows copy their last page. The last of its holders to write keeps it."""
         earlier = jnp.tril((self.page[:, None] == self.page) & writing, -1)
         # A longer holder gets the page back if a kernel refuses it, so its tokens must survive.
         left = (earlier & (lengths <= lengths[:, None])).sum(axis=1)
         return writing & (self.others > left)
 
 
-class Growth(NamedTuple):
+class Reservation(NamedTuple):
     """An append that has its pages but is not in the table yet, since a kernel may refuse it."""
 
-    after: TableRows
+    rows: TableRows  # With the new pages.
     taken: Array  # The new pages of all rows,
     taker: Array  # and the row of each.
     copy_from: Array  # [rows]: a shared last page that the row must not write, or NOWHERE,
@@ -92,75 +92,71 @@ class Growth(NamedTuple):
 
 
 class Group(struct.PyTreeNode):
-    held: TableRows
+    """The rows and the allocator of one group of layers."""
+
+    rows: TableRows  # One for each slot.
     allocator: Allocator
     page_size: int = struct.field(pytree_node=False)
-    window: int | None = struct.field(pytree_node=False)
+    spec: GroupSpec = struct.field(pytree_node=False)
     policy: Retention = struct.field(pytree_node=False)
 
     @classmethod
     def create(
-        cls,
-        slots: int,
-        width: int,
-        pages: int,
-        page_size: int,
-        window: int | None,
-        policy: Retention,
+        cls, spec: GroupSpec, policy: Retention, slots: int, width: int, pages: int, page_size: int
     ) -> "Group":
-        return cls(_empty(slots, width, policy), Allocator.create(pages), page_size, window, policy)
+        return cls(_empty(slots, width, policy), Allocator.create(pages), page_size, spec, policy)
 
     @property
     def width(self) -> int:
-        return self.held.pages.shape[1]
+        return self.rows.pages.shape[1]
 
     @property
     def releases(self) -> bool:
-        return releases(self.policy, self.window)
+        return releases(self.policy, self.spec.window)
 
     def get(self, slots: Array) -> TableRows:
-        return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.held)
+        return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.rows)
 
     def put(self, slots: Array, rows: TableRows, dropped: Array) -> "Group":
         """Stores rows, but none at slot ``NOWHERE``, and gives up the ``dropped`` pages."""
-        held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.held, rows)
-        return self.replace(held=held, allocator=self.allocator.drop(dropped))
+        held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.rows, rows)
+        return self.replace(rows=held, allocator=self.allocator.drop(dropped))
 
     def overwrite(self, slots: Array, rows: TableRows) -> "Group":
         """Makes ``slots`` hold ``rows``, whose pages they share with whoever has them now."""
         live = (slots != NOWHERE)[:, None]
         # If XLA fuses these reads into later work, it copies the table to keep them readable.
-        held, rows, old = lax.optimization_barrier((self.held, rows, self.get(slots).pages))
+        held, rows, old = lax.optimization_barrier((self.rows, rows, self.get(slots).pages))
         allocator = self.allocator.share(jnp.where(live, rows.pages, NOWHERE))
-        return self.replace(held=held, allocator=allocator).put(
+        return self.replace(rows=held, allocator=allocator).put(
             slots, rows, jnp.where(live, old, NOWHERE)
         )
 
     def empty(self, rows: int) -> TableRows:
         packing, observation = jax.tree.map(
             lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype),
-            (self.held.packing, self.held.observation),
+            (self.rows.packing, self.rows.observation),
         )
         plain = _empty(rows, self.width, self.policy)
         return plain._replace(packing=packing, observation=observation)
 
     def unshared(self, slot: Array) -> Array:
-        """The pages that freeing this slot would give back."""
-        pages = self.held.pages.at[slot].get(mode="clip")
+        """Counts the pages that freeing this slot would give back."""
+        pages = self.rows.pages.at[slot].get(mode="clip")
         return (self.allocator.refs.at[pages].get(mode="fill", fill_value=0) == 1).sum()
 
     def room(self, slot: Array) -> Array:
-        """The most pages that ``repage`` can give this slot."""
+        """Returns the most pages that ``repage`` can give this slot."""
         return self.allocator.free + self.unshared(slot)
 
     def repage(self, slot: Array, row: TableRows) -> tuple["Group", Array]:
-        """Stores a row on pages of its own, which may be those that the slot gives up."""
+        """Stores a row on pages of its own, maybe the slot's old ones, and returns their ids."""
         is_live = slot != NOWHERE
         allocator = self.allocator.drop(jnp.where(is_live, self.get(slot).pages, NOWHERE))
         allocator, pages = allocator.take(row.size * is_live, self.width)
         row = row._replace(pages=pages)
-        held = jax.tree.map(lambda x, new: x.at[slot].set(new, mode="drop"), self.held, row)
-        return self.replace(held=held, allocator=allocator), pages
+        held = jax.tree.map(lambda x, new: x.at[slot].set(new, mode="drop"), self.rows, row)
+        return self.replace(rows=held, allocator=allocator), pages
 
     def tails(self, rows: TableRows, lengths: Array) -> Tails:
         # If XLA fuses this read into later work, it copies all the counts to keep them readable.
@@ -169,9 +165,9 @@ class Group(struct.PyTreeNode):
         )
         return Tails(rows.last_page, jnp.where(lengths % self.page_size != 0, others, 0))
 
-    def grow(
+    def reserve(
         self, rows: TableRows, lengths: Array, fresh: Array, copies: Array, most: int
-    ) -> tuple["Group", Growth]:
+    ) -> tuple["Group", Reservation]:
         """Takes ``fresh`` pages for each row, and one more where it ``copies``; ``most`` in all."""
         need = fresh + copies
         ends = jnp.cumsum(need)
@@ -187,10 +183,13 @@ class Group(struct.PyTreeNode):
         )
         copy_from = jnp.where(copies, rows.last_page, NOWHERE)
         copy_to = taken.at[ends - need].get(mode="clip")
-        return self.replace(allocator=allocator), Growth(after, taken, taker, copy_from, copy_to)
+        reservation = Reservation(
+            rows=after, taken=taken, taker=taker, copy_from=copy_from, copy_to=copy_to
+        )
+        return self.replace(allocator=allocator), reservation
 
     def plan(self, rows: TableRows, lengths: Array, q_indptr: Array, row: Array, at: Array) -> Rows:
-        """What the kernels read, for tokens of these ``row``s ``at`` these positions.
+        """Returns what the kernels read, for tokens of these ``row``s ``at`` these positions.
 
         Rows keep their padding, so their CSR form costs nothing. The origin counts every missing
         page, holes too. That closes the holes up, and leaves the new tokens where they belong.
@@ -198,9 +197,10 @@ class Group(struct.PyTreeNode):
         origin = -(-lengths // self.page_size) - rows.size
         page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
         plan = Rows(q_indptr, lengths, page_indptr, rows.pages.ravel())
-        if self.window is not None and self.policy.interval is not None:
+        has_holes = self.spec.window is not None and self.policy.interval is not None
+        if has_holes or not self.spec.masks_by_window:
             # Old keys stay in order, so only the window's edge has to be moved with them.
-            page, offset = jnp.divmod(jnp.maximum(at - self.window + 1, 0), self.page_size)
+            page, offset = jnp.divmod(self.spec.first_visible(at), self.page_size)
             before = (rows.logical[row] < page[:, None]).sum(axis=1)
             offset *= (rows.logical[row] == page[:, None]).any(axis=1)
             plan = plan._replace(first_visible=(origin[row] + before) * self.page_size + offset)
@@ -208,18 +208,18 @@ class Group(struct.PyTreeNode):
         return plan._replace(page_origin=origin) if may_lack_pages else plan
 
     def commit(
-        self, slots: Array, growth: Growth, lengths: Array, probes: Mapping[int, Probe]
+        self, slots: Array, reserved: Reservation, lengths: Array, views: Mapping[int, LayerView]
     ) -> "Group":
         """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took."""
         done = slots != NOWHERE
-        rows = growth.after
+        rows = reserved.rows
         dropped = [
-            jnp.where(done, growth.copy_from, NOWHERE),
-            jnp.where(done[growth.taker], NOWHERE, growth.taken),
+            jnp.where(done, reserved.copy_from, NOWHERE),
+            jnp.where(done[reserved.taker], NOWHERE, reserved.taken),
         ]
         if self.policy.interval is not None:
             due = done & (lengths % self.policy.interval == 0)
-            rows, released = self.evict(rows, lengths, due, probes)
+            rows, released = self.evict(rows, lengths, due, views)
         elif self.releases:
             rows, released = self.release(rows, lengths)
         if self.releases:
@@ -230,22 +230,22 @@ class Group(struct.PyTreeNode):
         """Returns what an exact policy keeps of these rows, and the ids of the other pages."""
 
         def decide(index: Array) -> tuple[Array, Array, Any]:
-            pages, wanted, state = self.ask(rows, lengths, index, {})
+            pages, wanted, state = self._ask_policy(rows, lengths, index, {})
             wanted |= pages.visible()
             gone = pages.resident & ~wanted
-            return wanted, jnp.where(gone, pages.ends + (self.window or 1) - 1, 0).max(), state
+            return wanted, jnp.where(gone, self.spec.floor(pages.ends), 0).max(), state
 
         wanted, floor, state = jax.vmap(decide)(jnp.arange(len(lengths)))
         return rows._replace(floor=jnp.maximum(rows.floor, floor), state=state).keep(wanted)
 
     def evict(
-        self, rows: TableRows, lengths: Array, due: Array, probes: Mapping[int, Probe]
+        self, rows: TableRows, lengths: Array, due: Array, views: Mapping[int, LayerView]
     ) -> tuple[TableRows, Array]:
-        """As ``release``, for a lossy policy. A loop, since in most steps no row is ``due``."""
+        """Does what ``release`` does for a lossy policy. It loops, since few rows are ``due``."""
 
         def decide(nth: Array, decided: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
             index = (jnp.cumsum(due) <= nth).sum()
-            pages, wanted, state = self.ask(rows, lengths, index, probes)
+            pages, wanted, state = self._ask_policy(rows, lengths, index, views)
             wanted |= pages.ends >= pages.length
             changed = (pages.resident & ~wanted).any() | bool(jax.tree.leaves(state))
             new = wanted, jnp.where(changed, pages.length, rows.floor[index]), state
@@ -255,26 +255,24 @@ class Group(struct.PyTreeNode):
         wanted, floor, state = lax.fori_loop(0, due.sum(), decide, undecided)
         return rows._replace(floor=floor, state=state).keep(wanted)
 
-    def ask(
-        self, rows: TableRows, lengths: Array, index: Array, probes: Mapping[int, Probe]
+    def _ask_policy(
+        self, rows: TableRows, lengths: Array, index: Array, views: Mapping[int, LayerView]
     ) -> tuple[Pages, Array, Any]:
-        """What the policy sees of one row, the pages that it wants, and its next state."""
+        """Returns what the policy sees of one row, the pages that it wants, and its next state."""
         row = jax.tree.map(lambda x: x[index], rows)
         resident = row.logical != NOWHERE
         starts = jnp.where(resident, row.logical, 0) * self.page_size
         pages = Pages(
-            lengths[index], starts, resident, self.page_size, self.window, row.pages, index, probes
+            length=lengths[index],
+            starts=starts,
+            resident=resident,
+            page_size=self.page_size,
+            _group=self.spec,
+            _ids=row.pages,
+            _row=index,
+            _views=views,
         )
-        wanted, state = self.policy.update(row.state, pages)
-        got, want = (jax.tree.map(_type_of, x) for x in ((wanted, state), (resident, row.state)))
-        if got != want:
-            name = name_of(self.policy)
-            raise ValueError(f"{name}.update must return a mask and a state like {want}: got {got}")
-        return pages, wanted, state
-
-
-def _type_of(x: Any) -> str:
-    return f"{jnp.result_type(x)}{list(jnp.shape(x))}"
+        return pages, *self.policy.update(row.state, pages)
 
 
 def _empty(rows: int, width: int, policy: Retention) -> TableRows:

@@ -14,8 +14,8 @@ from jaxpaged.viz.picture import Cell, Kind, Panel, Picture, Row
 MOST_ROWS, MOST_COLUMNS = 16, 64
 
 
-def unreadable(array: Any) -> str | None:
-    """One word for why a cache with these lengths has no values to show, if it has none."""
+def why_unreadable(array: Any) -> str | None:
+    """Returns one word for why a cache with these lengths has no values to show, or None."""
     if isinstance(array, jax.core.Tracer):
         return "traced"
     if not isinstance(array, jax.Array | np.ndarray) or array.ndim != 1:
@@ -24,18 +24,18 @@ def unreadable(array: Any) -> str | None:
 
 
 def describe_lengths(lengths: Any) -> str:
-    """For a ``repr``."""
-    if reason := unreadable(lengths):
+    """Says how many tokens and slots are in use."""
+    if reason := why_unreadable(lengths):
         return reason
     lengths = np.asarray(lengths)
     return f"{lengths.sum():,} tokens in {np.count_nonzero(lengths):,}/{len(lengths):,} slots"
 
 
 def describe_table(table: PageTable) -> str:
-    """For a ``repr``."""
+    """Says how many tokens, slots and pages are in use."""
     parts = [describe_lengths(table.lengths)]
     for name, group in _groups(table):
-        if not unreadable(refs := group.allocator.refs):
+        if not why_unreadable(refs := group.allocator.refs):
             parts.append(f"{np.count_nonzero(np.asarray(refs)):,}/{len(refs):,} {name} pages")
     return ", ".join([*parts, f"page_size={table.page_size}"])
 
@@ -46,7 +46,7 @@ def picture_of(
     label: Callable[[int], str] = "slot {}".format,
 ) -> Picture:
     """Draws the first of ``slots``, which by default are all that hold a token."""
-    if reason := unreadable(table.lengths):
+    if reason := why_unreadable(table.lengths):
         raise ValueError(f"this cache is {reason}: draw one that a jitted function has returned")
     table = jax.device_get(table)
     if slots is None:
@@ -58,8 +58,8 @@ def picture_of(
     panels = []
     for name, group in _groups(table):
         rows = [Row(text, n, _cells(group, slot, n, stride)) for slot, text, n in drawn]
-        window = "" if group.window is None else f", window {group.window:,}"
-        matters = group.window is not None or group.policy.interval is not None
+        window = "" if group.spec.window is None else f", window {group.spec.window:,}"
+        matters = group.spec.window is not None or group.policy.interval is not None
         title = f"{name} layers{window}" + (f", {name_of(group.policy)}" if matters else "")
         panels.append(Panel(title, rows, _pool(np.asarray(group.allocator.refs))))
 
@@ -72,14 +72,14 @@ def picture_of(
 
 
 def _groups(table: PageTable) -> list[tuple[str, Group]]:
-    """Sliding first. A dict that has been through ``jit`` is sorted by key."""
-    return sorted(table.groups.items(), key=lambda item: item[1].window is None)
+    """Returns the groups with the global one last, since ``jit`` sorts a dict by key."""
+    return sorted(table.groups.items(), key=lambda item: item[1].spec.window is None)
 
 
 def _cells(group: Group, slot: int, length: int, stride: int) -> list[Cell]:
-    """A cell of several pages takes the kind of most of its resident ones."""
-    size = int(group.held.size[slot])
-    pages, columns = group.held.pages[slot, :size], group.held.logical[slot, :size] // stride
+    """Returns a row's cells. One of several pages takes the kind of most of its resident ones."""
+    size = int(group.rows.size[slot])
+    pages, columns = group.rows.pages[slot, :size], group.rows.logical[slot, :size] // stride
     cells = []
     for column in range(-(-length // (group.page_size * stride))):
         inside = pages[columns == column]

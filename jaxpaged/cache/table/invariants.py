@@ -18,18 +18,18 @@ def check_table(table: PageTable) -> None:
 
 
 def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
-    pages, logical, count, floor = map(np.asarray, group.held[:4])
+    pages, logical, count, floor = map(np.asarray, group.rows[:4])
     used = np.arange(group.width) < count[:, None]
     end = -(-lengths // group.page_size)
-    oldest = np.maximum(lengths - group.window + 1, 0) if group.window else 0 * lengths
+    oldest = group.spec.first_visible(lengths)
     if group.policy.interval is not None:
         oldest = np.maximum(lengths - 1, 0)  # A lossy policy owes only the newest page.
     first = oldest // group.page_size
-    if (packing := group.held.packing) is not None:
+    if (packing := group.rows.packing) is not None:
         first = np.where(packing.length > 0, end - count, first)
         filled = count * group.page_size - -lengths % group.page_size
         sound = (packing.vacant >= 0) & (packing.vacant <= filled[:, None, None])
-        _require(sound, f"{name}: a head has more vacant slots than its row", "slot")
+        _require(sound, f"{name}: a head has more vacant offsets than its row", "slot")
         _require(packing.length <= floor, f"{name}: a floor is below its compression", "slot")
     for holds, broken in (
         (((pages != NOWHERE) == used) & ((logical != NOWHERE) == used), "a row is not left-packed"),
@@ -51,7 +51,7 @@ def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
 
 def _check_allocator(name: str, group: Group) -> None:
     refs, stack, free = map(np.asarray, group.allocator)
-    pages = np.asarray(group.held.pages)
+    pages = np.asarray(group.rows.pages)
     holders = np.bincount(pages[pages != NOWHERE], minlength=len(refs))
     _require(refs == holders, f"{name}: a reference count differs from the rows", "page")
     listed = stack[:free]

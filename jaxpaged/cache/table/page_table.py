@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.retention.pages import Probe
+from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.status import Status, check_slots, refuse
-from jaxpaged.cache.table.group import Group, Growth, Tails
+from jaxpaged.cache.table.group import Group, Reservation, Tails
 from pallas_kernels.ragged import NOWHERE
 
 
@@ -20,10 +20,12 @@ class Append(NamedTuple):
     counts: Array  # 0 for a refused row.
     lengths: Array  # With the new tokens.
     status: Array
-    growth: dict[str, Growth]
+    reserved: dict[str, Reservation]
 
 
 class PageTable(struct.PyTreeNode):
+    """Each slot's length, and its row of pages in each group."""
+
     lengths: Array
     groups: dict[str, Group]
     page_size: int = struct.field(pytree_node=False)
@@ -35,8 +37,8 @@ class PageTable(struct.PyTreeNode):
     ) -> tuple["PageTable", Append]:
         """Takes pages for ``counts`` more tokens in each row that ``status`` has not refused.
 
-        ``preallocated`` promises that the pages suffice and that no row has to copy one. Then there is
-        no loop, for which a GPU's host would wait, and a row that breaks the promise is refused.
+        ``preallocated`` promises that the pages suffice and that no row has to copy one. Then there
+        is no loop, for which a GPU's host would wait, and a row that breaks it is refused.
         """
         before = self.lengths.at[slots].get(mode="clip")
         too_long = (counts > self.chunk_size) | (counts > self.max_len - before)
@@ -60,19 +62,19 @@ class PageTable(struct.PyTreeNode):
         status = refuse(status, wanting & ~writing, Status.NO_PAGES)
 
         most = tokens // self.page_size + 2 * len(slots)
-        groups, growth = {}, {}
+        groups, reserved = {}, {}
         for name, group in self.groups.items():
             copies = (
                 jnp.zeros_like(writing) if preallocated else tails[name].must_copy(before, writing)
             )
-            groups[name], growth[name] = group.grow(
+            groups[name], reserved[name] = group.reserve(
                 held[name], before, fresh * writing, copies, most
             )
         counts *= writing
-        return self.replace(groups=groups), Append(slots, counts, before + counts, status, growth)
+        return self.replace(groups=groups), Append(slots, counts, before + counts, status, reserved)
 
     def _admit(self, wanting: Array, fresh: Array, before: Array, tails: dict[str, Tails]) -> Array:
-        """When pages are short, rows are served in order, and a large one blocks no later one."""
+        """Returns the rows that get their pages: in order, but a large one blocks no later one."""
 
         def fits(writing: Array) -> Array:
             enough = [
@@ -89,28 +91,28 @@ class PageTable(struct.PyTreeNode):
         trials = jnp.where(fits(wanting), 0, len(wanting))
         return lax.fori_loop(0, trials, admit, wanting & (trials == 0))
 
-    def detach(self, slots: Array, active: Array) -> tuple["PageTable", dict[str, Growth]]:
+    def unshare_tails(
+        self, slots: Array, active: Array
+    ) -> tuple["PageTable", dict[str, Reservation]]:
         """Replaces each shared, partly filled last page by a new one, for the caller to fill."""
         lengths = self.lengths.at[slots].get(mode="clip")
-        groups, growth = {}, {}
+        groups, reserved = {}, {}
         for name, group in self.groups.items():
             rows = group.get(slots)
             copies = group.tails(rows, lengths).must_copy(lengths, active)
             copies &= jnp.cumsum(copies) <= group.allocator.free
-            group, grown = group.grow(rows, lengths, jnp.zeros_like(slots), copies, len(slots))
-            groups[name] = group.put(
-                jnp.where(copies, slots, NOWHERE), grown.after, grown.copy_from
-            )
-            growth[name] = grown
-        return self.replace(groups=groups), growth
+            group, own = group.reserve(rows, lengths, jnp.zeros_like(slots), copies, len(slots))
+            groups[name] = group.put(jnp.where(copies, slots, NOWHERE), own.rows, own.copy_from)
+            reserved[name] = own
+        return self.replace(groups=groups), reserved
 
     def commit(
-        self, append: Append, refused: Array, probes: dict[str, dict[int, Probe]]
+        self, append: Append, refused: Array, views: dict[str, dict[int, LayerView]]
     ) -> "PageTable":
-        """Ends a step. Release comes only now, since every layer needed the old window."""
+        """Stores the appends. Pages are released only now, as every layer needed the old window."""
         slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
         groups = {
-            name: group.commit(slots, append.growth[name], append.lengths, probes.get(name, {}))
+            name: group.commit(slots, append.reserved[name], append.lengths, views.get(name, {}))
             for name, group in self.groups.items()
         }
         return self._with(groups, slots, append.lengths)
@@ -150,7 +152,7 @@ class PageTable(struct.PyTreeNode):
     @property
     def floors(self) -> Array:
         """The shortest length, other than 0, that each sequence can be truncated to."""
-        return jnp.stack([group.held.floor for group in self.groups.values()]).max(axis=0)
+        return jnp.stack([group.rows.floor for group in self.groups.values()]).max(axis=0)
 
     def _pages(self, lengths: Array) -> Array:
         return -(-lengths // self.page_size)

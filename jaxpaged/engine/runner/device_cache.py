@@ -1,28 +1,31 @@
-"""The cache on the device, as the host sees it: counts, and a queue of edits."""
+"""The cache on the device, as the host sees it: counts, and a queue of forks and frees."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxpaged.cache.creation import empty_cache, row_layouts
+from jaxpaged.cache.creation import empty_cache, freeze_policies
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.pools.arrays import pool_shapes
+from jaxpaged.cache.protocols import Pool, PoolFormat
 from jaxpaged.cache.reading import Resident
-from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import BLOCK, Pages
+from jaxpaged.cache.transfer import BLOCK, PageContents
 from jaxpaged.device.sharding import to_host
 from jaxpaged.engine.runner import programs
-from jaxpaged.engine.runner.programs import Counts
+from jaxpaged.engine.runner.programs import PageCounts
 from jaxpaged.engine.runner.shapes import bucket, padded
 from jaxpaged.engine.sizing import Sizes
 from pallas_kernels.operands import Backend
 from pallas_kernels.ragged import NOWHERE
 
-EDIT_SIZES = 8, 128  # Slots that one call edits.
+FLUSH_SIZES = 8, 128  # Slots that one call changes.
 
 
-class _Edit(NamedTuple):
+class _Share(NamedTuple):
     """A slot is to hold the first ``length`` tokens of what ``source`` holds on the device now."""
 
     source: int
@@ -30,14 +33,22 @@ class _Edit(NamedTuple):
 
 
 class DeviceCache:
-    """The scheduler's ``Table``. Edits wait until something needs them, and go in one call."""
+    """The scheduler's ``Table``. Forks, truncations and frees are queued, and go in one call."""
 
-    def __init__(self, sizes: Sizes, backend: Backend, chunk_size: int, has_places: bool) -> None:
-        self.has_places = has_places
-        self._sizes, self._backend, self._chunk_size = sizes, backend, chunk_size
-        self.page_size, self.num_slots = sizes.needs.page_size, sizes.slots
-        needs, lengths = sizes.needs, (sizes.max_len, chunk_size)
-        self._rows = row_layouts(needs.spec, needs.policies, needs.page_size, *lengths)
+    def __init__(self, sizes: Sizes, backend: Backend, chunk_size: int, has_origins: bool) -> None:
+        self.has_origins, self._sizes = has_origins, sizes
+        self.page_size, self.num_slots = sizes.memory.page_size, sizes.slots
+        self._create = functools.partial(
+            empty_cache,
+            PagedKV,
+            sizes.memory,
+            freeze_policies(sizes.memory, sizes.max_len, chunk_size),
+            num_pages=sizes.num_pages,
+            max_seqs=sizes.slots,
+            max_len=sizes.max_len,
+            chunk_size=chunk_size,
+            backend=backend,
+        )
         self.release()
         self.allocate()  # So that pools which cannot be made are refused now.
 
@@ -46,48 +57,30 @@ class DeviceCache:
         zeros = np.zeros(self.num_slots, np.int32)
         by_group = dict.fromkeys(self._sizes.num_pages, zeros)
         self._kv: PagedKV | None = None
-        self._counts = Counts(self._sizes.num_pages, by_group, by_group, zeros, zeros + NOWHERE)
+        self._counts = PageCounts(self._sizes.num_pages, by_group, by_group, zeros, zeros + NOWHERE)
         self._counts_are_here = True
-        self._edits: dict[int, _Edit] = {}
+        self._queued: dict[int, _Share] = {}
         self._sources: set[int] = set()  # Slots that queued forks read.
         self._unchecked: list[tuple[jax.Array, int]] = []  # Statuses, and how many are not padding.
 
     def allocate(self) -> PagedKV:
         if self._kv is None:
-            sizes, needs = self._sizes, self._sizes.needs
-            kv = empty_cache(
-                PagedKV,
-                needs.spec,
-                num_pages=sizes.num_pages,
-                policies=needs.policies,
-                max_seqs=self.num_slots,
-                max_len=sizes.max_len,
-                page_size=needs.page_size,
-                chunk_size=self._chunk_size,
-                dtype=needs.dtype,
-                backend=self._backend,
-                rows=self._rows,
-            )
-            kv = kv if needs.quest is None else kv.with_quest(needs.quest)
-            self._kv = kv.with_places() if self.has_places else kv
+            kv = self._create()
+            self._kv = kv.with_origins() if self.has_origins else kv
         return self._kv
 
-    def width(self, group: str) -> int:
-        """The most pages in a row."""
-        return self._rows[group][0]
-
-    def with_places(self) -> PagedKV:
+    def with_origins(self) -> PagedKV:
         """The cache, able from now on to hold compressed sequences. Its steps compile again."""
-        self._kv, self.has_places = self.kv.with_places(), True
+        self._kv, self.has_origins = self.kv.with_origins(), True
         return self._kv
 
     @property
     def kv(self) -> PagedKV:
-        """The cache, with every edit applied."""
-        self.apply_edits()
+        """The cache, with all that was queued applied."""
+        self.flush()
         return self.allocate()
 
-    def replace(self, kv: PagedKV, counts: Counts | None = None) -> None:
+    def replace(self, kv: PagedKV, counts: PageCounts | None = None) -> None:
         """Takes what a program made of the cache that it was donated."""
         self._kv = kv
         if counts is not None:
@@ -99,47 +92,47 @@ class DeviceCache:
         return any(leaf.is_deleted() for leaf in jax.tree.leaves(self._kv))
 
     def share(self, source: int, slot: int, length: int) -> None:
-        if slot not in self._edits and len(self._edits) == EDIT_SIZES[-1]:
-            self.apply_edits()
+        if slot not in self._queued and len(self._queued) == FLUSH_SIZES[-1]:
+            self.flush()
         # One call reads every source before it writes, so a fork of a queued fork skips that one.
-        origin = self._edits[source].source if source in self._edits else source
-        self._edits[slot] = _Edit(origin if length else slot, length)
+        origin = self._queued[source].source if source in self._queued else source
+        self._queued[slot] = _Share(origin if length else slot, length)
         if length:
             self._sources.add(origin)
 
-    def apply_edits(self, size: int | None = None) -> bool:
-        if not (self._edits or size):
+    def flush(self, size: int | None = None) -> bool:
+        if not (self._queued or size):
             return False
-        edits, kv = self._edits, self.allocate()
-        rows = np.full((3, size or bucket(EDIT_SIZES, len(edits))), NOWHERE, np.int32)
-        for column, (slot, edit) in enumerate(edits.items()):
-            rows[:, column] = edit.source, slot, edit.length
+        queued, kv = self._queued, self.allocate()
+        rows = np.full((3, size or bucket(FLUSH_SIZES, len(queued))), NOWHERE, np.int32)
+        for column, (slot, share) in enumerate(queued.items()):
+            rows[:, column] = share.source, slot, share.length
         table, counts, status = programs.share(kv.table, rows)
         self.replace(kv.replace(table=table), counts)
-        self._edits, self._sources = {}, set()
-        self._unchecked.append((status, len(edits)))
+        self._queued, self._sources = {}, set()
+        self._unchecked.append((status, len(queued)))
         return True
 
     def free_pages(self, group: str) -> int:
         return int(self._host_counts().free[group])
 
     def may_copy_tail(self, group: str, slot: int, length: int) -> bool:
-        if slot in self._edits or slot in self._sources:
+        if slot in self._queued or slot in self._sources:
             return length % self.page_size != 0
         return bool(self._host_counts().shares_tail[group][slot])
 
     def floor(self, slot: int) -> int:
-        source, length = self._edits.get(slot, (slot, 1))
+        source, length = self._queued.get(slot, (slot, 1))
         return int(self._host_counts().floors[source]) if length else 0
 
     def share_a_prefix(self, slots: list[int]) -> bool:
         """Whether any two may have enough pages in common to read them together."""
-        self.apply_edits()
+        self.flush()
         marks = [x for x in self._host_counts().prefix_marks[slots].tolist() if x != NOWHERE]
         return len(set(marks)) < len(marks)
 
     def held_pages(self, slot: int | None) -> dict[str, int]:
-        self.apply_edits()
+        self.flush()
         held = self._host_counts().held
         return {x: 0 if slot is None else int(held[x][slot]) for x in self._sizes.num_pages}
 
@@ -154,38 +147,45 @@ class DeviceCache:
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
 
-    def export(self, slot: int) -> tuple[dict[str, TableRows], Pages]:
+    def export(self, slot: int) -> tuple[dict[str, TableRows], PageContents]:
         """A sequence's rows, and its resident pages, on the host."""
-        kv, pages = self.kv, Pages({})
-        rows = jax.device_get(programs.held_by(kv.table, slot))
+        kv, pages = self.kv, PageContents({})
+        rows = jax.device_get(programs.rows_of(kv.table, slot))
         for group, row in rows.items():
             firsts = range(0, max(int(row.size), 1), BLOCK)
             blocks = [jax.device_get(programs.read_block(kv, group, slot, x)) for x in firsts]
             own = jax.tree.map(lambda *x, size=row.size: np.concatenate(x)[:size], *blocks)
-            pages = Pages(pages.pools | own.pools, pages.places or own.places)
-        return rows, pages
+            pages = PageContents(pages.pools | own.pools, pages.origins or own.origins)
+        return rows, pages._replace(pools=self._viewed(pages.pools, self._sizes.memory.pool_format))
 
-    def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: Pages) -> None:
+    def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: PageContents) -> None:
         """The inverse of ``export``, into an empty slot. Unpacked rows may lack their packing."""
-        kv = self.kv if pages.places is None else self.with_places()
-        if pages.places is None and GLOBAL in rows:
+        kv = self.kv if pages.origins is None else self.with_origins()
+        if pages.origins is None and GLOBAL in rows:
             rows = rows | {
                 GLOBAL: rows[GLOBAL]._replace(packing=self.fresh_rows(0)[GLOBAL].packing)
             }
         table, counts = programs.adopt(kv.table, slot, length, rows)
         self.replace(kv.replace(table=table), counts)
         for group, row in rows.items():
-            pools = {layer: pages.pools[layer] for layer in kv.spec.owners(group)}
-            own = Pages(pools, pages.places if group == GLOBAL else None)
+            pools = self._viewed({i: pages.pools[i] for i in kv.spec.owners(group)}, kv.pool_format)
+            own = PageContents(pools, pages.origins if group == GLOBAL else None)
             for first in range(0, max(int(row.size), 1), BLOCK):
                 block: Any = jax.tree.map(lambda x, at=first: padded(x[at:], BLOCK), own)
                 self.replace(programs.write_block(self.kv, group, slot, first, block))
 
-    def _host_counts(self) -> Counts:
+    def _viewed(self, pools: dict[int, Pool], pool_format: PoolFormat) -> dict[int, Pool]:
+        """Gives host arrays the dtypes of a format, as a backend may hold its bytes in others."""
+        like = {i: pool_shapes(pool_format, self._sizes.memory.page_shape(i)) for i in pools}
+        return jax.tree.map(lambda x, y: x.view(y.dtype), pools, like)
+
+    def _host_counts(self) -> PageCounts:
         """As of the last program that was launched, for which this waits."""
         if not self._counts_are_here:
             self._counts, self._counts_are_here = jax.device_get(self._counts), True
             unchecked, self._unchecked = self._unchecked, []
             if any(np.asarray(status)[:count].any() for status, count in unchecked):
-                raise RuntimeError("the page table refused an edit that its counts had allowed")
+                raise RuntimeError(
+                    "the page table refused a fork or a truncation that its counts had allowed"
+                )
         return self._counts

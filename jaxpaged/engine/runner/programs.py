@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache import step, transfer
-from jaxpaged.cache.compression.observation import Attended
+from jaxpaged.cache.compression.observation import AttentionRecord
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.spec import GLOBAL
 from jaxpaged.cache.step import StepKind
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
@@ -21,7 +21,7 @@ from pallas_kernels.composed.cascade import MIN_SHARED_PAGES
 from pallas_kernels.ragged import NOWHERE
 
 
-class Counts(NamedTuple):
+class PageCounts(NamedTuple):
     """All that the host knows of the page table. It has nothing to address a page by."""
 
     free: dict[str, Any]
@@ -31,12 +31,12 @@ class Counts(NamedTuple):
     prefix_marks: Any  # Equal for sequences that may share enough pages to read them together.
 
     @classmethod
-    def of(cls, table: PageTable) -> "Counts":
+    def of(cls, table: PageTable) -> "PageCounts":
         groups = table.groups.items()
         return cls(
             {name: g.allocator.free for name, g in groups},
-            {name: g.held.size for name, g in groups},
-            {name: g.tails(g.held, table.lengths).others > 0 for name, g in groups},
+            {name: g.rows.size for name, g in groups},
+            {name: g.tails(g.rows, table.lengths).others > 0 for name, g in groups},
             table.floors,
             _prefix_marks(table),
         )
@@ -46,7 +46,7 @@ def _prefix_marks(table: PageTable) -> Array:
     group = table.groups.get(GLOBAL)
     if group is None or group.width < MIN_SHARED_PAGES:
         return jnp.full_like(table.lengths, NOWHERE)
-    return group.held.pages[:, MIN_SHARED_PAGES - 1]
+    return group.rows.pages[:, MIN_SHARED_PAGES - 1]
 
 
 class Outputs(NamedTuple):
@@ -55,10 +55,10 @@ class Outputs(NamedTuple):
     status: Annotated[Array, "rows"]
     hidden: Annotated[Array, "tokens hidden"]  # The model's outputs, before its head.
     logits: Annotated[Array, "rows vocab"] | None  # Of a decode step.
-    layers: dict[int, Attended]  # Of an observed step.
+    records: dict[int, AttentionRecord]  # Of an observed step.
 
 
-Stepped = tuple[PagedKV, Counts, Outputs]
+Stepped = tuple[PagedKV, PageCounts, Outputs]
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
@@ -67,7 +67,7 @@ def forward(
 ) -> Stepped:
     """A step of any rows. The head is a program of its own, as most tokens need no logits."""
     hidden, kv, status = advance(model.runnable(), kv, batch, kind, sparse_rows)
-    return kv, Counts.of(kv.table), Outputs(status, hidden.tokens, None, hidden.layers)
+    return kv, PageCounts.of(kv.table), Outputs(status, hidden.tokens, None, hidden.records)
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
@@ -78,7 +78,7 @@ def decode(
     module = model.runnable()
     hidden, kv, status = advance(module, kv, batch, kind, sparse_rows)
     logits = apply_head(module, hidden.last, kv.backend)
-    return kv, Counts.of(kv.table), Outputs(status, hidden.last, logits, hidden.layers)
+    return kv, PageCounts.of(kv.table), Outputs(status, hidden.last, logits, hidden.records)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -97,18 +97,20 @@ def stack(rows: list[Array]) -> Array:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def share(table: PageTable, edits: Annotated[Array, "3 edits"]) -> tuple[PageTable, Counts, Array]:
+def share(
+    table: PageTable, shares: Annotated[Array, "3 shares"]
+) -> tuple[PageTable, PageCounts, Array]:
     """Gives slots the first tokens of others or of themselves: forks, truncations and frees."""
-    table, status = table.share(*edits)
-    return table, Counts.of(table), status
+    table, status = table.share(*shares)
+    return table, PageCounts.of(table), status
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def adopt(
     table: PageTable, slot: Array, length: Array, rows: dict[str, TableRows]
-) -> tuple[PageTable, Counts]:
+) -> tuple[PageTable, PageCounts]:
     table = transfer.adopt(table, slot, length, rows)
-    return table, Counts.of(table)
+    return table, PageCounts.of(table)
 
 
 @jax.jit
@@ -117,14 +119,9 @@ def unshared(table: PageTable, slot: Array) -> dict[str, Array]:
     return {name: group.unshared(slot) for name, group in table.groups.items()}
 
 
-@jax.jit
-def fresh_rows(table: PageTable, length: Array) -> dict[str, TableRows]:
-    empty = {name: jax.tree.map(lambda x: x[0], g.empty(1)) for name, g in table.groups.items()}
-    return empty | transfer.fresh_rows(table, length)
-
-
-count = jax.jit(Counts.of)
-detach = jax.jit(step.detach, donate_argnums=0)
-held_by = jax.jit(transfer.held_by)
+fresh_rows = jax.jit(transfer.fresh_rows)
+count = jax.jit(PageCounts.of)
+copy_on_write = jax.jit(step.copy_on_write, donate_argnums=0)
+rows_of = jax.jit(transfer.rows_of)
 read_block = jax.jit(transfer.read_block, static_argnums=1)
 write_block = jax.jit(transfer.write_block, static_argnums=1, donate_argnums=0)

@@ -15,7 +15,6 @@ from jaxpaged.device.sharding import place
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.device_cache import DeviceCache
-from jaxpaged.engine.runner.editor import Editor
 from jaxpaged.engine.runner.programs import Outputs
 from jaxpaged.engine.runner.shapes import Shapes, bucket, padded
 from jaxpaged.engine.sequence import Sequence
@@ -41,24 +40,17 @@ class Inputs(NamedTuple):
 class Runner:
     """Nothing here waits for the device: it launches programs, and returns their future results."""
 
-    def __init__(
-        self,
-        model: FlatModel,
-        sizes: Sizes,
-        backend: str,
-        deterministic: bool,
-        schedule: CompressionSchedule,
-    ) -> None:
-        needs = sizes.needs
-        self.model, self.spec, self._deterministic = model, needs.spec, deterministic
-        self.backend = choose_backend(backend, needs.spec, needs.page_size, needs.dtype)
-        self.shapes = Shapes.choose(sizes, self.backend, deterministic)
-        self._quest, self._kv_dtype = schedule.quest, needs.dtype
+    def __init__(self, model: FlatModel, sizes: Sizes, schedule: CompressionSchedule) -> None:
+        self._memory = memory = sizes.memory
+        self.model, self.spec, self._deterministic = model, memory.spec, sizes.config.deterministic
+        self.backend = choose_backend(
+            sizes.config.backend, memory.spec, memory.page_size, memory.pool_format
+        )
+        self.shapes = Shapes.choose(sizes, self.backend)
         # Deterministic bits need one program for every step, whatever a context may come to need.
-        fixed = deterministic and needs.is_compressible and self._quest is None
-        has_places = fixed or schedule.policy is not None
-        self.cache = DeviceCache(sizes, self.backend, self.shapes.tokens[-1], has_places)
-        self.editor = Editor(self.cache, needs, deterministic)
+        fixed = self._deterministic and memory.is_compressible
+        has_origins = fixed or memory.compression is not None
+        self.cache = DeviceCache(sizes, self.backend, self.shapes.tokens[-1], has_origins)
         # Steps that are often observed always are, which saves compiling them twice.
         self.observes_decode = bool(schedule.reads and schedule.period)
         self.observes_mixed = bool(fixed or schedule.reads or schedule.keeps_queries_past)
@@ -78,7 +70,9 @@ class Runner:
         chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
         tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
         sparse = [x.history.is_sparse(x.num_computed) for x, _ in rows]
-        is_unusual = (observed and not self.observes_decode) or (self._quest and not all(sparse))
+        is_unusual = (observed and not self.observes_decode) or (
+            self._memory.sparse and not all(sparse)
+        )
         if not shapes.decode or len(tokens) > len(rows) or is_unusual:
             counts, size = [count for _, count in rows], bucket(shapes.tokens, len(tokens))
             return self.mixed_inputs(slots, tokens, counts, size, sparse, observed)
@@ -99,7 +93,9 @@ class Runner:
         batch = Batch(_ints(slots, rows), _ints(tokens, size), _ints(counts, rows))
         mode: Mode = "invariant" if self._deterministic else "mixed"
         kind = StepKind(mode, preallocated=True, observed=observed or self.observes_mixed)
-        return Inputs(batch, kind, self._quest and padded(np.array(sparse or [], bool), rows))
+        return Inputs(
+            batch, kind, self._memory.sparse and padded(np.array(sparse or [], bool), rows)
+        )
 
     def decode_inputs(
         self, slots: list[int], tokens: list[int], size: int, sharing: bool
@@ -108,12 +104,14 @@ class Runner:
         fields: Any = (self.place(_ints(x, size)) for x in (slots, tokens, [1] * len(slots)))
         batch = Batch(*fields)
         apart = bool(self.shapes.sharing) and not sharing
-        kind = StepKind("decode", preallocated=True, apart=apart, observed=self.observes_decode)
-        return Inputs(batch, kind, self._quest and np.ones(size, bool))
+        kind = StepKind(
+            "decode", preallocated=True, no_shared_prefix=apart, observed=self.observes_decode
+        )
+        return Inputs(batch, kind, self._memory.sparse and np.ones(size, bool))
 
     def lower_if_new(self, inputs: Inputs) -> Lowered | None:
         """The step's program, traced and lowered, the first time that its shape comes."""
-        shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_places
+        shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_origins
         if shape in self._lowered:
             return None
         self.model.check_unchanged()
@@ -127,10 +125,10 @@ class Runner:
         if always or any(
             self.cache.may_copy_tail(group, slot, sequence.num_computed)
             for slot, sequence in zip(slots, sequences, strict=True)
-            for group in self.spec.windows
+            for group in self.spec.groups
         ):
             active = np.arange(rows) < len(slots)
-            self.cache.replace(programs.detach(self.cache.kv, _ints(slots, rows), active))
+            self.cache.replace(programs.copy_on_write(self.cache.kv, _ints(slots, rows), active))
 
     def run(self, inputs: Inputs) -> Outputs:
         kv, counts, outputs = _program(inputs)(self.model, self.cache.kv, *inputs)
@@ -155,7 +153,7 @@ class Runner:
             yield part, self._head(programs.stack(_repeating_last(hidden[part], size)))
 
     def overflow(self, what: str) -> RuntimeError:
-        return not_finite(what, self.model.dtype, self._kv_dtype)
+        return not_finite(what, self.model.dtype, self._memory.pool_format.dtype)
 
     def place(self, array: np.ndarray) -> Array:
         """On the device as a program's result is, so that ``jit`` takes the two for one."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpaged.device import machine
-from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.sizing import Sizes, ladder
 from pallas_kernels.operands import MOSAIC
 
 # The native product skips padding, but norms and activations do not. That shows in a step of a few
@@ -27,9 +27,9 @@ class Shapes(NamedTuple):
     skips_padding: bool = False  # Whether the product does, which makes padding cheap.
 
     @classmethod
-    def choose(cls, sizes: Sizes, backend: str, deterministic: bool) -> "Shapes":
+    def choose(cls, sizes: Sizes, backend: str) -> "Shapes":
         here = machine.current()
-        if deterministic:
+        if sizes.config.deterministic:
             # XLA orders its sums by shape, so only one shape for everything gives equal bits.
             step = here.deterministic_step
             return cls([step], [], [], [here.deterministic_head], step)
@@ -38,7 +38,7 @@ class Shapes(NamedTuple):
         else:
             tokens = ladder(here.smallest_step, 4, sizes.chunk_size)
         # A lossy policy ends a row's chunk at each multiple of its interval.
-        tokens += [x for x in sizes.needs.intervals if tokens[0] < x < sizes.chunk_size]
+        tokens += [x for x in sizes.memory.intervals if tokens[0] < x < sizes.chunk_size]
         tokens += [x for x in SHORT_STEPS if skips_padding and 4 * x <= sizes.chunk_size]
         decode = sorted({1, *ladder(8, 4, sizes.max_seqs)})
         # Only on a GPU does the search for shared pages cost a step much when there are none.
@@ -57,7 +57,3 @@ def padded(array: np.ndarray, rows: int) -> np.ndarray:
     whole = np.zeros((rows, *array.shape[1:]), array.dtype)
     whole[: len(array)] = array[:rows]
     return whole
-
-
-def ladder(first: int, ratio: int, top: int) -> list[int]:
-    return [first * ratio**i for i in range(top.bit_length()) if first * ratio**i < top] + [top]

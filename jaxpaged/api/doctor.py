@@ -1,6 +1,5 @@
-"""Says which backend runs here and why, and checks each kernel against the reference."""
+"""Reports on this machine, and on the kernels that run on it."""
 
-import argparse
 import os
 import platform
 
@@ -20,11 +19,12 @@ _SMALL = LayerSpec(q_heads=9, kv_heads=3, head_dim=64)
 _GEMMA = LayerSpec(16, 8, 256, window=1024), LayerSpec(16, 1, 512)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no flags."""
+def doctor() -> bool:
+    """Prints which backend runs here and why, and checks each kernel against the reference.
 
-
-def run(_: argparse.Namespace) -> int:
+    Returns:
+        Whether every kernel passed.
+    """
     here, devices = machine.current(), jax.devices()
     print(f"Python {platform.python_version()}, JAX {jax.__version__}")
     print(f"devices: {len(devices)} x {devices[0].device_kind}, by default in {here.dtype}")
@@ -63,7 +63,7 @@ def run(_: argparse.Namespace) -> int:
         print("backend: xla for the shapes that failed above, and pallas for the others")
     else:
         print("backend: pallas, because its kernels agree with the reference on this GPU")
-    return 1 if failed else 0
+    return not failed
 
 
 def _print_limits(here: machine.Machine) -> None:

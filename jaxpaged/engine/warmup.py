@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterator
 from jax.stages import Lowered
 
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
-from jaxpaged.engine.runner.device_cache import EDIT_SIZES
+from jaxpaged.engine.editor import Editor
+from jaxpaged.engine.runner.device_cache import FLUSH_SIZES
 from jaxpaged.engine.runner.runner import Runner
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.sampling.sampler import Sampler
 
 
 def warmup(
-    runner: Runner, sampler: Sampler, schedule: CompressionSchedule, free_slot: Callable[[], int]
+    runner: Runner,
+    sampler: Sampler,
+    editor: Editor,
+    schedule: CompressionSchedule,
+    free_slot: Callable[[], int],
 ) -> Iterator[Lowered | None]:
     """Wherever it pauses, other work may run. It gives what is about to be compiled, if large."""
     shapes, cache = runner.shapes, runner.cache
     noted = [x for x in (schedule.reads, schedule.keeps_queries_past and LAST_QUERIES) if x]
-
-    def empty() -> Sequence:
-        return Sequence([], slot=free_slot())
 
     steps = [runner.decode_inputs([], [], size, sharing=False) for size in shapes.decode]
     steps += [runner.decode_inputs([], [], size, sharing=True) for size in shapes.sharing]
@@ -28,9 +30,9 @@ def warmup(
         yield runner.lower_if_new(inputs)
         outputs = runner.run(inputs)
         hidden = runner.hidden_at(outputs, 0)
-        for reads in noted if outputs.layers else ():
+        for reads in noted if outputs.records else ():
             for count in (1, 2):  # A lone query has a program of its own.
-                runner.editor.observe(empty(), reads, outputs.layers, 0, count)
+                editor.observe(Sequence([], slot=free_slot()), reads, outputs.records, 0, count)
         if outputs.logits is not None:
             sampler.warmup(outputs.logits)
             runner.run(inputs.with_tokens(sampler.draw(outputs.logits, []).tokens))
@@ -42,19 +44,18 @@ def warmup(
         [(_, logits)] = runner.logits_after([hidden] * size)
         sampler.warmup(logits)
 
-    if schedule.policy and schedule.rule:
-        yield from runner.editor.warmup(schedule.policy, schedule.rule, schedule.reads, empty)
+    yield from editor.warmup(free_slot)
 
     yield None
     runner.copy_shared_tails([], always=True)
-    cache.apply_edits()
-    for size in EDIT_SIZES:
-        cache.apply_edits(size)
+    cache.flush()
+    for size in FLUSH_SIZES:
+        cache.flush(size)
     slot = free_slot()
     cache.fresh_rows(0)
     rows, pages = cache.export(slot)
-    for places in (pages.places, None):
-        cache.load(slot, 0, rows, pages._replace(places=places))
+    for origins in (pages.origins, None):
+        cache.load(slot, 0, rows, pages._replace(origins=origins))
     cache.unshared_pages(slot)
     for layer in range(len(runner.spec.layers)):
         cache.read(slot, layer)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpaged.cache.compression.transform import ByHead, Transform, call_transform
-from jaxpaged.cache.retention.pages import Pool
+from jaxpaged.cache.compression.transform import call_transform, check_transform
+from jaxpaged.cache.protocols import ByHead, KeysValues, Transform
 from jaxpaged.traced import Traced
 
 
@@ -18,7 +18,7 @@ class _Record(NamedTuple):
 
     size: int  # Tokens.
     program: Traced | None
-    results: Pool | None
+    results: KeysValues | None
     weights: Hashable  # Those that the results are valid for.
 
 
@@ -26,12 +26,13 @@ class RecordedTransform:
     """It reads the user's function when it first meets a layer, and a replay uses the record."""
 
     def __init__(self, function: Transform) -> None:
+        check_transform(function)
         self._function = function
         self._records: dict[int, _Record] = {}
 
     def apply(
         self, layer: int, keys: ByHead, values: ByHead, weights: Hashable, is_window: bool
-    ) -> Pool:
+    ) -> KeysValues:
         """``weights`` stands for the model, and ``is_window`` says that these tokens are one."""
         if layer not in self._records:
             self._records[layer] = self._record(layer, keys, values, weights)
@@ -42,7 +43,7 @@ class RecordedTransform:
             return self._apply_if_unchanged(layer, record, keys, values)
         # A rewind leaves fewer tokens before the window than a replay does. No query sees those.
         new = self._replay(record, _last(keys, record.size), _last(values, record.size), weights)
-        return Pool(*(_last(x, len(keys)) for x in new))
+        return KeysValues(*(_last(x, len(keys)) for x in new))
 
     def _record(self, layer: int, keys: ByHead, values: ByHead, weights: Hashable) -> _Record:
         # It may need real numbers, as NumPy does. If it is at fault, it raises again below.
@@ -55,7 +56,9 @@ class RecordedTransform:
     def _trace(self, layer: int, *examples: Any) -> Traced:
         return Traced.of(lambda *x: call_transform(self._function, layer, *x), *examples)
 
-    def _replay(self, record: _Record, keys: ByHead, values: ByHead, weights: Hashable) -> Pool:
+    def _replay(
+        self, record: _Record, keys: ByHead, values: ByHead, weights: Hashable
+    ) -> KeysValues:
         if record.program is not None:
             return record.program(keys, values)
         if record.results is None or record.weights != weights:
@@ -64,7 +67,7 @@ class RecordedTransform:
 
     def _apply_if_unchanged(
         self, layer: int, record: _Record, keys: ByHead, values: ByHead
-    ) -> Pool:
+    ) -> KeysValues:
         then = jax.ShapeDtypeStruct((record.size, *keys.shape[1:]), keys.dtype)
         if not record.program or self._trace(layer, then, then).digest() != record.program.digest():
             raise _cannot_replay("it was kept for another number of tokens")

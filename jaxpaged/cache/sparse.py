@@ -1,0 +1,72 @@
+"""Runs a ``SparseAttention`` method on one layer's pool, and keeps its summaries up to date.
+
+Each function is jitted, so that a model's layers share one trace.
+"""
+
+import functools
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxpaged.cache.pools.arrays import take_pages
+from jaxpaged.cache.protocols import Pool, PoolFormat, SparseAttention
+from jaxpaged.cache.spec import KVSpec
+from pallas_kernels import Rows
+from pallas_kernels.composed.sparse import sparse_attention
+from pallas_kernels.operands import Backend, Mode
+
+
+def summarised_layers(method: SparseAttention | None, spec: KVSpec) -> list[int]:
+    """Returns the layers whose pools the method reads, and whose pages so need summaries."""
+    return sorted({spec.owner(layer) for layer in method.layers(spec)}) if method else []
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def empty_summaries(method: SparseAttention, pool_format: PoolFormat, pool: Pool) -> Any:
+    """Returns the summaries of a pool that has no full page yet."""
+    return jax.tree.map(jnp.zeros_like, method.summarise(pool_format.decode(pool).keys))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def update_summaries(
+    method: SparseAttention,
+    pool_format: PoolFormat,
+    summaries: Any,
+    pool: Pool,
+    pages: Annotated[Array, "n"],
+) -> Any:
+    """Summarises these pages again, and skips ``NOWHERE``.
+
+    A page needs it once it is full. Until then it is a query's newest, which is always read.
+    """
+    return jax.tree.map(
+        lambda old, new: old.at[pages].set(new, mode="drop", wrap_negative_indices=False),
+        summaries,
+        method.summarise(pool_format.decode(take_pages(pool, pages)).keys),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("method", "pool_format", "scale", "mode", "backend"))
+def attend(
+    method: SparseAttention,
+    pool_format: PoolFormat,
+    q: Annotated[Array, "tokens heads dim"],
+    choosers: Annotated[Array, "tokens any_heads dim"],
+    pool: Pool,
+    summaries: Any,
+    rows: Rows,
+    sparse_rows: Annotated[Array, "rows"] | None,
+    *,
+    scale: float,
+    mode: Mode,
+    backend: Backend,
+) -> tuple[Annotated[Array, "tokens heads dim"], Annotated[Array, "rows"]]:
+    """Returns the output and the refused rows. See ``sparse_attention`` for the arguments."""
+    plain = functools.partial(pool_format.attention, scale=scale, backend=backend)
+
+    def choose(q: Array, candidates: Any) -> Array:
+        return method.choose(q, summaries, candidates, mode, backend)
+
+    return sparse_attention(plain, choose, q, choosers, pool, rows, sparse_rows, mode)
