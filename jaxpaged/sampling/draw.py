@@ -34,14 +34,14 @@ _NEED_HISTORY = (
 )
 
 # Between them, these run every program here.
-EVERY_KIND = (
+WARMUP_PARAMS = (
     SamplingParams(temperature=0),
     SamplingParams(top_k=1, top_p=0.5),
     SamplingParams(top_k=_SHORTLIST + 1, top_p=0.5),
 )
 
 
-class Draws(NamedTuple):
+class DrawSettings(NamedTuple):
     """Everything but the logits that each row's draw depends on."""
 
     seed: Annotated[Any, "rows 2"]  # 64 bits, as uint32.
@@ -53,7 +53,7 @@ class Draws(NamedTuple):
     min_p: Any
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[SamplingParams, int, int, int]]) -> "Draws":
+    def of(cls, rows: Sequence[tuple[SamplingParams, int, int, int]]) -> "DrawSettings":
         """From each row's params, seed, sample index and position."""
         params, seeds, samples, positions = zip(*rows, strict=True)
         return cls(
@@ -63,7 +63,7 @@ class Draws(NamedTuple):
         )
 
 
-class Picks(NamedTuple):
+class DrawResults(NamedTuple):
     """What each row drew. The log-probabilities are those of the raw logits."""
 
     tokens: Any
@@ -79,7 +79,7 @@ def sample(
     *,
     samples: Annotated[ArrayLike, "rows"] | None = None,
 ) -> Annotated[Array, "rows"]:
-    """Draws a token for each row, just as ``LLM`` does.
+    """DrawSettings a token for each row, just as ``LLM`` does.
 
     ``positions`` is where each token will stand, which is its sequence's length. ``params`` is one
     value or one for each row. ``samples`` is each row's sample index: by default ``first_sample``
@@ -105,7 +105,7 @@ def sample(
             raise ValueError(
                 f"sample has no generated ids, which {name} needs: apply it yourself, or use LLM"
             )
-    draws = Draws.of([(p, p.seed or 0, index, 0) for p, index in each])
+    draws = DrawSettings.of([(p, p.seed or 0, index, 0) for p, index in each])
     draws = draws._replace(position=jnp.broadcast_to(validate.int32s("positions", positions), rows))
     if samples is not None:
         draws = draws._replace(sample=jnp.broadcast_to(validate.int32s("samples", samples), rows))
@@ -119,7 +119,7 @@ def sample(
 
 
 @jax.jit
-def _drawn_or_none(picks: Picks) -> Array:
+def _drawn_or_none(picks: DrawResults) -> Array:
     return jnp.where(jnp.isfinite(picks.log_total) & picks.allowed, picks.tokens, -1)
 
 
@@ -139,9 +139,9 @@ def log_probability(
 
 def draw(
     logits: Annotated[Array, "rows vocab"],
-    draws: Draws,
+    draws: DrawSettings,
     raw: Annotated[Array, "rows vocab"] | None = None,
-) -> Picks:
+) -> DrawResults:
     """A token for each row. The settings in ``draws`` are on the host.
 
     ``raw`` is what ``logits`` were before any edit. The same programs run with and without it, so
@@ -167,25 +167,29 @@ def draw(
 
 
 @jax.jit
-def _greedy(logits: Array, raw: Array) -> Picks:
+def _greedy(logits: Array, raw: Array) -> DrawResults:
     logits = logits.astype(jnp.float32)
     return _picks(_argmax(logits), logits, raw)
 
 
 @jax.jit
-def _random(logits: Array, raw: Array, gaps: Array, cutoff: Array, draws: Draws) -> Picks:
+def _random(
+    logits: Array, raw: Array, gaps: Array, cutoff: Array, draws: DrawSettings
+) -> DrawResults:
     logits = logits.astype(jnp.float32)
     weights = _weights(gaps, jnp.minimum(cutoff, -jnp.log(draws.min_p)))
     tokens = jnp.where(draws.temperature > 0, _categorical(weights, draws), _argmax(logits))
     return _picks(tokens, logits, raw)
 
 
-def _picks(tokens: Array, logits: Array, raw: Array) -> Picks:
+def _picks(tokens: Array, logits: Array, raw: Array) -> DrawResults:
     # The next step embeds every row's token, even one that came from NaNs.
     tokens = jnp.minimum(tokens, logits.shape[1] - 1).astype(jnp.int32)
     raw, row = raw.astype(jnp.float32), jnp.arange(len(tokens))
     log_total = jax.nn.logsumexp(raw, axis=1)
-    return Picks(tokens, raw[row, tokens] - log_total, log_total, logits[row, tokens] > -jnp.inf)
+    return DrawResults(
+        tokens, raw[row, tokens] - log_total, log_total, logits[row, tokens] > -jnp.inf
+    )
 
 
 def _argmax(x: Array) -> Array:
@@ -246,7 +250,7 @@ def _smallest_reaching(gaps: Array, weights: Array, target: Array) -> Array:
     return lax.bitcast_convert_type(found, jnp.float32)
 
 
-def _categorical(weights: Array, draws: Draws) -> Array:
+def _categorical(weights: Array, draws: DrawSettings) -> Array:
     """Gumbel-max over blocks and then inside one: exact, with 2 sqrt(vocab) random numbers."""
     size = 2 ** math.ceil(math.log2(weights.shape[1]) / 2)
     blocks = in_blocks(weights, size, 0)

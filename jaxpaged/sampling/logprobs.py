@@ -27,7 +27,7 @@ def score(
     return logits[jnp.arange(len(tokens)), tokens] - log_total, log_total
 
 
-class Likeliest:
+class TopLogprobs:
     """Dispatches the search for each of ``counts``. Only ``of`` waits for the device."""
 
     def __init__(

@@ -15,22 +15,22 @@ from jax.sharding import Mesh
 from jaxpaged import validate
 from jaxpaged.device.sharding import place, to_host
 from jaxpaged.sampling import grammar, logit_adjustments, logprobs, processing
-from jaxpaged.sampling.draw import EVERY_KIND, Draws, Picks, draw
+from jaxpaged.sampling.draw import WARMUP_PARAMS, DrawResults, DrawSettings, draw
 from jaxpaged.sampling.logit_adjustments import Logits
-from jaxpaged.sampling.logprobs import Likeliest
+from jaxpaged.sampling.logprobs import TopLogprobs
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties
-from jaxpaged.sampling.sample import Sample, Token
+from jaxpaged.sampling.state import Sample, Token
 
-_PADDING = SamplingParams(temperature=0), 0, 0, 0  # As `Draws.of` takes a row.
+_PADDING = SamplingParams(temperature=0), 0, 0, 0  # As `DrawSettings.of` takes a row.
 
 
 @dataclasses.dataclass(frozen=True)
 class Drawn:
     """A draw that the device may still be working on."""
 
-    _picks: Picks
-    _likeliest: Likeliest
+    _picks: DrawResults
+    _likeliest: TopLogprobs
     _rows: Sequence[tuple[SamplingParams, int] | None]  # Params and position, as they were then.
     _errors: Mapping[int, Exception]
 
@@ -86,12 +86,12 @@ class Sampler:
         reply opens with reasoning or a call.
         """
         live = {row: sample for row, sample in enumerate(samples) if sample is not None}
-        edited, errors = self._edit(logits, live)
+        adjusted, errors = self._adjust(logits, live)
         rows = [_PADDING] * len(logits)
         for row, sample in live.items():
             rows[row] = sample.params, sample.seed, sample.index, sample.position
-        picks = draw(edited, Draws.of(rows), raw=logits)
-        likeliest = Likeliest(logits, picks.log_total, (x.params.logprobs for x in live.values()))
+        picks = draw(adjusted, DrawSettings.of(rows), raw=logits)
+        likeliest = TopLogprobs(logits, picks.log_total, (x.params.logprobs for x in live.values()))
         asked = [None if x is None else (x.params, x.position) for x in samples]
         return Drawn(picks, likeliest, asked, errors)
 
@@ -103,7 +103,7 @@ class Sampler:
         padded = np.zeros(len(logits), np.int32)
         padded[: len(tokens)] = tokens
         chosen, log_total = logprobs.score(logits, padded)
-        likeliest = Likeliest(logits, log_total, [top])
+        likeliest = TopLogprobs(logits, log_total, [top])
         scored: list[Token | None] = []
         finite = np.isfinite(to_host(log_total))
         for row, logprob in enumerate(to_host(chosen)[: len(tokens)].tolist()):
@@ -115,20 +115,20 @@ class Sampler:
     def warmup(self, logits: Logits) -> None:
         """Compiles every program for logits like these."""
         bias = {0: Penalties(SamplingParams(logit_bias={0: 0}))}
-        edited = logit_adjustments.penalise(logit_adjustments.copy(logits), bias)
-        edited = logit_adjustments.set_row(
-            edited, 0, place(to_host(logit_adjustments.get_row(edited, 0)), self._mesh)
+        adjusted = logit_adjustments.penalise(logit_adjustments.copy(logits), bias)
+        adjusted = logit_adjustments.set_row(
+            adjusted, 0, place(to_host(logit_adjustments.get_row(adjusted, 0)), self._mesh)
         )
         allowed = np.ones((len(logits), math.ceil(self._vocab_size / 32)), np.uint32)
-        edited = logit_adjustments.mask(edited, place(allowed, self._mesh))
-        for params in EVERY_KIND:
-            draws = Draws.of([(params, 0, 0, 0)] * len(logits))
-            for source in (logits, edited):
-                Likeliest(logits, draw(source, draws, raw=logits).log_total, logprobs.SIZES)
+        adjusted = logit_adjustments.mask(adjusted, place(allowed, self._mesh))
+        for params in WARMUP_PARAMS:
+            draws = DrawSettings.of([(params, 0, 0, 0)] * len(logits))
+            for source in (logits, adjusted):
+                TopLogprobs(logits, draw(source, draws, raw=logits).log_total, logprobs.SIZES)
         for size in logprobs.SIZES:
             self.score(logits, [0], size)
 
-    def _edit(
+    def _adjust(
         self, logits: Array, samples: Mapping[int, Sample]
     ) -> tuple[Array, dict[int, Exception]]:
         """The logits to draw from, and the rows that failed on the way."""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxpaged.sampling.openers import Calls
+from jaxpaged.sampling.chat_matcher import CallMarkers
 from jaxpaged.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _LAYOUTS: tuple[dict[str, Any], ...] = (
 )
 
 
-def calls_of(chat: "Chat", params: SamplingParams, spelled: str) -> Calls | None:
+def calls_of(chat: "Chat", params: SamplingParams, spelled: str) -> CallMarkers | None:
     """``spelled`` is the text of the constraint. An opener that it names is meant for an answer."""
     if not (chat.format.calls and chat.may_call(params)):
         return None
@@ -39,7 +39,7 @@ def calls_of(chat: "Chat", params: SamplingParams, spelled: str) -> Calls | None
 
         return read
 
-    return Calls(tuple(itertools.chain(*by_sign.values())), yielding, new_reader)
+    return CallMarkers(tuple(itertools.chain(*by_sign.values())), yielding, new_reader)
 
 
 def _bare_openers(name: str, key: str) -> list[bytes]:

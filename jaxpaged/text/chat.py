@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.text.delivery import deliver
 from jaxpaged.text.formats import JSON_CALLS, ReasoningFormat, ReplyFormat
 from jaxpaged.text.messages import ChatOptions, Json, Messages, function_of, plain_messages, text_of
 from jaxpaged.text.reply import ReplyParser
 from jaxpaged.text.template import Template
+from jaxpaged.text.template_fitting import fit_to_template
 from jaxpaged.warning import warn
 
 # Put after a message's text to find where it ends. Its space shows whether the template trims.
@@ -88,15 +88,15 @@ def render_chat(
     # Some templates refuse an empty reply, so one that is to be continued has its mark already.
     last = plain[-1]
     is_empty = options.continues and last["role"] == "assistant" and not text_of(last).strip()
-    delivery = deliver(template, _marked(plain) if is_empty else plain, calls)
-    if delivery.tools_are_described:
+    fitted = fit_to_template(template, _marked(plain) if is_empty else plain, calls)
+    if fitted.tools_are_described:
         form = form._replace(calls=calls._replace(only_offered=True))  # It may copy the example.
         warn(
             "this model's chat template does not read tools, so they are described to the model "
             "in the first message: it may not have been trained to call them"
         )
     if options.continues:
-        marked = delivery.messages if is_empty else _marked(delivery.messages)
+        marked = fitted.messages if is_empty else _marked(fitted.messages)
         text, opening = _continued(template, marked), text_of(marked[-1]).removesuffix(_END)
         opener = form.reasoning.opener if form.reasoning else None
         if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
@@ -104,8 +104,8 @@ def render_chat(
         if plain[-1]["role"] != "assistant":
             form, opening = ReplyFormat(), ""
     else:
-        text = template.render(delivery.messages)
-        opening = _open_reasoning(template, delivery.ending, form.reasoning)
+        text = template.render(fitted.messages)
+        opening = _open_reasoning(template, fitted.ending, form.reasoning)
     return Chat(_with_model_turns(template, plain, text), form, _functions(options), opening)
 
 

@@ -66,11 +66,11 @@ def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
         raise TooLong(
             f"{len(messages):,} messages are over the limit of {MAX_MESSAGES:,}: drop the oldest"
         )
-    room = _Room()
+    budget = _SizeBudget()
     for value in (*(options.tools or ()), options.variables):
-        room.take("the tools and chat_template_kwargs", value)
+        budget.take("the tools and chat_template_kwargs", value)
     for index, message in enumerate(messages):
-        room.take(f"message {index}", message)
+        budget.take(f"message {index}", message)
     plain = [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
     _update_function_results(plain)
     return plain
@@ -87,11 +87,11 @@ def text_of(message: Json) -> str:
 
 
 def json_copy(what: str, value: Any) -> Any:
-    _Room().take(what, value)
+    _SizeBudget().take(what, value)
     return _copy(what, value)
 
 
-class _Room:
+class _SizeBudget:
     """What the limits leave. Values are measured where they lie, since a copy could be huge."""
 
     def __init__(self) -> None:
@@ -224,9 +224,9 @@ def _plain_tools(tools: Any) -> list[Json] | None:
         return None
     if len(listed := validate.sequence("tools", tools)) > MAX_TOOLS:
         raise ValueError(f"{len(listed):,} tools are over the limit of {MAX_TOOLS:,}: give fewer")
-    room = _Room()
+    budget = _SizeBudget()
     for index, tool in enumerate(listed):
-        room.take(f"tool {index}", tool)
+        budget.take(f"tool {index}", tool)
     return [_plain_tool(f"tool {index}", tool) for index, tool in enumerate(listed)] or None
 
 

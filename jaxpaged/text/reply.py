@@ -102,12 +102,12 @@ class ReplyParser:
         """The end of the text, which is not scanned yet since it may be the start of a marker."""
         return self._pending
 
-    def push(self, text: str, hidden: bool = False) -> None:
-        """A ``hidden`` text is a skipped special token, which counts only as part of a marker."""
-        if not hidden or self.reads_hidden(text):
+    def push(self, text: str, special: bool = False) -> None:
+        """A ``special`` text is a skipped special token, which counts only as part of a marker."""
+        if not special or self.reads_special(text):
             self._scan(self._pending + text, final=False)
 
-    def reads_hidden(self, text: str) -> bool:
+    def reads_special(self, text: str) -> bool:
         return any(marker.startswith(text) for marker in self._all_markers)
 
     def begin_answer(self) -> None:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.sampling.grammar import GrammarCompiler
-from jaxpaged.sampling.sample import Sample
 from jaxpaged.sampling.sampler import Sampler
+from jaxpaged.sampling.state import Sample
 from jaxpaged.text.tokenizer import Tokenizer
 from tests.text.test_text import EOS, definition
 

@@ -18,7 +18,7 @@ SETTINGS["all"] = {name: x for options in SETTINGS.values() for name, x in optio
 
 
 def penalised(row, sample):
-    """The row after its sample's edits, which must leave its neighbour alone."""
+    """The row after its sample's penalties, which must leave its neighbour alone."""
     logits = np.asarray(
         logit_adjustments.penalise(
             logit_adjustments.copy(np.stack([row, row])), {1: sample.penalties}
@@ -29,7 +29,7 @@ def penalised(row, sample):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_edits_equal_those_of_transformers(name):
+def test_adjustments_equal_those_of_transformers(name):
     golden = np.load(DATA / "penalties.npz")
     params = P(temperature=0, **SETTINGS[name])
     sample = new_sample(params, prompt=golden["prompt"].tolist(), end_tokens=(1, 9))

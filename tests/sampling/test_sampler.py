@@ -12,7 +12,7 @@ from experiments.tools import offline
 from jaxpaged import SamplingParams as P
 from jaxpaged.device.sharding import place
 from jaxpaged.sampling import logit_adjustments
-from jaxpaged.sampling.logprobs import SIZES, Likeliest, score
+from jaxpaged.sampling.logprobs import SIZES, TopLogprobs, score
 from jaxpaged.sampling.sampler import Sampler
 from pallas_kernels import prep
 from pallas_kernels.checks.selfcheck import make_case
@@ -204,15 +204,15 @@ def host_waits():
     q, *pools, rows = make_case([(3, 1)], 1, 1, 32)
 
     def run(logits, allowed, q, pools, rows):  # `compile_for` needs a kernel to report on.
-        edited = logit_adjustments.mask(
+        adjusted = logit_adjustments.mask(
             logit_adjustments.penalise(logit_adjustments.copy(logits), {0: penalties}), allowed
         )
-        best = Likeliest(logits, score(logits, np.arange(ROWS))[1], SIZES)._found
-        return edited, best, prep(q, None, None, *pools, rows, backend="pallas")[0]
+        best = TopLogprobs(logits, score(logits, np.arange(ROWS))[1], SIZES)._found
+        return adjusted, best, prep(q, None, None, *pools, rows, backend="pallas")[0]
 
     return offline.compile_for(90, run, logits, allowed, q, pools, rows).schedule.host_waits
 
 
 @pytest.mark.slow
-def test_no_edit_or_search_makes_a_gpus_host_wait():
+def test_no_adjustment_or_search_makes_a_gpus_host_wait():
     assert run_alone(host_waits) == []

@@ -13,7 +13,7 @@ from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.sampling.grammar import GrammarCompiler, allowed_tokens
-from jaxpaged.sampling.sample import Token
+from jaxpaged.sampling.state import Token
 from jaxpaged.text.messages import ChatOptions
 from jaxpaged.text.tokenizer import Tokenizer, read_rendered, render
 from tests.sampling.helpers import TOKENIZER, VOCAB, generate, new_sample, random_logits

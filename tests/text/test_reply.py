@@ -7,9 +7,9 @@ import re
 import pytest
 
 from jaxpaged import SamplingParams
+from jaxpaged.text.detokenizer import Detokenizer
 from jaxpaged.text.messages import ChatOptions
 from jaxpaged.text.tokenizer import Tokenizer, render
-from jaxpaged.text.transcript import Transcript
 from tests.text.families import ARGUMENTS, CALLS, QUESTION, THOUGHTS, TOOLS, tokenizer_of
 from tests.text.test_text import BYTES, SPECIAL, byte_ids, byte_level, definition
 
@@ -250,13 +250,13 @@ def test_the_next_turn_starts_with_the_prompt_and_the_reply(family):
         ("x>bz", "abc"),
     ],
 )
-def test_stop_strings_match_hidden_tokens(stop, expected):
+def test_stop_strings_match_skipped_special_tokens(stop, expected):
     heard = []
-    transcript = Transcript(BYTES.stream(), [stop], lambda text, _: heard.append(text))
+    detokenizer = Detokenizer(BYTES.stream(), [stop], lambda text, _: heard.append(text))
     for byte in byte_ids(b"abc"):
-        transcript.push(byte)
-        transcript.push_hidden("<x>")
-    transcript.close()
-    assert transcript.take() == transcript.text == expected
+        detokenizer.push(byte)
+        detokenizer.push_special("<x>")
+    detokenizer.close()
+    assert detokenizer.take() == detokenizer.text == expected
     assert "a<x>b<x>c<x>".startswith("".join(heard))
     assert expected != "abc" or "".join(heard) == "a<x>b<x>c<x>"

@@ -18,25 +18,25 @@ _LONGEST_GAP = 8  # Bytes of white space between reasoning and the answer.
 Ids = Annotated[np.ndarray, "ids"]
 
 
-class Reasoning(NamedTuple):
+class ReasoningMarkers(NamedTuple):
     opener: bytes
     closer: bytes
     written: bytes | None = None  # What the prompt holds of it, if the prompt has opened it.
     call_opener: bytes | None = None  # One that also ends it.
 
 
-class Calls(NamedTuple):
+class CallMarkers(NamedTuple):
     openers: tuple[bytes, ...]
     yielding: frozenset[bytes]  # Those that start the answer instead, if its grammar allows them.
     # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
     new_reader: Callable[[], Callable[[bytes], bool]]
 
 
-class Openers(NamedTuple):
+class ChatMarkers(NamedTuple):
     """What a reply may have besides its answer."""
 
-    reasoning: Reasoning | None
-    calls: Calls | None
+    reasoning: ReasoningMarkers | None
+    calls: CallMarkers | None
     passing: frozenset[int]  # End tokens that are plain text in those.
 
 
@@ -48,13 +48,13 @@ class _Stage(enum.Enum):
     CALLS = enum.auto()
 
 
-class OpenerMatcher(Matcher):
+class ChatMatcher(Matcher):
     """Markers are matched as bytes, however they are split. An answer starts with a new token."""
 
-    def __init__(self, grammar: Grammar, end_tokens: Collection[int], openers: Openers) -> None:
+    def __init__(self, grammar: Grammar, end_tokens: Collection[int], markers: ChatMarkers) -> None:
         super().__init__(grammar, end_tokens)
         self._vocabulary = grammar.vocabulary
-        self._reasoning, self._calls, self._passing = openers
+        self._reasoning, self._calls, self._passing = markers
         ends = {*self._vocabulary.never_text, *end_tokens} - self._passing
         self._banned = [token for token in ends if token < self._vocabulary.size]
         self._read = self._calls.new_reader() if self._calls else None

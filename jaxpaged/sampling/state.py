@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from jaxpaged.sampling.chat_matcher import ChatMarkers, ChatMatcher
 from jaxpaged.sampling.grammar import Grammar, Matcher
-from jaxpaged.sampling.openers import OpenerMatcher, Openers
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties, has_bias, has_penalty
 
@@ -44,15 +44,15 @@ class Sample:
         self.finish_reason: Literal["stop", "length"] | None = None if max_tokens else "length"
         self._prompt_ids, self._prompt_length = prompt_ids, len(prompt_ids)
         self._grammar = grammar
-        self._openers: Openers | None = None
+        self._markers: ChatMarkers | None = None
         self.in_answer = True  # Its last token is of the text that its grammar describes.
         self.met_end_token = False
         # Whether an end token is plain text where it would come next, as it may be in reasoning.
         self.passes: Callable[[int], bool] | None = None
 
-    def allow(self, openers: Openers) -> None:
+    def allow(self, markers: ChatMarkers) -> None:
         """Before its first token: its grammar is to describe only its answer."""
-        self._openers, self.in_answer = openers, False
+        self._markers, self.in_answer = markers, False
 
     @property
     def position(self) -> int:
@@ -70,9 +70,9 @@ class Sample:
     def matcher(self) -> Matcher | None:
         if self._grammar is None:
             return None
-        if self._openers is None:
+        if self._markers is None:
             return Matcher(self._grammar, self.end_tokens)
-        return OpenerMatcher(self._grammar, self.end_tokens, self._openers)
+        return ChatMatcher(self._grammar, self.end_tokens, self._markers)
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)

@@ -1,7 +1,7 @@
 """Sees to it that a template shows the model all of a conversation.
 
 A template drops what it was not written for, without a word. So a trial rendering has a mark in
-each text, call and tool. Where one is missing, the conversation is reworded, or else refused.
+each text, call and tool. Where one is missing, the conversation is rewritten, or else refused.
 """
 
 import functools
@@ -10,10 +10,10 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxpaged.text import rewording
+from jaxpaged.text import message_rewrites
 from jaxpaged.text.formats import CallFormat
+from jaxpaged.text.message_rewrites import Rewrite
 from jaxpaged.text.messages import Json, function_of, text_of
-from jaxpaged.text.rewording import Rewording
 from jaxpaged.text.template import Template
 
 # Digits, which pass through any filter, and which no conversation holds by chance or design.
@@ -23,33 +23,33 @@ _MARK = re.compile(rf"{_TAG}\d{{{_DIGITS}}}")
 _UNREAD = _TAG + "9" * _DIGITS  # It shows only if a template prints a part as Python's text for it.
 
 
-class Delivery(NamedTuple):
+class FittedMessages(NamedTuple):
     messages: list[Json]
     ending: str  # What the template itself writes after the last thing that it was given.
     tools_are_described: bool = False
 
 
-def deliver(template: Template, messages: list[Json], calls: CallFormat) -> Delivery:
+def fit_to_template(template: Template, messages: list[Json], calls: CallFormat) -> FittedMessages:
     """The messages in a form of which the template leaves out nothing but reasoning."""
     messages = _with_readable_parts(template, _with_known_roles(template, messages))
-    delivery = _with_tools(template, messages, calls)
-    _check_documents(template, delivery.messages)
-    return delivery
+    fitted = _with_tools(template, messages, calls)
+    _check_documents(template, fitted.messages)
+    return fitted
 
 
-def _with_tools(template: Template, messages: list[Json], calls: CallFormat) -> Delivery:
+def _with_tools(template: Template, messages: list[Json], calls: CallFormat) -> FittedMessages:
     tools = template.variables["tools"]
     if not tools or "tools" in template.source:
-        delivery, reads_tools = _Trials(template, messages, calls).run()
+        fitted, reads_tools = _Fitter(template, messages, calls).run()
         if reads_tools:
-            return delivery
+            return fitted
     system = [{"role": "system", "content": _mark(0)}, {"role": "user", "content": "?"}]
     as_system = template.trial(system) is not None
     describe = functools.partial(
-        rewording.with_tools_described, tools=tools, form=calls, as_system=as_system
+        message_rewrites.with_tools_described, tools=tools, form=calls, as_system=as_system
     )
-    delivery, _ = _Trials(template, messages, calls, describe).run()
-    return delivery._replace(tools_are_described=True)
+    fitted, _ = _Fitter(template, messages, calls, describe).run()
+    return fitted._replace(tools_are_described=True)
 
 
 def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
@@ -64,7 +64,7 @@ def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
             for role in ("developer", _TAG)
         )
         is_strange = own.lower() == strange.replace(_TAG, "developer").lower()
-        return rewording.developer_as_system(some, lambda _: is_strange)
+        return message_rewrites.developer_as_system(some, lambda _: is_strange)
 
     return known(messages[:1], []) + known(messages[1:], [question, answer])
 
@@ -105,7 +105,7 @@ class _Trial(NamedTuple):
         return not self.lost.isdisjoint(_MARK.findall(" ".join([text_of(message), *names])))
 
 
-class _Trials:
+class _Fitter:
     def __init__(
         self,
         template: Template,
@@ -125,43 +125,45 @@ class _Trials:
         if self._tools:
             self._tools = [*self._tools[:-1], _renamed(self._tools[-1], self._tool_mark)]
 
-    def run(self) -> tuple[Delivery, bool]:
+    def run(self) -> tuple[FittedMessages, bool]:
         """Also says whether the template reads the tools."""
         best = self._try(self._marked)
-        for reword in self._rewordings(after_failure=True):
-            best = self._better(best, reword)
+        for rewrite in self._rewrites(after_failure=True):
+            best = self._better(best, rewrite)
         if best.text is None:
             return self._without_marks(), True
-        for reword in self._rewordings(after_failure=False):
-            best = self._better(best, reword)
+        for rewrite in self._rewrites(after_failure=False):
+            best = self._better(best, rewrite)
         self._refuse(best.lost)
-        is_reworded = best.messages is not self._marked
-        messages = [*map(_unmarked, best.messages)] if is_reworded else self._messages
+        is_rewritten = best.messages is not self._marked
+        messages = [*map(_unmarked, best.messages)] if is_rewritten else self._messages
         text = best.text or ""
         _, tag, after = text.rpartition(_TAG)
         ending = after[_DIGITS:] if tag else text
         if not self._tools or self._tool_mark in text:
-            return Delivery(messages, ending), True
+            return FittedMessages(messages, ending), True
         # It may show them in a way of its own, with no names.
-        return Delivery(messages, ending), text != self._template.trial(best.messages, tools=None)
+        return FittedMessages(messages, ending), text != self._template.trial(
+            best.messages, tools=None
+        )
 
-    def _rewordings(self, after_failure: bool) -> tuple[Rewording, ...]:
+    def _rewrites(self, after_failure: bool) -> tuple[Rewrite, ...]:
         """The least intrusive first. A template's own refusal stands, unless it is of a role's
         name or of where the system message is."""
         if after_failure:
-            return rewording.developer_as_system, rewording.one_system_message
+            return message_rewrites.developer_as_system, message_rewrites.one_system_message
         return (
-            rewording.text_as_a_part,
-            rewording.one_system_message,
-            rewording.system_in_first_question,
-            rewording.calls_apart,
-            rewording.text_after_calls,
-            functools.partial(rewording.calls_as_text, self._calls),
-            rewording.results_as_questions,
+            message_rewrites.text_as_a_part,
+            message_rewrites.one_system_message,
+            message_rewrites.system_in_first_question,
+            message_rewrites.calls_apart,
+            message_rewrites.text_after_calls,
+            functools.partial(message_rewrites.calls_as_text, self._calls),
+            message_rewrites.results_as_questions,
         )
 
-    def _better(self, best: _Trial, reword: Rewording) -> _Trial:
-        if not best.lost or (messages := reword(best.messages, best.has_lost)) == best.messages:
+    def _better(self, best: _Trial, rewrite: Rewrite) -> _Trial:
+        if not best.lost or (messages := rewrite(best.messages, best.has_lost)) == best.messages:
             return best
         trial = self._try(messages)
         return trial if len(trial.lost) < len(best.lost) else best
@@ -171,11 +173,11 @@ class _Trials:
         shown = _MARK.findall(text) if text and _UNREAD not in text else []
         return _Trial(messages, text, self._marked_texts.keys() - shown)
 
-    def _without_marks(self) -> Delivery:
+    def _without_marks(self) -> FittedMessages:
         """Raises the template's error. If only the marks caused it, the texts are looked for."""
         text = self._template.render(self._messages)
         self._refuse({mark for mark, (_, x) in self._marked_texts.items() if x.strip() not in text})
-        return Delivery(self._messages, text)
+        return FittedMessages(self._messages, text)
 
     def _refuse(self, lost: set[str]) -> None:
         if lost:
@@ -263,5 +265,5 @@ def _with_readable_parts(template: Template, messages: list[Json]) -> list[Json]
         if first not in spans or unread in spans:
             changed[index] = message | {"content": text_of(message)}
         elif second not in spans or spans[first][1] == spans[second][0]:
-            changed[index] = message | {"content": [rewording.part_of(message)]}
+            changed[index] = message | {"content": [message_rewrites.part_of(message)]}
     return changed

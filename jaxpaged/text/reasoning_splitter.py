@@ -12,10 +12,10 @@ class Piece(NamedTuple):
 
     text: str
     may_stop: bool = True
-    is_hidden: bool = False
+    is_special: bool = False
 
 
-class AnswerFinder:
+class ReasoningSplitter:
     """Gives pieces back in order, each with whether it is of the answer, once that is known.
 
     White space before and after reasoning belongs to the reasoning. The ``parser`` is its own,
@@ -35,7 +35,7 @@ class AnswerFinder:
     def push(self, piece: Piece) -> list[tuple[Piece, bool]]:
         if piece.text:
             self._waiting.append(piece)
-            self._parser.push(piece.text, piece.is_hidden)
+            self._parser.push(piece.text, piece.is_special)
             if self._is_unread(piece):
                 self._decide(0, not self._parser.is_reasoning)
         return self._take()
@@ -74,15 +74,15 @@ class AnswerFinder:
         while self._waiting and (length > 0 or self._is_unread(self._waiting[0])):
             piece = self._waiting.popleft()
             if not self._is_unread(piece):
-                if len(piece.text) > length and not piece.is_hidden:
+                if len(piece.text) > length and not piece.is_special:
                     self._waiting.appendleft(piece._replace(text=piece.text[length:]))
                     piece = piece._replace(text=piece.text[:length])
                 length -= len(piece.text)
             self._sorted.append((piece, is_answer))
-        self._given += max(-length, 0)  # The rest of a hidden token, which is never split.
+        self._given += max(-length, 0)  # The rest of a special token, which is never split.
 
     def _is_unread(self, piece: Piece) -> bool:
-        return piece.is_hidden and not self._parser.reads_hidden(piece.text)
+        return piece.is_special and not self._parser.reads_special(piece.text)
 
     def _take(self) -> list[tuple[Piece, bool]]:
         pieces, self._sorted = self._sorted, []

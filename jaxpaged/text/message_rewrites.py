@@ -11,7 +11,7 @@ from jaxpaged.text.formats import CallFormat
 from jaxpaged.text.messages import Json, function_of, text_of
 
 IsLost = Callable[[Json], bool]
-Rewording = Callable[[list[Json], IsLost], list[Json]]
+Rewrite = Callable[[list[Json], IsLost], list[Json]]
 
 _INSTRUCTIONS = ("system", "developer")
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxpaged.text.transcript import Transcript
+from jaxpaged.text.detokenizer import Detokenizer
 from tests.text.test_text import BYTES, EMOJI, PIECES, byte_ids
 
 # A stream whose tokens are their own text.
@@ -38,31 +38,31 @@ def test_random_replies_match_a_naive_search(letters):
     for _ in range(1000):
         stops = [word(1, 7) for _ in range(rng.randint(0, 6))]
         pushes = [(word(0, 4), rng.random() < 0.6) for _ in range(12)]
-        transcript, taken = Transcript(VERBATIM, stops), ""
+        detokenizer, taken = Detokenizer(VERBATIM, stops), ""
         for push, (stopped, text, settled) in zip(pushes, naive(pushes, stops), strict=False):
-            assert (transcript.push(*push), transcript.text) == (stopped, text)
+            assert (detokenizer.push(*push), detokenizer.text) == (stopped, text)
             if rng.random() < 0.7:
-                assert (taken := taken + transcript.take()) == settled
-        transcript.close()
-        assert taken + transcript.take() == transcript.text == text
+                assert (taken := taken + detokenizer.take()) == settled
+        detokenizer.close()
+        assert taken + detokenizer.take() == detokenizer.text == text
         outcomes.add(stopped)
     assert outcomes == {True, False}
 
 
 def test_a_stop_string_that_is_split_inside_a_character():
-    transcript = Transcript(PIECES.stream(), ["b😀"])
-    seen = [(transcript.push(x), transcript.take()) for x in byte_ids("a😀b😀".encode())]
+    detokenizer = Detokenizer(PIECES.stream(), ["b😀"])
+    seen = [(detokenizer.push(x), detokenizer.take()) for x in byte_ids("a😀b😀".encode())]
     assert seen == [(False, x) for x in ("a", "", "", "", "😀", "", "", "", "")] + [(True, "")]
 
 
 @pytest.mark.parametrize(("stop", "text"), [("abc", "ab\ufffd"), ("b\ufffd", "a")])
 def test_closing_adds_an_unfinished_character_and_nothing_follows(stop, text):
-    transcript = Transcript(BYTES.stream(), [stop])
-    assert not any(map(transcript.push, byte_ids(b"ab" + EMOJI[:2])))
-    transcript.close()
-    assert not transcript.push(*byte_ids(b"c"))
-    transcript.close()
-    assert (transcript.take(), transcript.take(), transcript.text) == (text, "", text)
+    detokenizer = Detokenizer(BYTES.stream(), [stop])
+    assert not any(map(detokenizer.push, byte_ids(b"ab" + EMOJI[:2])))
+    detokenizer.close()
+    assert not detokenizer.push(*byte_ids(b"c"))
+    detokenizer.close()
+    assert (detokenizer.take(), detokenizer.take(), detokenizer.text) == (text, "", text)
 
 
 def calls_made_by(function):
@@ -95,18 +95,18 @@ NOISE = "".join(random.Random(0).choices("abc", k=5000))
     ids=["never begun", "always nearly complete", "each begun in turn"],
 )
 def test_a_character_costs_a_few_calls_under_the_most_and_longest_stops(reply, stops):
-    transcript, pieces = Transcript(VERBATIM, stops), []
+    detokenizer, pieces = Detokenizer(VERBATIM, stops), []
 
     def stream():
         for character in reply:
-            transcript.push(character)
-            pieces.append(transcript.take())
-        transcript.close()
+            detokenizer.push(character)
+            pieces.append(detokenizer.take())
+        detokenizer.close()
 
     assert calls_made_by(stream) < 40 * len(reply)
-    assert "".join(pieces) + transcript.take() == reply
+    assert "".join(pieces) + detokenizer.take() == reply
 
 
 def test_the_samples_of_a_request_share_the_work_on_its_stops():
     stops = [f"{i:04}" * 1024 for i in range(256)]
-    assert calls_made_by(lambda: [Transcript(VERBATIM, stops) for _ in range(1000)]) < 5 * 1000
+    assert calls_made_by(lambda: [Detokenizer(VERBATIM, stops) for _ in range(1000)]) < 5 * 1000
