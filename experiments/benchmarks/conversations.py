@@ -14,9 +14,9 @@ from pathlib import Path
 from experiments.timing import MODEL
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.text import read_tokenizer
+from jaxpaged.text.detokenizer import Detokenizer
 from jaxpaged.text.messages import ChatOptions, Json
 from jaxpaged.text.tokenizer import Tokenizer, count_past, render
-from jaxpaged.text.transcript import Transcript
 
 TEMPLATE = Path(__file__).parents[2] / "tests/data/templates/qwen.jinja"
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}]
@@ -43,12 +43,12 @@ def reply(tokenizer: Tokenizer, count: int) -> list[int]:
 
 def stream(tokenizer: Tokenizer, ids: list[int]) -> None:
     parser = render(tokenizer, conversation(4), ChatOptions.of(TOOLS, None, False)).parser(0)
-    transcript = Transcript(tokenizer.stream(), ["never said"], parser.push)
+    detokenizer = Detokenizer(tokenizer.stream(), ["never said"], parser.push)
     for token in ids:
-        transcript.push(token)
-        transcript.take()
+        detokenizer.push(token)
+        detokenizer.take()
         parser.take()
-    transcript.close()
+    detokenizer.close()
     parser.close()
     assert len(parser.whole()["tool_calls"]) == 1
 

@@ -19,7 +19,7 @@ from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
-from jaxpaged.sampling.sample import Sample
+from jaxpaged.sampling.state import Sample
 from jaxpaged.text.messages import ChatOptions, is_conversation
 from jaxpaged.text.tokenizer import Tokenizer, count_past, encode_rendered, render
 

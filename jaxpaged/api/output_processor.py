@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxpaged.api.outputs import CompletionOutput, RequestOutput
 from jaxpaged.engine import Request, Update
-from jaxpaged.sampling.sample import Sample, Token
-from jaxpaged.text.answer_rules import AnswerRules
+from jaxpaged.sampling.state import Sample, Token
+from jaxpaged.text.answer_scope import AnswerScope
+from jaxpaged.text.detokenizer import Detokenizer
 from jaxpaged.text.messages import Json
 from jaxpaged.text.tokenizer import Tokenizer
-from jaxpaged.text.transcript import Transcript
 
 if TYPE_CHECKING:
     from jaxpaged.text.chat import Chat
@@ -23,17 +23,17 @@ class _Reply:
         prompt_ids: list[int],
         tokenizer: Tokenizer | None,
         chat: "Chat | None",
-        rules: AnswerRules | None,
+        rules: AnswerScope | None,
     ) -> None:
         params = sample.params
         self._sample, self._tokenizer = sample, tokenizer
         self._parser = chat.parser(sample.index, params) if chat else None
-        self._transcript = None
+        self._detokenizer = None
         if tokenizer is not None:
             stream = tokenizer.stream(prompt_ids, params.skip_special_tokens)
-            on_settled = self._parser.push if self._parser else None
+            on_final = self._parser.push if self._parser else None
             finder, early = (rules.apply(sample), rules.stops_in_reasoning) if rules else (None, ())
-            self._transcript = Transcript(stream, params.stop, on_settled, finder, early)
+            self._detokenizer = Detokenizer(stream, params.stop, on_final, finder, early)
         self._awaits_grammar = params.constrained
         self._tokens: list[Token] = []
         self._num_taken = 0
@@ -43,7 +43,7 @@ class _Reply:
         """Says whether the token completed a stop string, or the only call that is allowed."""
         sample, stopped = self._sample, False
         self._tokens.append(token)
-        if self._transcript is None or self._tokenizer is None:
+        if self._detokenizer is None or self._tokenizer is None:
             return False
         if self._awaits_grammar and self._parser and sample.in_answer:
             self._awaits_grammar = False
@@ -52,26 +52,26 @@ class _Reply:
             may_stop = len(self._tokens) > sample.params.min_tokens
             if sample.params.skip_special_tokens and not self._tokenizer.has_text(token.id):
                 special = self._tokenizer.decode([token.id], skip_special_tokens=False)
-                stopped = self._transcript.push_hidden(special, may_stop)
+                stopped = self._detokenizer.push_special(special, may_stop)
             else:
-                stopped = self._transcript.push(token.id, may_stop)
+                stopped = self._detokenizer.push(token.id, may_stop)
         has_called = (
             not sample.params.parallel_tool_calls and self._parser and self._parser.has_call
         )
         if sample.finish_reason or has_called:
-            stopped |= self._transcript.close() or bool(has_called)
+            stopped |= self._detokenizer.close() or bool(has_called)
         if self._parser and (stopped or sample.finish_reason):
             self._parser.close()
         return stopped
 
     def whole(self) -> CompletionOutput:
-        text = self._transcript.text if self._transcript else None
+        text = self._detokenizer.text if self._detokenizer else None
         message = self._parser.whole() if self._parser else None
         return self._output(text, message, self._tokens, with_end=True)
 
     def take(self) -> CompletionOutput:
         tokens, self._num_taken = self._tokens[self._num_taken :], len(self._tokens)
-        text = self._transcript.take() if self._transcript else None
+        text = self._detokenizer.take() if self._detokenizer else None
         message = self._parser.take() if self._parser else None
         output = self._output(text, message, tokens, not self._end_was_taken)
         self._end_was_taken = self._sample.finish_reason is not None
@@ -102,7 +102,7 @@ class OutputProcessor:
         self.logits: list[Annotated[np.ndarray, "vocab"]] = []
         samples, rules = request.samples, None
         if samples and tokenizer and chat:
-            rules = AnswerRules.of(tokenizer, chat, samples[0].params)
+            rules = AnswerScope.of(tokenizer, chat, samples[0].params)
         self._replies = [_Reply(x, request.token_ids, tokenizer, chat, rules) for x in samples]
         self._prompt_ids = list(request.token_ids)  # The user may change this list.
         self._prompt_was_taken = False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jaxpaged.engine.request import Outcome, Request
 from jaxpaged.engine.sequence import Sequence
-from jaxpaged.sampling.sample import Sample
+from jaxpaged.sampling.state import Sample
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -11,8 +11,8 @@ from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Outputs, Runner, are_finite
-from jaxpaged.sampling.sample import Sample
 from jaxpaged.sampling.sampler import Drawn, Sampler
+from jaxpaged.sampling.state import Sample
 
 
 class Step(NamedTuple):

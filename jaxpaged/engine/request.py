@@ -10,7 +10,7 @@ import numpy as np
 from jaxpaged.cache.compression.tokens import Reads
 from jaxpaged.engine.history import History
 from jaxpaged.engine.sequence import Sequence
-from jaxpaged.sampling.sample import Sample, Token
+from jaxpaged.sampling.state import Sample, Token
 
 
 class Outcome(enum.Enum):

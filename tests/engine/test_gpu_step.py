@@ -37,7 +37,7 @@ def test_gemma4_12b_decodes_in_one_graph_of_at_most_1000_kernels(rows, sharing):
 
 
 def sampler_waits():
-    draws = sampling.Draws.of([(params, 0, 0, 0) for params in sampling.EVERY_KIND])
+    draws = sampling.DrawSettings.of([(params, 0, 0, 0) for params in sampling.WARMUP_PARAMS])
     logits = jax.ShapeDtypeStruct((len(draws.seed), 8192), np.float32)
     q, *pools, rows = make_case([(3, 1)], 1, 1, 32)
 

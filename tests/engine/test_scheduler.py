@@ -15,7 +15,7 @@ from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import choose_sizes
-from jaxpaged.sampling.sample import Sample
+from jaxpaged.sampling.state import Sample
 
 PAGE = 16
 SPEC = jp.KVSpec((jp.LayerSpec(q_heads=1, kv_heads=1, head_dim=32),), 256, 1024)
