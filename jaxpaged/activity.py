@@ -12,7 +12,7 @@ import jax
 
 @dataclasses.dataclass(eq=False)
 class Task:
-    """Any thread may advance it, or change its ``total``, so long as one does at a time."""
+    """A piece of work and how far it is. Any thread may update it, but only one at a time."""
 
     label: str
     total: int | None = None
@@ -38,6 +38,7 @@ def doing(
 
 @contextlib.contextmanager
 def working_on(task: Task) -> Iterator[Task]:
+    """Makes ``task`` the innermost task of the current call, for the length of the block."""
     if (tasks := current.get()) is None:
         yield task
         return

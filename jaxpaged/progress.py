@@ -8,24 +8,23 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any
 
 from tqdm import tqdm
 
 from jaxpaged import activity
-from jaxpaged.activity import Task
 
 DELAY = 2.0  # seconds that a call may take in silence
 _TICK = 0.1  # seconds between redraws
-_WIDTH = 100  # columns, at most
 
-# A terminal's escape sequences. Unlike a newline, _DOWN keeps the column.
-_DOWN, _UP, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1bD", "\x1b[A", "\x1b7", "\x1b8"
 _ERASE_AFTER_CURSOR = "\x1b[J"
+# Go down and up, which may scroll. Erase, save the cursor, write one line down, and go back.
+_UNDER_CURSOR = "\x1bD\x1b[A" + _ERASE_AFTER_CURSOR + "\x1b7\x1bD\r{}\x1b8"
+_IGNORE_STREAM_ERRORS = contextlib.suppress(OSError, ValueError)  # They must not fail the call.
 
 
 class Progress:
-    """``True`` and ``False`` force the bar. ``None`` shows it on a terminal or in a notebook."""
+    """Whether calls show a bar: always, never, or with ``None`` on a terminal or in a notebook."""
 
     def __init__(self, show: bool | None = None) -> None:
         if not isinstance(show, bool | None):
@@ -41,7 +40,7 @@ class Progress:
         wait = _Wait()
         try:
             activity.current.set(wait.tasks)
-            if self._show or (self._show is None and (_in_notebook() or _is_terminal(sys.stderr))):
+            if self._show or (self._show is None and (_in_notebook() or _on_terminal())):
                 _display.add(wait)
             yield
         finally:
@@ -53,118 +52,93 @@ class Progress:
 class _Wait:
     """A call that has not returned."""
 
-    tasks: list[Task] = dataclasses.field(default_factory=list)
+    tasks: list[activity.Task] = dataclasses.field(default_factory=list)
     began: float = dataclasses.field(default_factory=time.monotonic)
     # A notebook tells by the context which cell some output belongs to.
     context: contextvars.Context = dataclasses.field(default_factory=contextvars.copy_context)
 
 
 class _Display:
-    """Follows the oldest wait of all threads. It draws from its own, since theirs are blocked."""
+    """Shows the oldest call of all threads. It has a thread of its own, as theirs are blocked."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._waits: list[_Wait] = []
+        self.waits: list[_Wait] = []
         self._ticking = False
-        self._line: _Line | None = None
+        self._bar: _Bar | None = None
 
     def add(self, wait: _Wait) -> None:
-        with self._lock:
-            self._waits.append(wait)
+        with _Bar.get_lock():
+            self.waits.append(wait)
             if not self._ticking:
                 threading.Thread(target=self._tick, name="jaxpaged-progress", daemon=True).start()
                 self._ticking = True
 
     def remove(self, wait: _Wait) -> None:
-        """Erases the wait's line at once, so that the caller is free to print."""
-        if wait not in self._waits:
-            return
-        self._waits.remove(wait)  # Ctrl-C may come while the lock is awaited.
-        with self._lock:
-            self._erase_if_over()
+        """Erases the call's bar at once, so that the caller is free to print."""
+        if wait in self.waits:
+            self.waits.remove(wait)  # First, since Ctrl-C may come while the lock is awaited.
+            with _Bar.get_lock():
+                self._close_finished_bar()
 
     def _tick(self) -> None:
         while True:
             time.sleep(_TICK)
-            with self._lock:
-                self._erase_if_over()
-                if not (waits := self._waits.copy()):
+            with _Bar.get_lock(), _IGNORE_STREAM_ERRORS:
+                self._close_finished_bar()
+                if not (waits := self.waits.copy()):
                     self._ticking = False
                     return
-                if time.monotonic() - waits[0].began >= DELAY and sys.stderr:
-                    self._line = self._line or _Line(waits[0], sys.stderr)
-                    self._line.wait.context.run(self._line.draw, _foremost(waits))
+                if self._bar is not None:
+                    self._bar.wait.context.run(self._bar.display)
+                elif time.monotonic() - waits[0].began >= DELAY and sys.stderr:
+                    self._bar = waits[0].context.run(_Bar, waits[0])
 
-    def _erase_if_over(self) -> None:
-        if self._line and self._line.wait not in self._waits:
-            self._line.erase()
-            self._line = None
-
-
-def _foremost(waits: list[_Wait]) -> Task:
-    # Threads share steps, so whichever one compiles holds up the rest.
-    if any(activity.COMPILING in wait.tasks for wait in waits):
-        return activity.COMPILING
-    return next(reversed(waits[0].tasks.copy()), Task("working"))
+    def _close_finished_bar(self) -> None:
+        if (bar := self._bar) is not None and bar.wait not in self.waits:
+            self._bar = None
+            with _IGNORE_STREAM_ERRORS:
+                bar.close()
 
 
-class _Line:
-    """tqdm formats it, but would draw over the line of a reply that is being streamed."""
+class _Bar(tqdm):
+    """A bar for a call's innermost task. On a terminal it spares the line that has the cursor."""
 
-    def __init__(self, wait: _Wait, stream: TextIO) -> None:
+    monitor_interval = 0  # It is redrawn by `_Display`.
+    _lock = threading.RLock()  # With tqdm's own, `multiprocessing.set_start_method` would raise.
+
+    def __init__(self, wait: _Wait) -> None:
         self.wait = wait
-        self._stream = stream
-        self._text = ""
-        self._moves_cursor = _is_terminal(stream) and os.environ.get("TERM") != "dumb"
-        self._ascii = "utf" not in str(getattr(stream, "encoding", "")).lower()
+        super().__init__(leave=False, position=0, dynamic_ncols=True)
 
-    def draw(self, task: Task) -> None:
-        text = self._format(task)
-        if self._moves_cursor:  # The bar goes under the cursor's line, after a scroll if need be.
-            room = _DOWN + _UP + _ERASE_AFTER_CURSOR
-            self._write(f"{room}{_SAVE_CURSOR}{_DOWN}\r{text}{_RESTORE_CURSOR}")
-        elif text != self._text:
-            self._write("\r" + text.ljust(len(self._text)))
-        self._text = text
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        task, now = [activity.Task("working"), *self.wait.tasks][-1], time.monotonic()
+        if any(activity.COMPILING in wait.tasks for wait in _display.waits):
+            task = activity.COMPILING  # Threads share steps, so one that compiles holds up all.
+        done, total = task.done, task.total
+        return super().format_dict | {
+            "prefix": task.label,
+            "n": min(done, total or done),
+            "total": total,
+            "unit": task.unit,
+            "unit_scale": (total or done) >= 10_000,
+            "elapsed": now - self.wait.began,
+            "rate": done / max(now - task.began, _TICK),
+            "bar_format": None if total or done else "{desc} [{elapsed}]",
+        }
 
-    def erase(self) -> None:
-        self._write(_ERASE_AFTER_CURSOR if self._moves_cursor else f"\r{' ' * len(self._text)}\r")
-
-    def _format(self, task: Task) -> str:
-        now, done, total = time.monotonic(), task.done, task.total
-        if total:
-            layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}]"
-        else:
-            layout = "{desc}: {n_fmt} [{elapsed}, {rate_fmt}]" if done else "{desc} [{elapsed}]"
-        return tqdm.format_meter(
-            min(done, total or done),
-            total or None,
-            elapsed=now - self.wait.began,
-            rate=done / max(now - task.began, _TICK),
-            prefix=task.label,
-            unit=task.unit,
-            unit_scale=(total or done) >= 10_000,
-            ncols=self._width(),
-            ascii=self._ascii,
-            bar_format=layout,
-        )
-
-    def _width(self) -> int:
-        try:
-            columns = os.get_terminal_size(self._stream.fileno()).columns
-        except (AttributeError, OSError, ValueError):
-            columns = 0
-        return min(columns or 80, _WIDTH) - 1  # A full line would wrap.
-
-    def _write(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # A closed stderr must not fail the call.
-            self._stream.write(text)
-            self._stream.flush()
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        with _IGNORE_STREAM_ERRORS:
+            if not _on_terminal() or os.environ.get("TERM") == "dumb":
+                return super().display(msg, pos)
+            self.fp.write(_ERASE_AFTER_CURSOR if msg == "" else _UNDER_CURSOR.format(self))
+            self.fp.flush()
+        return False  # So `close` leaves the cursor where it is.
 
 
-def _is_terminal(stream: TextIO) -> bool:
+def _on_terminal() -> bool:
     try:
-        return stream.isatty() and not _in_notebook()
+        return sys.stderr.isatty() and not _in_notebook()
     except (AttributeError, ValueError):  # There is no stream, or it is closed.
         return False
 

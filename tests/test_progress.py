@@ -2,6 +2,7 @@
 
 import contextvars
 import json
+import multiprocessing
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ import jax
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import jaxpaged as jp
 from jaxpaged import activity
@@ -138,6 +140,16 @@ def test_a_closed_or_missing_stderr_harms_no_call(monkeypatch, show):
             many_ticks()
 
 
+def test_a_bar_leaves_the_start_method_of_multiprocessing_open(monkeypatch):
+    terminal = attach_terminal(monkeypatch)
+    monkeypatch.delattr(tqdm, "_lock", raising=False)  # As before a process's first bar.
+    monkeypatch.delattr(TqdmDefaultWriteLock, "mp_lock", raising=False)
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
+    with Progress().showing():
+        terminal.wait_for("working")
+    assert multiprocessing.get_start_method(allow_none=True) is None
+
+
 def test_load_model_alone_shows_how_far_it_is(monkeypatch):
     terminal, read = attach_terminal(monkeypatch), SafetensorsSource.read
     names = []
@@ -162,7 +174,7 @@ progress.DELAY = 0
 """
 CELL = """
 with progress.Progress().showing(), activity.doing({label!r}):
-    while not (progress._display._line and {label!r} in progress._display._line._text):
+    while {label!r} not in str(progress._display._bar):
         time.sleep(0.01)
 """
 
