@@ -2,51 +2,41 @@
 
 from typing import Any
 
-import numpy as np
-
-from jaxpaged.viz.kept_layout import ShadedLayout
 from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Layout, lay_out
-from jaxpaged.viz.picture import Kind, Picture
+from jaxpaged.viz.picture import Picture
 
 _PIXELS_PER_INCH, _POINTS_PER_INCH, _MARGIN = 96, 72, 8
 
 
-def plot(picture: Picture, ax: Any = None) -> Any:
+def plot(picture: Picture | Layout, ax: Any = None) -> Any:
     """Fits the picture into ``ax``, or into a new figure of its own size. Returns the axes."""
-    ax, points = _axes_with_words(layout := lay_out(picture), ax)
-    from matplotlib import collections, patches
-
-    for kind in Kind:
-        boxes = [patches.Rectangle((x, y), w, h) for k, x, y, w, h in layout.boxes if k is kind]
-        ax.add_collection(
-            collections.PatchCollection(
-                boxes,
-                gid=kind.name.lower(),
-                facecolor=FILLS.get(kind, "none"),
-                edgecolor="none" if kind in FILLS else OUTLINE,
-                linewidth=points,
-                linestyle=(0, (2, 2)),
-            ),
-            autolim=False,
-        )
-    return ax
-
-
-def plot_shaded(layout: ShadedLayout, ax: Any = None) -> Any:
-    ax, _ = _axes_with_words(layout, ax)
+    layout = picture if isinstance(picture, Layout) else lay_out(picture)
+    ax, points = _axes_with_words(layout, ax)
     from matplotlib import collections, colors, patches
 
+    def add(boxes: list[Any], **style: Any) -> None:
+        rectangles = [patches.Rectangle((x, y), w, h) for _, x, y, w, h in boxes]
+        ax.add_collection(collections.PatchCollection(rectangles, **style), autolim=False)
+
+    for kind, boxes in layout.boxes_by_kind().items():
+        add(
+            boxes,
+            gid=kind.name.lower(),
+            facecolor=FILLS.get(kind, "none"),
+            edgecolor="none" if kind in FILLS else OUTLINE,
+            linewidth=points,
+            linestyle=(0, (2, 2)),
+        )
     ramp = colors.LinearSegmentedColormap.from_list("kept", [(SHADE, 0), (SHADE, 1)])
     for cells, x, y, w, h in layout.maps:
         ax.imshow(cells, ramp, vmin=0, vmax=1, extent=(x, x + w, y + h, y), origin="upper")
-    marks = [patches.Rectangle((x, y), w, h) for _, x, y, w, h in layout.marks]
-    fills = ramp(np.array([mark.opacity for mark in layout.marks]))
-    ax.add_collection(collections.PatchCollection(marks, facecolor=fills), autolim=False)
+    if layout.marks:
+        add(layout.marks, facecolor=ramp([float(mark.opacity) for mark in layout.marks]))
     return ax
 
 
 def _axes_with_words(layout: Layout, ax: Any) -> tuple[Any, float]:
-    """Axes in the layout's pixels, and the points in one of those."""
+    """Draws the words on axes whose unit is a pixel. Returns those, and the points in a pixel."""
     try:
         from matplotlib import pyplot
     except ImportError as error:

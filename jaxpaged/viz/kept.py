@@ -1,40 +1,130 @@
-"""Which tokens each layer and head of a context holds."""
+"""Which tokens each layer and head of a context holds, and the picture of that."""
 
 import dataclasses
 from typing import Annotated, Any
 
 import numpy as np
 
-from jaxpaged.viz.figure import plot_shaded
-from jaxpaged.viz.kept_layout import Passages, ShadedLayout, lay_out_kept
-from jaxpaged.viz.svg import shaded_to_svg
+from jaxpaged.viz import figure, svg
+from jaxpaged.viz.layout import SMALL_FONT, Layout, Shade, printable, text_width
+
+MOST_WORDS = 768  # The most tokens whose text is written.
+_MOST_ROWS, _MOST_COLUMNS = 192, 512
+_LEFT, _WIDTH, _MAP_HEIGHT, _LINE = 64, 768, 270, 17
+_LONGEST_WORD = 32  # Characters.
+_DARKEST = 0.7  # The opacity behind words, which must stay readable on any background.
+_LEFT_OUT = "tokens are left out: kept(start, end) shows any part"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kept:
-    """A snapshot, from ``ctx.kept()``. It draws itself in a notebook."""
+    """A snapshot of the tokens that a context holds, from ``ctx.kept()``. A notebook draws it.
 
-    layers: dict[int, Annotated[np.ndarray, "kv_heads tokens"]]  # True for a token that is held.
+    Attributes:
+        layers: By layer, bools ``[kv_heads, tokens]`` that are True where a head holds a token.
+    """
+
+    layers: dict[int, Annotated[np.ndarray, "kv_heads tokens"]]
     _start: int
-    _passages: Passages
+    _passages: dict[int, list[str]]  # Each token's text, by the position of a passage's first.
     _notes: list[str]
 
     @property
     def share(self) -> Annotated[np.ndarray, "tokens"]:
-        """For each token, the share of the heads that hold it."""
+        """The share of all heads that hold each token, as ``[tokens]``."""
         heads = sum(len(held) for held in self.layers.values())
         return np.sum([held.sum(axis=0) for held in self.layers.values()], axis=0) / heads
 
     def plot(self, ax: Any = None) -> Any:
-        """Draws the map and the text with matplotlib, and returns the axes."""
-        return plot_shaded(self._layout(), ax)
-
-    def _layout(self) -> ShadedLayout:
-        return lay_out_kept(self.layers, self.share, self._start, self._passages, self._notes)
+        """Draws the picture into matplotlib's ``ax``, or a new figure, and returns the axes."""
+        return figure.plot(self._layout(), ax)
 
     def _repr_html_(self) -> str:
-        return shaded_to_svg(self._layout(), "Kept tokens by layer and head")
+        return svg.to_svg(self._layout())
 
     def __repr__(self) -> str:
         share = self.share
         return f"Kept({share.mean():.0%} of {len(share):,} tokens, in {len(self.layers)} layers)"
+
+    def _layout(self) -> Layout:
+        layout = Layout("Kept tokens by layer and head", min_width=_LEFT + _WIDTH)
+        share, start = self.share, self._start
+        layout.write("tokens that each KV head holds", 0, bold=True)
+        layout.height += _LINE
+        _ruler(layout, start, len(share))
+        merged = _map(layout, self.layers)
+        layout.write("the text, by the share of heads that hold each token", 0, bold=True)
+        _legend(layout)
+        end = start
+        for first, words in self._passages.items():
+            if first > end:
+                layout.label(f"… {first - end:,} {_LEFT_OUT}")
+                layout.height += _LINE
+            end = first + len(words)
+            _passage(layout, first, words, share[first - start : end - start])
+        layout.height += 4
+        for note in merged + self._notes:
+            layout.write(note, 0, SMALL_FONT)
+            layout.height += _LINE
+        layout.height += 4
+        return layout
+
+
+def _ruler(layout: Layout, start: int, tokens: int) -> None:
+    layout.label("position")
+    step = 2 ** (tokens // 10).bit_length()
+    for position in range(start + -start % step, start + tokens, step):
+        layout.label(f"{position:,}", _LEFT + _WIDTH * (position - start) / tokens)
+    layout.height += _LINE + 2
+
+
+def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
+    """Adds a row for each head, and returns notes on any rows and columns that it merged."""
+    rows, tokens = sum(map(len, layers.values())), next(iter(layers.values())).shape[1]
+    starts = np.arange(columns := min(tokens, _MOST_COLUMNS)) * tokens // columns
+    sizes, notes = np.diff(starts, append=tokens), []
+    blocks = [np.add.reduceat(x, starts, axis=1, dtype=float) / sizes for x in layers.values()]
+    if tokens > columns:
+        notes.append(f"A column is the mean of up to {sizes.max():,} tokens.")
+    if rows > _MOST_ROWS:
+        blocks = [block.mean(axis=0, keepdims=True) for block in blocks]
+        notes.append("A row is the mean of a layer's heads.")
+    cells = np.concatenate(blocks)
+    row, top = min(max(_MAP_HEIGHT // len(cells), 2), _LINE), layout.height
+    layout.maps.append(Shade(cells, _LEFT, top, _WIDTH, row * len(cells)))
+    y, free_from = top, top
+    for layer, block in zip(layers, blocks, strict=True):
+        if y >= free_from:
+            layout.height, free_from = y - 7, y + _LINE
+            layout.label(f"layer {layer}")
+        y += row * len(block)
+    layout.height = y + 8
+    return notes
+
+
+def _legend(layout: Layout) -> None:
+    for index, share in enumerate([0, 0.25, 0.5, 0.75, 1]):
+        _mark(layout, share, x := _LEFT + _WIDTH - 40 * (5 - index), 40)
+        layout.write(f"{share:.0%}", x + 20, SMALL_FONT, align="center")
+    layout.height += _LINE + 4
+
+
+def _passage(layout: Layout, first: int, words: list[str], shares: np.ndarray) -> None:
+    x = float(_LEFT)
+    layout.label(f"{first:,}")
+    for position, (word, share) in enumerate(zip(words, shares, strict=True), first):
+        word = printable(word)
+        word = word if len(word) <= _LONGEST_WORD else word[: _LONGEST_WORD - 1] + "…"
+        if x + text_width(word) > _LEFT + _WIDTH:
+            x, layout.height = _LEFT, layout.height + _LINE
+            layout.label(f"{position:,}")
+        _mark(layout, share, x, text_width(word))
+        if word.strip():  # SVG drops leading spaces.
+            layout.write(word.strip(), x + text_width(word) - text_width(word.lstrip()))
+        x += text_width(word)
+    layout.height += _LINE
+
+
+def _mark(layout: Layout, share: float, x: float, width: float) -> None:
+    if share:
+        layout.marks.append(Shade(_DARKEST * share, x, layout.height + 3, width, _LINE - 1))

@@ -1,15 +1,17 @@
-"""Places a picture's boxes and words, so that both renderers draw the same thing."""
+"""Places a picture's boxes and words, so that SVG and matplotlib draw the same thing."""
 
 import dataclasses
 import unicodedata
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
 
 from jaxpaged.viz.picture import Kind, Panel, Picture
 
 # Blue and orange differ in grey and to colour-blind eyes. The greys suit any background.
 FILLS = {Kind.OWN: "#0072b2", Kind.SHARED: "#f0a830", Kind.FREE: "#88888855"}
-OUTLINE = "#888888"  # Of a released page, which has no fill.
-SHADE = "#2b8cd0"  # Of kept tokens. Both black and white can be read on it.
+OUTLINE = "#888888"  # For labels, and for a released page, which has no fill.
+SHADE = "#2b8cd0"  # For kept tokens. Both black and white can be read on it.
 _INKS = {Kind.OWN: "#ffffff", Kind.SHARED: "#000000"}
 
 _FONT, SMALL_FONT = 12, 10
@@ -18,7 +20,7 @@ _WIDEST_CELL, _NARROWEST_GRID, _WIDEST_GRID = 28, 168, 576
 
 
 class Box(NamedTuple):
-    """In pixels from the top left."""
+    """A rectangle of pages, in pixels from the top left."""
 
     kind: Kind
     x: float
@@ -28,7 +30,7 @@ class Box(NamedTuple):
 
 
 class Text(NamedTuple):
-    """``y`` is the baseline. Without a ``color`` it takes the theme's."""
+    """Words on the baseline ``y``. Without a ``color`` they take the theme's."""
 
     text: str
     x: float
@@ -44,17 +46,35 @@ class Text(NamedTuple):
         return self.x + (width if self.align == "left" else width / 2)
 
 
+class Shade(NamedTuple):
+    """A rectangle of shaded cells, in pixels from the top left."""
+
+    opacity: Annotated[np.ndarray, "rows columns"] | float
+    x: float
+    y: float
+    width: float
+    height: float
+
+
 @dataclasses.dataclass
 class Layout:
-    """Grows downwards a line at a time."""
+    """The shapes and words of a picture. New ones are placed on the line at ``height``."""
 
+    title: str  # For screen readers.
+    min_width: float = 0
     boxes: list[Box] = dataclasses.field(default_factory=list)
     texts: list[Text] = dataclasses.field(default_factory=list)
+    maps: list[Shade] = dataclasses.field(default_factory=list)
+    marks: list[Shade] = dataclasses.field(default_factory=list)  # Each is a single cell.
     height: float = 0
 
     @property
     def width(self) -> float:
-        return max(text.right for text in self.texts) + 2
+        return max(self.min_width, *(text.right for text in self.texts)) + 2
+
+    def boxes_by_kind(self) -> dict[Kind, list[Box]]:
+        by_kind = {kind: [box for box in self.boxes if box.kind is kind] for kind in Kind}
+        return {kind: boxes for kind, boxes in by_kind.items() if boxes}
 
     def box(self, kind: Kind, x: float, width: float, height: float = _BOX) -> None:
         self.boxes.append(Box(kind, x, self.height + (_LINE - height) / 2, width, height))
@@ -62,6 +82,9 @@ class Layout:
     def write(self, text: str, x: float, size: int = _FONT, **style: Any) -> None:
         baseline = self.height + _LINE / 2 + 0.35 * size
         self.texts.append(Text(printable(text), x, baseline, size, **style))
+
+    def label(self, text: str, x: float = 0) -> None:
+        self.write(text, x, SMALL_FONT, color=OUTLINE)
 
 
 class _Grid(NamedTuple):
@@ -78,8 +101,8 @@ def lay_out(picture: Picture) -> Layout:
     rows = [row for panel in picture.panels for row in panel.rows]
     columns = max([1, *(len(row.cells) for row in rows)])
     left = max(text_width(printable(x)) for x in ["position", *(row.label for row in rows)]) + _GAP
-    grid = _Grid(left, min(_WIDEST_CELL, _WIDEST_GRID // columns), columns)
-    layout = Layout()
+    grid = _Grid(left=left, cell=min(_WIDEST_CELL, _WIDEST_GRID // columns), columns=columns)
+    layout = Layout("Pages by sequence and group")
     for panel in picture.panels:
         layout.write(panel.title, 0, bold=True)
         layout.height += _LINE
@@ -96,10 +119,9 @@ def lay_out(picture: Picture) -> Layout:
 
 def _ruler(layout: Layout, grid: _Grid, cell_tokens: int) -> None:
     layout.height -= 4
-    layout.write("position", 0, SMALL_FONT, color=OUTLINE)
+    layout.label("position")
     for column in range(0, grid.columns, 4 if grid.columns <= 32 else 8):
-        x = grid.left + column * grid.cell
-        layout.write(f"{column * cell_tokens:,}", x, SMALL_FONT, color=OUTLINE)
+        layout.label(f"{column * cell_tokens:,}", grid.left + column * grid.cell)
     layout.height += _BOX
 
 
@@ -120,7 +142,7 @@ def _rows(layout: Layout, grid: _Grid, panel: Panel) -> None:
 
 
 def _pool(layout: Layout, grid: _Grid, panel: Panel) -> None:
-    """One bar, since a pool's pages have no positions."""
+    """Adds one bar for the whole pool, since its pages have no positions."""
     x, total = grid.left, sum(panel.pool.values())
     layout.write("pool", 0)
     for kind, count in panel.pool.items():
@@ -146,5 +168,5 @@ def printable(text: str) -> str:
 
 
 def text_width(text: str, size: int = _FONT) -> float:
-    """Both renderers use a monospace font, so that words can be placed without measuring them."""
+    """Returns a width in pixels. The font is monospace, so nothing has to be measured."""
     return size * sum(1 if unicodedata.east_asian_width(x) in "WF" else 0.61 for x in text)

@@ -14,6 +14,8 @@ class Kind(enum.Enum):
 
 
 class Cell(NamedTuple):
+    """One page of a row, or several if the row is long."""
+
     kind: Kind
     page: int | None = None  # Its id in the pool, if the cell is one resident page.
 
@@ -31,10 +33,12 @@ class Panel(NamedTuple):
 
     title: str
     rows: list[Row]
-    pool: dict[Kind, int]  # Of the whole pool, whichever rows are drawn.
+    pool: dict[Kind, int]  # The whole pool's pages, whichever rows are drawn.
 
 
 class Picture(NamedTuple):
+    """The pages of a cache, with a panel for each group of layers."""
+
     panels: list[Panel]
     cell_tokens: int
     notes: list[str]  # What was merged or left out.

@@ -1,4 +1,4 @@
-"""Draws a picture for a notebook."""
+"""Draws a picture as SVG, for a notebook."""
 
 import base64
 import html
@@ -7,33 +7,25 @@ import zlib
 
 import numpy as np
 
-from jaxpaged.viz.kept_layout import Shade, ShadedLayout
-from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Box, Layout, Text, lay_out
+from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Box, Layout, Shade, Text, lay_out
 from jaxpaged.viz.picture import Kind, Picture
 
 
-def to_svg(picture: Picture) -> str:
-    layout = lay_out(picture)
-    paths = [_path(kind, [box for box in layout.boxes if box.kind is kind]) for kind in Kind]
-    return _document(layout, "Pages by sequence and group", paths)
-
-
-def shaded_to_svg(layout: ShadedLayout, label: str) -> str:
-    steps: dict[str, str] = {}  # One element for each opacity keeps a long text small.
+def to_svg(picture: Picture | Layout) -> str:
+    """Returns inline SVG with no background, script or style sheet, in the page's text colour."""
+    layout = picture if isinstance(picture, Layout) else lay_out(picture)
+    marks: dict[str, str] = {}  # One element for each opacity keeps a long text small.
     for mark in layout.marks:
         opacity = f"{mark.opacity:.2f}"
-        steps[opacity] = steps.get(opacity, "") + _outline(*mark[1:])
-    marks = [f'<path fill="{SHADE}" fill-opacity="{x}" d="{d}"/>' for x, d in steps.items()]
-    return _document(layout, label, [*map(_image, layout.maps), *marks])
-
-
-def _document(layout: Layout, label: str, shapes: list[str]) -> str:
-    """Inline SVG with no background, script or style sheet. Its words take the page's colour."""
+        marks[opacity] = marks.get(opacity, "") + _outline(*mark[1:])
+    shapes = [_path(kind, boxes) for kind, boxes in layout.boxes_by_kind().items()]
+    shapes += map(_image, layout.maps)
+    shapes += (f'<path fill="{SHADE}" fill-opacity="{x}" d="{d}"/>' for x, d in marks.items())
     width, height = round(layout.width), round(layout.height)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" style="max-width:100%;height:auto" role="img" '
-        f'aria-label="{label}" fill="currentColor" font-family="monospace" '
+        f'aria-label="{layout.title}" fill="currentColor" font-family="monospace" '
         # These classes keep MathJax from reading a prompt's dollar signs.
         'class="tex2jax_ignore mathjax_ignore">'
         f"{''.join(shapes)}{''.join(map(_text, layout.texts))}</svg>"
@@ -41,7 +33,7 @@ def _document(layout: Layout, label: str, shapes: list[str]) -> str:
 
 
 def _path(kind: Kind, boxes: list[Box]) -> str:
-    """All the boxes of a kind as one element, which keeps a large picture small."""
+    """Returns all the boxes of a kind as one element, which keeps a large picture small."""
     steps = "".join(_outline(*box[1:]) for box in boxes)
     dashed = f'fill="none" stroke="{OUTLINE}" stroke-dasharray="2 2"'
     paint = f'fill="{FILLS[kind]}"' if kind in FILLS else dashed
@@ -63,7 +55,7 @@ def _image(shade: Shade) -> str:
 
 
 def _png(opacity: np.ndarray) -> bytes:
-    """A palette of one colour at 16 opacities. No imaging library is among the dependencies."""
+    """Encodes a PNG of one colour at 16 opacities. No imaging library is a dependency."""
     pixels = np.pad(np.ceil(15 * opacity).astype(np.uint8), ((0, 0), (1, 0)))  # 0: no row filter.
     chunks = [
         b"IHDR" + struct.pack(">II5B", *opacity.shape[::-1], 8, 3, 0, 0, 0),
