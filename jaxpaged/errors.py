@@ -1,8 +1,11 @@
-"""The errors that are ours. Each message names the cause and the remedy."""
+"""The package's own errors. Each message names the cause and the remedy."""
 
 
 class OutOfPages(RuntimeError):
-    """A request needs more pages than the pools can give it."""
+    """Raised when a request or a context needs more pages than the pools can give it.
+
+    The ``LLM`` and its contexts work as before. Close contexts, or raise ``kv_memory``.
+    """
 
 
 class TooLong(ValueError):
@@ -10,11 +13,14 @@ class TooLong(ValueError):
 
 
 class CheckpointError(RuntimeError):
-    """A model or a saved context is unreadable, or does not match."""
+    """Raised when a model, an adapter or a saved context cannot be read, or does not match.
+
+    The cause may be a missing or damaged file, a failed download, or a save of another model.
+    """
 
 
 def not_finite(what: str, dtype: object, kv_dtype: object = None) -> RuntimeError:
-    """For numbers that hold a NaN or an infinity."""
+    """Returns the error for a model's results that hold a NaN or an infinity."""
     cache = "" if kv_dtype is None or kv_dtype == dtype else f", with a cache in {kv_dtype}"
     return RuntimeError(
         f"{what} are not finite, so the model has overflowed in {dtype}{cache}: "

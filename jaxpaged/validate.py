@@ -1,4 +1,4 @@
-"""The checks of single values, whether from a caller or from a file.
+"""Checks single values, whether from a caller or from a file.
 
 Each returns the value in its plain form. It raises ``TypeError`` for the wrong kind of value and
 ``ValueError`` for one out of range, with a message that starts from ``name``.
@@ -43,12 +43,12 @@ def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> f
 
 
 def positive(name: str, value: Any) -> float:
-    """A number that float32 holds, and its reciprocal too."""
+    """Checks for a positive number that float32 holds, and whose reciprocal it holds too."""
     return number(name, value, least=1e-30, most=1e30)
 
 
 def instance(name: str, value: Any, kind: Any, wanted: str) -> Any:
-    """``wanted`` is ``kind`` in words."""
+    """Checks for an instance of ``kind``, which the error calls ``wanted``."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {wanted}, not {_brief.repr(value)}")
     return value
@@ -80,7 +80,7 @@ def is_traced(value: Any) -> bool:
 
 
 def int32s(name: str, value: Any) -> Any:
-    """Integers of any shape as an int32 array, which stays on the host if it is there."""
+    """Returns integers of any shape as an int32 array, which stays on the host if it is there."""
     array = (
         jnp.asarray(value)
         if isinstance(value, jax.Array) or is_traced(value)
@@ -109,7 +109,7 @@ def in_vocabulary(name: str, ids: np.ndarray, vocab_size: int) -> None:
 
 
 def slots(value: Any, max_seqs: int) -> Any:
-    """One slot or many, as a flat array. Traced ones cannot be checked."""
+    """Returns one slot or many as a flat array. Their range is checked unless they are traced."""
     flat = int32s("slot", value).ravel()
     if not is_traced(flat):
         for slot in np.asarray(flat):

@@ -1,7 +1,7 @@
-"""A constraint on the answer alone. A reply may reason before it, or call tools instead of it.
+"""Constrains only the answer of a chat reply, which may reason first, or call tools instead.
 
-Either opens only where that is the model's likeliest token. Merely allowing the marker would send
-a model there whenever the grammar forbids what it wants to say.
+Either opens only where its marker is the model's likeliest token. Merely allowing the marker would
+send a model there whenever the grammar forbids what it wants to say.
 """
 
 import enum
@@ -19,47 +19,51 @@ Ids = Annotated[np.ndarray, "ids"]
 
 
 class ReasoningMarkers(NamedTuple):
+    """The bytes that open and close reasoning."""
+
     opener: bytes
     closer: bytes
     written: bytes | None = None  # What the prompt holds of it, if the prompt has opened it.
-    call_opener: bytes | None = None  # One that also ends it.
+    call_opener: bytes | None = None  # The start of a tool call, if that also ends the reasoning.
 
 
 class CallMarkers(NamedTuple):
+    """The bytes that may open a tool call, and a way to see that one is complete."""
+
     openers: tuple[bytes, ...]
-    yielding: frozenset[bytes]  # Those that start the answer instead, if its grammar allows them.
+    answer_first: frozenset[bytes]  # Openers that start the answer, if its grammar allows them.
     # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
     new_reader: Callable[[], Callable[[bytes], bool]]
 
 
 class ChatMarkers(NamedTuple):
-    """What a reply may have besides its answer."""
+    """What a constrained reply may have besides its answer."""
 
     reasoning: ReasoningMarkers | None
     calls: CallMarkers | None
-    passing: frozenset[int]  # End tokens that are plain text in those.
+    ignored_ends: frozenset[int]  # End tokens that are plain text in reasoning and calls.
 
 
 class _Stage(enum.Enum):
     START = enum.auto()  # The text so far may grow into an opener.
     REASONING = enum.auto()
-    GAP = enum.auto()
+    GAP = enum.auto()  # The white space after reasoning.
     ANSWER = enum.auto()
     CALLS = enum.auto()
 
 
 class ChatMatcher(Matcher):
-    """Markers are matched as bytes, however they are split. An answer starts with a new token."""
+    """A matcher that finds markers however tokens split them. An answer starts a new token."""
 
     def __init__(self, grammar: Grammar, end_tokens: Collection[int], markers: ChatMarkers) -> None:
         super().__init__(grammar, end_tokens)
         self._vocabulary = grammar.vocabulary
-        self._reasoning, self._calls, self._passing = markers
-        ends = {*self._vocabulary.never_text, *end_tokens} - self._passing
+        self._reasoning, self._calls, self._ignored_ends = markers
+        ends = {*self._vocabulary.never_text, *end_tokens} - self._ignored_ends
         self._banned = [token for token in ends if token < self._vocabulary.size]
         self._read = self._calls.new_reader() if self._calls else None
         self._has_call = self._has_reasoned = False
-        self._is_willing = False  # At each token of the text, the likeliest led to an opener.
+        self._wants_opener = False  # At each token so far, the likeliest led to an opener.
         self._enter(_Stage.START)
         if self._reasoning and self._reasoning.written is not None:
             self._enter(_Stage.REASONING)
@@ -78,8 +82,8 @@ class ChatMatcher(Matcher):
         elif self._stage is not _Stage.CALLS:
             self._start(token)
 
-    def passes(self, token: int) -> bool:
-        if token not in self._passing or self.in_answer or self._has_call:
+    def ignores_end(self, token: int) -> bool:
+        if token not in self._ignored_ends or self.in_answer or self._has_call:
             return False
         if self._stage in (_Stage.REASONING, _Stage.CALLS):
             return True
@@ -99,8 +103,8 @@ class ChatMatcher(Matcher):
             _allow(words, np.setdiff1d(spaces, self._banned))
         text = self._text.lstrip()
         wanted = [] if likeliest is None or not self._opens(likeliest) else [likeliest]
-        self._is_willing = bool(wanted) and (self._is_willing or not text)
-        if self._is_willing or (wanted and not self.follows_grammar):
+        self._wants_opener = bool(wanted) and (self._wants_opener or not text)
+        if self._wants_opener or (wanted and not self.follows_grammar):
             _allow(words, wanted)
         elif not self.follows_grammar:  # An opener has begun, and can only be finished.
             rests = tuple(opener.removeprefix(text) for opener in self._candidates)
@@ -126,7 +130,7 @@ class ChatMatcher(Matcher):
         return is_usable and any(_agree(text, opener) for opener in self._candidates)
 
     def _start(self, token: int) -> None:
-        """``[`` may start an array or a marker, so the grammar follows for as long as it can."""
+        """Takes a token that may start the answer or a marker, as ``[`` may, and follows both."""
         self._stage = _Stage.START
         self._text += self._vocabulary.pieces[token]
         fits = self.follows_grammar and self.state.try_consume_tokens([token]) == 1
@@ -139,7 +143,9 @@ class ChatMatcher(Matcher):
             self._enter(_Stage.REASONING)
             self._reason(text.removeprefix(self._reasoning.opener))
         elif self._calls and opener:
-            self._enter(_Stage.ANSWER if fits and opener in self._calls.yielding else _Stage.CALLS)
+            self._enter(
+                _Stage.ANSWER if fits and opener in self._calls.answer_first else _Stage.CALLS
+            )
         elif not self._candidates or (fits and self.complete):
             self._enter(_Stage.ANSWER)
         else:
@@ -157,7 +163,7 @@ class ChatMatcher(Matcher):
             self._text = text[-max(len(closer), len(call_opener or b"")) :]
 
     def _is_gap(self, token: int) -> bool:
-        """Line breaks are. Other white space is the answer's if the grammar can start with it."""
+        """Returns True for line breaks, and for white space that cannot start the answer."""
         piece = self._vocabulary.pieces[token]
         if not piece.isspace() or self._gap + len(piece) > _LONGEST_GAP:
             return False
@@ -169,21 +175,21 @@ def _agree(one: bytes, other: bytes) -> bool:
 
 
 def _begun(text: bytes, marker: bytes) -> bytes:
-    """The longest start of the marker with which the text ends."""
+    """Returns the longest start of the marker with which the text ends."""
     starts = (marker[:length] for length in reversed(range(len(marker))))
     return next(start for start in starts if text.endswith(start))
 
 
 @functools.lru_cache(maxsize=64)
 def _past_closer(vocabulary: Vocabulary, begun: bytes, closer: bytes) -> Ids:
-    """The tokens that would close the reasoning and go on into the answer, unchecked."""
+    """Returns the tokens that would close the reasoning and go on into the answer, unchecked."""
     rests = ((begun + piece).partition(closer)[2] for piece in vocabulary.pieces)
     return np.flatnonzero([bool(rest.strip()) for rest in rests])
 
 
 @functools.lru_cache(maxsize=64)
 def _spelling(vocabulary: Vocabulary, texts: tuple[bytes, ...]) -> Ids:
-    """The tokens with which one of the texts can start."""
+    """Returns the tokens with which one of the texts can start."""
     starts = {text[: length + 1] for text in texts for length in range(len(text))}
     shortest = min(texts, key=len)  # Some vocabularies can spell it only within a longer token.
     return np.flatnonzero([x in starts or x.startswith(shortest) for x in vocabulary.pieces])

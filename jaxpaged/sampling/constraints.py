@@ -1,4 +1,4 @@
-"""The form and size of ``json_schema``, ``regex`` and ``choices``, which need no tokenizer.
+"""Checks the form and size of ``json_schema``, ``regex`` and ``choices``, with no tokenizer.
 
 The limits keep llguidance quick and within its stack: its time grows with the square of a regex's
 length and of an object's properties, and it follows ``$ref`` by recursion.
@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxpaged import validate
+
 MAX_LENGTH = 131_072  # Characters in a schema, or in all choices together.
 MAX_CHOICES = 4_096
-MAX_REGEX_LENGTH = 8_192  # Also of all a schema's patterns together.
+MAX_REGEX_LENGTH = 8_192  # It also limits all a schema's patterns together.
 MAX_PROPERTIES = 2_048
 MAX_REF_DEPTH = 512  # The nesting depths of a schema's distinct references, added up.
 # Ranges such as {1,20}, with their groups written out. Each token costs more the more ways there
@@ -21,46 +23,38 @@ MAX_RANGES, MAX_RANGES_LENGTH = 16, 8_192
 _REGEX_PART = re.compile(r"\\.|\[(?:\\.|[^]\\])*+]|\{(\d{1,9})(?:,(\d{0,9}))?}|.", re.DOTALL)
 
 
-def checked_regex(regex: Any) -> str | None:
-    if regex is None:
-        return None
-    if not isinstance(regex, str):
-        raise TypeError(f"regex must be a string, not {regex!r:.80}")
-    _check_text("regex", regex, MAX_REGEX_LENGTH)
+def checked_regex(name: str, regex: Any) -> str:
+    validate.instance(name, regex, str, "a string")
+    _check_text(name, regex, MAX_REGEX_LENGTH)
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would let this pass.
-        raise ValueError("regex ends in a backslash that escapes nothing")
-    _check_ranges("regex", regex)
+        raise ValueError(f"{name} ends in a backslash that escapes nothing")
+    _check_ranges(name, regex)
     return regex
 
 
-def checked_choices(choices: Any) -> tuple[str, ...] | None:
-    if choices is None:
-        return None
+def checked_choices(name: str, choices: Any) -> tuple[str, ...]:
     is_list = isinstance(choices, Sequence) and not isinstance(choices, str)
     if not is_list or not all(isinstance(choice, str) for choice in choices):
-        raise TypeError(f"choices must be a list of strings, not {choices!r:.80}")
+        raise TypeError(f"{name} must be a list of strings, not {choices!r:.80}")
     if not 0 < len(choices) <= MAX_CHOICES:
-        raise ValueError(f"choices takes 1 to {MAX_CHOICES:,} strings, not {len(choices):,}")
-    _check_text("choices", "".join(choices), MAX_LENGTH)
+        raise ValueError(f"{name} takes 1 to {MAX_CHOICES:,} strings, not {len(choices):,}")
+    _check_text(name, "".join(choices), MAX_LENGTH)
     return tuple(choices)
 
 
-def checked_schema(schema: Any) -> str | None:
-    """As text, which is hashable and keeps the order of properties that a reply follows."""
-    if schema is None:
-        return None
-    if not isinstance(schema, Mapping | str):
-        raise TypeError(f"json_schema must be a dict or JSON text, not {schema!r:.80}")
+def checked_schema(name: str, schema: Any) -> str:
+    """Returns the schema as JSON text, which is hashable and keeps the order of properties."""
+    validate.instance(name, schema, Mapping | str, "a dict or JSON text")
     try:
         value = json.loads(schema) if isinstance(schema, str) else dict(schema)
         text = json.dumps(value, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"json_schema is not valid JSON: {error}") from None
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise ValueError(f"json_schema must be a JSON object, not {text:.80}")
+        raise ValueError(f"{name} must be a JSON object, not {text:.80}")
     if "x-guidance" in value:
-        raise ValueError("json_schema cannot have x-guidance, whose options loosen a schema")
-    _check_text("json_schema", text, MAX_LENGTH)
+        raise ValueError(f"{name} cannot have x-guidance, whose options loosen a schema")
+    _check_text(name, text, MAX_LENGTH)
     _check_complexity(json.loads(text))
     return text
 
@@ -83,7 +77,7 @@ def _check_complexity(schema: dict[str, Any]) -> None:
 
 def _check_ranges(name: str, regex: str) -> None:
     groups = [[0, 0]]  # For each open group: its ranges, and their length.
-    ranges = length = 0  # Of the part that a count would repeat.
+    ranges = length = 0  # In the last part, which a count would repeat.
     for match in _REGEX_PART.finditer(regex):
         if match[1]:
             times = int(match[2] or match[1])
@@ -100,7 +94,7 @@ def _check_ranges(name: str, regex: str) -> None:
 
 
 def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, str]]:
-    """Each object, its depth, and the ``$id``s around it, on which a ``$ref``'s target depends."""
+    """Yields each object, its depth, and the ``$id``s around it, on which its ``$ref`` depends."""
     pending: list[tuple[Any, int, str]] = [(schema, 1, "")]
     while pending:
         value, depth, base = pending.pop()
@@ -113,7 +107,7 @@ def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, str]
 
 
 def _names(value: Any) -> list[str]:
-    """The strings in a list, or an object's keys. What is malformed is left to llguidance."""
+    """Returns a list's strings or an object's keys. What is malformed is left to llguidance."""
     return [x for x in value if isinstance(x, str)] if isinstance(value, dict | list) else []
 
 

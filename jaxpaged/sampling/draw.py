@@ -1,4 +1,4 @@
-"""Drawing tokens from logits.
+"""Draws tokens from logits.
 
 Settings are data to a few small programs. The host knows which of those a batch needs and runs
 only them, so that none has a branch, for which a GPU's host would have to wait.
@@ -54,12 +54,16 @@ class DrawSettings(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[tuple[SamplingParams, int, int, int]]) -> "DrawSettings":
-        """From each row's params, seed, sample index and position."""
+        """Takes each row's params, seed, sample index and position."""
         params, seeds, samples, positions = zip(*rows, strict=True)
         return cls(
-            np.array([divmod(seed, 2**32) for seed in seeds], np.uint32),
-            *np.array([samples, positions, [p.top_k for p in params]], np.int32),
-            *np.array([(min(p.temperature, 1e30), p.top_p, p.min_p) for p in params], np.float32).T,
+            seed=np.array([divmod(seed, 2**32) for seed in seeds], np.uint32),
+            sample=np.array(samples, np.int32),
+            position=np.array(positions, np.int32),
+            top_k=np.array([p.top_k for p in params], np.int32),
+            temperature=np.array([min(p.temperature, 1e30) for p in params], np.float32),
+            top_p=np.array([p.top_p for p in params], np.float32),
+            min_p=np.array([p.min_p for p in params], np.float32),
         )
 
 
@@ -69,7 +73,7 @@ class DrawResults(NamedTuple):
     tokens: Any
     logprobs: Any
     log_total: Any  # The log-sum-exp of the raw logits.
-    allowed: Any  # False where edits left no token, so that the one drawn means nothing.
+    allowed: Any  # False where every token was ruled out, so that the one drawn means nothing.
 
 
 def sample(
@@ -79,14 +83,22 @@ def sample(
     *,
     samples: Annotated[ArrayLike, "rows"] | None = None,
 ) -> Annotated[Array, "rows"]:
-    """DrawSettings a token for each row, just as ``LLM`` does.
+    """Draws a token for each row of logits, just as ``LLM`` does. It also works under ``jit``.
 
-    ``positions`` is where each token will stand, which is its sequence's length. ``params`` is one
-    value or one for each row. ``samples`` is each row's sample index: by default ``first_sample``
-    plus, where one value serves all rows, the row's number modulo ``n``.
+    Args:
+        logits: ``[rows, vocab]``, as ``step`` returns them.
+        params: One value, or one for each row. Each needs a ``seed``, unless it is greedy.
+        positions: ``[rows]``: where each token will stand, which is its sequence's length.
+        samples: ``[rows]``: each row's sample index. The default is ``first_sample``, plus the
+            row's number modulo ``n`` if one ``params`` serves all rows.
 
-    It applies ``logit_bias``, and refuses the settings that depend on earlier tokens. A row of NaN
-    raises or, if it is traced, gets the id -1, which ``step`` refuses.
+    Returns:
+        int32 ids, ``[rows]``. Under a trace, a row with no token to draw gets -1.
+
+    Raises:
+        ValueError: A setting needs the earlier tokens, as do the penalties, ``min_tokens``,
+            ``logits_processor`` and constraints. ``logit_bias`` and ``suppress_tokens`` apply.
+        RuntimeError: Outside a trace, a row is not finite or has every token ruled out.
     """
     check_not_forked()
     if jnp.ndim(logits) != 2:
@@ -142,10 +154,10 @@ def draw(
     draws: DrawSettings,
     raw: Annotated[Array, "rows vocab"] | None = None,
 ) -> DrawResults:
-    """A token for each row. The settings in ``draws`` are on the host.
+    """Draws a token for each row. The settings in ``draws`` are on the host.
 
-    ``raw`` is what ``logits`` were before any edit. The same programs run with and without it, so
-    one row's edits cannot change how another's results are rounded.
+    ``raw`` is the logits before penalties and masks. The same programs run with and without it, so
+    one row's penalties cannot change how another's results are rounded.
     """
     raw = logits if raw is None else raw
     random, vocab = draws.temperature > 0, logits.shape[1]
@@ -187,13 +199,12 @@ def _picks(tokens: Array, logits: Array, raw: Array) -> DrawResults:
     tokens = jnp.minimum(tokens, logits.shape[1] - 1).astype(jnp.int32)
     raw, row = raw.astype(jnp.float32), jnp.arange(len(tokens))
     log_total = jax.nn.logsumexp(raw, axis=1)
-    return DrawResults(
-        tokens, raw[row, tokens] - log_total, log_total, logits[row, tokens] > -jnp.inf
-    )
+    logprobs, allowed = raw[row, tokens] - log_total, logits[row, tokens] > -jnp.inf
+    return DrawResults(tokens=tokens, logprobs=logprobs, log_total=log_total, allowed=allowed)
 
 
 def _argmax(x: Array) -> Array:
-    """The best block, then the best in it: XLA vectorises ``max`` on a CPU, but not ``argmax``."""
+    """Finds the best block first, since on a CPU XLA vectorises ``max`` but not ``argmax``."""
     blocks = in_blocks(x, 256, -jnp.inf)
     block = blocks.max(axis=2).argmax(axis=1)
     return block * 256 + blocks[jnp.arange(len(x)), block].argmax(axis=1)
@@ -201,7 +212,7 @@ def _argmax(x: Array) -> Array:
 
 @jax.jit
 def _gaps(logits: Array, temperature: Array) -> tuple[Array, Array]:
-    """How far each token is behind the best, so its weight is exp(-gap), and no cutoff yet."""
+    """Returns each token's gap behind the best, so its weight is exp(-gap), and no cutoff."""
     logits = logits.astype(jnp.float32)
     gaps = jnp.abs(logits.max(axis=1, keepdims=True) - logits)
     gaps /= jnp.where(temperature > 0, temperature, 1)[:, None]
@@ -234,7 +245,7 @@ def _cut_on_shortlist(gaps: Array, cutoff: Array, top_k: Array, top_p: Array) ->
 
 
 def _smallest_reaching(gaps: Array, weights: Array, target: Array) -> Array:
-    """The least gap whose tokens and their betters weigh ``target``.
+    """Returns the smallest gap such that the tokens within it weigh ``target``.
 
     It bisects on the bits, since non-negative floats are ordered as their bits are.
     """
@@ -251,7 +262,7 @@ def _smallest_reaching(gaps: Array, weights: Array, target: Array) -> Array:
 
 
 def _categorical(weights: Array, draws: DrawSettings) -> Array:
-    """Gumbel-max over blocks and then inside one: exact, with 2 sqrt(vocab) random numbers."""
+    """Draws a block and then a token by Gumbel-max: exact, with 2 sqrt(vocab) random numbers."""
     size = 2 ** math.ceil(math.log2(weights.shape[1]) / 2)
     blocks = in_blocks(weights, size, 0)
 
@@ -267,6 +278,6 @@ def _categorical(weights: Array, draws: DrawSettings) -> Array:
 
 
 def in_blocks(x: Array, size: int, padding: float) -> Array:
-    """``[rows, vocab]`` as ``[rows, blocks, size]``."""
+    """Pads and reshapes ``[rows, vocab]`` to ``[rows, blocks, size]``."""
     padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size)), constant_values=padding)
     return padded.reshape(len(x), -1, size)

@@ -25,8 +25,8 @@ _WHITE_SPACE = r"\x20|\n[\x20\t]{0,32}"
 # By default llguidance tokenizes the text that a grammar forces, and allows only those ids. That
 # passes it through the tokenizer's normalizer, and reads a special token's name as that token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-# llguidance's own limits are met only on the way, and would end a reply there with an error.
-# Those in `constraints` take their place.
+# llguidance's own limits would end a reply midway with an error, so they are lifted.
+# Those in `constraints`, which are checked at the start, take their place.
 _LIMITS = ("max_items_in_row", "step_max_items", "step_lexer_fuel", "max_lexer_states")
 
 
@@ -58,13 +58,13 @@ class Vocabulary:
 class Grammar:
     """A compiled constraint, which replies share."""
 
-    name: str  # Of the setting that it came from.
+    name: str  # The field of `SamplingParams` that it came from.
     vocabulary: Vocabulary
     start: Any  # llguidance's matcher before any token. It is only ever copied.
 
 
 class GrammarCompiler:
-    """``end_tokens`` are the checkpoint's. They never count as text, even under ``ignore_eos``."""
+    """Compiles and caches grammars. The checkpoint's ``end_tokens`` never count as their text."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._vocabulary = functools.cache(
@@ -74,7 +74,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()  # Replies that share a step must share one vocabulary.
 
     def compile(self, params: SamplingParams, salt: str | None = None) -> Grammar | None:
-        """Each salt has its own grammars, or the time to compile would tell of another's."""
+        """Returns the constraint's grammar. Salts share none, or timing would leak between them."""
         for name in CONSTRAINTS:
             if (constraint := getattr(params, name)) is not None:
                 with self._lock:
@@ -88,7 +88,7 @@ class Matcher:
 
     in_answer = True  # The grammar's text has begun, or nothing may come before it.
     follows_grammar = True  # The grammar's tokens may come next.
-    wants_likeliest = False
+    wants_likeliest = False  # `adjust` needs the model's likeliest token.
 
     def __init__(self, grammar: Grammar, end_tokens: Collection[int]) -> None:
         self.grammar, self.end_tokens = grammar, end_tokens
@@ -97,16 +97,16 @@ class Matcher:
     def consume(self, token: int) -> None:
         self.state.consume_token(token)
 
-    def passes(self, token: int) -> bool:
-        """Whether this end token is plain text here."""
+    def ignores_end(self, token: int) -> bool:
+        """Returns whether this end token would be plain text here."""
         return False
 
     def adjust(self, words: Annotated[np.ndarray, "words"], likeliest: int | None) -> None:
-        """Changes the mask for what may come before the grammar's text."""
+        """Changes the mask to allow what may come before the answer."""
 
     @property
     def complete(self) -> bool:
-        """The text conforms, and nothing can follow it."""
+        """Whether the text conforms, and nothing can follow it."""
         return self.state.is_stopped() and not self.state.is_error()
 
     @property
@@ -119,7 +119,7 @@ class Matcher:
 def allowed_tokens(
     matchers: Mapping[int, Matcher], rows: int, likeliest: Mapping[int, int] | None = None
 ) -> Annotated[np.ndarray, "rows words"]:
-    """A bit for each of the model's ids, in uint32 words. A row with no matcher allows them all.
+    """Returns a bit for each of the model's ids, in uint32 words. A row with no matcher has all.
 
     ``likeliest`` has the model's own choice for each row whose matcher wants it.
     """
@@ -166,7 +166,7 @@ def _compile(vocabulary: Vocabulary, name: str, constraint: Any) -> Grammar:
             raise ValueError("it allows only an empty reply")
     except ValueError as error:
         raise ValueError(f"{name} cannot be used: {error}") from None
-    return Grammar(name, vocabulary, start)
+    return Grammar(name=name, vocabulary=vocabulary, start=start)
 
 
 def _start(vocabulary: Vocabulary, rule: str) -> Any:
@@ -178,7 +178,7 @@ def _start(vocabulary: Vocabulary, rule: str) -> Any:
 
 
 def _check_keys(vocabulary: Vocabulary, schema: Schema) -> None:
-    """llguidance lets a comma promise one more key, even where the patterns match no other."""
+    """Raises if ``patternProperties`` match no unnamed key: a comma would be a dead end."""
     rules = set()
     for node in schema.nodes():
         if patterns := part(node, "patternProperties", dict):
@@ -201,7 +201,7 @@ def _check_keys(vocabulary: Vocabulary, schema: Schema) -> None:
 
 
 def _rule(name: str, constraint: Any) -> str:
-    """The constraint in llguidance's dialect of Lark."""
+    """Returns the constraint in llguidance's dialect of Lark."""
     from llguidance import regex_to_lark
 
     if name == "choices":
@@ -215,7 +215,7 @@ def _rule(name: str, constraint: Any) -> str:
 
 
 def _cause(state: Any) -> str:
-    """llguidance's error, without its parser's state or the Lark that the user never wrote."""
+    """Returns llguidance's error, without its parser's state or the Lark that no user wrote."""
     message = re.split(r"<state>|\n +\d+ \| ", state.get_error())[0].strip()
     message = re.sub(r"^at \d+\(\d+\): ", "", message)
     if message.startswith("NoExtension"):
@@ -224,7 +224,7 @@ def _cause(state: Any) -> str:
 
 
 def _with_end_token(tokenizer_json: str) -> tuple[str, int]:
-    """The tokenizer with one more special token, and that token's id."""
+    """Returns the tokenizer with one more special token, and that token's id."""
     definition = json.loads(tokenizer_json)
     vocab, added = definition["model"]["vocab"], definition.get("added_tokens", [])
     ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))

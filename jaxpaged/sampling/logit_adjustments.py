@@ -1,6 +1,6 @@
 """The programs that change logits before a draw.
 
-Each takes over the buffer that it is given, so a step pays for one ``copy`` however many follow.
+Each donates its logits, so a step pays for one ``copy`` however many follow.
 """
 
 import functools
@@ -54,7 +54,7 @@ def _penalise_chunk(logits: Array, ids: Array, terms: Array) -> Array:
 
 @_in_place
 def mask(logits: Logits, allowed: Annotated[Array, "rows words"]) -> Logits:
-    """Token ``t`` is kept if bit ``t % 32`` of the uint32 word ``t // 32`` is set."""
+    """Keeps token ``t`` only if bit ``t % 32`` of the uint32 word ``t // 32`` is set."""
     bits = (allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
 

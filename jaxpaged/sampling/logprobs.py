@@ -14,21 +14,21 @@ from jaxpaged.device.sharding import to_host
 from jaxpaged.sampling.draw import in_blocks
 from jaxpaged.sampling.params import MAX_LOGPROBS
 
-SIZES = (20, MAX_LOGPROBS)  # A program for each. Any other count is cut from the next larger.
+SIZES = (20, MAX_LOGPROBS)  # Each has a program. Other counts are cut from the next larger.
 
 
 @jax.jit
 def score(
     logits: Annotated[Array, "rows vocab"], tokens: Annotated[Array, "rows"]
 ) -> tuple[Annotated[Array, "rows"], Annotated[Array, "rows"]]:
-    """Each token's log-probability, and the log-sum-exp of its row."""
+    """Returns each token's log-probability, and the log-sum-exp of its row."""
     logits = logits.astype(jnp.float32)
     log_total = jax.nn.logsumexp(logits, axis=1)
     return logits[jnp.arange(len(tokens)), tokens] - log_total, log_total
 
 
 class TopLogprobs:
-    """Dispatches the search for each of ``counts``. Only ``of`` waits for the device."""
+    """The likeliest tokens of each row, for any of ``counts``. Only ``of`` waits for them."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class TopLogprobs:
         self._found = {size: _likeliest(logits, log_total, size) for size in sizes}
 
     def of(self, row: int, count: int | None) -> dict[int, float] | None:
-        """Ids and their log-probabilities, the likeliest first."""
+        """Returns the row's ``count`` likeliest ids with their log-probabilities, in order."""
         if not count:
             return None if count is None else {}
         ids, logprobs = self._on_host[_size_for(count)]
@@ -57,7 +57,7 @@ def _size_for(count: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _likeliest(logits: Array, log_total: Array, count: int) -> tuple[Array, Array]:
-    """The best tokens lie in the best blocks, and two short searches cost less than a long one."""
+    """Finds the best blocks and then their best tokens, which costs less than one long search."""
     rows, vocab = logits.shape
     count = min(count, vocab)
     size = 2 ** round(math.log2(vocab / count) / 2)

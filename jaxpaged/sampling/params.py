@@ -1,6 +1,7 @@
 """How a request samples, and when it stops."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import sys
@@ -23,84 +24,100 @@ CONSTRAINTS = ("json_schema", "regex", "choices")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The defaults change no logit and filter nothing, but for a checkpoint's suppressed tokens.
+    """How to draw a request's replies, and when to stop. It is immutable, and checked when made.
 
     Settings apply in this order: ``logit_bias``, the repetition penalty, the presence and frequency
     penalties, ``min_tokens``, ``logits_processor``, a constraint, temperature, top-k, top-p, min-p.
-    Log-probabilities are the model's own, from before all of them.
+    Log-probabilities are the model's own, from before all of them. Give at most one constraint:
+    ``json_schema``, ``regex`` or ``choices``. A reply that ends with ``"stop"`` conforms to it,
+    unless it calls a tool instead.
 
-    A draw depends only on the seed, the sample's index, the position and the logits. Sample ``i``
-    of ``n`` has the index ``first_sample + i``.
+    Attributes:
+        max_tokens: The most tokens in a reply. It may be 0 with ``prompt_logprobs``.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keeps this many of the likeliest tokens. 0 is off.
+        top_p: Keeps the fewest likeliest tokens whose probabilities reach this sum. 1 is off.
+        min_p: Keeps tokens with at least this share of the best one's probability. 0 is off.
+        n: The number of replies. The prompt is computed once for all of them.
+        seed: A draw depends only on this, the sample's index, the position and the logits.
+            ``None`` gives each request a seed of its own.
+        first_sample: Reply ``i`` has the sample index ``first_sample + i``.
+        stop: Strings that end a reply, and are left out of its text. Not with a constraint.
+        stop_token_ids: Ids that end a reply, besides the checkpoint's end tokens.
+        ignore_eos: Goes on past the checkpoint's end tokens.
+        logits_processor: A pure JAX function ``(generated_ids, count, logits) -> logits`` of one
+            reply, with logits ``[vocab]``. The first ``count`` ids are valid.
+        logprobs: How many of the likeliest ids to report at each token of the reply.
+        prompt_logprobs: How many of the likeliest ids to report at each token of the prompt.
+        repetition_penalty: As in transformers, over the prompt and the reply. 1 is off.
+        presence_penalty: Subtracted from the logit of each token in the reply. From -2 to 2.
+        frequency_penalty: Subtracted for each time that the reply has the token. From -2 to 2.
+        logit_bias: A number to add to the logit of each id. ``-inf`` bans the id.
+        suppress_tokens: Ids that are never drawn. With ``None``, ``LLM`` takes the checkpoint's.
+        min_tokens: No end token or stop string ends a reply within this many tokens.
+        skip_special_tokens: Leaves special tokens out of the text. Stop strings still match them.
+        parallel_tool_calls: ``False`` ends a reply at its first tool call.
+        parse_tool_calls: ``False`` reads a reply as an answer, even if there are tools.
+        json_schema: A schema that the reply must meet, as a dict or JSON text. It is kept as text.
+        regex: A pattern in Rust's syntax that the whole reply must match.
+        choices: Strings, of which the reply must be one.
     """
 
     max_tokens: int = 256
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0  # 0 is off.
+    temperature: float = 1.0
+    top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     n: int = 1
-    seed: int | None = None  # None gives each request a seed of its own.
+    seed: int | None = None
     first_sample: int = 0
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
-    # A pure JAX function (generated_ids, count, logits) -> logits, which runs before temperature.
     logits_processor: Callable[[Any, Any, Any], Any] | None = None
-    logprobs: int | None = None  # How many of the likeliest ids to report at each token.
-    prompt_logprobs: int | None = None  # The same for the prompt. With it, max_tokens may be 0.
-    repetition_penalty: float = 1.0  # As in transformers, over the prompt and the reply.
-    presence_penalty: float = 0.0  # These two as in OpenAI's API, over the reply.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None  # -inf bans an id.
-    # Never drawn, whatever their bias. With None, an `LLM` takes its checkpoint's.
+    logit_bias: Mapping[int, float] | None = None
     suppress_tokens: Sequence[int] | None = None
     min_tokens: int = 0
-    skip_special_tokens: bool = True  # In the text. Stop strings match them either way.
-    parallel_tool_calls: bool = True  # Without it, a reply ends at its first call.
-    parse_tool_calls: bool = True  # Without it, a reply is an answer even if it has tools.
-    # At most one constraint. A reply that ends with "stop" conforms to it, or else has tool calls.
-    json_schema: Mapping[str, Any] | str | None = None  # Kept as JSON text.
+    skip_special_tokens: bool = True
+    parallel_tool_calls: bool = True
+    parse_tool_calls: bool = True
+    json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
     choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        fewest_tokens = 1 if self.prompt_logprobs is None else 0
-        checked = {
-            "max_tokens": validate.integer("max_tokens", self.max_tokens, fewest_tokens),
-            "temperature": validate.number("temperature (0 is greedy)", self.temperature),
-            "top_k": validate.integer("top_k (0 is off)", self.top_k, least=0),
-            "top_p": validate.number("top_p (1 is off)", self.top_p, most=1),
-            "min_p": validate.number("min_p (0 is off)", self.min_p, most=1),
-            "n": validate.integer("n", self.n, most=MAX_SAMPLES),
-            "first_sample": validate.integer("first_sample", self.first_sample, 0, 2**30),
-            "stop": _stops(self.stop),
-            "stop_token_ids": _ids("stop_token_ids", self.stop_token_ids),
-            "skip_special_tokens": validate.flag("skip_special_tokens", self.skip_special_tokens),
-            "parallel_tool_calls": validate.flag("parallel_tool_calls", self.parallel_tool_calls),
-            "parse_tool_calls": validate.flag("parse_tool_calls", self.parse_tool_calls),
-            "logprobs": _count("logprobs", self.logprobs),
-            "prompt_logprobs": _count("prompt_logprobs", self.prompt_logprobs),
-            "repetition_penalty": _repetition_penalty(self.repetition_penalty),
-            "presence_penalty": validate.number("presence_penalty", self.presence_penalty, -2, 2),
-            "frequency_penalty": validate.number(
-                "frequency_penalty", self.frequency_penalty, -2, 2
-            ),
-            "logit_bias": _biases(self.logit_bias),
-            "min_tokens": validate.integer("min_tokens", self.min_tokens, least=0),
-            "json_schema": constraints.checked_schema(self.json_schema),
-            "regex": constraints.checked_regex(self.regex),
-            "choices": constraints.checked_choices(self.choices),
-        }
-        if self.suppress_tokens is not None:
-            checked["suppress_tokens"] = _ids("suppress_tokens", self.suppress_tokens)
-        if self.seed is not None:
-            checked["seed"] = validate.integer("seed", self.seed, least=0, most=2**64 - 1)
+        def check(name: str, function: Callable[..., Any], *limits: Any, hint: str = "") -> None:
+            object.__setattr__(self, name, function(name + hint, getattr(self, name), *limits))
+
+        check("max_tokens", validate.integer, 1 if self.prompt_logprobs is None else 0)
+        check("min_tokens", validate.integer, 0)
+        check("temperature", validate.number, hint=" (0 is greedy)")
+        check("top_k", validate.integer, 0, hint=" (0 is off)")
+        check("top_p", validate.number, 0, 1, hint=" (1 is off)")
+        check("min_p", validate.number, 0, 1, hint=" (0 is off)")
+        check("n", validate.integer, 1, MAX_SAMPLES)
+        check("first_sample", validate.integer, 0, 2**30)
+        check("stop", _stops)
+        check("stop_token_ids", _ids)
+        check("repetition_penalty", validate.number, hint=" (1 is off)")
+        check("presence_penalty", validate.number, -2, 2)
+        check("frequency_penalty", validate.number, -2, 2)
+        for name in ("skip_special_tokens", "parallel_tool_calls", "parse_tool_calls"):
+            check(name, validate.flag)
+        for name, function in _OPTIONAL_CHECKS.items():
+            if getattr(self, name) is not None:
+                check(name, function)
         if not (self.logits_processor is None or callable(self.logits_processor)):
             raise TypeError("logits_processor must be one function (generated_ids, count, logits)")
         if self.top_p == 0:
             raise ValueError("top_p=0 would leave no token: use temperature=0 for greedy decoding")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        if self.repetition_penalty == 0:
+            raise ValueError("repetition_penalty (1 is off) must be above 0")
         self._check_combination()
 
     @property
@@ -128,44 +145,41 @@ def _ids(name: str, ids: Any) -> tuple[int, ...]:
     return tuple(validate.token_ids(name, listed).tolist())
 
 
-def _stops(stop: Any) -> tuple[str, ...]:
+def _stops(name: str, stop: Any) -> tuple[str, ...]:
     stops = (stop,) if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(text, str) for text in stops):
-        raise TypeError(f"stop must be a string or a list of strings, not {stop!r:.80}")
+        raise TypeError(f"{name} must be a string or a list of strings, not {stop!r:.80}")
     if len(stops) > MAX_STOPS or not all(0 < len(text) <= MAX_STOP_LENGTH for text in stops):
         raise ValueError(
-            f"stop takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH:,} characters"
+            f"{name} takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_LENGTH:,} characters"
         )
     return tuple(stops)
 
 
-def _count(name: str, count: Any) -> int | None:
-    return None if count is None else validate.integer(name, count, 0, MAX_LOGPROBS)
-
-
-def _repetition_penalty(penalty: Any) -> float:
-    checked = validate.number("repetition_penalty (1 is off)", penalty)
-    if checked == 0:
-        raise ValueError("repetition_penalty (1 is off) must be above 0")
-    return checked
-
-
-def _biases(biases: Any) -> Mapping[int, float] | None:
-    if biases is None:
-        return None
-    if not isinstance(biases, Mapping):
-        raise TypeError(f"logit_bias must be a dict from token id to number, not {biases!r:.80}")
+def _biases(name: str, biases: Any) -> Mapping[int, float]:
+    validate.instance(name, biases, Mapping, "a dict from token id to number")
     if len(biases) > MAX_BIASES:
-        raise ValueError(f"logit_bias takes up to {MAX_BIASES:,} ids, not {len(biases):,}")
+        raise ValueError(f"{name} takes up to {MAX_BIASES:,} ids, not {len(biases):,}")
     checked = {}
     for key, bias in biases.items():
-        token = validate.integer("a token id in logit_bias", key, least=0)
+        token = validate.integer(f"a token id in {name}", key, least=0)
         if isinstance(bias, bool) or not isinstance(bias, numbers.Real):
-            raise TypeError(f"logit_bias[{token}] must be a number, not {bias!r:.80}")
+            raise TypeError(f"{name}[{token}] must be a number, not {bias!r:.80}")
         overflows = isinstance(bias, int) and abs(bias) > sys.float_info.max
         if overflows or not float(bias) < math.inf:
-            raise ValueError(
-                f"logit_bias[{token}] must be finite, or -inf to ban it, not {bias!s:.80}"
-            )
+            raise ValueError(f"{name}[{token}] must be finite, or -inf to ban it, not {bias!s:.80}")
         checked[token] = float(bias)
     return FrozenDict(checked)
+
+
+# For the fields that may be None.
+_OPTIONAL_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "seed": functools.partial(validate.integer, least=0, most=2**64 - 1),
+    "logprobs": functools.partial(validate.integer, least=0, most=MAX_LOGPROBS),
+    "prompt_logprobs": functools.partial(validate.integer, least=0, most=MAX_LOGPROBS),
+    "logit_bias": _biases,
+    "suppress_tokens": _ids,
+    "json_schema": constraints.checked_schema,
+    "regex": constraints.checked_regex,
+    "choices": constraints.checked_choices,
+}

@@ -45,7 +45,7 @@ class Penalties:
         tokens = list(dict.fromkeys([*repeated, *biases, *self._held_back]))
         self._columns = {token: column for column, token in enumerate(tokens)}
         self._ids = np.array(tokens, np.int32)
-        self._terms = _neutral(len(tokens))
+        self._terms = _neutral_terms(len(tokens))
         bias, repetition, cost = self._terms
         added = np.array(list(biases.values()))
         bias[self._columns_of(biases)] = np.where(added > -np.inf, added.clip(-_HUGE, _HUGE), added)
@@ -64,7 +64,7 @@ class Penalties:
         return self._terms[:, : len(self)]
 
     def record(self, token: int) -> None:
-        """Takes in the reply's next token."""
+        """Updates the table for the reply's next token."""
         self._length += 1
         if has_penalty(self._params):
             self._counts[token] += 1
@@ -86,11 +86,10 @@ class Penalties:
         if column == len(self._ids):
             more = max(column, 64)
             self._ids = np.concatenate([self._ids, np.zeros(more, np.int32)])
-            self._terms = np.concatenate([self._terms, _neutral(more)], axis=1)
+            self._terms = np.concatenate([self._terms, _neutral_terms(more)], axis=1)
         self._columns[token], self._ids[column] = column, token
         return column
 
 
-def _neutral(columns: int) -> np.ndarray:
-    """Terms that change nothing."""
+def _neutral_terms(columns: int) -> np.ndarray:
     return np.tile(np.array([[0], [1], [0]], np.float32), columns)

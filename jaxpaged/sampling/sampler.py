@@ -8,21 +8,23 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jaxpaged import validate
 from jaxpaged.device.sharding import place, to_host
-from jaxpaged.sampling import grammar, logit_adjustments, logprobs, processing
+from jaxpaged.sampling import grammar, logit_adjustments, logprobs
 from jaxpaged.sampling.draw import WARMUP_PARAMS, DrawResults, DrawSettings, draw
 from jaxpaged.sampling.logit_adjustments import Logits
 from jaxpaged.sampling.logprobs import TopLogprobs
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties
 from jaxpaged.sampling.state import Sample, Token
+from jaxpaged.traced import Traced
 
-_PADDING = SamplingParams(temperature=0), 0, 0, 0  # As `DrawSettings.of` takes a row.
+_PADDING = SamplingParams(temperature=0), 0, 0, 0  # A row for `DrawSettings.of`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +33,16 @@ class Drawn:
 
     _picks: DrawResults
     _likeliest: TopLogprobs
-    _rows: Sequence[tuple[SamplingParams, int] | None]  # Params and position, as they were then.
+    _rows: Sequence[tuple[SamplingParams, int] | None]  # Params and position, at the draw.
     _errors: Mapping[int, Exception]
 
     @property
     def tokens(self) -> Annotated[Array, "rows"]:
-        """On the device, and a valid id in every row, so the next step can take them unread."""
+        """A valid id for every row, on the device, so the next step can take them unread."""
         return self._picks.tokens
 
     def results(self) -> list[Token | Exception | None]:
-        """Waits for the device. An exception concerns only its own row."""
+        """Waits for the device, and returns each row's token or error, or None for padding."""
         tokens, chosen, log_totals, allowed = (to_host(x).tolist() for x in self._picks)
 
         def result(row: int, params: SamplingParams, position: int) -> Token | Exception:
@@ -53,13 +55,14 @@ class Drawn:
                     f"no token is left to draw at position {position:,}: logit_bias, min_tokens, "
                     "stop_token_ids, logits_processor and the constraint together rule out all"
                 )
-            return Token(tokens[row], chosen[row], self._likeliest.of(row, params.logprobs))
+            top = self._likeliest.of(row, params.logprobs)
+            return Token(id=tokens[row], logprob=chosen[row], top=top)
 
         return [None if x is None else result(row, *x) for row, x in enumerate(self._rows)]
 
 
 class Sampler:
-    """Logits are on the device, and replicated if there is a mesh. They are never changed."""
+    """Draws and scores tokens. It never changes the logits, which a mesh must replicate."""
 
     def __init__(self, vocab_size: int, max_len: int, mesh: Mesh | None) -> None:
         self._vocab_size, self._max_len, self._mesh = vocab_size, max_len, mesh
@@ -76,8 +79,14 @@ class Sampler:
                 )
         if not (params.logits_processor and params.max_tokens):
             return params
-        function = processing.frozen(params, self._vocab_size, self._max_len)
-        return dataclasses.replace(params, logits_processor=function)
+        arguments = *self._generated(params, []), np.zeros(self._vocab_size, np.float32)
+        function = Traced.of(params.logits_processor, *arguments)
+        result = jax.eval_shape(Traced.run, function, *arguments)
+        if getattr(result, "shape", None) != (self._vocab_size,):
+            raise ValueError(
+                f"logits_processor must return logits of shape ({self._vocab_size},): got {result}"
+            )
+        return dataclasses.replace(params, logits_processor=jax.device_put(function))
 
     def draw(self, logits: Logits, samples: Sequence[Sample | None]) -> Drawn:
         """Dispatches a draw for each sample. Other rows are padding.
@@ -93,12 +102,12 @@ class Sampler:
         picks = draw(adjusted, DrawSettings.of(rows), raw=logits)
         likeliest = TopLogprobs(logits, picks.log_total, (x.params.logprobs for x in live.values()))
         asked = [None if x is None else (x.params, x.position) for x in samples]
-        return Drawn(picks, likeliest, asked, errors)
+        return Drawn(_picks=picks, _likeliest=likeliest, _rows=asked, _errors=errors)
 
     def score(self, logits: Logits, tokens: Sequence[int], top: int | None) -> list[Token | None]:
-        """A given token for each of the first rows. Its own id follows the ``top`` likeliest.
+        """Returns the log-probability of a token in each of the first rows, or None on overflow.
 
-        A row whose logits are not finite gives None.
+        A token's ``top`` has the ``top`` likeliest ids, and then its own.
         """
         padded = np.zeros(len(logits), np.int32)
         padded[: len(tokens)] = tokens
@@ -108,8 +117,8 @@ class Sampler:
         finite = np.isfinite(to_host(log_total))
         for row, logprob in enumerate(to_host(chosen)[: len(tokens)].tolist()):
             token, best = int(tokens[row]), likeliest.of(row, top)
-            score = Token(token, logprob, None if best is None else best | {token: logprob})
-            scored.append(score if finite[row] else None)
+            best = None if best is None else best | {token: logprob}
+            scored.append(Token(id=token, logprob=logprob, top=best) if finite[row] else None)
         return scored
 
     def warmup(self, logits: Logits) -> None:
@@ -131,7 +140,7 @@ class Sampler:
     def _adjust(
         self, logits: Array, samples: Mapping[int, Sample]
     ) -> tuple[Array, dict[int, Exception]]:
-        """The logits to draw from, and the rows that failed on the way."""
+        """Applies penalties, processors and constraints. Returns the logits, and errors by row."""
         tables = {row: x.penalties for row, x in samples.items() if x.penalties}
         processed = {row: x for row, x in samples.items() if x.params.logits_processor}
         matchers = {row: x.matcher for row, x in samples.items() if x.matcher}
@@ -141,10 +150,10 @@ class Sampler:
         if tables:
             logits = logit_adjustments.penalise(logits, tables)
         for row, sample in processed.items():
-            # By way of the host: on the device, a failure inside it would spoil every row.
+            # The row goes by way of the host. On the device, a failure would spoil every row.
             values = to_host(logit_adjustments.get_row(logits, row))
             try:
-                values = processing.process(sample.params, sample.token_ids, values, self._max_len)
+                values = self._process(sample.params, sample.token_ids, values)
             except Exception as error:  # The user's function may raise anything.
                 errors[row] = error
             else:
@@ -158,3 +167,20 @@ class Sampler:
             logits = logit_adjustments.mask(logits, place(allowed, self._mesh))
             errors |= {row: failure for row, x in matchers.items() if (failure := x.error)}
         return logits, errors
+
+    def _process(self, params: SamplingParams, ids: list[int], logits: np.ndarray) -> np.ndarray:
+        """Runs the ``logits_processor`` on one row. Raises if it leaves no token to draw."""
+        assert isinstance(params.logits_processor, Traced), "`check` has frozen it"
+        result = params.logits_processor.run(*self._generated(params, ids), logits)
+        processed = np.minimum(np.asarray(result, np.float32), np.finfo(np.float32).max)
+        if not processed.max() > -np.inf:
+            raise ValueError(
+                f"logits_processor gave a NaN, or -inf for every token, after {len(ids)} tokens: "
+                "it must leave one to draw"
+            )
+        return processed
+
+    def _generated(self, params: SamplingParams, ids: list[int]) -> tuple[np.ndarray, np.int32]:
+        padded = np.zeros(min(params.max_tokens, self._max_len), np.int32)
+        padded[: len(ids)] = ids
+        return padded, np.int32(len(ids))

@@ -1,4 +1,4 @@
-"""The host's state of one reply. It knows ids, and no text."""
+"""The host's state of one reply. It has ids, and no text."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from jaxpaged.sampling.penalties import Penalties, has_bias, has_penalty
 
 
 class Token(NamedTuple):
-    """The log-probabilities are the model's own: before penalties, temperature and filters."""
+    """An id with the model's own log-probabilities, from before penalties and temperature."""
 
     id: int
     logprob: float
@@ -19,10 +19,10 @@ class Token(NamedTuple):
 
 
 class Sample:
-    """``index`` includes ``first_sample``, and ``end_tokens`` are all the ids that end the reply.
+    """One reply as it is drawn. ``index`` counts from ``first_sample``.
 
-    Its penalties and its matcher are made on first use and dropped at its end, so that of many
-    samples only those that are running take memory.
+    Any of ``end_tokens`` ends it. Its penalties and its matcher are made on first use and dropped
+    at its end, so that only the samples that are running take memory.
     """
 
     def __init__(
@@ -45,18 +45,18 @@ class Sample:
         self._prompt_ids, self._prompt_length = prompt_ids, len(prompt_ids)
         self._grammar = grammar
         self._markers: ChatMarkers | None = None
-        self.in_answer = True  # Its last token is of the text that its grammar describes.
+        self.in_answer = True  # Whether its last token is part of the constrained answer.
         self.met_end_token = False
-        # Whether an end token is plain text where it would come next, as it may be in reasoning.
-        self.passes: Callable[[int], bool] | None = None
+        # Says whether an end token would be plain text if it came next, as it may in reasoning.
+        self.ignores_end: Callable[[int], bool] | None = None
 
-    def allow(self, markers: ChatMarkers) -> None:
-        """Before its first token: its grammar is to describe only its answer."""
+    def constrain_only_answer(self, markers: ChatMarkers) -> None:
+        """Lets reasoning and tool calls escape the grammar. Call it before the first token."""
         self._markers, self.in_answer = markers, False
 
     @property
     def position(self) -> int:
-        """Where its next token will stand."""
+        """The position of its next token."""
         return self._prompt_length + len(self.token_ids)
 
     @functools.cached_property
@@ -76,7 +76,7 @@ class Sample:
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
-        if token in self.end_tokens and not self._passes(token):
+        if token in self.end_tokens and not self._ignores_end(token):
             self.met_end_token = True
             return self._finish("stop")
         if self.penalties is not None:
@@ -89,9 +89,9 @@ class Sample:
         if len(self.token_ids) >= self.max_tokens:
             self._finish("length")
 
-    def _passes(self, token: int) -> bool:
-        passes = self.matcher.passes if self.matcher else self.passes
-        return passes is not None and passes(token)
+    def _ignores_end(self, token: int) -> bool:
+        ignores_end = self.matcher.ignores_end if self.matcher else self.ignores_end
+        return ignores_end is not None and ignores_end(token)
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self.finish_reason = reason

@@ -81,28 +81,6 @@ def test_a_draw_depends_on_seed_sample_and_position_alone():
     assert (traced(logits, 8) == together).mean() < 0.02
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": float("nan")},
-        {"temperature": -0.1},
-        {"temperature": float("inf")},
-        {"top_p": 0},
-        {"top_p": 1.5},
-        {"min_p": -1},
-        {"top_k": -1},
-        {"max_tokens": 0},
-        {"n": 0},
-        {"seed": -1},
-        {"stop": [""]},
-    ],
-    ids=str,
-)
-def test_bad_params_are_refused_by_name(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        P(**options)
-
-
 def test_the_pure_sampler_needs_a_seed():
     with pytest.raises(ValueError, match="seed"):
         jp.sample(np.zeros((1, 8)), P(), 0)

@@ -16,6 +16,17 @@ def chain(links):
 @pytest.mark.parametrize(
     "options",
     [
+        {"temperature": math.nan},
+        {"temperature": -0.1},
+        {"temperature": math.inf},
+        {"top_p": 0},
+        {"top_p": 1.5},
+        {"min_p": -1},
+        {"top_k": -1},
+        {"max_tokens": 0},
+        {"n": 0},
+        {"seed": -1},
+        {"stop": [""]},
         {"repetition_penalty": math.nan},
         {"repetition_penalty": 0},
         {"repetition_penalty": -1},

@@ -4,7 +4,7 @@ from jaxpaged.sampling.schema.references import Node, part
 
 _BUILT_IN = {"date-time", "time", "date", "duration", "email", "hostname"}
 _BUILT_IN |= {"ipv4", "ipv6", "uuid", "uri"}
-# Their meaning is known, and no pattern has it. So they are left for llguidance to refuse.
+# No pattern can express these, so they are left for llguidance to refuse.
 _IRREGULAR = ("regex", "json-string")
 _PLAIN_FORMS = {"iri": "uri", "multi-host-uri": "uri", "idn-hostname": "hostname"}
 _PLAIN_FORMS |= {"idn-email": "email", "name-email": "email"}
@@ -36,7 +36,7 @@ def _ipv6() -> str:
 
 
 def _ipv6_network() -> str:
-    """With no bit set past its prefix, and those zeros written short."""
+    """Returns a pattern for networks with no bit set past the prefix, and those zeros as ``::``."""
     options = [f"{_ipv6()}/128"]
     for prefix in range(128):
         whole, bits = divmod(prefix, 16)
@@ -49,7 +49,7 @@ def _ipv6_network() -> str:
 
 
 def _ipv4_network() -> str:
-    """With no bit set past its prefix."""
+    """Returns a pattern for networks with no bit set past the prefix."""
     options = [f"{_IPV4}/32"]
     for prefix in range(32):
         whole, bits = divmod(prefix, 8)
@@ -67,7 +67,7 @@ def _base64(digit: str) -> str:
     return f"({digit}{{4}})*({digit}{{2}}==|{digit}{{3}}=)?"
 
 
-# Every match has its format. Those that llguidance has built in are here for the sake of keys.
+# Whatever matches a pattern has that format. llguidance's own formats are here for use in keys.
 _PATTERNS = {
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     **{"uuid": _uuid(_HEX, _HEX), "date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"},
@@ -94,7 +94,7 @@ def pattern_of(name: str) -> str | None:
 
 
 def restricts(name: str) -> bool:
-    """Any other, such as ``path`` or ``password``, only says what a string is for."""
+    """Returns whether a format rules out any string. ``path`` and ``password`` do not."""
     return name in (*_BUILT_IN, *_IRREGULAR, *_PLAIN_FORMS) or pattern_of(name) is not None
 
 

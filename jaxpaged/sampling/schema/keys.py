@@ -1,4 +1,4 @@
-"""Says with ``properties`` and ``patternProperties`` what ``propertyNames`` says of the keys."""
+"""Rewrites ``propertyNames`` as ``properties`` or ``patternProperties``."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ _LENGTHS = {"minLength", "maxLength"}
 
 
 def rewrite_property_names(schema: Schema, node: Node) -> None:
-    """What cannot be said exactly is left as it is, for llguidance to refuse."""
+    """Rewrites the node in place if that is exact, or else leaves it for llguidance to refuse."""
     if "propertyNames" not in node:
         return
     rules = _rules(schema, node["propertyNames"])
@@ -30,7 +30,7 @@ def rewrite_property_names(schema: Schema, node: Node) -> None:
 
 
 def _rules(schema: Schema, names: Any) -> list[Node] | None:
-    """The keywords of each way to be a key."""
+    """Returns the alternatives that a key may meet, with ``$ref`` and ``anyOf`` followed."""
     pending = [names]
     rules: list[Node] = []
     for _ in range(256):  # References may form a cycle.

@@ -6,8 +6,8 @@ from jaxpaged.sampling.schema.references import Node, Schema, part
 
 
 def cut_endless(schema: Schema) -> None:
-    """Nothing is allowed where such a definition stood. Raises if that leaves no reply."""
-    endless = set(schema.definitions)  # Each, until it is shown to have a finite value.
+    """Forbids every use of an endless definition. Raises if that leaves no reply."""
+    endless = set(schema.definitions)  # Each stays until it is shown to have a finite value.
     while ended := {x for x in endless if not _needs(schema.definitions[x], endless)}:
         endless -= ended
     if _needs(schema.root, endless):
@@ -19,7 +19,7 @@ def cut_endless(schema: Schema) -> None:
 
 
 def _needs(node: Any, endless: set[str]) -> bool:
-    """Whether every value of ``node`` holds a value of one of those definitions."""
+    """Returns whether every value of ``node`` holds a value of an ``endless`` definition."""
     if not isinstance(node, dict):
         return node is False
     types = [node["type"]] if isinstance(node.get("type"), str) else part(node, "type", list)

@@ -24,7 +24,7 @@ _KEPT = {
 
 
 class Schema:
-    """A copy to change, with no annotations. A reference that leads nowhere is left as it was."""
+    """A mutable copy of a schema, with no annotations. A broken reference stays as it was."""
 
     def __init__(self, schema: Node) -> None:
         import referencing.jsonschema
@@ -42,25 +42,25 @@ class Schema:
             self.definitions[reference] = self._copy(node, resolver)
 
     def define(self, name: str, node: Any) -> str:
-        """Returns the reference to it."""
+        """Adds a definition, and returns the reference to it."""
         reference = f"{_PREFIX}{len(self.definitions)}-{re.sub(r'[^A-Za-z0-9]', '', name)}"
         self.definitions[reference] = node
         return reference
 
     def target(self, node: Node) -> Any:
-        """What its ``$ref`` names. ``True``, which allows anything, if there is no such thing."""
+        """Returns what the node's ``$ref`` names, or else ``True``, which allows anything."""
         reference = node.get("$ref")
         return self.definitions.get(reference, True) if isinstance(reference, str) else True
 
     def nodes(self) -> Iterator[Node]:
-        """Every part once. Each may be changed before its own parts are read."""
+        """Yields each subschema once. The caller may change it before its children are read."""
         pending: list[Any] = [self.root]
-        seen: dict[int, Node] = {}  # It holds them, so that no identity is used twice.
+        seen: dict[int, Node] = {}  # It keeps them alive, so that no id is reused.
         while pending:
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:
                 yield seen.setdefault(id(node), node)
                 pending.append(self.target(node))
-                _with_parts(node, pending.append)
+                _map_subschemas(node, pending.append)
 
     def as_json(self) -> Node:
         used = {part(node, "$ref", str) for node in self.nodes()}
@@ -72,7 +72,7 @@ class Schema:
         return self._draft.create_resource({} if has_bad_id else node)
 
     def _copy(self, node: Any, resolver: Any) -> Any:
-        """``resolver`` is already in the scope of the node's own ``$id``."""
+        """Copies a node. ``resolver`` is already in the scope of the node's own ``$id``."""
 
         def copy_part(part: Any) -> Any:
             if not isinstance(part, dict):
@@ -84,7 +84,7 @@ class Schema:
         copy = {name: x for name, x in node.items() if name in _KEPT}
         if isinstance(reference := copy.get("$ref"), str):
             copy["$ref"] = self._followed(reference, resolver)
-        return _with_parts(copy, copy_part)
+        return _map_subschemas(copy, copy_part)
 
     def _followed(self, reference: str, resolver: Any) -> str:
         from referencing.exceptions import Unresolvable
@@ -100,11 +100,11 @@ class Schema:
 
 
 def part(node: Node, keyword: str, kind: type) -> Any:
-    """A keyword's value, or an empty one if it is absent. What is malformed is llguidance's."""
+    """Returns a keyword's value, or an empty ``kind`` if it is absent or of another type."""
     return node[keyword] if isinstance(node.get(keyword), kind) else kind()
 
 
-def _with_parts(node: Node, change: Callable[[Any], Any]) -> Node:
+def _map_subschemas(node: Node, change: Callable[[Any], Any]) -> Node:
     changed = dict(node)
     for keyword, value in node.items():
         if keyword in _HOLD_SCHEMAS:

@@ -38,7 +38,7 @@ def rewritten(given: Node) -> Schema:
 
 
 def _rewrite_uniqueness(node: Node) -> None:
-    """A grammar cannot remember which items or keys it has had."""
+    """Drops a ``uniqueItems`` that has no effect, and raises if keys would have to differ."""
     if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
     free = part(node, "minProperties", int) - len(part(node, "required", list))
@@ -48,9 +48,9 @@ def _rewrite_uniqueness(node: Node) -> None:
 
 
 def _rewrite_close_bounds(nodes: list[Node]) -> None:
-    """llguidance allows a whole exclusive bound itself, if the other bound is less than 1 away.
+    """Makes a whole exclusive bound inclusive, a little further in, if the other is within 1.
 
-    It then becomes an inclusive one, a little further in. The other may be in any node, since
+    llguidance would allow the bound itself there. The other bound may be in any node, since
     ``allOf`` and references bring bounds together.
     """
     for (inclusive, exclusive), others, inward in ((_LOWER, _UPPER, 1), (_UPPER, _LOWER, -1)):
@@ -79,7 +79,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _rewrite_numbers(node: Node) -> None:
-    """Bounds move inward to the nearest that llguidance holds exactly."""
+    """Moves bounds inward to the nearest that llguidance holds exactly."""
     for keyword, outward in _BOUNDS.items():
         if not isinstance(bound := node.get(keyword), int | float) or abs(bound) <= 2**53:
             continue

@@ -25,15 +25,15 @@ def _rewrite(schema: Schema, node: Node, copies: _Copies) -> None:
     if "anyOf" in node or not (options := _options(schema, part(node, "oneOf", list))):
         return
     allowed = values_of(schema, {"type": node.get("type")})
-    values = [values_of(schema, option).meet(allowed) for option in options]
+    values = [values_of(schema, option).intersect(allowed) for option in options]
     tags = [_tags(schema, option) for option in options]
     preferred = part(part(node, "discriminator", dict), "propertyName", str)
     required: list[set[str]] = [set() for _ in options]
     for one, other in itertools.combinations(range(len(options)), 2):
-        if (shared := values[one].meet(values[other])) == NOTHING:
+        if (shared := values[one].intersect(values[other])) == NOTHING:
             continue
         mine, theirs = tags[one], tags[other]
-        telling = [x for x in mine if x in theirs and mine[x].meet(theirs[x]) == NOTHING]
+        telling = [x for x in mine if x in theirs and mine[x].intersect(theirs[x]) == NOTHING]
         if shared.types != {"object"} or not telling:
             return
         for index in (one, other):
@@ -43,7 +43,7 @@ def _rewrite(schema: Schema, node: Node, copies: _Copies) -> None:
 
 
 def _options(schema: Schema, listed: list[Any]) -> list[Any]:
-    """With references followed, and the options of unions within it. Empty if too many."""
+    """Returns a union's options, with references and inner unions expanded, or [] if too many."""
     pending = listed[::-1]
     options: list[Any] = []
     for _ in range(2 * _MOST_OPTIONS):
@@ -61,14 +61,14 @@ def _options(schema: Schema, listed: list[Any]) -> list[Any]:
 
 
 def _tags(schema: Schema, option: Any) -> dict[str, Values]:
-    """Its properties that take only listed values."""
+    """Returns the option's properties that take only listed values."""
     named = part(option, "properties", dict) if isinstance(option, dict) else {}
     each = {name: values_of(schema, x) for name, x in named.items()}
     return {name: values for name, values in each.items() if not values.open_types}
 
 
 def _requiring(schema: Schema, option: Any, names: set[str], copies: _Copies) -> Any:
-    """As a definition, since the option may hold this very union."""
+    """Returns the option with ``names`` required, by reference, since it may hold its own union."""
     if not isinstance(option, dict):
         return option
     if (key := (id(option), frozenset(names))) not in copies:

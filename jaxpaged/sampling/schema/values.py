@@ -10,7 +10,7 @@ _TYPES |= {list: "array", dict: "object"}
 
 
 class Values(NamedTuple):
-    """All that a schema allows is among these. An integer counts as a number."""
+    """A superset of the values that a schema allows. An integer counts as a number."""
 
     open_types: frozenset[str] = frozenset()  # Any value of these,
     listed: frozenset[tuple[str, Any]] = frozenset()  # and these scalars, each with its type.
@@ -18,27 +18,23 @@ class Values(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> "Values":
         if isinstance(value, list | dict):
-            return cls(frozenset([type_of(value)]))
-        return cls(listed=frozenset([(type_of(value), value)]))
+            return cls(frozenset([_TYPES[type(value)]]))
+        return cls(listed=frozenset([(_TYPES[type(value)], value)]))
 
     @property
     def types(self) -> frozenset[str]:
         return self.open_types | {name for name, _ in self.listed}
 
     def has(self, value: Any) -> bool:
-        return self.meet(Values.of(value)) != NOTHING
+        return self.intersect(Values.of(value)) != NOTHING
 
-    def meet(self, other: "Values") -> "Values":
+    def intersect(self, other: "Values") -> "Values":
         mine = {x for x in self.listed if x in other.listed or x[0] in other.open_types}
         theirs = {x for x in other.listed if x[0] in self.open_types}
         return Values(self.open_types & other.open_types, frozenset(mine | theirs))
 
 
 ANYTHING, NOTHING = Values(frozenset(_TYPES.values())), Values()
-
-
-def type_of(value: Any) -> str:
-    return _TYPES[type(value)]
 
 
 def values_of(schema: Schema, node: Any) -> Values:
@@ -49,9 +45,9 @@ def values_of(schema: Schema, node: Any) -> Values:
         if names and names <= ANYTHING.open_types:
             found = Values(frozenset(names | {"null"} if node.get("nullable") is True else names))
         if "const" in node:
-            found = found.meet(Values.of(node["const"]))
+            found = found.intersect(Values.of(node["const"]))
         if isinstance(node.get("enum"), list):
-            found = found.meet(_join([*map(Values.of, node["enum"])]))
+            found = found.intersect(_union([*map(Values.of, node["enum"])]))
         return found
 
     return _combined(schema, node, own)
@@ -66,7 +62,7 @@ def values_of_property(schema: Schema, node: Any, name: str) -> Values:
 
 
 def _combined(schema: Schema, root: Any, own: Callable[[Node], Values]) -> Values:
-    """Through references, intersections and unions, of what each node says itself."""
+    """Combines each node's ``own`` values through references, intersections and unions."""
     known: dict[int, Values] = {}
 
     def visit(node: Any) -> Values:
@@ -76,15 +72,15 @@ def _combined(schema: Schema, root: Any, own: Callable[[Node], Values]) -> Value
             known[id(node)] = ANYTHING  # For a cycle.
             found = own(node)
             for other in (schema.target(node), *part(node, "allOf", list)):
-                found = found.meet(visit(other))
+                found = found.intersect(visit(other))
             for options in filter(None, (part(node, x, list) for x in ("anyOf", "oneOf"))):
-                found = found.meet(_join([*map(visit, options)]))
+                found = found.intersect(_union([*map(visit, options)]))
             known[id(node)] = found
         return known[id(node)]
 
     return visit(root)
 
 
-def _join(options: list[Values]) -> Values:
+def _union(options: list[Values]) -> Values:
     types = frozenset(name for option in options for name in option.open_types)
     return Values(types, frozenset(x for option in options for x in option.listed))
