@@ -20,7 +20,7 @@ def typed_arguments(texts: Mapping[str, str], parameters: Any) -> Json:
 
 
 def _typed(text: str, allowed: Values) -> Any:
-    """Where the schema allows both readings, a number is one only if it loses no character."""
+    """Parses a text as the schema allows. If that allows both, a number must lose no character."""
     try:
         value = json.loads(_PYTHON.get(text.strip(), text))
         written = json.dumps(value, allow_nan=False)

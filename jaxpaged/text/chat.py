@@ -1,4 +1,4 @@
-"""A conversation as a prompt, and how far that prompt has begun the reply."""
+"""Renders a conversation as a prompt, and finds how far that prompt has begun the reply."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ _UNOPENED_TURN = re.compile(r"<turn\|>\n(?!\s*(?:<\|turn>|\Z))")
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """A conversation as a prompt, with what it takes to read a reply to it."""
+    """A rendered conversation, with what it takes to parse a reply to it."""
 
     text: str
     format: ReplyFormat
@@ -39,7 +39,7 @@ class Chat:
         return ReplyParser(form, functions, self.opening, f"{self._digest} {sample}")
 
     def may_call(self, params: SamplingParams) -> bool:
-        """Under a constraint calls take the answer's place, so not once the prompt has begun it."""
+        """Returns whether a reply may call tools. A constrained one that has begun may not."""
         has_tools = bool(self.functions and self.format.calls and params.parse_tool_calls)
         return has_tools and not (params.constrained and self._has_begun)
 
@@ -54,7 +54,7 @@ class Chat:
 
     @property
     def may_reason(self) -> bool:
-        """Not once the prompt has closed the reasoning, or begun the answer."""
+        """Whether a reply may reason: the prompt has not closed that, or begun the answer."""
         if not (reasoning := self.format.reasoning):
             return False
         is_over = self.opening.strip() or self.text[-256:].rstrip().endswith(reasoning.closer)
@@ -70,76 +70,66 @@ class Chat:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
 
-def render_chat(
-    source: str,
-    messages: Messages,
-    special_tokens: Mapping[str, str],
-    options: ChatOptions,
-    form: ReplyFormat,
-    check_length: Callable[[str], None] | None = None,
-) -> Chat:
-    """Up to where the reply starts: after a generation prompt, or the last message's text."""
-    template, plain = _template(source, special_tokens, options), plain_messages(messages, options)
-    if check_length:
-        check_length(_sure_text(plain, form.reasoning))
-    if options.continues and "tool_calls" in plain[-1]:
-        raise ValueError("continue_final_message cannot go on from a message with tool_calls")
-    calls = form.calls or JSON_CALLS
-    # Some templates refuse an empty reply, so one that is to be continued has its mark already.
-    last = plain[-1]
-    is_empty = options.continues and last["role"] == "assistant" and not text_of(last).strip()
-    fitted = fit_to_template(template, _marked(plain) if is_empty else plain, calls)
-    if fitted.tools_are_described:
-        form = form._replace(calls=calls._replace(only_offered=True))  # It may copy the example.
-        warn(
-            "this model's chat template does not read tools, so they are described to the model "
-            "in the first message: it may not have been trained to call them"
-        )
-    if options.continues:
-        marked = fitted.messages if is_empty else _marked(fitted.messages)
-        text, opening = _continued(template, marked), text_of(marked[-1]).removesuffix(_END)
-        opener = form.reasoning.opener if form.reasoning else None
-        if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
-            opening = opener + opening
-        if plain[-1]["role"] != "assistant":
-            form, opening = ReplyFormat(), ""
-    else:
-        text = template.render(fitted.messages)
-        opening = _open_reasoning(template, fitted.ending, form.reasoning)
-    return Chat(_with_model_turns(template, plain, text), form, _functions(options), opening)
+class ChatRenderer:
+    """A model's chat template, with the options of one request."""
+
+    def __init__(
+        self, source: str, special_tokens: Json, options: ChatOptions, form: ReplyFormat
+    ) -> None:
+        defaults = {"documents": None, "add_generation_prompt": not options.continues}
+        variables = special_tokens | defaults | options.variables | {"tools": options.tools}
+        self._template, self._options, self._format = Template(source, variables), options, form
+        self._functions = {x["name"]: x for x in map(function_of, options.tools or ())}
+
+    def render(self, messages: Messages, check_length: Callable[[str], None] | None = None) -> Chat:
+        """Renders up to where the reply starts. ``check_length`` may refuse the text first."""
+        template, options, form = self._template, self._options, self._format
+        plain = plain_messages(messages, options)
+        if check_length:
+            check_length(_guaranteed_text(plain, form.reasoning))
+        if options.continues and "tool_calls" in plain[-1]:
+            raise ValueError("continue_final_message cannot go on from a message with tool_calls")
+        calls = form.calls or JSON_CALLS
+        # Some templates refuse an empty reply, so one that is to be continued gets its mark now.
+        last = plain[-1]
+        is_empty = options.continues and last["role"] == "assistant" and not text_of(last).strip()
+        fitted = fit_to_template(template, _with_end_mark(plain) if is_empty else plain, calls)
+        if fitted.tools_are_described:
+            # The model may copy the description's example, which is not a call to make.
+            form = form._replace(calls=calls._replace(only_offered=True))
+            warn(
+                "this model's chat template does not read tools, so they are described to the "
+                "model in the first message: it may not have been trained to call them"
+            )
+        if options.continues:
+            marked = fitted.messages if is_empty else _with_end_mark(fitted.messages)
+            text = _render_to_mark(template, marked)
+            opening = text_of(marked[-1]).removesuffix(_END)
+            opener = form.reasoning.opener if form.reasoning else None
+            if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
+                opening = opener + opening
+            if plain[-1]["role"] != "assistant":
+                form, opening = ReplyFormat(), ""
+        else:
+            text = template.render(fitted.messages)
+            opening = _open_reasoning(template, fitted.ending, form.reasoning)
+        text = _with_model_turns(template, plain, text)
+        return Chat(text=text, format=form, functions=self._functions, opening=opening)
+
+    def read(self, text: str) -> Chat:
+        """Returns the ``Chat`` of a text that this template has already rendered."""
+        opening = _open_reasoning(self._template, text, self._format.reasoning)
+        return Chat(text=text, format=self._format, functions=self._functions, opening=opening)
 
 
-def read_chat(
-    source: str,
-    text: str,
-    special_tokens: Mapping[str, str],
-    options: ChatOptions,
-    form: ReplyFormat,
-) -> Chat:
-    """For a text that this template has rendered."""
-    opening = _open_reasoning(_template(source, special_tokens, options), text, form.reasoning)
-    return Chat(text, form, _functions(options), opening)
-
-
-def _template(source: str, special_tokens: Mapping[str, str], options: ChatOptions) -> Template:
-    defaults = {"documents": None, "add_generation_prompt": not options.continues}
-    return Template(
-        source, {**special_tokens, **defaults, **options.variables, "tools": options.tools}
-    )
-
-
-def _functions(options: ChatOptions) -> dict[str, Json]:
-    return {function["name"]: function for function in map(function_of, options.tools or ())}
-
-
-def _sure_text(messages: list[Json], reasoning: ReasoningFormat | None) -> str:
-    """Without what a template may drop: white space around a text, and reasoning."""
+def _guaranteed_text(messages: list[Json], reasoning: ReasoningFormat | None) -> str:
+    """Returns the text that no template drops: no reasoning, and no white space around a text."""
     texts = (text_of(message).strip() for message in messages)
     return "".join(x for x in texts if not (reasoning and reasoning.is_named_in(x)))
 
 
 def _open_reasoning(template: Template, text: str, reasoning: ReasoningFormat | None) -> str:
-    """The reasoning that the text leaves open in the assistant's last turn, with its marker."""
+    """Returns the reasoning that the assistant's last turn leaves open, with its marker."""
     if reasoning is None:
         return ""
     _, opener, after = text.rpartition(reasoning.opener)
@@ -151,7 +141,7 @@ def _open_reasoning(template: Template, text: str, reasoning: ReasoningFormat | 
 
 
 def _turn_start(template: Template, opener: str) -> str:
-    """What the template writes before a reply and its reasoning."""
+    """Returns what the template writes before a reply and its reasoning."""
     question = [{"role": "user", "content": _END.strip()}]
     closed, opened = (
         (template.trial(question, add_generation_prompt=x) or "").rpartition(_END.strip())[2]
@@ -162,7 +152,7 @@ def _turn_start(template: Template, opener: str) -> str:
 
 
 def _with_model_turns(template: Template, messages: list[Json], text: str) -> str:
-    """Gemma 4's template ends a turn that has both text and calls, but goes on as if it had not."""
+    """Opens a new turn where Gemma 4's template ends one that has text and calls, but goes on."""
     if _GEMMA_TURN_END not in template.source:
         return text
     ends_early = any("tool_calls" in x and text_of(x) for x in messages)
@@ -173,7 +163,7 @@ def _with_model_turns(template: Template, messages: list[Json], text: str) -> st
     return text
 
 
-def _continued(template: Template, marked: list[Json]) -> str:
+def _render_to_mark(template: Template, marked: list[Json]) -> str:
     text, found, after = template.render(marked).rpartition(_END.strip())
     if not found:
         raise ValueError(
@@ -183,7 +173,7 @@ def _continued(template: Template, marked: list[Json]) -> str:
     return text if after.startswith(" ") else text.rstrip()
 
 
-def _marked(messages: list[Json]) -> list[Json]:
+def _with_end_mark(messages: list[Json]) -> list[Json]:
     *earlier, message = messages
     if isinstance(content := message["content"], str):
         return [*earlier, message | {"content": content + _END}]

@@ -1,4 +1,4 @@
-"""The text of a reply as it grows, cut at the first stop string."""
+"""Turns a reply's tokens into text as they come, and cuts it at the first stop string."""
 
 import collections
 import functools
@@ -22,11 +22,11 @@ class _Special(NamedTuple):
 
 
 class Detokenizer:
-    """Text is held back while it could be the start of a stop string, and then it settles.
+    """A reply's text. It is held back while it could start a stop string, and is then final.
 
-    Settled text is never searched again, so the work grows in proportion to the reply.
-    ``on_final`` gets each settled piece in order, and whether it is special. With a ``splitter``,
-    only the answer is searched for ``stops``, and the reasoning for ``stops_in_reasoning``.
+    Final text is never searched again, so the work grows in proportion to the reply. ``on_final``
+    gets each final piece, and whether it is a skipped special token. With a ``splitter``, only the
+    answer is searched for ``stops``, and the reasoning for ``stops_in_reasoning``.
     """
 
     def __init__(
@@ -41,42 +41,42 @@ class Detokenizer:
         self._stops = self._answer_stops = _stop_strings(tuple(stops))
         self._reasoning_stops = _stop_strings(tuple(stops_in_reasoning))
         self._final: list[str] = []
-        self._taken = 0  # of the settled pieces
+        self._taken = 0  # How many of the final pieces `take` has returned.
         self._held = ""
         self._open = True
         self._on_final = on_final
         self._special: collections.deque[_Special] = collections.deque()
-        self._held_at = 0  # in the searched text
-        self._special_until = 0  # Part of a special token may settle while the rest is held.
+        self._held_at = 0  # Where the held text starts, in all that has been searched.
+        self._special_until = 0  # Part of a special token may become final while the rest is held.
 
     @property
     def text(self) -> str:
-        """All of it so far, whether taken, settled or held back."""
+        """All the text so far, with any that is held back."""
         return "".join(self._final) + self._held
 
     def push(self, token: int, may_stop: bool = True) -> bool:
-        """Adds a token's text, and says whether that completed a stop string.
+        """Adds a token's text, and returns whether that completed a stop string.
 
         Without ``may_stop``, one that it completes is plain text. After a stop or ``close``,
         tokens add nothing.
         """
         if self._open and self._splitter:
-            return self._add_sorted(self._splitter.push(Piece(self._stream.push(token), may_stop)))
+            return self._add_split(self._splitter.push(Piece(self._stream.push(token), may_stop)))
         return self._open and self._add(self._stream.push(token), may_stop)
 
     def push_special(self, text: str, may_stop: bool = True) -> bool:
-        """As ``push``, for a special token that stop strings match and the text leaves out."""
+        """Adds a special token that stop strings match, but that the text leaves out."""
         if self._open and self._splitter:
-            return self._add_sorted(self._splitter.push(Piece(text, may_stop, is_special=True)))
+            return self._add_split(self._splitter.push(Piece(text, may_stop, is_special=True)))
         return self._open and self._add_special(text, may_stop)
 
     def close(self) -> bool:
-        """Ends the reply, which settles what was held back. Says whether that held a stop."""
+        """Ends the reply and makes all text final. Returns whether that completed a stop string."""
         if not self._open:
             return False
         rest = self._stream.flush()
         if self._splitter:
-            stopped = self._add_sorted([*self._splitter.push(Piece(rest)), *self._splitter.close()])
+            stopped = self._add_split([*self._splitter.push(Piece(rest)), *self._splitter.close()])
         else:
             stopped = self._add(rest, may_stop=True)
         if not stopped:
@@ -84,11 +84,11 @@ class Detokenizer:
         return stopped
 
     def take(self) -> str:
-        """The text that has settled since the last call."""
+        """Returns the text that has become final since the last call."""
         pieces, self._taken = self._final[self._taken :], len(self._final)
         return "".join(pieces)
 
-    def _add_sorted(self, pieces: list[tuple[Piece, bool]]) -> bool:
+    def _add_split(self, pieces: list[tuple[Piece, bool]]) -> bool:
         for piece, is_answer in pieces:
             self._stops = self._answer_stops if is_answer else self._reasoning_stops
             if (self._add_special if piece.is_special else self._add)(piece.text, piece.may_stop):

@@ -13,7 +13,7 @@ Functions = Mapping[str, Json]  # The schemas that were offered, by name.
 
 
 class Call(NamedTuple):
-    """As the model wrote it, and not yet checked."""
+    """A tool call as the model wrote it, not yet checked."""
 
     name: Any
     arguments: Any
@@ -21,7 +21,9 @@ class Call(NamedTuple):
 
 
 class ReasoningFormat(NamedTuple):
-    sign: str  # In a template or a vocabulary, it shows that the model uses this format.
+    """The markers around a family's reasoning."""
+
+    signature: str  # Text in a template or a vocabulary that shows a model to use this format.
     opener: str
     closer: str
     ending: str  # The closer, with the white space that models write around it.
@@ -30,20 +32,20 @@ class ReasoningFormat(NamedTuple):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.sign, self.opener, self.closer
+        return self.signature, self.opener, self.closer
 
     def is_named_in(self, text: str) -> bool:
         return any(marker in text for marker in self.markers)
 
 
 class CallFormat(NamedTuple):
-    """``read`` takes what follows the opener, and raises ``ValueError`` if that is malformed."""
+    """How a family writes tool calls. ``read`` raises ``ValueError`` for a malformed one."""
 
-    sign: str
+    signature: str
     opener: str
-    closer: str | None  # Without one, a call ends where its brackets close.
-    read: Callable[[str, Functions], list[Call]]
-    write: Callable[[str, Json], str]  # A whole call, from its name and its arguments.
+    read: Callable[[str, Functions], list[Call]]  # Parses what follows the opener.
+    write: Callable[[str, Json], str]  # Writes a whole call, from its name and its arguments.
+    closer: str | None = None  # Without one, a call ends where its brackets close.
     quote: str | None = '"'  # Between two of these, a marker is plain text.
     labels: tuple[str, ...] = ()  # Markers within a call.
     bare: bool = False  # JSON that starts a reply may be a call, with no opener.
@@ -52,6 +54,8 @@ class CallFormat(NamedTuple):
 
 
 class ReplyFormat(NamedTuple):
+    """A model's formats for reasoning and for calls, where it has them."""
+
     reasoning: ReasoningFormat | None = None
     calls: CallFormat | None = None
 
@@ -71,11 +75,11 @@ class ReplyFormat(NamedTuple):
 
 
 def choose_format(template: str, is_token: Callable[[str], bool]) -> ReplyFormat:
-    """The template comes first, since a fine-tune keeps the tokens of its base."""
+    """Finds a model's formats. The template wins, since a fine-tune keeps its base's tokens."""
 
     def first(formats: tuple[Any, ...]) -> Any:
-        by_template = (x for x in formats if x.sign in template)
-        return next(by_template, None) or next((x for x in formats if is_token(x.sign)), None)
+        by_template = (x for x in formats if x.signature in template)
+        return next(by_template, None) or next((x for x in formats if is_token(x.signature)), None)
 
     return ReplyFormat(first(_REASONING), first(_CALLS))
 
@@ -87,35 +91,35 @@ def _json_call(value: Any) -> Call:
     if value.keys() - {"name", "arguments", "parameters", "id", "type"}:
         raise ValueError("its other fields would be lost")
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return Call(value.get("name"), arguments, value.get("id"))
+    return Call(name=value.get("name"), arguments=arguments, id=value.get("id"))
 
 
-def _whole(pattern: str, text: str) -> re.Match[str]:
+def _match(pattern: str, text: str) -> re.Match[str]:
     if match := re.fullmatch(pattern, text.strip(), re.DOTALL):
         return match
     raise ValueError("it has the wrong shape")
 
 
-def _hermes(text: str, _: Functions) -> list[Call]:
-    """``{"name": "add", "arguments": {"a": 1}}``. Llama says ``parameters``."""
+def _read_hermes(text: str, _: Functions) -> list[Call]:
+    """Parses ``{"name": "add", "arguments": {"a": 1}}``. Llama says ``parameters``."""
     return [_json_call(json.loads(text))]
 
 
-def _mistral(text: str, _: Functions) -> list[Call]:
-    """``[{"name": "add", "arguments": {"a": 1}}]``, or ``add[ARGS]{"a": 1}``."""
+def _read_mistral(text: str, _: Functions) -> list[Call]:
+    """Parses ``[{"name": "add", "arguments": {"a": 1}}]``, or ``add[ARGS]{"a": 1}``."""
     if text.lstrip().startswith("["):
         return [_json_call(value) for value in json.loads(text)]
-    match = _whole(r"([^\s\[]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", text)
-    return [Call(match[1], json.loads(match[3]), match[2])]
+    match = _match(r"([^\s\[]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", text)
+    return [Call(name=match[1], arguments=json.loads(match[3]), id=match[2])]
 
 
 _GEMMA_QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r'(?<=[{,])([^{}\[\],:"]+):')
 
 
-def _gemma(text: str, _: Functions) -> list[Call]:
-    """``call:add{a:1,b:<|"|>two<|"|>}``, which is JSON but for its keys and strings."""
-    match = _whole(r"call:([^\s{]+)(\{.*)", text)
+def _read_gemma(text: str, _: Functions) -> list[Call]:
+    """Parses ``call:add{a:1,b:<|"|>two<|"|>}``, which is JSON but for its keys and strings."""
+    match = _match(r"call:([^\s{]+)(\{.*)", text)
     parts = match[2].split(_GEMMA_QUOTE)
     parts[1::2] = map(json.dumps, parts[1::2])
     parts[::2] = [_BARE_KEY.sub(_quoted_key, part) for part in parts[::2]]
@@ -126,15 +130,15 @@ def _quoted_key(match: re.Match[str]) -> str:
     return json.dumps(match[1].strip()) + ":"
 
 
-def _xml(text: str, functions: Functions) -> list[Call]:
-    """``<function=add><parameter=a>1</parameter></function>``. The schema gives the types."""
-    function = _whole(r"<function=([^>\n]+)>(.*)</function>", text)
+def _read_xml(text: str, functions: Functions) -> list[Call]:
+    """Parses ``<function=add><parameter=a>1</parameter></function>``, typed by the schema."""
+    function = _match(r"<function=([^>\n]+)>(.*)</function>", text)
     *parameters, rest = function[2].split("</parameter>")
     if rest.strip():
         raise ValueError("a parameter is not closed")
     arguments = {}
     for parameter in parameters:
-        name, value = _whole(r"<parameter=([^>\n]+)>\n?(.*)\$", parameter + "$").groups()
+        name, value = _match(r"<parameter=([^>\n]+)>\n?(.*)\$", parameter + "$").groups()
         arguments[name] = value.removesuffix("\n")
     schema = functions.get(function[1], {}).get("parameters")
     return [Call(function[1], typed_arguments(arguments, schema))]
@@ -174,27 +178,58 @@ def _write_xml(name: str, arguments: Json) -> str:
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-_THINK = ReasoningFormat("<think>", "<think>", "</think>", "\n</think>\n\n")
+_THINK = ReasoningFormat(
+    signature="<think>", opener="<think>", closer="</think>", ending="\n</think>\n\n"
+)
 _REASONING = (
-    ReasoningFormat("<|channel>", "<|channel>thought", "<channel|>", "<channel|>", is_channel=True),
+    ReasoningFormat(
+        signature="<|channel>",
+        opener="<|channel>thought",
+        closer="<channel|>",
+        ending="<channel|>",
+        is_channel=True,
+    ),
     _THINK,
-    _THINK._replace(sign="</think>"),
-    ReasoningFormat("[THINK]", "[THINK]", "[/THINK]", "[/THINK]"),
+    _THINK._replace(signature="</think>"),
+    ReasoningFormat(signature="[THINK]", opener="[THINK]", closer="[/THINK]", ending="[/THINK]"),
 )
-# Also for a model that has no format of its own.
-JSON_CALLS = CallFormat("<tool_call>", "<tool_call>", "</tool_call>", _hermes, _write_hermes)
-# Llama 3's. Only its name tells this call from an answer.
+# Qwen's, which also serves a model that has no format of its own.
+JSON_CALLS = CallFormat(
+    signature="<tool_call>",
+    opener="<tool_call>",
+    closer="</tool_call>",
+    read=_read_hermes,
+    write=_write_hermes,
+)
+# Llama 3's. Only the function's name tells this call from an answer.
 BARE_CALLS = CallFormat(
-    "<|python_tag|>", "<|python_tag|>", None, _hermes, _write_llama, bare=True, only_offered=True
+    signature="<|python_tag|>",
+    opener="<|python_tag|>",
+    read=_read_hermes,
+    write=_write_llama,
+    bare=True,
+    only_offered=True,
 )
-_LABELS = ("[ARGS]", "[CALL_ID]")
 _CALLS = (
-    CallFormat("<|tool_call>", "<|tool_call>", "<tool_call|>", _gemma, _write_gemma, _GEMMA_QUOTE),
     CallFormat(
-        "<parameter=", "<tool_call>", "</tool_call>", _xml, _write_xml, None, ends_reasoning=True
+        signature="<|tool_call>",
+        opener="<|tool_call>",
+        closer="<tool_call|>",
+        read=_read_gemma,
+        write=_write_gemma,
+        quote=_GEMMA_QUOTE,
+    ),
+    JSON_CALLS._replace(
+        signature="<parameter=", read=_read_xml, write=_write_xml, quote=None, ends_reasoning=True
     ),
     JSON_CALLS,
-    CallFormat("[TOOL_CALLS]", "[TOOL_CALLS]", None, _mistral, _write_mistral, labels=_LABELS),
+    CallFormat(
+        signature="[TOOL_CALLS]",
+        opener="[TOOL_CALLS]",
+        read=_read_mistral,
+        write=_write_mistral,
+        labels=("[ARGS]", "[CALL_ID]"),
+    ),
     BARE_CALLS,
-    BARE_CALLS._replace(sign="ipython"),
+    BARE_CALLS._replace(signature="ipython"),
 )

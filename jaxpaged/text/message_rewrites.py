@@ -1,6 +1,6 @@
 """Other ways to say the same conversation, for a template that leaves some of it out.
 
-Each takes the messages, and a test of whether the template left out something of a message.
+Each takes the messages, and ``is_lost``, which says whether the template left out part of one.
 """
 
 import itertools
@@ -39,7 +39,7 @@ def text_as_a_part(messages: list[Json], is_lost: IsLost) -> list[Json]:
 
 
 def calls_apart(messages: list[Json], is_lost: IsLost) -> list[Json]:
-    """A message's text, and each of its calls, in a turn of its own."""
+    """Gives a message's text, and each of its calls, a turn of its own."""
     changed = []
     for message in messages:
         if "tool_calls" not in message or not is_lost(message):
@@ -52,7 +52,7 @@ def calls_apart(messages: list[Json], is_lost: IsLost) -> list[Json]:
 
 
 def text_after_calls(messages: list[Json], is_lost: IsLost) -> list[Json]:
-    """For a template that takes one text between two questions, however many calls there are."""
+    """Joins the assistant's texts between two questions, for a template that takes only one."""
     changed: list[Json] = []
     for _, group in itertools.groupby(messages, lambda x: x["role"] in ("assistant", "tool")):
         turn = list(group)
@@ -77,7 +77,7 @@ def calls_as_text(form: CallFormat, messages: list[Json], is_lost: IsLost) -> li
 
 
 def results_as_questions(messages: list[Json], is_lost: IsLost) -> list[Json]:
-    """Results and the user's messages beside them become one turn, so that roles alternate."""
+    """Joins tool results and the user's messages beside them into one turn, so roles alternate."""
 
     def shown(message: Json) -> Json:
         if message["role"] != "tool":
@@ -96,7 +96,7 @@ def results_as_questions(messages: list[Json], is_lost: IsLost) -> list[Json]:
 def with_tools_described(
     messages: list[Json], tools: list[Json], form: CallFormat, as_system: bool
 ) -> list[Json]:
-    """For a template that knows no tools. Earlier calls and results take the form described."""
+    """Describes the tools in the first message, and writes earlier calls and results as text."""
     lines = [
         "You can call these functions:",
         *(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools),
@@ -114,7 +114,7 @@ def with_tools_described(
 
 
 def part_of(message: Json) -> Json:
-    """All its text as one part."""
+    """Returns all of a message's text as one content part."""
     return {"type": "text", "text": text_of(message)}
 
 

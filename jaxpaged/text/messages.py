@@ -42,7 +42,8 @@ class ChatOptions:
         continue_final_message: bool,
     ) -> "ChatOptions":
         continues = validate.flag("continue_final_message", continue_final_message)
-        return cls(_plain_tools(tools), _plain_variables(chat_template_kwargs), continues)
+        plain, variables = _plain_tools(tools), _plain_variables(chat_template_kwargs)
+        return cls(tools=plain, variables=variables, continues=continues)
 
     def check_unused(self, what: str) -> None:
         if self != ChatOptions():
@@ -57,7 +58,7 @@ def is_conversation(prompt: Any) -> bool:
 
 
 def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
-    """In each, ``content`` is a str or a list of text parts, and no other field is empty."""
+    """Returns checked copies. ``content`` is a str or text parts, and no other field is empty."""
     if not isinstance(messages, list | tuple):
         raise TypeError(f"messages must be a list of dicts {_EXAMPLE}")
     if not messages:
@@ -77,7 +78,7 @@ def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
 
 
 def function_of(tool: Json) -> Json:
-    """A tool may be a function with no wrapper."""
+    """Returns a tool's function, which may have been given with no wrapper."""
     return tool.get("function", tool)
 
 
@@ -92,7 +93,7 @@ def json_copy(what: str, value: Any) -> Any:
 
 
 class _SizeBudget:
-    """What the limits leave. Values are measured where they lie, since a copy could be huge."""
+    """What the limits still allow. Values are measured in place, since a copy could be huge."""
 
     def __init__(self) -> None:
         self._characters, self._values = MAX_TEXT_LENGTH, MAX_VALUES
@@ -126,7 +127,7 @@ def _over(what: str, limit: str) -> ValueError:
 
 
 def _copy(what: str, value: Any) -> Any:
-    """Of a value that has been measured."""
+    """Copies, as JSON, a value whose size has been checked."""
     try:
         return json.loads(_ENCODER.encode(value))
     except TypeError as error:
@@ -148,7 +149,7 @@ def _plain_message(what: str, message: Any) -> Json:
         raise TypeError(f"{what} must be a dict {_EXAMPLE}")
     if not (isinstance(message.get("role"), str) and message["role"]):
         raise ValueError(f"{what} needs a 'role' that is a str, {_EXAMPLE}")
-    fields = _filled(_copy(what, message))
+    fields = _without_empty(_copy(what, message))
     # OpenAI's two other places for what an assistant said, which templates do not read.
     if "function_call" in fields and "tool_calls" not in fields:
         fields["tool_calls"] = [fields.pop("function_call")]
@@ -173,7 +174,7 @@ def _plain_message(what: str, message: Any) -> Json:
 
 
 def _update_function_results(messages: list[Json]) -> None:
-    """OpenAI's older results become a tool's, with the ids by which templates find their calls."""
+    """Turns the role ``function`` into ``tool``, with ids by which templates find the calls."""
     for index, message in enumerate(messages):
         if message["role"] != "function":
             continue
@@ -206,11 +207,11 @@ def _plain_call(what: str, call: Any) -> Json:
         raise ValueError(f"the arguments of {what} must be a JSON object, not {arguments!r:.80}")
     named = {"name": function["name"], "arguments": _Arguments(arguments)}
     plain = {"type": "function", "function": named}
-    return _filled({"id": call.get("id")}) | plain
+    return _without_empty({"id": call.get("id")}) | plain
 
 
 class _Arguments(dict):
-    """Some templates were written for JSON text, and add it to their own."""
+    """A call's arguments, which become JSON text if a template adds them to a string."""
 
     def __add__(self, text: str) -> str:
         return json.dumps(self, ensure_ascii=False) + text
@@ -252,5 +253,5 @@ def _plain_variables(variables: Any) -> Json:
     return json_copy("chat_template_kwargs", variables)
 
 
-def _filled(fields: Json) -> Json:
+def _without_empty(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value not in (None, "", [], {})}

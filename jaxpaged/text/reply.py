@@ -42,7 +42,7 @@ class _OpenCall:
         return marker == self.form.closer or (marker in _BRACKETS and self._depth <= 0)
 
     def read(self, functions: Functions) -> list[Call]:
-        """With their arguments as JSON text. Empty if it is malformed."""
+        """Returns the calls with their arguments as JSON text, or none if they are malformed."""
         body = "".join(self.pieces).removesuffix(self.form.closer or "")
         try:
             calls = [_checked(call) for call in self.form.read(body, functions)]
@@ -53,11 +53,11 @@ class _OpenCall:
 
 
 class ReplyParser:
-    """White space that only sets off the reasoning or a call is dropped, and no other text is.
+    """Splits a reply into content, reasoning and tool calls, as its text arrives.
 
-    ``opening`` is the start of the reply that the prompt holds, which is not reported again.
-    ``salt`` makes the ids of its calls differ from those of other replies. ``on_scanned`` gets
-    all text in order, once it is known whether that is reasoning or one of its markers.
+    It drops only white space that sets off reasoning or a call. ``opening`` is the start of the
+    reply that the prompt holds, which is not reported again. ``salt`` makes the ids of its calls
+    unique. ``on_scanned`` gets all text in order, with whether it is reasoning or a marker of that.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class ReplyParser:
         return self._pending
 
     def push(self, text: str, special: bool = False) -> None:
-        """A ``special`` text is a skipped special token, which counts only as part of a marker."""
+        """Adds text. A ``special`` token that was skipped counts only as part of a marker."""
         if not special or self.reads_special(text):
             self._scan(self._pending + text, final=False)
 
@@ -111,7 +111,7 @@ class ReplyParser:
         return any(marker.startswith(text) for marker in self._all_markers)
 
     def begin_answer(self) -> None:
-        """What follows is content as it stands, with its white space and any marker in it."""
+        """Reads all further text as content, with its white space and any marker in it."""
         self._scan(self._pending, final=True)
         if self._after_marker:
             self._spaces.clear()
@@ -130,7 +130,7 @@ class ReplyParser:
         return _message(**self._parts)
 
     def take(self) -> Json:
-        """What the message has gained since the last call. Each tool call has its ``index``."""
+        """Returns what the message has gained since the last call. Tool calls have an ``index``."""
         new = {name: parts[self._taken[name] :] for name, parts in self._parts.items()}
         numbered = enumerate(new["tool_calls"], self._taken["tool_calls"])
         new["tool_calls"] = [{"index": index, **call} for index, call in numbered]
@@ -140,16 +140,16 @@ class ReplyParser:
     def _scan(self, text: str, final: bool) -> None:
         at = 0
         while True:
-            pattern, starts = _finder(self._markers())
+            pattern, starts = _marker_patterns(self._markers())
             end = len(text) if final else _partial_start(text, at, starts)
             match = pattern.search(text, at)
             if match is None or match.start() >= end:
                 break
             self._on_plain(text[at : match.start()])
-            is_of_reasoning = self._is_of_reasoning(match[0])
-            (self._on_reasoning_marker if is_of_reasoning else self._on_marker)(match[0])
+            is_reasoning = self._is_reasoning_marker(match[0])
+            (self._on_reasoning_marker if is_reasoning else self._on_marker)(match[0])
             if self.on_scanned:
-                self.on_scanned(match[0], is_of_reasoning)
+                self.on_scanned(match[0], is_reasoning)
             at = match.end()
         self._on_plain(text[at:end])
         self._pending = text[end:]
@@ -173,8 +173,8 @@ class ReplyParser:
             markers += (calls.opener, "{") if calls.bare else (calls.opener,)
         return markers
 
-    def _is_of_reasoning(self, marker: str) -> bool:
-        """Only a channel may follow content. Another format's marker is then plain text."""
+    def _is_reasoning_marker(self, marker: str) -> bool:
+        """Returns whether it opens or closes reasoning. After content, only a channel's does."""
         reasoning = self._reasoning
         if reasoning is None or marker not in reasoning.markers:
             return False
@@ -242,7 +242,7 @@ class ReplyParser:
             self._on_text(call.text)
 
     def _new_id(self, call: Call) -> str:
-        """The model's own if it wrote one, so that the next turn repeats what is cached."""
+        """Returns the model's own id if it is valid, so that the next turn hits the cache."""
         name = call.id
         is_valid = isinstance(name, str) and re.fullmatch(f"[A-Za-z0-9]{{{_ID_LENGTH}}}", name)
         if not is_valid or name in self._ids:
@@ -269,15 +269,15 @@ def _message(content: list[str], reasoning: list[str], tool_calls: list[Json]) -
 
 
 @functools.cache
-def _finder(markers: tuple[str, ...]) -> tuple[re.Pattern[str], tuple[str, ...]]:
-    """A pattern for the markers, and the texts that could grow into one. The longest come first."""
+def _marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], tuple[str, ...]]:
+    """Returns a pattern for the markers, and the texts that could grow into one, longest first."""
     pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
     return re.compile(pattern), tuple(sorted(starts, key=len, reverse=True))
 
 
 def _partial_start(text: str, at: int, starts: tuple[str, ...]) -> int:
-    """Where the ending that could grow into a marker starts, or else ``len(text)``."""
+    """Returns where the ending that could grow into a marker starts, or else ``len(text)``."""
     if not text.endswith(starts, at):
         return len(text)
     return len(text) - next(len(start) for start in starts if text.endswith(start, at))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """Immutable, so replies and threads can share one."""
+    """A request's stop strings. It is immutable, so replies and threads can share it."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._sorted = sorted(stops)
@@ -21,7 +21,7 @@ class StopStrings:
                 self._endings.append(ending)
 
     def find(self, text: str, searched: int) -> int | None:
-        """The earliest start of a stop that ends beyond the first ``searched`` characters."""
+        """Returns the earliest start of a stop that ends past the first ``searched`` characters."""
         backwards = text[::-1]
         if not any(self._ends_in_stop(backwards[skip:]) for skip in range(len(text) - searched)):
             return None
@@ -30,7 +30,7 @@ class StopStrings:
         return min(start for start in starts if start >= 0)
 
     def find_partial(self, text: str) -> int:
-        """Where the longest ending that could grow into a stop starts, or else ``len(text)``."""
+        """Returns where the longest ending that could grow into a stop starts, or ``len(text)``."""
         return next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
 
     def _ends_in_stop(self, backwards: str) -> bool:
@@ -38,6 +38,5 @@ class StopStrings:
         return after > 0 and backwards.startswith(self._endings[after - 1])
 
     def _begins_stop(self, text: str) -> bool:
-        """The longer strings that start with ``text`` sort just after it."""
-        after = bisect.bisect(self._sorted, text)
+        after = bisect.bisect(self._sorted, text)  # Longer strings that start with it sort here.
         return after < len(self._sorted) and self._sorted[after].startswith(text)

@@ -15,10 +15,11 @@ _LONGEST_WAIT = 32  # tokens that a stream holds while none of them ends a chara
 
 
 class TextStream:
-    """Incremental text. The pieces join to what decoding everything adds to the prompt's text.
+    """Decodes a reply a token at a time, in whole characters. ``Tokenizer.stream`` makes one.
 
-    A token's text depends on those before it: it may finish their character, and the first of
-    all may lose its space. So each is decoded behind a few earlier ones, and the difference shown.
+    The pieces from ``push`` and ``flush`` join to the text that the reply adds to its prompt. A
+    token may finish an earlier one's character, or lose its space if it is decoded first. So each
+    is decoded behind a few earlier ones, and the difference is returned.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class TextStream:
         self._restart(list(recent)[::-1])
 
     def push(self, token_id: int) -> str:
-        """The text that this token completes, which may be none."""
+        """Adds a token, and returns the text that it completes, which may be empty."""
         if not self._has_text(token_id):
             return ""
         self._ids.append(token_id)
@@ -49,7 +50,7 @@ class TextStream:
         return piece
 
     def flush(self) -> str:
-        """What was held back: replacement characters, if the last character is unfinished."""
+        """Returns the text that was held back, with U+FFFD for an unfinished character."""
         return self._show(self._decode(self._ids))
 
     def _show(self, text: str) -> str:

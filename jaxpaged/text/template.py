@@ -34,6 +34,8 @@ class _OverLimit(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Template:
+    """A chat template, with the variables that it gets besides the messages."""
+
     source: str
     variables: Json
 
@@ -53,7 +55,7 @@ class Template:
             ) from error
 
     def trial(self, messages: list[Json], **changes: Any) -> str | None:
-        """The rendering, or None if the template fails."""
+        """Renders the messages, or returns None if the template fails on them."""
         try:
             return self.render(messages, **changes)
         except TemplateFailed:
@@ -88,7 +90,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
-        """Jinja joins all output here: the template's, a macro's and a block's."""
+        """Joins output within the limit. Jinja calls it for templates, macros and blocks."""
         kept, length = [], 0
         for piece in pieces:
             kept.append(piece)

@@ -1,7 +1,7 @@
-"""Sees to it that a template shows the model all of a conversation.
+"""Makes sure that a chat template shows the model all of a conversation.
 
-A template drops what it was not written for, without a word. So a trial rendering has a mark in
-each text, call and tool. Where one is missing, the conversation is rewritten, or else refused.
+A template silently drops what it was not written for. So a trial rendering puts a mark in each
+text, call and tool. Where one is missing, the messages are rewritten, or else refused.
 """
 
 import functools
@@ -10,13 +10,12 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxpaged.text import message_rewrites
+from jaxpaged.text import message_rewrites as rewrites
 from jaxpaged.text.formats import CallFormat
-from jaxpaged.text.message_rewrites import Rewrite
 from jaxpaged.text.messages import Json, function_of, text_of
 from jaxpaged.text.template import Template
 
-# Digits, which pass through any filter, and which no conversation holds by chance or design.
+# A mark is digits, which pass through any filter, and random, so no conversation holds one.
 _TAG = str(10**17 + secrets.randbelow(9 * 10**17))
 _DIGITS = 7  # After the tag, for the mark's number.
 _MARK = re.compile(rf"{_TAG}\d{{{_DIGITS}}}")
@@ -24,13 +23,15 @@ _UNREAD = _TAG + "9" * _DIGITS  # It shows only if a template prints a part as P
 
 
 class FittedMessages(NamedTuple):
+    """Messages that a template shows in full."""
+
     messages: list[Json]
     ending: str  # What the template itself writes after the last thing that it was given.
     tools_are_described: bool = False
 
 
 def fit_to_template(template: Template, messages: list[Json], calls: CallFormat) -> FittedMessages:
-    """The messages in a form of which the template leaves out nothing but reasoning."""
+    """Rewrites the messages until the template leaves out nothing but reasoning, or raises."""
     messages = _with_readable_parts(template, _with_known_roles(template, messages))
     fitted = _with_tools(template, messages, calls)
     _check_documents(template, fitted.messages)
@@ -46,14 +47,14 @@ def _with_tools(template: Template, messages: list[Json], calls: CallFormat) -> 
     system = [{"role": "system", "content": _mark(0)}, {"role": "user", "content": "?"}]
     as_system = template.trial(system) is not None
     describe = functools.partial(
-        message_rewrites.with_tools_described, tools=tools, form=calls, as_system=as_system
+        rewrites.with_tools_described, tools=tools, form=calls, as_system=as_system
     )
     fitted, _ = _Fitter(template, messages, calls, describe).run()
     return fitted._replace(tools_are_described=True)
 
 
 def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
-    """``developer`` becomes ``system`` where the template treats it as any unknown role."""
+    """Turns ``developer`` into ``system`` where the template treats it as any unknown role."""
     if all(x["role"] != "developer" for x in messages):
         return messages
     question, answer = ({"role": role, "content": "?"} for role in ("user", "assistant"))
@@ -64,13 +65,13 @@ def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
             for role in ("developer", _TAG)
         )
         is_strange = own.lower() == strange.replace(_TAG, "developer").lower()
-        return message_rewrites.developer_as_system(some, lambda _: is_strange)
+        return rewrites.developer_as_system(some, lambda _: is_strange)
 
     return known(messages[:1], []) + known(messages[1:], [question, answer])
 
 
 def _check_documents(template: Template, messages: list[Json]) -> None:
-    """A template may choose among a document's fields, but must show its longest text."""
+    """Raises unless the template shows the longest text of each of its ``documents``."""
     if not (documents := template.variables.get("documents")):
         return
     listed = documents if isinstance(documents, list) else [documents]
@@ -98,7 +99,7 @@ def _marked_document(document: Any, mark: str) -> Any:
 class _Trial(NamedTuple):
     messages: list[Json]  # With their marks.
     text: str | None  # None if the template failed.
-    lost: set[str]
+    lost: set[str]  # The marks that the text lacks.
 
     def has_lost(self, message: Json) -> bool:
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
@@ -106,6 +107,8 @@ class _Trial(NamedTuple):
 
 
 class _Fitter:
+    """Renders marked messages, and keeps each rewrite with which the template loses fewer marks."""
+
     def __init__(
         self,
         template: Template,
@@ -126,13 +129,22 @@ class _Fitter:
             self._tools = [*self._tools[:-1], _renamed(self._tools[-1], self._tool_mark)]
 
     def run(self) -> tuple[FittedMessages, bool]:
-        """Also says whether the template reads the tools."""
+        """Returns the fitted messages, and whether the template reads the tools."""
         best = self._try(self._marked)
-        for rewrite in self._rewrites(after_failure=True):
+        # A template's own error stands, unless it is about a role's name or the system message.
+        for rewrite in (rewrites.developer_as_system, rewrites.one_system_message):
             best = self._better(best, rewrite)
         if best.text is None:
             return self._without_marks(), True
-        for rewrite in self._rewrites(after_failure=False):
+        for rewrite in (  # The least intrusive come first.
+            rewrites.text_as_a_part,
+            rewrites.one_system_message,
+            rewrites.system_in_first_question,
+            rewrites.calls_apart,
+            rewrites.text_after_calls,
+            functools.partial(rewrites.calls_as_text, self._calls),
+            rewrites.results_as_questions,
+        ):
             best = self._better(best, rewrite)
         self._refuse(best.lost)
         is_rewritten = best.messages is not self._marked
@@ -147,22 +159,7 @@ class _Fitter:
             best.messages, tools=None
         )
 
-    def _rewrites(self, after_failure: bool) -> tuple[Rewrite, ...]:
-        """The least intrusive first. A template's own refusal stands, unless it is of a role's
-        name or of where the system message is."""
-        if after_failure:
-            return message_rewrites.developer_as_system, message_rewrites.one_system_message
-        return (
-            message_rewrites.text_as_a_part,
-            message_rewrites.one_system_message,
-            message_rewrites.system_in_first_question,
-            message_rewrites.calls_apart,
-            message_rewrites.text_after_calls,
-            functools.partial(message_rewrites.calls_as_text, self._calls),
-            message_rewrites.results_as_questions,
-        )
-
-    def _better(self, best: _Trial, rewrite: Rewrite) -> _Trial:
+    def _better(self, best: _Trial, rewrite: rewrites.Rewrite) -> _Trial:
         if not best.lost or (messages := rewrite(best.messages, best.has_lost)) == best.messages:
             return best
         trial = self._try(messages)
@@ -171,10 +168,10 @@ class _Fitter:
     def _try(self, messages: list[Json]) -> _Trial:
         text = self._template.trial([*map(_with_unread_field, messages)], tools=self._tools)
         shown = _MARK.findall(text) if text and _UNREAD not in text else []
-        return _Trial(messages, text, self._marked_texts.keys() - shown)
+        return _Trial(messages=messages, text=text, lost=self._marked_texts.keys() - shown)
 
     def _without_marks(self) -> FittedMessages:
-        """Raises the template's error. If only the marks caused it, the texts are looked for."""
+        """Raises the template's error. If only the marks caused it, looks for the plain texts."""
         text = self._template.render(self._messages)
         self._refuse({mark for mark, (_, x) in self._marked_texts.items() if x.strip() not in text})
         return FittedMessages(self._messages, text)
@@ -231,7 +228,7 @@ def _unmarked(message: Json) -> Json:
 
 
 def _with_call_texts(call: Json, change: Callable[[str], str]) -> Json:
-    """Its name, and the arguments that are text: for some tools, a template shows only those."""
+    """Changes a call's name and text arguments. For some tools, a template shows only those."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     changed = {key: change(x) if isinstance(x, str) else x for key, x in arguments.items()}
     return call | {"function": {"name": change(name), "arguments": type(arguments)(changed)}}
@@ -265,5 +262,5 @@ def _with_readable_parts(template: Template, messages: list[Json]) -> list[Json]
         if first not in spans or unread in spans:
             changed[index] = message | {"content": text_of(message)}
         elif second not in spans or spans[first][1] == spans[second][0]:
-            changed[index] = message | {"content": [message_rewrites.part_of(message)]}
+            changed[index] = message | {"content": [rewrites.part_of(message)]}
     return changed

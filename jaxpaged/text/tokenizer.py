@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""Turns text and conversations into token ids, and ids back into text."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ from jaxpaged.text.messages import MAX_TEXT_LENGTH, ChatOptions, Messages, Tools
 from jaxpaged.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from jaxpaged.text.chat import Chat
+    from jaxpaged.text.chat import Chat, ChatRenderer
 
 _PIECE = 2**15  # characters that are counted at a time
 _SEAM = 2**10  # characters on each side of a cut, which is more than any token has
@@ -30,12 +30,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Immutable, and equal to any other that was built from the same contents.
+    """A model's tokenizer with its chat template, as ``llm.tokenizer`` gives it.
 
-    ``definition`` is the text of a tokenizer.json. ``special_tokens`` has names such as
-    ``bos_token``, which are also the chat template's variables. ``tool_template`` replaces
-    ``chat_template`` when there are tools. With ``needs_bos``, every prompt starts with a BOS,
-    whatever the definition and the template do.
+    It is immutable, and equal to any other that was built from the same contents.
+
+    Args:
+        definition: The text of a tokenizer.json.
+        special_tokens: Tokens by role, such as ``bos_token``. The chat template gets them too.
+        chat_template: Jinja source, as in transformers.
+        tool_template: Replaces ``chat_template`` when there are tools.
+        needs_bos: Starts every prompt with a BOS, whatever the definition and the template do.
     """
 
     def __init__(
@@ -72,14 +76,17 @@ class Tokenizer:
         return Tokenizer, (self.definition, self.special_tokens, *templates, self._needs_bos)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """With ``add_special_tokens``, a text that starts with a BOS does not get a second."""
+        """Returns a text's ids, and neither truncates nor pads them.
+
+        ``add_special_tokens`` adds what the model expects around a prompt, but never a second BOS.
+        """
         ids = _encode(self._backend, text, add_special_tokens)
         ids = self._with_bos(ids) if add_special_tokens else ids
         doubled = add_special_tokens and ids[:2] == [self.bos_token_id] * 2
         return ids[1:] if doubled else ids
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text that follows other text, so it gets no BOS and no space in front."""
+        """Returns the ids of text that follows other text, with no BOS and no space in front."""
         return _encode(self._continuing, text, add_special_tokens=False)
 
     @functools.cached_property
@@ -91,13 +98,13 @@ class Tokenizer:
         return _compile(json.dumps(definition | parts))[0]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """Leaves out the ids that only pad a model's vocabulary, and by default special tokens."""
+        """Returns the text of ids. Those that only pad a model's vocabulary have none."""
         is_shown = self.has_text if skip_special_tokens else self._is_known
         shown = [int(index) for index in ids if is_shown(index)]
         return self._backend.decode(shown, skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds within a text, which may be part of a character or a special's name."""
+        """Returns the bytes that a token adds within a text, which may be part of a character."""
         once, twice = (self.decode([token_id] * n, skip_special_tokens=False) for n in (1, 2))
         if "\ufffd" not in once:
             return twice.removeprefix(once).encode()  # The first of a text may lose its space.
@@ -109,7 +116,7 @@ class Tokenizer:
         return twice.removeprefix(once).encode()
 
     def has_text(self, token_id: int) -> bool:
-        """Special tokens have none, nor have the ids that only pad a model's vocabulary."""
+        """Returns False for special tokens, and for ids that only pad a model's vocabulary."""
         return self._is_known(token_id) and int(token_id) not in self._special_ids
 
     def encode_chat(
@@ -120,21 +127,31 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """A conversation, up to where the assistant's next reply starts."""
+        """Renders a conversation up to the start of the assistant's reply, and returns its ids.
+
+        Args:
+            messages: Dicts in OpenAI's form, such as ``{"role": "user", "content": "Hello"}``.
+            tools: Function schemas in OpenAI's form.
+            chat_template_kwargs: Variables for the template, such as ``enable_thinking``.
+            continue_final_message: Goes on from the last message's text, and opens no new turn.
+
+        Raises:
+            ValueError: There is no template, or it fails on a message or would leave one out.
+        """
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         return encode_rendered(self, render(self, messages, options))
 
     def stream(
         self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True
     ) -> TextStream:
-        """Decodes what follows ``prompt_ids``, a token at a time."""
+        """Returns a ``TextStream``, which decodes what follows ``prompt_ids`` token by token."""
         if skip_special_tokens:
             return TextStream(self.decode, self.has_text, prompt_ids)
         decode = functools.partial(self.decode, skip_special_tokens=False)
         return TextStream(decode, self._is_known, prompt_ids)
 
     def to_json(self) -> str:
-        """The text of a tokenizer.json, as other libraries take it."""
+        """Returns the text of a tokenizer.json, as other libraries take it."""
         return self.definition
 
     def _special_id(self, name: str) -> int | None:
@@ -156,14 +173,14 @@ class Tokenizer:
         return [self.bos_token_id, *itertools.dropwhile(self.bos_token_id.__eq__, ids)]
 
 
-# The rest is for the package's own use. A tokenizer's methods are public.
+# These are functions because they are internal, and a tokenizer's methods are public.
 
 
 def contents_of(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The keywords that build it again. The newer ones are left out where they are not set."""
+    """Returns the keywords that rebuild it, less ``tool_template`` and ``needs_bos`` if unset."""
     names = ("definition", "special_tokens", "chat_template")
-    newer = {"tool_template": tokenizer._tool_template, "needs_bos": tokenizer._needs_bos}
-    return {x: getattr(tokenizer, x) for x in names} | {k: x for k, x in newer.items() if x}
+    optional = {"tool_template": tokenizer._tool_template, "needs_bos": tokenizer._needs_bos}
+    return {x: getattr(tokenizer, x) for x in names} | {k: x for k, x in optional.items() if x}
 
 
 def render(
@@ -172,31 +189,26 @@ def render(
     options: ChatOptions,
     check_length: Callable[[str], None] | None = None,
 ) -> "Chat":
-    """``check_length`` gets text that the prompt is sure to hold, and may refuse it unrendered."""
-    from jaxpaged.text.chat import render_chat  # jinja2 is slow to import
-
-    template = _template(tokenizer, options)
-    form = choose_format(template, tokenizer._is_token)
-    return render_chat(template, messages, tokenizer.special_tokens, options, form, check_length)
+    """Renders a conversation. ``check_length`` may first refuse the messages' own text."""
+    return _renderer(tokenizer, options).render(messages, check_length)
 
 
 def read_rendered(tokenizer: Tokenizer, text: str, options: ChatOptions) -> "Chat":
-    """The ``Chat`` of a text that the template has already rendered, with these options."""
-    from jaxpaged.text.chat import read_chat
-
-    template = _template(tokenizer, options)
-    form = choose_format(template, tokenizer._is_token)
-    return read_chat(template, text, tokenizer.special_tokens, options, form)
+    """Returns the ``Chat`` of a text that the template has already rendered with these options."""
+    return _renderer(tokenizer, options).read(text)
 
 
-def _template(tokenizer: Tokenizer, options: ChatOptions) -> str:
+def _renderer(tokenizer: Tokenizer, options: ChatOptions) -> "ChatRenderer":
+    from jaxpaged.text.chat import ChatRenderer  # jinja2 is slow to import
+
     template = (tokenizer._tool_template if options.tools else None) or tokenizer.chat_template
     if template is None:
         raise ValueError(
             "this model has no chat template: give it plain text (generate, or --raw), "
             "or use an instruction-tuned model"
         )
-    return template
+    form = choose_format(template, tokenizer._is_token)
+    return ChatRenderer(template, tokenizer.special_tokens, options, form)
 
 
 def is_special(tokenizer: Tokenizer, text: str) -> bool:
@@ -208,7 +220,7 @@ def encode_rendered(tokenizer: Tokenizer, chat: "Chat") -> list[int]:
 
 
 def count_past(tokenizer: Tokenizer, text: str, limit: int) -> int | None:
-    """A number above ``limit`` that the text has more tokens than, if its start shows one.
+    """Returns a lower bound on a long text's tokens, if its start shows one above ``limit``.
 
     It counts piece by piece, and takes off what each cut adds. A cut can also shift the tokens
     after it, so a sixteenth of the count is not trusted.
@@ -240,7 +252,7 @@ def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
 
 
 def _unprefixed(part: Any) -> Any:
-    """A normalizer or pre-tokenizer that puts no space before a text."""
+    """Returns a copy of a normalizer or pre-tokenizer that puts no space before a text."""
     if isinstance(part, list):
         return [_unprefixed(x) for x in part]
     if isinstance(part, dict):
@@ -249,7 +261,7 @@ def _unprefixed(part: Any) -> Any:
 
 
 def _compile(definition: str) -> tuple[Any, Mapping[int, Any]]:
-    """The library's tokenizer, neither truncating nor padding, and its added tokens by id."""
+    """Returns the library's tokenizer, neither truncating nor padding, and its added tokens."""
     try:
         backend: Any = tokenizers.Tokenizer.from_str(definition)
         if hasattr(backend, "compile"):  # since tokenizers 1.0

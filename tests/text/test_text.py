@@ -12,7 +12,6 @@ from flax import nnx
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import load_model
-from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import Tokenizer
 from tests.models.helpers import copy_of
 
@@ -139,11 +138,6 @@ def test_decoding_skips_special_tokens_and_ids_past_the_vocabulary():
 def test_the_library_reads_the_json_of_a_tokenizer():
     library = tokenizers.Tokenizer.from_str(PIECES.to_json())
     assert json.loads(library.to_str())["model"]["vocab"]["▁a"] == PIECES.encode(" a")[-1] == 260
-
-
-def test_the_names_in_a_pickle_from_the_first_release_are_found():
-    assert pickle.loads(b"cjaxpaged.io.tokenizer\nTokenizer\n.") is Tokenizer
-    assert pickle.loads(b"cjaxpaged.models.text\nTextAssets\n.") is TextAssets
 
 
 def test_what_is_not_text_is_refused():
