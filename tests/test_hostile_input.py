@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import jaxpaged as jp
 from jaxpaged.cli.prompt_file import read_prompts
 from jaxpaged.io.saved import archive
-from jaxpaged.text.chat import render_chat
+from jaxpaged.text.chat import ChatRenderer
 from jaxpaged.text.formats import ReplyFormat
 from jaxpaged.text.messages import ChatOptions
 from tests.models.helpers import config_of, copy_of
@@ -125,7 +125,8 @@ def test_a_damaged_context_restores_as_it_was_or_is_refused(tmp_path):
 
 
 def rendered(template, messages):
-    return render_chat(template, messages, {"bos_token": "<s>"}, ChatOptions(), ReplyFormat()).text
+    renderer = ChatRenderer(template, {"bos_token": "<s>"}, ChatOptions(), ReplyFormat())
+    return renderer.render(messages).text
 
 
 def test_message_content_is_never_a_template():

@@ -10,8 +10,7 @@ from jaxpaged.cache.groups import GLOBAL, SLIDING
 from jaxpaged.cache.table.inspection import picture_of
 from jaxpaged.engine import Role, Sequence
 from jaxpaged.text.tokenizer import Tokenizer
-from jaxpaged.viz.kept import Kept
-from jaxpaged.viz.kept_layout import MOST_WORDS
+from jaxpaged.viz.kept import MOST_WORDS, Kept
 from jaxpaged.viz.picture import Picture
 
 _EXCERPT = 20  # Characters.
