@@ -14,7 +14,7 @@ from jaxpaged.cli.prompt_file import Record
 from jaxpaged.driver.interrupts import deferred_interrupt
 from jaxpaged.errors import OutOfPages
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.server import protocol
+from jaxpaged.server.protocol import GenerationRequest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,8 @@ def make_job(
     prompt = asked.get("prompt") or asked["messages"]
     if "body" in asked:
         with blaming(record):
-            own_sampling, own_chat = protocol.keywords(asked["body"])
+            body = GenerationRequest.parse(asked["body"])
+            own_sampling, own_chat = body.sampling_keywords(), body.chat_keywords()
             SamplingParams(**(sampling := sampling | own_sampling))
         if variables := own_chat.get("chat_template_kwargs"):
             own_chat["chat_template_kwargs"] = chat.get("chat_template_kwargs", {}) | variables

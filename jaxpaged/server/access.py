@@ -1,4 +1,4 @@
-"""Who may use the server: those with a key, or, if it has none, this machine's own programs."""
+"""Admits clients with a key or, if the server has no key, this machine's own programs."""
 
 import hashlib
 import hmac
@@ -9,9 +9,11 @@ import socket
 from collections.abc import Iterable
 
 from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxpaged.server.errors import ApiError
+from jaxpaged.server.errors import ApiError, to_api_error
 
+CLIENT = "jaxpaged.client"  # The key, in a request's scope, of the name that `Access.admit` gave.
 # No site can own these names. The last two are what a container calls the machine that it is on.
 _LOCAL_NAMES = (
     *("localhost", "localhost.localdomain", "localhost4", "localhost6"),
@@ -21,7 +23,7 @@ _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?:
 
 
 class Access:
-    """``host`` is the name that the server listens on."""
+    """The rules for who is served. ``host`` is the name that the server listens on."""
 
     def __init__(
         self, keys: Iterable[str] = (), host: str = "localhost", allow_keyless: bool = False
@@ -39,7 +41,7 @@ class Access:
             )
 
     def admit(self, headers: Headers, needs_key: bool) -> str:
-        """Returns a name for the client, which is the same for all who send one key."""
+        """Returns a name that all who send one key share, or raises a 401 or a 403."""
         if not self._digests:
             self._check_is_local(headers)
         elif needs_key:
@@ -57,7 +59,7 @@ class Access:
         return digest
 
     def _check_is_local(self, headers: Headers) -> None:
-        """A browser reaches loopback for any page that it shows, and says so in these headers."""
+        """Refuses another site's web page, which can reach loopback through a browser."""
         origins = [origin.partition("://") for origin in headers.getlist("origin")]
         if origins:
             is_foreign = not all(self._is_local(authority) for _, _, authority in origins)
@@ -72,7 +74,7 @@ class Access:
             raise ApiError(403, f"a server with no key refuses another machine's Host: {remedy}")
 
     def _is_local(self, authority: str) -> bool:
-        """Whether a host, with or without a port, is this machine. No name is looked up."""
+        """Returns whether a host, with or without a port, is this machine. It uses no DNS."""
         if not (match := _AUTHORITY.fullmatch(authority.lower())):
             return False
         name = match["name"]
@@ -83,6 +85,20 @@ class Access:
         except (OSError, ValueError):
             return False
         return address.is_loopback or address.is_unspecified
+
+
+class AccessMiddleware:
+    """Applies ``Access`` to each request. It catches every error, or uvicorn would log its text."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            client = self._access.admit(Headers(scope=scope), needs_key=scope["path"] != "/health")
+            await self._app({**scope, CLIENT: client}, receive, send)
+        except Exception as error:
+            await to_api_error(error).to_response()(scope, receive, send)
 
 
 def _ip_address(address: str | bytes) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -1,10 +1,7 @@
-"""The routes."""
+"""The FastAPI application and its routes."""
 
 import asyncio
-import functools
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -12,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from jaxpaged.server.access import Access
+from jaxpaged.server.access import CLIENT, Access, AccessMiddleware
 from jaxpaged.server.errors import ApiError
-from jaxpaged.server.guards import CLIENT, Guard
-from jaxpaged.server.orders import check_model
-from jaxpaged.server.service import Service
+from jaxpaged.server.preprocessing import prepare_chat, prepare_completion
+from jaxpaged.server.service import Prepare, Service
+from jaxpaged.text.messages import Json
 
 _ROUTES = (
     "POST /v1/chat/completions, /v1/completions, /tokenize or /detokenize, "
@@ -24,29 +21,29 @@ _ROUTES = (
 )
 
 
-class _Raw(Response):
-    """Leaves the connection to a function, which can then hear of a disconnect."""
+class _GenerationResponse(Response):
+    """A response that leaves the connection to the service, which can then see a disconnect."""
 
-    def __init__(self, respond: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+    def __init__(self, service: Service, prepare: Prepare) -> None:
         super().__init__()
-        self._respond = respond
+        self._service, self._prepare = service, prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._respond(scope, receive, send)
+        await self._service.generate(self._prepare, scope, receive, send)
 
 
 def make_app(access: Access) -> FastAPI:
-    """It answers 503 until it is given a ``state.service``."""
+    """Returns the application, whose routes answer 503 until its ``state.service`` is set."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service, created = None, int(time.time())
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(AccessMiddleware, access=access)
 
     def service() -> Service:
         if app.state.service is None:
             raise ApiError(503, "the model is loading or warming up: wait until /health says 200")
         return app.state.service
 
-    def card() -> dict[str, Any]:
+    def model_card() -> Json:
         fixed = {"object": "model", "created": created, "owned_by": "jaxpaged"}
         return {"id": service().name, **fixed, "max_model_len": service().max_len}
 
@@ -57,28 +54,28 @@ def make_app(access: Access) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return _Raw(functools.partial(service().complete, service().orders.chat))
+        return _GenerationResponse(service(), prepare_chat)
 
     @app.post("/v1/completions")
     async def completion() -> Response:
-        return _Raw(functools.partial(service().complete, service().orders.completion))
+        return _GenerationResponse(service(), prepare_completion)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await service().convert(service().conversions.tokenize, request)
+        return await service().call(service().tokenization.tokenize, request)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return await service().convert(service().conversions.detokenize, request)
+        return await service().call(service().tokenization.detokenize, request)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card()]})
+        return JSONResponse({"object": "list", "data": [model_card()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_model(name, service().name)
-        return JSONResponse(card())
+        service().check_model(name)
+        return JSONResponse(model_card())
 
     @app.get("/health")
     async def health() -> Response:

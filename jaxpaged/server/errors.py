@@ -1,4 +1,4 @@
-"""Failures in OpenAI's shape."""
+"""Reports failures to clients in OpenAI's error shape."""
 
 import json
 import logging
@@ -16,10 +16,12 @@ _KINDS = {
     429: "rate_limit_error",
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-GONE = 499  # The usual status, in counts, for a client that left before its answer.
+CLIENT_GONE = 499  # The status that the metrics count for a client that left early.
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status, and OpenAI's ``code`` for it if there is one."""
+
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code = status, code
@@ -35,8 +37,8 @@ class ApiError(Exception):
         return Response(self.to_json(), self.status, headers, "application/json")
 
 
-def explain(error: BaseException) -> ApiError:
-    """What the client is told. A fault of ours is logged too."""
+def to_api_error(error: BaseException) -> ApiError:
+    """Returns what to tell the client of an exception, and logs one that is the server's fault."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, TooLong | OutOfPages):  # Clients shorten a conversation on this code.
@@ -45,7 +47,7 @@ def explain(error: BaseException) -> ApiError:
         return ApiError(400, str(error))
     if isinstance(error, RecursionError):
         return ApiError(400, "the request is nested too deeply: flatten it")
-    # Not its message, which could quote a prompt.
+    # The log leaves out the message, which could quote a prompt.
     frames = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger(__name__).error("a request failed with %s:\n%s", type(error).__name__, frames)
     return ApiError(500, f"{type(error).__name__}: {error}")

@@ -1,4 +1,4 @@
-"""Log-probabilities in the shapes of OpenAI's two routes, and in vLLM's for a prompt."""
+"""Formats log-probabilities as OpenAI's two routes do, and a prompt's as vLLM does."""
 
 import functools
 from collections.abc import Iterator
@@ -12,39 +12,42 @@ from jaxpaged.text.tokenizer import Tokenizer
 _FLOOR = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks.
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
-Top = dict[int, float]
+TopLogprobs = dict[int, float]
 
 
-class Logprobs:
+class LogprobsFormatter:
+    """Names tokens, and formats the log-probabilities of chats and of prompts."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.token_bytes = functools.cache(tokenizer.token_bytes)
 
     def name(self, token: int) -> str:
+        """Returns a token's text, or its escaped bytes if it is only part of a character."""
         data = self.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def by_name(self, top: Top) -> dict[str, float]:
-        """Of two ids with one name, the likelier counts."""
+    def by_name(self, top: TopLogprobs) -> dict[str, float]:
+        """Keys log-probabilities by name. Of two ids with one name, the likelier is kept."""
         named: dict[str, float] = {}
         for token, logprob in _ranked(top):
             named.setdefault(self.name(token), max(logprob, _FLOOR))
         return named
 
-    def of_chat(self, output: CompletionOutput) -> Json:
+    def format_chat(self, output: CompletionOutput) -> Json:
         content = [
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*x) for x in top.items()]}
             for token, logprob, top in _steps(output)
         ]
         return {"content": content}
 
-    def of_prompt(self, result: RequestOutput, count: int) -> list[Json | None]:
-        """A token's rank is known only among the ``count`` likeliest."""
+    def format_prompt(self, result: RequestOutput, count: int) -> list[Json | None]:
+        """Returns ``prompt_logprobs``. Only the ``count`` likeliest tokens have a rank."""
 
-        def entries(token: int, top: Top) -> Json:
+        def entries(token: int, top: TopLogprobs) -> Json:
             ranks = {x: rank for rank, (x, _) in enumerate(_ranked(top)[:count], 1)}
             return {
                 str(x): {
@@ -63,16 +66,16 @@ class Logprobs:
         return {"token": self.name(token), "logprob": max(logprob, _FLOOR), "bytes": data}
 
 
-class Columns:
-    """One completion's log-probabilities, which may come in parts, with offsets into its text."""
+class CompletionLogprobs:
+    """Collects one completion's log-probabilities, with each token's offset into its text."""
 
-    def __init__(self, logprobs: Logprobs, count: int, reply: TextStream) -> None:
-        self._logprobs, self._count, self._reply = logprobs, count, reply
+    def __init__(self, formatter: LogprobsFormatter, count: int, reply: TextStream) -> None:
+        self._formatter, self._count, self._reply = formatter, count, reply
         self._offset = 0
         self._rows: list[tuple[Any, ...]] = []
 
     def add_prompt(self, result: RequestOutput, text: str) -> None:
-        tokenizer = self._logprobs.tokenizer
+        tokenizer = self._formatter.tokenizer
         stream = tokenizer.stream(skip_special_tokens=False)
         for token, top in zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=True):
             piece = stream.push(token)
@@ -88,24 +91,25 @@ class Columns:
             self._add(token, logprob, top, self._reply.push(token))
 
     def take(self) -> Json:
+        """Returns what was added since the last call, as OpenAI's four parallel lists."""
         rows, self._rows = self._rows, []
         return {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}
 
-    def _add(self, token: int, logprob: float | None, top: Top, piece: str) -> None:
-        name = self._logprobs.name(token)
+    def _add(self, token: int, logprob: float | None, top: TopLogprobs, piece: str) -> None:
+        name = self._formatter.name(token)
         # The piece also has the text of any bytes before it that made no character.
         offset = self._offset + (len(piece) - len(name) if piece.endswith(name) else 0)
         self._offset += len(piece)
         if logprob is None:
             self._rows.append((name, None, None, offset))
             return
-        named = self._logprobs.by_name(dict(_ranked(top)[: self._count]) | {token: logprob})
+        named = self._formatter.by_name(dict(_ranked(top)[: self._count]) | {token: logprob})
         self._rows.append((name, max(logprob, _FLOOR), named, offset))
 
 
-def _ranked(top: Top) -> list[tuple[int, float]]:
+def _ranked(top: TopLogprobs) -> list[tuple[int, float]]:
     return sorted(top.items(), key=lambda item: -item[1])
 
 
-def _steps(output: CompletionOutput) -> Iterator[tuple[int, float, Top]]:
+def _steps(output: CompletionOutput) -> Iterator[tuple[int, float, TopLogprobs]]:
     return zip(output.token_ids, output.logprobs, output.top_logprobs or (), strict=True)

@@ -1,4 +1,4 @@
-"""What ``/metrics`` reports."""
+"""The Prometheus metrics that ``/metrics`` reports."""
 
 from collections.abc import Callable, Iterator
 
@@ -33,7 +33,7 @@ class Metrics(Collector):
         self.between_tokens = seconds("time_between_tokens", "Between a prompt's later tokens.")
 
     def render(self) -> bytes:
-        """It waits for the end of a step."""
+        """Returns the metrics as text, once the engine's current step has ended."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

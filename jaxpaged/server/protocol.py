@@ -1,93 +1,334 @@
-"""The fields of an OpenAI request, with vLLM's additions, as our keywords.
+"""OpenAI's request bodies, with vLLM's additions, and the library's keywords that they stand for.
 
-A null field is an absent one. A field that could change the reply is applied or refused.
+A null field counts as absent. A field that could change the reply is either applied or refused.
+``jaxpaged generate`` reads batch files with this module, so it must import no web framework.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import reprlib
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import pydantic
+from pydantic import AliasPath, BeforeValidator, Field, model_validator
 
 from jaxpaged import validate
 from jaxpaged.sampling.params import MAX_LOGPROBS
+from jaxpaged.text.messages import Json
 
-_SAME_NAME = (
-    *("n", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop"),
-    *("top_k", "min_p", "repetition_penalty", "min_tokens", "stop_token_ids", "prompt_logprobs"),
-)
-_FLAGS = ("ignore_eos", "skip_special_tokens")
-_LENGTHS = ("max_tokens", "max_completion_tokens")
-_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices"}
-_GUIDED = {f"guided_{kind}": name for kind, name in _STRUCTURED.items()}
-_APPLIED = {
-    *(*_SAME_NAME, *_FLAGS, *_LENGTHS, *_GUIDED, "response_format", "structured_outputs"),
-    *("logit_bias", "logprobs", "top_logprobs"),
-    *("tools", "tool_choice", "chat_template_kwargs", "continue_final_message"),
-    *("reasoning_effort", "documents"),
-}
 # Requests share cached prefixes only if they agree in these. OpenAI's last two replace `user`.
 CACHE_FIELDS = ("cache_salt", "user", "safety_identifier", "prompt_cache_key")
-# These are the caller's to read, or leave the reply as it is.
-_PASSED_OVER = {
-    *("messages", "prompt", "model", "stream", "stream_options", "metadata", "store"),
+# These fields leave the reply as it is, whatever their values.
+_IGNORED = {
+    *("model", "stream", "stream_options", "metadata", "store", "service_tier", "verbosity"),
     *(*CACHE_FIELDS, "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
-    *("service_tier", "verbosity", "prediction", "priority", "request_id", "session_id"),
+    *("prediction", "priority", "request_id", "session_id"),
 }
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# These fields are not supported, except at the value that asks for what happens anyway.
+_NO_EFFECT = {
+    "bad_words": [],
+    "echo": False,
+    "functions": [],
+    "include_reasoning": True,
+    "include_stop_str_in_output": False,
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "parallel_tool_calls": True,
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
+    "suffix": "",
+    "use_beam_search": False,
+}
+_CONSTRAINT_KEYWORDS = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 _ANY_OBJECT = {"type": "object"}
-_TOOL_CHOICES = 'none, auto, required, {"type": "function", ...} or {"type": "allowed_tools", ...}'
 
 
-class ToolChoice(NamedTuple):
-    shown: list[Any]  # To the model.
-    allowed: list[Any]
-    mode: str  # "none", "auto", "required", or "named" for exactly one call.
+def _must_be(wanted: str) -> pydantic.WrapValidator:
+    """Returns a validator that gives a union one message, in place of one for each member."""
+
+    def check(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except pydantic.ValidationError:
+            raise ValueError(f"must be {wanted}, not {reprlib.repr(value):.80}") from None
+
+    return pydantic.WrapValidator(check)
 
 
-def keywords(request: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What a request sets: keywords for ``SamplingParams``, and keywords for ``LLM.chat``."""
-    given = {name: value for name, value in request.items() if value is not None}
-    _refuse_unsupported(given)
-    constraint, choice = _constraint(given), tool_choice(given)
-    if choice.mode not in ("auto", "none"):
-        raise ValueError(
-            "tool_choice can force a call only in the server's chats: use auto or none"
-        )
-    chat = _chat(given)
-    if choice.mode == "none" or "tools" in given:
-        chat["tools"] = choice.shown or None
-    return _sampling(given) | _logprobs(given) | constraint, chat
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Count = Annotated[int, Field(ge=0, le=validate.INT32_MAX)]
+# Without `fail_fast`, a huge list of wrong values would make an error for each.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Prompts = Annotated[list[str | TokenIds], Field(fail_fast=True)]
 
 
-def tool_choice(given: Mapping[str, Any]) -> ToolChoice:
-    """Reads ``tools`` and ``tool_choice``, which are not null."""
-    if (choice := given.get("tool_choice", "auto")) == "none":
-        return ToolChoice([], [], choice)
-    tools = validate.sequence("tools", given.get("tools", []))
-    kind = choice.get("type") if isinstance(choice, Mapping) else None
-    if choice not in ("auto", "required") and kind not in ("function", "allowed_tools"):
-        raise ValueError(f"tool_choice must be {_TOOL_CHOICES}, not {choice!r:.80}")
-    if choice != "auto" and not tools:
-        raise ValueError("this tool_choice needs tools: give some, or leave it out")
-    if kind is None:
-        return ToolChoice(tools, tools, choice)
-    if kind == "function":
-        return ToolChoice(tools, _named(tools, [choice]), "named")
-    what = "tool_choice.allowed_tools"
-    subset = _object(what, choice.get("allowed_tools"))
-    allowed = _named(tools, validate.sequence(f"{what}.tools", subset.get("tools")))
-    mode = validate.choice(f"{what}.mode", subset.get("mode"), ("auto", "required"))
-    if mode == "required" and not allowed:
-        raise ValueError(f"{what} requires a call, but lists no tools")
-    return ToolChoice(allowed, allowed, mode)
+class _Object(pydantic.BaseModel, strict=True, extra="allow"):
+    """A JSON object whose values are never coerced: true is no integer, and "3" is no number."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Json:
+        if not isinstance(fields, dict):
+            raise ValueError(f"must be an object, not {reprlib.repr(fields):.80}")
+        return {name: value for name, value in fields.items() if value is not None}
 
 
-def function_of(what: str, tool: Any) -> Mapping[str, Any]:
-    """A tool's function, which has a name."""
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    openai_schema: Any = Field(default=None, validation_alias=AliasPath("json_schema", "schema"))
+    llama_cpp_schema: Any = Field(default=None, validation_alias="schema")
+
+
+class StreamOptions(_Object):
+    include_usage: Annotated[bool, BeforeValidator(lambda value: value or False)] = False
+
+
+class NamedToolChoice(_Object):
+    type: Literal["function"]
+
+
+class AllowedToolsChoice(_Object):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = Field(validation_alias=AliasPath("allowed_tools", "mode"))
+    tools: list[Any] = Field(validation_alias=AliasPath("allowed_tools", "tools"))
+
+
+class ToolSelection(NamedTuple):
+    """What ``tool_choice`` makes of a request's ``tools``."""
+
+    shown: list[Any]  # The model sees these.
+    forced: list[Any]  # The reply must call one of these. If there are none, the reply is free.
+
+
+class RequestBody(_Object):
+    """The body of a request, which refuses a field that it does not know."""
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        """Validates a body, and raises a short ``ValueError`` that names the first wrong field."""
+        try:
+            request = cls.model_validate(body)
+        except pydantic.ValidationError as errors:
+            error = errors.errors()[0]
+            field = ".".join(map(str, error["loc"])) or "a field's name"
+            if error["type"] == "missing":
+                raise ValueError(f"the request needs {field}") from None
+            if error["type"] == "value_error":
+                raise ValueError(f"{field} {error['ctx']['error']}") from None
+            problem = error["msg"].replace("Input should", "must")
+            raise ValueError(f"{field} {problem}, not {reprlib.repr(error['input']):.80}") from None
+        for name, value in (request.model_extra or {}).items():
+            if not request._ignores(name, value):
+                shown = reprlib.repr(value)
+                raise ValueError(f"{name:.80}={shown:.80} is not supported: leave it out")
+        return request
+
+    def _ignores(self, name: str, value: Any) -> bool:
+        """Returns whether a field that is not declared may have this value."""
+        return name == "model"
+
+
+class _SamplingFields(RequestBody):
+    """The fields that ``SamplingParams`` has under the same names. It checks their ranges."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    max_tokens: Count | None = None
+    min_tokens: int | None = None
+    stop: Any = None  # `Any` marks a field whose whole shape the library checks.
+    stop_token_ids: Any = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    logit_bias: Json | None = None
+    prompt_logprobs: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _translate_special_values(cls, fields: Json) -> Json:
+        if fields.get("stop") == "":
+            fields = fields | {"stop": ()}
+        if fields.get("top_k") == -1:
+            fields = fields | {"top_k": 0}
+        if fields.get("top_p") == 0:  # OpenAI's always keeps the likeliest token.
+            fields = fields | {"top_p": 1.0, "top_k": 1}
+        return fields
+
+
+class GenerationRequest(_SamplingFields):
+    """What chats and completions share, which is also a batch line's body without its prompt."""
+
+    max_completion_tokens: Count | None = None
+    # A chat has a switch here and a count in `top_logprobs`. A completion has the count here.
+    logprobs: Annotated[bool | int | None, _must_be("true, false or an integer")] = None
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Json = Field(default_factory=dict)
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    tools: Any = None
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice,
+        _must_be('none, auto, required, a function, or allowed_tools with a "mode" and "tools"'),
+    ] = "auto"
+    documents: list[Any] | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    continue_final_message: bool | None = None
+
+    def sampling_keywords(self) -> Json:
+        """Returns the keywords of ``SamplingParams`` that the request sets."""
+        given = self.model_fields_set & _SamplingFields.model_fields.keys()
+        keywords = {name: getattr(self, name) for name in given}
+        if self.seed is not None:  # OpenAI's is signed.
+            keywords["seed"] = self.seed % 2**64
+        if self.logit_bias is not None:
+            if not all(token.isdecimal() for token in self.logit_bias):
+                raise ValueError('logit_bias must have token ids for keys, such as {"13": -5}')
+            keywords["logit_bias"] = {int(token): x for token, x in self.logit_bias.items()}
+        length = self.max_completion_tokens
+        if length is not None and keywords.setdefault("max_tokens", length) != length:
+            raise ValueError("max_tokens and max_completion_tokens differ: give one")
+        if self.logprobs is True:
+            keywords["logprobs"] = self.top_logprobs
+        elif self.top_logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        elif self.logprobs is not None:
+            keywords["logprobs"] = None if self.logprobs is False else self.logprobs
+        return keywords | self._constraint()
+
+    def chat_keywords(self, may_force_calls: bool = False) -> Json:
+        """Returns the keywords of ``LLM.chat`` that the request sets."""
+        selection, keywords, variables = self.select_tools(), Json(), self.chat_template_kwargs
+        if selection.forced and not may_force_calls:
+            raise ValueError("tool_choice can force a call only in the server's chats: use auto")
+        if self.tools is not None or self.tool_choice == "none":
+            keywords["tools"] = selection.shown or None
+        if effort := self.reasoning_effort:  # Most templates have only a switch.
+            switch = {"enable_thinking": effort != "none"}
+            variables = switch | variables | {"reasoning_effort": effort}
+        if self.documents is not None:
+            variables = variables | {"documents": self.documents}
+        if variables:
+            keywords["chat_template_kwargs"] = variables
+        if self.continue_final_message is not None:
+            keywords["continue_final_message"] = self.continue_final_message
+        return keywords
+
+    def select_tools(self) -> ToolSelection:
+        """Returns the tools that the model sees, and those that it is forced to call."""
+        if (choice := self.tool_choice) == "none":
+            return ToolSelection(shown=[], forced=[])
+        tools = validate.sequence("tools", [] if self.tools is None else self.tools)
+        if choice != "auto" and not tools:
+            raise ValueError("this tool_choice needs tools: give some, or leave it out")
+        if isinstance(choice, str):
+            return ToolSelection(shown=tools, forced=tools if choice == "required" else [])
+        if isinstance(choice, NamedToolChoice):
+            return ToolSelection(shown=tools, forced=_find_tools(tools, [choice.model_extra]))
+        allowed = _find_tools(tools, choice.tools)
+        if choice.mode == "required" and not allowed:
+            raise ValueError("tool_choice.allowed_tools requires a call, but lists no tools")
+        return ToolSelection(shown=allowed, forced=allowed if choice.mode == "required" else [])
+
+    def _constraint(self) -> Json:
+        """Returns the one constraint that the request gives, if any, as a keyword."""
+        guided = [(kind, getattr(self, f"guided_{kind}")) for kind in _CONSTRAINT_KEYWORDS]
+        found = []
+        for kind, value in (*guided, *self.structured_outputs.items()):
+            if kind in _CONSTRAINT_KEYWORDS and value is not None:
+                found.append((_CONSTRAINT_KEYWORDS[kind], value))
+            elif kind == "json_object" and value:
+                found.append(("json_schema", _ANY_OBJECT))
+            elif value:
+                raise ValueError(f"structured_outputs.{kind:.80} is not json, regex or choice")
+        if (form := self.response_format).type == "json_object":
+            found.append(("json_schema", form.llama_cpp_schema or _ANY_OBJECT))
+        elif form.type == "json_schema":
+            schema = _object("response_format.json_schema.schema", form.openai_schema)
+            found.append(("json_schema", schema))
+        if len(found) > 1:
+            raise ValueError("give only one of response_format, structured_outputs and guided_*")
+        return dict(found)
+
+    def _ignores(self, name: str, value: Any) -> bool:
+        if name == "parallel_tool_calls" and (not self.tools or self.tool_choice == "none"):
+            return True
+        implied = {"best_of": self.n or 1, "add_generation_prompt": not self.continue_final_message}
+        return name in _IGNORED or value == (_NO_EFFECT | implied).get(name)
+
+
+class ServedRequest(GenerationRequest):
+    """A request to generate over HTTP, which also says how to send the reply."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = None
+
+
+class ChatCompletionRequest(ServedRequest):
+    """The body of ``/v1/chat/completions``."""
+
+    messages: Any
+    parallel_tool_calls: bool = True
+    add_special_tokens: Literal[False] = False  # A chat template writes its own.
+
+
+class CompletionRequest(ServedRequest):
+    """The body of ``/v1/completions``."""
+
+    prompt: Annotated[str | TokenIds | Prompts, _must_be("a text, token ids, or a list of either")]
+    echo: bool = False
+    add_special_tokens: Literal[True] = True
+    reasoning_effort: Annotated[None, BeforeValidator(lambda _: None)] = None  # It is ignored.
+
+
+class TokenizeRequest(RequestBody):
+    """The fields of ``/tokenize`` that choose what it returns beside the ids."""
+
+    return_token_strs: bool = False
+    with_pieces: bool = False
+
+
+class TokenizeCompletionRequest(TokenizeRequest):
+    """The body of ``/tokenize`` for a text, with vLLM's two fields and then llama.cpp's."""
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    content: str = ""
+    add_special: bool | None = None
+    parse_special: bool = True
+
+
+class TokenizeChatRequest(GenerationRequest, TokenizeRequest):
+    """The body of ``/tokenize`` for messages, which may be a whole chat request."""
+
+    messages: Any
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None
+    parallel_tool_calls: Any = None
+
+
+class DetokenizeRequest(RequestBody):
+    """The body of ``/detokenize``."""
+
+    tokens: TokenIds
+
+
+def function_of(what: str, tool: Any) -> Json:
+    """Returns a tool's function, and raises if it has no name. ``what`` names the tool."""
     function = _object(f"the function of {what}", _object(what, tool).get("function", tool))
     validate.text(f"the name of {what}", function.get("name"))
     return function
 
 
-def _named(tools: list[Any], wanted: list[Any]) -> list[Any]:
+def _find_tools(tools: list[Any], wanted: list[Any]) -> list[Any]:
+    """Returns those of ``tools`` whose functions have the names of the ``wanted`` ones."""
     by_name = {function_of(f"tool {index}", x)["name"]: x for index, x in enumerate(tools)}
     names = {function_of("tool_choice", x)["name"] for x in wanted}
     for name in names:
@@ -95,104 +336,5 @@ def _named(tools: list[Any], wanted: list[Any]) -> list[Any]:
     return [tool for name, tool in by_name.items() if name in names]
 
 
-def _refuse_unsupported(given: dict[str, Any]) -> None:
-    harmless: dict[str, Any] = {  # The value at which each asks for what we do anyway.
-        "add_generation_prompt": not given.get("continue_final_message"),
-        "bad_words": [],
-        "best_of": given.get("n", 1),
-        "echo": False,
-        "functions": [],
-        "include_reasoning": True,
-        "include_stop_str_in_output": False,
-        "length_penalty": 1,
-        "modalities": ["text"],
-        "parallel_tool_calls": True,
-        "return_token_ids": False,
-        "return_tokens_as_token_ids": False,
-        "suffix": "",
-        "use_beam_search": False,
-    }
-    if "prompt" in given or "messages" in given:
-        harmless["add_special_tokens"] = "prompt" in given  # A template writes its own.
-    if not given.get("tools") or given.get("tool_choice") == "none":
-        harmless["parallel_tool_calls"] = given.get("parallel_tool_calls")
-    for name, value in given.items():
-        if name not in _APPLIED and name not in _PASSED_OVER and value != harmless.get(name):
-            raise ValueError(f"{name:.80}={value!r:.80} is not supported: leave it out")
-
-
-def _sampling(given: dict[str, Any]) -> dict[str, Any]:
-    sampling = {name: given[name] for name in _SAME_NAME if name in given}
-    sampling |= {name: validate.flag(name, given[name]) for name in _FLAGS if name in given}
-    lengths = {validate.integer(name, given[name], least=0) for name in _LENGTHS if name in given}
-    if len(lengths) > 1:
-        raise ValueError("max_tokens and max_completion_tokens differ: give one")
-    if lengths:
-        [sampling["max_tokens"]] = lengths
-    if "seed" in given:  # OpenAI's is signed.
-        sampling["seed"] = validate.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64
-    if given.get("stop") == "":
-        sampling["stop"] = ()
-    if given.get("top_k") == -1:
-        sampling["top_k"] = 0
-    if given.get("top_p") == 0:  # OpenAI's always keeps the likeliest token.
-        sampling |= {"top_p": 1.0, "top_k": 1}
-    if "logit_bias" in given:
-        biases = _object("logit_bias", given["logit_bias"])
-        if not all(str(token).isdecimal() for token in biases):
-            raise ValueError('logit_bias must have token ids for keys, such as {"13": -5}')
-        sampling["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-    return sampling
-
-
-def _logprobs(given: dict[str, Any]) -> dict[str, Any]:
-    """A chat has a switch and ``top_logprobs``, and a completion has the count in ``logprobs``."""
-    wanted = given.get("logprobs")
-    top = validate.integer("top_logprobs", given.get("top_logprobs", 0), 0, MAX_LOGPROBS)
-    if wanted is True:
-        return {"logprobs": top}
-    if top:
-        raise ValueError("top_logprobs needs logprobs to be true")
-    return {} if wanted is None else {"logprobs": None if wanted is False else wanted}
-
-
-def _constraint(given: dict[str, Any]) -> dict[str, Any]:
-    found = [(name, given[field]) for field, name in _GUIDED.items() if field in given]
-    for kind, value in _object("structured_outputs", given.get("structured_outputs", {})).items():
-        if kind in _STRUCTURED and value is not None:
-            found.append((_STRUCTURED[kind], value))
-        elif kind == "json_object" and value:
-            found.append(("json_schema", _ANY_OBJECT))
-        elif value:
-            raise ValueError(f"structured_outputs takes json, regex or choice, not {kind!r:.80}")
-    form = _object("response_format", given.get("response_format", {"type": "text"}))
-    kinds = ("text", "json_object", "json_schema")
-    if (kind := validate.choice("response_format.type", form.get("type"), kinds)) == "json_object":
-        # llama.cpp's clients put a schema here.
-        found.append(("json_schema", form.get("schema") or _ANY_OBJECT))
-    elif kind == "json_schema":
-        schema = _object("response_format.json_schema", form.get("json_schema")).get("schema")
-        found.append(("json_schema", _object("response_format.json_schema.schema", schema)))
-    if len(found) > 1:
-        raise ValueError("give one constraint, in response_format, structured_outputs or guided_*")
-    return dict(found)
-
-
-def _chat(given: dict[str, Any]) -> dict[str, Any]:
-    chat: dict[str, Any] = {}
-    variables = dict(_object("chat_template_kwargs", given.get("chat_template_kwargs", {})))
-    if "reasoning_effort" in given and "prompt" not in given:
-        effort = validate.choice("reasoning_effort", given["reasoning_effort"], _EFFORTS)
-        # Most templates have only a switch.
-        variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
-    if "documents" in given:
-        variables["documents"] = validate.sequence("documents", given["documents"])
-    if variables:
-        chat["chat_template_kwargs"] = variables
-    if (name := "continue_final_message") in given:
-        chat[name] = validate.flag(name, given[name])
-    return chat
-
-
-def _object(name: str, value: Any) -> Any:
-    return validate.instance(name, value, Mapping, "an object")
+def _object(name: str, value: Any) -> Json:
+    return validate.instance(name, value, dict, "an object")

@@ -17,24 +17,25 @@ _UNIONS = ("anyOf", "oneOf")
 _BY_NAME = ("properties", "patternProperties")
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
 _ALLOW_MORE = ("additionalProperties", "unevaluatedProperties", "propertyNames")
-_SHAPING = {*_BY_NAME, *_INNER, *_ALLOW_MORE, "required"}
+_STRUCTURAL = {*_BY_NAME, *_INNER, *_ALLOW_MORE, "required"}
 
 Peers = dict[int, Json]  # Schemas that describe one value together, by their `id`.
 
 
 class Subschemas:
-    """Each schema that is added refers only to ``definitions``, the larger schema's ``$defs``."""
+    """The parts of a larger schema. They refer only to ``definitions``, which is its ``$defs``."""
 
     def __init__(self) -> None:
         self.definitions: Json = {}
         self._steps = 0
 
     def add(self, schema: Json) -> Json:
-        """An object that lists ``properties`` gets no others, unless it says so."""
+        """Returns a copy in which an object has only its listed properties, unless it says so."""
         resolved = Schema(schema)
         return _Copier(self, resolved).copy(resolved.root, {})
 
     def spend(self, steps: int) -> None:
+        """Counts work, and raises once it passes ``MAX_STEPS``."""
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise ValueError(
@@ -43,21 +44,24 @@ class Subschemas:
 
 
 class _Copier:
+    """Copies one schema into a ``Subschemas``."""
+
     def __init__(self, whole: Subschemas, schema: Schema) -> None:
         self._whole, self._schema = whole, schema
         self._names: dict[tuple[int, frozenset[int]], str] = {}
 
     def copy(self, node: Any, peers: Peers) -> Any:
-        """``peers`` describe the same value from outside, as the other parts of an ``allOf`` do.
+        """Returns a closed copy of ``node``.
 
+        ``peers`` describe the same value from outside, as the other parts of an ``allOf`` do.
         What they declare counts as declared here, or two closed parts would exclude each other.
         What is malformed is copied as it is, for the grammar's compiler to refuse.
         """
         if not isinstance(node, dict):
             return node
-        everyone = peers | self._shaping([node])
-        self._whole.spend(len(node) * (1 + len(everyone)))
-        others = [x for x in everyone.values() if x is not node]
+        all_peers = peers | self._structural([node])
+        self._whole.spend(len(node) * (1 + len(all_peers)))
+        others = [x for x in all_peers.values() if x is not node]
         copy = {keyword: x for keyword, x in node.items() if keyword != "$schema"}
         for keyword, value in copy.items():
             if keyword in _BY_NAME and isinstance(value, dict):
@@ -67,18 +71,18 @@ class _Copier:
             elif keyword in _INNER:
                 copy[keyword] = self._inner(node, others, keyword)
             elif keyword == "allOf" and isinstance(value, list):
-                copy[keyword] = [self.copy(x, self._without(everyone, [x])) for x in value]
+                copy[keyword] = [self.copy(x, self._without(all_peers, [x])) for x in value]
             elif keyword in _UNIONS and isinstance(value, list):
-                outside = self._without(everyone, value)
+                outside = self._without(all_peers, value)
                 copy[keyword] = [self.copy(x, outside) for x in value]
             elif keyword == "$ref":
                 target = self._target(node)
-                copy[keyword] = self._define(target, self._without(everyone, [target]))
-        return _closed(copy, list(everyone.values()))
+                copy[keyword] = self._define(target, self._without(all_peers, [target]))
+        return _closed(copy, list(all_peers.values()))
 
     def _inner(self, node: Json, others: list[Json], *path: str | int) -> Any:
         self._whole.spend(len(others))
-        return self.copy(_at(node, path), self._shaping(_at(x, path) for x in others))
+        return self.copy(_at(node, path), self._structural(_at(x, path) for x in others))
 
     def _define(self, target: Any, peers: Peers) -> str:
         definitions, key = self._whole.definitions, (id(target), frozenset(peers))
@@ -90,11 +94,11 @@ class _Copier:
 
     def _without(self, peers: Peers, nodes: list[Any]) -> Peers:
         self._whole.spend(len(peers))
-        inside = self._shaping(nodes)
+        inside = self._structural(nodes)
         return {key: x for key, x in peers.items() if key not in inside}
 
-    def _shaping(self, nodes: Iterable[Any]) -> Peers:
-        """Of these and the schemas that they combine, those that speak of a value's parts."""
+    def _structural(self, nodes: Iterable[Any]) -> Peers:
+        """Returns the schemas, among these and all they combine, that describe a value's parts."""
         seen: Peers = {}
         pending = list(nodes)[::-1]
         while pending:
@@ -103,7 +107,7 @@ class _Copier:
                 seen[id(node)] = node
                 combined = [x for name in ("allOf", *_UNIONS) for x in part(node, name, list)]
                 pending += combined[::-1] + ([self._target(node)] if "$ref" in node else [])
-        return {key: x for key, x in seen.items() if not _SHAPING.isdisjoint(x)}
+        return {key: x for key, x in seen.items() if not _STRUCTURAL.isdisjoint(x)}
 
     def _target(self, node: Json) -> Any:
         if str(node["$ref"]) not in self._schema.definitions:
@@ -111,14 +115,14 @@ class _Copier:
         return self._schema.target(node)
 
 
-def _closed(schema: Json, everyone: list[Json]) -> Json:
-    allows_more = any(x.get(name, False) is not False for x in everyone for name in _ALLOW_MORE)
+def _closed(schema: Json, all_peers: list[Json]) -> Json:
+    allows_more = any(x.get(name, False) is not False for x in all_peers for name in _ALLOW_MORE)
     lists_properties = isinstance(schema.get("properties"), dict)
     if allows_more or not lists_properties or "additionalProperties" in schema:
         return schema
-    required = [name for x in everyone for name in part(x, "required", list)]
+    required = [name for x in all_peers for name in part(x, "required", list)]
     for keyword, more in (("properties", required), ("patternProperties", [])):
-        declared = [name for x in everyone for name in part(x, keyword, dict)] + more
+        declared = [name for x in all_peers for name in part(x, keyword, dict)] + more
         own = part(schema, keyword, dict)
         if added := {name: True for name in map(str, declared) if name not in own}:
             schema[keyword] = own | added
@@ -126,7 +130,7 @@ def _closed(schema: Json, everyone: list[Json]) -> Json:
 
 
 def _at(value: Any, path: Iterable[str | int]) -> Any:
-    """What a path of keys and indexes leads to, or ``None``."""
+    """Returns what a path of keys and indexes leads to, or ``None``."""
     for step in path:
         if isinstance(step, int):
             value = value[step] if isinstance(value, list) and step < len(value) else None

@@ -8,7 +8,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from jaxpaged.cli import main
-from jaxpaged.server import lifetime
+from jaxpaged.server import launcher
 from jaxpaged.server.access import Access
 from jaxpaged.server.app import make_app
 from jaxpaged.server.errors import ApiError
@@ -71,7 +71,7 @@ def test_a_key_or_the_flag_lets_a_proxy_through():
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", "::"])
 def test_it_does_not_start_beyond_loopback_with_no_key(host, variable, monkeypatch, capsys):
     monkeypatch.setenv("JAXPAGED_API_KEY", variable)
-    monkeypatch.delattr(lifetime.socket, "create_server")
+    monkeypatch.delattr(launcher.socket, "create_server")
     assert main(["serve", "--model", "./none", "--host", host]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "JAXPAGED_API_KEY" in line and "--allow-keyless" in line
@@ -88,8 +88,8 @@ def test_it_does_not_start_beyond_loopback_with_no_key(host, variable, monkeypat
 def test_keys_come_from_flags_or_the_variable(flags, variable, keys, monkeypatch):
     given = []
     monkeypatch.setenv("JAXPAGED_API_KEY", variable)
-    monkeypatch.setattr(lifetime, "listen", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(lifetime, "serve", lambda *arguments: given.extend(arguments))
+    monkeypatch.setattr(launcher, "listen", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(launcher, "serve", lambda *arguments: given.extend(arguments))
     assert main(["serve", "--model", "./none", *flags]) == 0
     [access] = [x for x in given if isinstance(x, Access)]
     access.check_address("0.0.0.0")

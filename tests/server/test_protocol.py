@@ -1,10 +1,15 @@
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.server.protocol import keywords
+from jaxpaged.server.protocol import CompletionRequest, GenerationRequest
 
 SCHEMA, TOOLS = {"type": "integer"}, [{"type": "function", "function": {"name": "f"}}]
 SAME = {"n": 2, "stop": ["a"], "temperature": 0, "min_p": 0.1, "skip_special_tokens": False}
+
+
+def keywords(fields):
+    body = GenerationRequest.parse(fields)
+    return body.sampling_keywords(), body.chat_keywords()
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,13 @@ def test_fields_become_keywords(request_, sampling, chat):
         {"max_tokens": 1, "max_completion_tokens": 2},
         {"top_logprobs": 2},
         {"ignore_eos": "no"},
+        {"n": True},
+        {"temperature": "3"},
+        {"max_tokens": 3.0},
+        {"seed": 2**64},
+        {"logprobs": "1"},
+        {"response_format": "json"},
+        {"tool_choice": {"type": "allowed_tools"}, "tools": TOOLS},
         {"logit_bias": {"the": 1}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json_object"}, "guided_regex": "a"},
@@ -61,3 +73,10 @@ def test_fields_become_keywords(request_, sampling, chat):
 def test_a_field_that_cannot_be_applied_is_named(request_):
     with pytest.raises((TypeError, ValueError), match=next(iter(request_))):
         keywords(request_)
+
+
+@pytest.mark.parametrize("name", ["prompt", "n", "stream_options", "unknown"])
+def test_a_huge_wrong_value_is_not_echoed(name):
+    with pytest.raises(ValueError, match=f"^{name}") as refusal:
+        CompletionRequest.parse({"prompt": "a", name: [["a" * 1000]] * 100_000})
+    assert len(str(refusal.value)) < 200

@@ -1,6 +1,6 @@
-"""From binding the port to the last reply.
+"""Starts and stops the server.
 
-uvicorn has a thread of its own. So the main one loads the model and hears signals, while
+uvicorn runs in a thread of its own. So the main thread can load the model and handle signals while
 ``/health`` already answers.
 """
 
@@ -22,11 +22,12 @@ from jaxpaged.server.errors import ApiError
 from jaxpaged.server.limits import SEND_BUFFER, Limits
 from jaxpaged.server.service import Service
 
-_LAST_WORDS = 1.0  # Seconds to tell the clients whose replies were cut off.
-_POLL = 0.1
+_GRACE_SECONDS = 1.0  # The time to tell the clients whose replies were cut off.
+_POLL_SECONDS = 0.1
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
+    """Returns a listening socket, if ``access`` allows the address."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
@@ -38,7 +39,7 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
             raise OSError(f"port {port} is in use on {host}: {remedy}") from None
         remedy = "choose another --host or --port"
         raise OSError(f"cannot listen on port {port} of {host} ({error}): {remedy}") from None
-    # Connections inherit both.
+    # Each connection inherits these options.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
     return listener
@@ -52,6 +53,7 @@ def serve(
     limits: Limits,
     shutdown_timeout: float,
 ) -> None:
+    """Serves the model that ``load`` returns, until SIGTERM or Ctrl-C."""
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     app = make_app(access)
@@ -67,7 +69,7 @@ def serve(
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
-    _say(f"listening on {url}, and loading the model")
+    _log(f"listening on {url}, and loading the model")
     try:
         llm = load()
         service = Service(llm, name, limits)
@@ -75,19 +77,19 @@ def serve(
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         app.state.service = service
-        _say(f"serving {name} at {url}/v1")
+        _log(f"serving {name} at {url}/v1")
         while not server.should_exit:
             if not thread.is_alive():
                 raise RuntimeError("the HTTP server has stopped: see the error above")
-            time.sleep(_POLL)
-        _say(f"stopping, once the requests under way end or {shutdown_timeout:g} seconds pass")
+            time.sleep(_POLL_SECONDS)
+        _log(f"stopping, once the requests under way end or {shutdown_timeout:g} seconds pass")
         thread.join(shutdown_timeout)
     finally:
         server.should_exit = True
         if app.state.service is not None:
             app.state.service.fail_all(ApiError(503, "the server is stopping: try again later"))
-        thread.join(_LAST_WORDS)
+        thread.join(_GRACE_SECONDS)
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(f"jaxpaged: {line}", file=sys.stderr, flush=True)

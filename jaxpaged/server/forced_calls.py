@@ -1,4 +1,4 @@
-"""The calls that a ``tool_choice`` demands, which are JSON whatever the model's own format."""
+"""Constrains and reads the calls that ``tool_choice`` forces, which are JSON for every model."""
 
 import json
 import secrets
@@ -11,7 +11,7 @@ from jaxpaged.text.messages import Json
 
 
 def calls_schema(tools: list[Any], parallel: bool) -> Json:
-    """Of a call, which is ``{"name": ..., "arguments": ...}``, or of a list of them."""
+    """Returns the schema of a call, ``{"name": ..., "arguments": ...}``, or of a list of them."""
     calls, parts = [], Subschemas()
     for name, parameters in _functions(tools).items():
         arguments = parts.add({"properties": {}} | parameters) | {"type": "object"}
@@ -23,29 +23,14 @@ def calls_schema(tools: list[Any], parallel: bool) -> Json:
     return (several if parallel else call) | {"$defs": parts.definitions}
 
 
-class CallReader:
-    """Holds one reply's content back until it is whole."""
-
-    def __init__(self) -> None:
-        self._held: list[str] = []
-
-    def read(self, content: str, is_last: bool) -> Json:
-        """What the message gains instead. Calls that were cut off stay in ``content``."""
-        self._held.append(content)
-        if not is_last:
-            return {"content": ""}
-        text, self._held = "".join(self._held), []
-        calls = _calls(text)
-        return {"content": "", "tool_calls": calls} if calls else {"content": text}
-
-
-def _calls(text: str) -> list[Json]:
+def read_calls(text: str) -> Json:
+    """Returns a message's fields for a whole reply. Calls that were cut off stay in ``content``."""
     try:
         value = json.loads(text)
         listed = value if isinstance(value, list) else [value]
-        return [_call(x["name"], x["arguments"]) for x in listed]
+        return {"content": "", "tool_calls": [_call(x["name"], x["arguments"]) for x in listed]}
     except (ValueError, RecursionError):
-        return []
+        return {"content": text}
 
 
 def _call(name: str, arguments: Json) -> Json:
@@ -56,7 +41,7 @@ def _call(name: str, arguments: Json) -> Json:
 
 
 def _functions(tools: list[Any]) -> dict[str, Json]:
-    """Each one's schema, by name."""
+    """Returns the schema of each function's parameters, by the function's name."""
     functions = {}
     for index, tool in enumerate(tools):
         function = function_of(f"tool {index}", tool)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.sampling.grammar import GrammarCompiler
-from jaxpaged.server.json_calls import CallReader, calls_schema
+from jaxpaged.server.forced_calls import calls_schema, read_calls
 from tests.server import checkpoint
 from tests.text.test_text import EOS
 
@@ -138,8 +138,7 @@ def test_a_compiled_grammar_is_shared_only_within_a_salt():
 def test_forced_calls_are_read_once_they_are_whole(parallel):
     call, form = {"name": "f", "arguments": {"a": 1}}, calls_schema([tool(A)], parallel)
     assert (allows(form, [call, call]), allows(form, call)) == (parallel, not parallel)
-    text, reader = json.dumps([call, call] if parallel else call), CallReader()
-    assert reader.read(text[:9], is_last=False) == {"content": ""}
-    calls = [x["function"] for x in reader.read(text[9:], is_last=True)["tool_calls"]]
+    text = json.dumps([call, call] if parallel else call)
+    calls = [x["function"] for x in read_calls(text)["tool_calls"]]
     assert calls == [{"name": "f", "arguments": '{"a": 1}'}] * (1 + parallel)
-    assert CallReader().read(text[:-1], is_last=True) == {"content": text[:-1]}
+    assert read_calls(text[:-1]) == {"content": text[:-1]}
