@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     with extras.needing("serve"):
-        from jaxpaged.server import lifetime
+        from jaxpaged.server import launcher
         from jaxpaged.server.access import Access
 
     # As from a variable that was not set.
@@ -54,9 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     access = Access(filter(None, map(str.strip, keys)), arguments.host, arguments.allow_keyless)
     name = arguments.served_model_name or arguments.model
     port = validate.integer("--port", arguments.port, least=0, most=65_535)
-    with lifetime.listen(arguments.host, port, access) as listener:
+    with launcher.listen(arguments.host, port, access) as listener:
         load = functools.partial(flags.load, arguments)
-        lifetime.serve(listener, load, name, access, limits, timeout)
+        launcher.serve(listener, load, name, access, limits, timeout)
 
 
 def _flag(name: str) -> str:
