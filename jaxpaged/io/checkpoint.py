@@ -1,4 +1,4 @@
-"""Loads a checkpoint as it is published."""
+"""Opens a checkpoint of any format, and loads its model."""
 
 import os
 from collections.abc import Mapping
@@ -42,16 +42,24 @@ def load_model(
     revision: str | None = None,
     adapter: Location | None = None,
 ) -> Decoder:
-    """The text model of a hub id, a folder or a GGUF file, with its tokenizer in ``.text``.
+    """Loads a checkpoint's text model as a Flax module, with its tokenizer in ``.text``.
 
-    A GGUF on the hub is ``"owner/repo:Q4_K_M"`` or ``"owner/repo/file.gguf"``.
-    ``revision`` is a commit, branch or tag there. ``adapter`` is a PEFT LoRA to merge in;
-    given as ``path``, one is merged into the base that it names.
-    ``dtype`` is float32 on a CPU and bfloat16 elsewhere, whatever the files store.
-    ``overrides`` replaces values of config.json, such as ``{"sliding_window": 64}``.
-    On a ``mesh``, each weight goes from the host straight into its shards.
-    With ``weights="stored"``, 16-bit matrices and GGUF blocks stay so. ``"int8"`` and ``"int4"``
-    quantise each matrix as it is read.
+    Args:
+        path: A hub id, a folder, a ``.gguf`` file, or a PEFT LoRA, which is merged into the base
+            that it names. A GGUF on the hub is ``"owner/repo:Q4_K_M"`` or
+            ``"owner/repo/file.gguf"``.
+        dtype: The dtype of activations and float weights, whatever the files store. The default
+            is float32 on a CPU or a GPU without bfloat16, and bfloat16 elsewhere.
+        overrides: Values that replace those of config.json, such as ``{"sliding_window": 64}``.
+        mesh: A mesh with a ``"model"`` axis, over which the weights are split.
+        weights: How matrices are held. ``"float"`` converts them to ``dtype``, as training needs.
+            ``"stored"`` keeps 16-bit matrices and GGUF blocks. ``"int8"`` and ``"int4"`` quantise.
+        revision: A commit, branch or tag on the hub. The default is the cached commit, or main.
+        adapter: The folder or hub id of a PEFT LoRA to merge in.
+
+    Raises:
+        CheckpointError: If a file is missing, damaged or unsupported, or the hub fails.
+        ValueError: If an argument is invalid, or the weights do not fit in free memory.
     """
     check_not_forked()
     dtype, form = resolve_dtype(dtype), WeightForm.named(weights)
@@ -62,7 +70,7 @@ def load_model(
 
 
 def load_config(path: Location, *, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    """What ``load_model(path).config`` would be. It loads and downloads no weights."""
+    """Returns the config that ``load_model`` would give, and downloads no weights."""
     return open_checkpoint(path, overrides=overrides, download_gguf=False).config
 
 
@@ -75,7 +83,10 @@ def open_checkpoint(
     adapter: Location | None = None,
     download_gguf: bool = True,
 ) -> Checkpoint:
-    """Reads configs and headers. On the hub a header comes with its weights, hence the flag."""
+    """Reads a checkpoint's config and headers, but no weights.
+
+    Without ``download_gguf`` no weights are downloaded, and a GGUF must be in the cache already.
+    """
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides must be a dict of config values, not {overrides!r}")
     if not isinstance(adapter, str | os.PathLike | None):
@@ -127,11 +138,9 @@ def _open(
             ) from error
         return GGUFCheckpoint(on_hub.fetch(revision, download_gguf) if on_hub else local, overrides)
     files = Files(path, revision)
-    return (
-        Adapter(files)
-        if is_adapter(files)
-        else SafetensorsCheckpoint(files, overrides, download_gguf)
-    )
+    if is_adapter(files):
+        return Adapter(files)
+    return SafetensorsCheckpoint(files, overrides, download_gguf)
 
 
 def _open_base(adapter: Adapter, overrides: Mapping[str, Any], download_gguf: bool) -> Checkpoint:

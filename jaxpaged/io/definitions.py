@@ -10,16 +10,24 @@ Json = dict[str, Any]
 
 
 def byte_level(use_regex: bool) -> Json:
-    """With ``use_regex``, it first splits the text as GPT-2 does."""
+    """Returns the byte-level step. With ``use_regex`` it first splits a text as GPT-2 does."""
     flags = {"add_prefix_space": False, "trim_offsets": False, "use_regex": use_regex}
     return {"type": "ByteLevel", **flags}
 
 
 def split_by(*patterns: str) -> list[Json]:
-    """Pre-tokenizers that cut a text into these patterns' matches, and those into bytes."""
+    """Returns pre-tokenizers that cut a text into these patterns' matches, and then bytes."""
     pattern = {"Regex": "|".join(patterns)}
     split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     return [split, byte_level(use_regex=False)]
+
+
+def replacing(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def sentencepiece_decoders() -> list[Json]:
+    return [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
 
 
 def added_token(index: int, content: str, special: bool) -> Json:
@@ -28,7 +36,7 @@ def added_token(index: int, content: str, special: bool) -> Json:
 
 
 def merges_into(pieces: Iterable[str], vocabulary: Container[str]) -> list[tuple[str, str]]:
-    """Every pair of tokens that joins into one of ``pieces``, in their order."""
+    """Returns every pair of tokens that joins into one of ``pieces``, in their order."""
     return [
         (piece[:cut], piece[cut:])
         for piece in pieces
@@ -38,7 +46,7 @@ def merges_into(pieces: Iterable[str], vocabulary: Container[str]) -> list[tuple
 
 
 def wrapping(bos: str | None, eos: str | None, id_of: Callable[[str], int]) -> Json | None:
-    """The post-processor that puts ``bos`` before a text and ``eos`` after it."""
+    """Returns the post-processor that puts ``bos`` before a text and ``eos`` after it."""
     ends = {x: {"id": x, "ids": [id_of(x)], "tokens": [x]} for x in (bos, eos) if x}
     if not ends:
         return None

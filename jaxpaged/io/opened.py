@@ -1,4 +1,4 @@
-"""What every kind of checkpoint offers once it is open."""
+"""The protocol that each format of checkpoint implements."""
 
 from collections.abc import Collection, Mapping
 from typing import Protocol
@@ -10,15 +10,15 @@ from jaxpaged.models.weights.forms import Encoding, WeightForm
 
 
 class Checkpoint(Protocol):
-    """Opening one refuses a config that cannot run, and reads no weights."""
+    """An open checkpoint. Its config has been checked, and no weights have been read."""
 
     name: str
     config: ModelConfig
 
     def encodings(self) -> Mapping[str, Encoding]:
-        """How each parameter is stored, as far as can be told without the weights."""
+        """Returns how each parameter is stored, as far as the headers tell."""
 
     def text(self) -> TextAssets: ...
 
     def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
-        """For a model in ``form``. Only the tensors in ``reread`` may be read more than once."""
+        """Opens the weights. Only those in ``reread`` may be read more than once."""

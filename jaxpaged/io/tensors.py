@@ -32,7 +32,7 @@ class TensorSource(Protocol):
     encodings: dict[str, Encoding]  # The narrowest that holds each tensor's values.
 
     def read(self, name: str, rows: slice) -> Values:
-        """A range of the first axis, in its blocks or in any floating-point dtype."""
+        """Returns a range of the first axis, as quantised blocks or as floats."""
 
 
 class _Arena:
@@ -55,6 +55,7 @@ class _Arena:
 def load_decoder(
     config: ModelConfig, source: TensorSource, text: TextAssets, dtype: DTypeLike, form: WeightForm
 ) -> Decoder:
+    """Checks every tensor's shape and that the model fits in memory, and then loads it."""
     shapes, mesh, arena = parameter_shapes(config), config.kv_spec.mesh, _Arena()
     for name, shape in shapes.items():
         _check(source, name, shape)
@@ -63,7 +64,7 @@ def load_decoder(
     with activity.doing("loading", total=total, unit="weight") as task:
 
         def fetch(name: str, shape: Shape) -> Matrix:
-            # A mesh copies some tensors out, and their room would be held for the others' sake.
+            # A mesh copies some tensors, and a shared arena would keep the originals alive.
             own = arena if mesh is None else _Arena()
             encoding = form.encoding(name, shape, source.encodings[name], dtype)
             values = encode(functools.partial(source.read, name), shape, encoding, own.empty)

@@ -151,7 +151,8 @@ def zeros(*shape):
     [
         ({"peft_type": "IA3"}, "IA3 adapter"),
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING adapter"),
-        ({"use_dora": True}, "DoRA"),
+        ({"use_dora": True}, "sets use_dora"),
+        ({"use_a_later_variant": True, "lora_bias": True}, "sets lora_bias, use_a_later_variant"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*changed base"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"r": 4}, "has rank 4, but factors"),

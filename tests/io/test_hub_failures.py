@@ -5,31 +5,19 @@ import shutil
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, file_download
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.io.hf import gguf_names
-from jaxpaged.io.hf.hub import HubRepo
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.models.text import TextAssets
+from tests.io.hub_server import go_offline, serving
 from tests.io.test_adapter import adapter
-from tests.io.test_hub import serving
-from tests.io.test_hub_names import COMMITS, Hub
 from tests.support import LETTERS, with_letters
 
 TOOLS = "additional_chat_templates/tool_use.jinja"
 DRAFTS = ["mtp-M-Q4_K_M", "dflash-M-Q4_K_M", "eagle3-M-Q4_K_M", "MTP/M-Q4_K_M", "M-Q4_K_M-MTP"]
 NEAR_MISSES = [*DRAFTS, "M-UD-Q4_K_M", "M-Q4_K_M-Q2_K", "M-Q4_K_M-imat", "M.i1-Q4_K_M"]
-
-
-class FailingHub(Hub):
-    """Answers ``server.refusal`` for the paths that end in ``server.failing``."""
-
-    def do_HEAD(self):
-        if not (self.server.refusal and self.path.endswith(self.server.failing)):
-            return super().do_HEAD()
-        return b"" if self.server.refusal == "hang up" else self.answer(self.server.refusal, {})
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +41,8 @@ def root(tmp_path_factory):
 
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
-    # The library would try again for half a minute.
-    monkeypatch.setattr(file_download, "_DEFAULT_RETRY_ON_STATUS_CODES", ())
-    monkeypatch.setattr(file_download, "_DEFAULT_RETRY_ON_EXCEPTIONS", ())
-    with serving(FailingHub, tmp_path, monkeypatch) as server:
-        server.root, server.sent, server.failing = root, [], ""
+    with serving(root, tmp_path, monkeypatch) as server:
         yield server
-
-
-def go_offline(monkeypatch, offline=True):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
 
 
 def opened(name):
@@ -76,6 +56,7 @@ def opened(name):
         ("model", "chat_template.jinja", 429),
         ("model", TOOLS, 503),
         ("model", "tokenizer.json", 403),
+        ("model", "chat_template.jinja", 404),  # The list has it, so it is not absent.
         ("model", "generation_config.json", 401),
         ("lora", "chat_template.json", "hang up"),
         ("lora", "special_tokens_map.json", 500),
@@ -98,13 +79,16 @@ def test_a_failure_is_named_and_the_next_load_is_clean(repo, file, refusal, hub,
     assert opened(name) == clean
 
 
-def test_a_cache_opens_offline_without_the_files_that_it_can_spare(hub, monkeypatch):
+def test_offline_a_template_that_was_never_asked_for_is_not_taken_to_be_absent(hub, monkeypatch):
     (folder := hub.root / "some/base/main").mkdir(parents=True)
     with_letters(folder, model="llama")
-    (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
-    repo = HubRepo("some/base")
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        repo.fetch(name)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download("some/base", name)
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match="give the path"):
+        with_tokenizer(TextAssets(), "some/base")
+    go_offline(monkeypatch, False)
+    with_tokenizer(TextAssets(), "some/base")
     go_offline(monkeypatch)
     assert with_tokenizer(TextAssets(), "some/base") == with_tokenizer(TextAssets(), folder)
 
@@ -118,17 +102,10 @@ def test_a_half_filled_cache_is_completed(hub):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_whole_download_loads_offline(hub, tmp_path, monkeypatch):
-    folder, cache = hub.root / "some/lora/main", tmp_path / "models--some--lora"
-    for file in folder.iterdir():
-        huggingface_hub.hf_hub_download("some/lora", file.name)
-    # The list that `hf download` leaves.
-    files = {x.name: {"size": 1, "blob_id": "0"} for x in folder.iterdir()}
-    (cache / "trees").mkdir()
-    tree = json.dumps({"format_version": 1, "files": files})
-    (cache / f"trees/{COMMITS['main']}.json").write_text(tree)
+def test_a_whole_download_loads_offline(hub, monkeypatch):
+    huggingface_hub.snapshot_download("some/lora")
     go_offline(monkeypatch)
-    assert opened("some/lora") == opened(folder)
+    assert opened("some/lora") == opened(hub.root / "some/lora/main")
 
 
 def tagged(tag):

@@ -1,64 +1,21 @@
 """GGUF tags, revisions and adapters, from a hub that is served on this machine."""
 
-import hashlib
-import http.server
-import json
 import shutil
-import urllib.parse
 
 import pytest
-from huggingface_hub import constants
 
 import jaxpaged as jp
 from jaxpaged.cli import main
 from jaxpaged.io.checkpoint import load_config
 from jaxpaged.io.hf import gguf_names
 from tests.io.gguf_helpers import written
+from tests.io.hub_server import COMMITS, go_offline, serving
 from tests.io.test_adapter import adapter
 from tests.io.test_checkpoint import INDEX, shard
-from tests.io.test_hub import serving
 from tests.models.helpers import DATA, assert_same_model, copy_of
 
-COMMITS = {"main": "a" * 40, "old": "b" * 40}
 PARTS = [f"Q8_0/tiny-Q8_0-0000{index}-of-00003.gguf" for index in (1, 2, 3)]
 JUNK = ["tiny-Q4_K.gguf", "mmproj-Q4_K_M.gguf", "tiny-BF16.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf"]
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folders ``root/owner/repo/branch``, and lists them."""
-
-    def do_HEAD(self):
-        self.server.asked.append(path := urllib.parse.urlsplit(self.path).path)
-        owner, repo, *rest = path.removeprefix("/api/models").strip("/").split("/")
-        revision = rest[1] if rest else "main"
-        branch = next((x for x, commit in COMMITS.items() if revision == commit), revision)
-        folder = self.server.root / owner / repo / branch
-        if not folder.is_dir():
-            code = "RevisionNotFound" if folder.parent.is_dir() else "RepoNotFound"
-            return self.answer(404, {"X-Error-Code": code})
-        headers = {"X-Repo-Commit": COMMITS[branch]}
-        if path.startswith("/api"):
-            files = [{"rfilename": x.relative_to(folder).as_posix()} for x in folder.rglob("*.*")]
-            return self.answer(200, {}, json.dumps({"id": repo, "siblings": files}).encode())
-        if not (file := folder.joinpath(*rest[2:])).is_file():
-            return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
-        body = file.read_bytes()
-        if self.command == "GET":
-            self.server.sent.append("/".join(rest[2:]))
-        return self.answer(200, headers | {"ETag": hashlib.sha256(body).hexdigest()}, body)
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +43,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
-    with serving(Hub, tmp_path / "cache", monkeypatch) as server:
-        server.root, server.sent = root, []
+    with serving(root, tmp_path / "cache", monkeypatch) as server:
         yield server
 
 
@@ -107,10 +63,17 @@ def test_only_the_named_gguf_is_fetched_and_then_it_loads_offline(name, files, h
     hub.asked.clear()
     assert_same_model(jp.load_model(name), want)
     assert not hub.asked
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch)
     assert_same_model(jp.load_model(name), want)
     with pytest.raises(jp.CheckpointError, match="HF_HUB_OFFLINE"):
         jp.load_model("some/gguf:BF16")
+
+
+def test_a_file_by_its_path_needs_no_list(hub):
+    hub.is_mirror, hub.has_api = True, False
+    assert jp.load_model("some/gguf/tiny.Q4_K_M.gguf").config.model_type == "llama"
+    with pytest.raises(jp.CheckpointError, match=r"cannot list.*some/gguf/FILE\.gguf"):
+        jp.load_model("some/gguf:Q8_0")
 
 
 def test_a_tag_is_not_the_start_of_a_longer_one(hub):
@@ -167,14 +130,14 @@ def test_a_revision_is_kept_apart_from_the_newest(revision, hub, monkeypatch):
     assert families() == ["llama", "qwen3", "qwen3", "llama"]
     with pytest.raises(jp.CheckpointError, match="no revision 'absent'"):
         jp.LLM("some/model", revision="absent")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch)
     assert families() == ["llama", "qwen3", "qwen3", "llama"]
 
 
 def test_an_adapter_on_the_hub_brings_its_base_at_its_revision(hub, monkeypatch):
     want = jp.load_model(DATA / "llama", adapter=DATA / "adapters/patterns")
     assert_same_model(jp.load_model("some/lora"), want)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch)
     assert_same_model(jp.load_model("some/lora"), want)
     assert_same_model(jp.load_model("some/model", revision="old", adapter="some/lora"), want)
 

@@ -18,7 +18,7 @@ from jaxpaged.warning import warn
 
 
 class GGUFCheckpoint:
-    """A ``Checkpoint``."""
+    """The ``Checkpoint`` of a GGUF file."""
 
     def __init__(self, path: Path, overrides: Mapping[str, Any]) -> None:
         self.name, self._file = str(path), GGUFFile(path)
@@ -38,9 +38,9 @@ class GGUFCheckpoint:
 
     def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> GGUFSource:
         source = GGUFSource(self._file, self.config, self._first_layers)
-        if source.rare_types and form is WeightForm.STORED:
+        if source.widened_types and form is WeightForm.STORED:
             warn(
-                f"{source.name} has {' and '.join(source.rare_types)} blocks, which are widened "
+                f"{source.name} has {' and '.join(source.widened_types)} blocks, which are widened "
                 "at load: to save memory, pass weights='int8' or use a Q4_K_M or IQ4_XS file"
             )
         return source

@@ -40,7 +40,7 @@ Config = dict[str, Any]
 
 
 def config_values(file: GGUFFile) -> Config:
-    """Raises ``ValueError`` naming the key at fault."""
+    """Returns the equivalent config.json, or raises ``ValueError`` naming the key at fault."""
     name = Settings(file.metadata).choice("general.architecture", _ARCHITECTURES)
     s = Settings(file.metadata).under(f"{name}.")
     if "token_embd.weight" not in file.tensors:
@@ -213,7 +213,7 @@ def _head_dim(s: Settings, suffix: str = "") -> int:
 
 
 def _by_layer(s: Settings, key: str) -> list[Any]:
-    """A value for each layer, from a list of them or from one for all."""
+    """Returns a value for each layer, from a list of them or from one value for all."""
     if isinstance(s.values.get(key), list):
         return s.get(key, None, validate.sequence, _depth(s))
     return [s.size(key, most=MAX_WIDTH)] * _depth(s)

@@ -38,6 +38,8 @@ _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
+    """Where one tensor lies in a file, and how it is stored."""
+
     path: Path
     start: int
     shape: Shape  # in NumPy's order, which is the reverse of the file's
@@ -45,19 +47,19 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """Returns its size in bytes."""
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
 
     @property
     def encoding(self) -> Encoding:
-        """Float32 for what has to be widened."""
+        """Returns how it can be held, which is float32 if it has to be widened."""
         if len(self.shape) > 1 and self.type.name in BlockType.__members__:
             return BlockType[self.type.name]
         return np.dtype(_FLOATS.get(self.type.name, np.float32))
 
     @property
-    def is_rare(self) -> bool:
-        """Whether it is quantised in a way that no product of ours reads."""
+    def is_widened(self) -> bool:
+        """Returns whether it is quantised in a type that no kernel reads."""
         return self.type.name not in _FLOATS | BlockType.__members__
 
 
@@ -77,7 +79,7 @@ class GGUFFile:
             self.tensors = {name: x for _, tensors in headers for name, x in tensors.items()}
 
     def read(self, name: str, rows: slice = slice(None)) -> Any:
-        """A range of the first axis, in the tensor's blocks if it can stay so, or else float32."""
+        """Returns a range of the first axis, as blocks if a kernel reads them, or as float32."""
         tensor = self.tensors[name]
         if len(tensor.shape) == 1:  # It is one row, whose blocks cannot be cut.
             return self._values(name, tensor.start, tensor.shape)[rows]
@@ -153,7 +155,7 @@ class _Header:
         return metadata, self._placed(tensors, self.file.tell() + -self.file.tell() % alignment)
 
     def _placed(self, tensors: dict[str, Tensor], base: int) -> dict[str, Tensor]:
-        """Each tensor must have bytes of its own, so a small file cannot claim a large model."""
+        """Makes offsets absolute, and refuses overlaps, which could fake a huge model."""
         placed, end = {}, base
         for name, tensor in sorted(tensors.items(), key=lambda item: item[1].start):
             start = base + tensor.start

@@ -45,7 +45,7 @@ class GGUFSource:
         self._stored = {name: _parts(stored, file) for name, stored in names.items()}
         used = list(itertools.chain(*self._stored.values()))
         for name in sorted(file.tensors.keys() - {ROPE_DIVISORS, *used}):
-            if not _is_spare(name, config, first_layers):
+            if not _may_be_unused(name, config, first_layers):
                 raise CheckpointError(
                     f"{file.name} has a tensor {name}, which this {architecture} model would not "
                     "use: check any overrides, or use a supported model"
@@ -59,11 +59,11 @@ class GGUFSource:
         self.shapes = {name: _shape(parts, file) for name, parts in self._stored.items()}
         self.encodings = {name: _encoding(parts) for name, parts in tensors.items()}
         # The kinds of blocks that cannot stay as stored.
-        self.rare_types = sorted(
-            {file.tensors[x].type.name for x in used if file.tensors[x].is_rare}
+        self.widened_types = sorted(
+            {file.tensors[x].type.name for x in used if file.tensors[x].is_widened}
         )
         if any(parts[0].encoding != parts[-1].encoding for parts in tensors.values()):
-            self.rare_types.append("unmatched ffn_gate_exps and ffn_up_exps")
+            self.widened_types.append("unmatched ffn_gate_exps and ffn_up_exps")
 
     def read(self, name: str, rows: slice) -> Values:
         if len(self._stored[name]) > 1:
@@ -76,14 +76,14 @@ class GGUFSource:
         return values - self._config.norm_offset if name.endswith("norm.weight") else values
 
     def _read_joined(self, name: str, rows: slice) -> Values:
-        """Each expert's gate rows, and then its up rows. Blocks lie along rows, so none is cut."""
+        """Returns each expert's gate rows and then its up rows, from two tensors."""
         parts = [self._file.read(stored, rows) for stored in self._stored[name]]
         if isinstance(kind := self.encodings[name], BlockType):
             return Quantised(np.concatenate([*map(array_of, parts)], axis=1), kind)
         return np.concatenate([*map(to_floats, parts)], axis=1)
 
     def _read_in_halves(self, stored: str, rows: slice) -> Values:
-        """The file interleaves the two halves of each head: rows 0, 4, 1, 5, 2, 6, 3, 7."""
+        """Undoes the interleaving of each head's halves: rows 0, 4, 1, 5, 2, 6, 3, 7."""
         size = self._config.layers[0].head_dim
         start, stop = rows.start - rows.start % size, rows.stop + -rows.stop % size
         heads = self._file.read(stored, slice(start, stop))
@@ -92,7 +92,7 @@ class GGUFSource:
 
 
 def _stored_names(architecture: str, config: ModelConfig) -> dict[str, str]:
-    """The file's name for each of the decoder's parameters."""
+    """Returns the file's name for each of the decoder's parameters."""
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(config.layers))
     names = {}
     for name in parameter_shapes(config):
@@ -106,7 +106,7 @@ def _stored_names(architecture: str, config: ModelConfig) -> dict[str, str]:
 
 
 def _parts(stored: str, file: GGUFFile) -> tuple[str, ...]:
-    """The experts' gate and up projections may be one tensor or two."""
+    """Returns the tensors of a parameter: experts' gate and up projections may be two."""
     if stored in file.tensors or "_gate_up_" not in stored:
         return (stored,)
     return stored.replace("_gate_up_", "_gate_"), stored.replace("_gate_up_", "_up_")
@@ -125,11 +125,11 @@ def _shape(parts: tuple[str, ...], file: GGUFFile) -> Shape:
 
 
 def _encoding(parts: list[Tensor]) -> Encoding:
-    """Only float32 holds the values of any two types."""
+    """Returns the parts' common encoding, or float32 if they differ."""
     return parts[0].encoding if parts[0].encoding == parts[-1].encoding else np.dtype(np.float32)
 
 
-def _is_spare(name: str, config: ModelConfig, first_layers: bool) -> bool:
+def _may_be_unused(name: str, config: ModelConfig, first_layers: bool) -> bool:
     if not (layer := _LAYER.fullmatch(name)):
         return False
     if (index := int(layer[1])) >= len(config.layers):

@@ -35,7 +35,7 @@ _SAMPLING = {
 
 
 def read_gguf_text(metadata: Mapping[str, Any]) -> TextAssets:
-    """Raises ``ValueError`` naming the key at fault."""
+    """Returns the file's text assets, or raises ``ValueError`` naming the key at fault."""
     stored = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
     defaults = sampling_defaults(stored)
     off = {"xtc_probability": 0, "mirostat": 0, "sequence": ""}
@@ -60,4 +60,5 @@ def read_gguf_text(metadata: Mapping[str, Any]) -> TextAssets:
     for_tools = Settings(metadata).text("tokenizer.chat_template.tool_use")
     needs_bos = s.values["model"] == "gemma4"  # Early conversions say that it needs none.
     tokenizer = Tokenizer(definition, roles, template, for_tools, needs_bos)
-    return TextAssets(tokenizer, frozenset(ends.values()), defaults)
+    end_tokens = frozenset(ends.values())
+    return TextAssets(tokenizer=tokenizer, end_tokens=end_tokens, sampling_defaults=defaults)

@@ -40,7 +40,7 @@ _LIKE_LLAMA3 = {*_LLAMA3, "tekken"}
 
 
 class Vocabulary:
-    """``s`` holds the keys under ``tokenizer.ggml.``. A bad one raises ``ValueError``."""
+    """The tokens under the keys ``tokenizer.ggml.*``. A bad key raises ``ValueError``."""
 
     def __init__(self, s: Settings) -> None:
         self._s = s
@@ -56,7 +56,7 @@ class Vocabulary:
                 self.ids.setdefault(token, index)
 
     def named(self, role: str) -> str | None:
-        """The token that has a role, such as ``bos``."""
+        """Returns the token that has a role, such as ``bos``."""
         key = f"{role}_token_id"
         if not self._s.has(key):
             return None
@@ -66,7 +66,7 @@ class Vocabulary:
         return token in self.ids and self._types[self.ids[token]] == TokenType.CONTROL
 
     def definition(self, special: Collection[str]) -> str:
-        """``special`` tokens are so whatever their type, which some converters get wrong."""
+        """Returns a tokenizer.json. It marks ``special`` so, as some converters do not."""
         parts = self._byte_level() if self._kind == "gpt2" else self._sentencepiece()
         parts["model"] |= {"type": "BPE", "vocab": self.ids}
         added = [
@@ -91,8 +91,8 @@ class Vocabulary:
     def _sentencepiece(self) -> Json:
         if self._s.flag("remove_extra_whitespaces") or self._s.has("precompiled_charsmap"):
             raise ValueError("remove_extra_whitespaces and precompiled_charsmap are unsupported")
-        normalizers: list[Json] = [_replace(" ", _SPACE)]
-        decoders: list[Json] = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        normalizers = [definitions.replacing(" ", _SPACE)]
+        decoders = definitions.sentencepiece_decoders()
         if self._s.flag("add_space_prefix", self._kind == "llama"):
             normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
@@ -111,14 +111,14 @@ class Vocabulary:
         return [merge.split(" ") for merge in self._list("merges", str)]
 
     def _scored_merges(self) -> list[tuple[str, str]]:
-        """SentencePiece joins the pair that makes the piece with the best score."""
+        """Returns merges in SentencePiece's order, with the best piece's first."""
         scores = self._list("scores", float, len(self.tokens))
         pieces = {x: scores[i] for x, i in self.ids.items() if self._types[i] == TokenType.NORMAL}
         best_first = sorted(pieces, key=pieces.__getitem__, reverse=True)
         return definitions.merges_into(best_first, self.ids)
 
     def _ends(self) -> Json | None:
-        """The post-processor that puts a BOS before a text, or an EOS after it."""
+        """Returns the post-processor that puts a BOS before a text, or an EOS after it."""
         usually = self._kind != "gpt2" or self._s.values["pre"] in _LIKE_LLAMA3
         bos = self.named("bos") if self._s.flag("add_bos_token", usually) else None
         eos = self.named("eos") if self._s.flag("add_eos_token") else None
@@ -130,7 +130,3 @@ class Vocabulary:
             first = self._s.changed({key: values[:1]})
             first.each(key, validate.instance, kind, f"of type {kind.__name__}")
         return values
-
-
-def _replace(old: str, new: str) -> Json:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -23,7 +23,7 @@ _TIED = "tie_word_embeddings"
 
 
 class SafetensorsCheckpoint:
-    """A ``Checkpoint``."""
+    """The ``Checkpoint`` of a folder or a hub repository of safetensors."""
 
     def __init__(self, files: Files, overrides: Mapping[str, Any], may_download: bool) -> None:
         self.name, self._files = files.name, files
@@ -48,7 +48,7 @@ class SafetensorsCheckpoint:
             self.config = self._parse_config({**overrides, _TIED: False})
 
     def encodings(self) -> dict[str, Encoding]:
-        """The config's word for it, since the weights may not be here."""
+        """Returns the config's dtype for every parameter, as the weights may not be here."""
         values = self._raw | (self._raw.get("text_config") or {})
         named = values.get("dtype") or values.get("torch_dtype")
         named = named or self._raw.get("dtype") or self._raw.get("torch_dtype")
@@ -84,7 +84,7 @@ class SafetensorsCheckpoint:
             return is_default and index_lists_head(self._files)
         try:
             source = self._open_weights()
-        except CheckpointError:  # A config stands without weights, and `tensors` raises this again.
+        except CheckpointError:  # A config needs no weights, and `tensors` raises this again.
             return False
         return source.has_own_head()
 
@@ -104,11 +104,11 @@ class SafetensorsCheckpoint:
 
     @contextlib.contextmanager
     def _offering_ggufs(self) -> Iterator[None]:
-        """A repository of GGUF files may have a whole config.json, a stub of one, or none."""
+        """Replaces an error by a list of tags, if the repository has only GGUF files."""
         try:
             yield
         except CheckpointError as error:
-            names = self._files.hub.known_names() if self._files.hub else []
+            names = (self._files.hub and self._files.hub.listing) or []
             if gguf_names.models(names) and not any(x.endswith(".safetensors") for x in names):
                 raise gguf_names.choice_needed(self.name, names) from error
             raise

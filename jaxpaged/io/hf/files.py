@@ -34,31 +34,25 @@ class Files:
 
         self.hub = HubRepo(self.name, revision)
 
-    def find(self, name: str, dispensable: bool = False) -> Path | None:
-        """Where the file is, or None if the checkpoint has no such file.
-
-        A cached model opens without a ``dispensable`` one, when the hub cannot be asked for it.
-        """
+    def find(self, name: str) -> Path | None:
+        """Returns the file's path, or None if the checkpoint has no such file."""
         if PureWindowsPath(name).anchor or "\\" in name or ".." in PurePosixPath(name).parts:
             raise CheckpointError(
                 f"{self.name} names {name!r}, which is outside its folder: use another checkpoint"
             )
-        path = self.hub.fetch(name, dispensable) if self.hub else self.folder / name
+        path = self.hub.fetch(name) if self.hub else self.folder / name
         if path is None or not os.path.isfile(path):
             return None
         check_readable(path)
         return path
 
     def has(self, name: str) -> bool:
-        """Whether the checkpoint has the file, which is not downloaded."""
+        """Returns whether the checkpoint has the file, without downloading it."""
         return self.hub.has(name) if self.hub else self.is_here(name)
 
     def is_here(self, name: str) -> bool:
-        """Whether it is in the folder or the cache, which may hold only some of a model's files."""
+        """Returns whether the file is in the folder or the cache, without asking the hub."""
         return self.hub.is_cached(name) if self.hub else os.path.isfile(self.folder / name)
-
-    def needs_network(self, name: str) -> bool:
-        return self.hub is not None and not self.hub.is_cached(name)
 
     def require(self, name: str) -> Path:
         if path := self.find(name):
@@ -68,16 +62,16 @@ class Files:
     def missing(self, what: str, remedy: str) -> CheckpointError:
         return CheckpointError(f"{self.name} has {what}: {remedy}")
 
-    def text(self, name: str, dispensable: bool = False) -> str | None:
-        path = self.find(name, dispensable)
+    def text(self, name: str) -> str | None:
+        path = self.find(name)
         try:
             return path.read_text("utf-8-sig") if path else None
         except UnicodeDecodeError as error:
             raise damaged(path, "it is not UTF-8") from error
 
-    def json(self, name: str, dispensable: bool = False) -> dict[str, Any]:
-        """The object in a JSON file, which is empty if there is no such file."""
-        text = self.text(name, dispensable)
+    def json(self, name: str) -> dict[str, Any]:
+        """Returns the object in a JSON file, or an empty one if there is no such file."""
+        text = self.text(name)
         try:
             value = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:

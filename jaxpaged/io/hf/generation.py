@@ -39,7 +39,7 @@ _ONLY_THE_BEST = 1e-7  # What a top_p of 0 means: the likeliest token has more t
 def sampling_defaults(
     generation: Mapping[str, Any], end_tokens: Collection[int] = ()
 ) -> dict[str, Any]:
-    """Raises ``ValueError`` naming the key at fault."""
+    """Returns keywords of ``SamplingParams``, or raises ``ValueError`` naming the bad key."""
     s = Settings(generation)
     defaults = {
         name: s.get(key, None, check, least, most)
@@ -65,7 +65,7 @@ def sampling_defaults(
 
 
 def _token_rules(s: Settings, end_tokens: Collection[int]) -> tuple[dict[str, Any], list[str]]:
-    """The bans and biases of single tokens, and the keys that also have some of longer phrases."""
+    """Returns the bans and biases of single tokens, and the keys that have longer phrases."""
 
     def listed(key: str, check: Callable[..., Any], *limits: Any) -> list[Any]:
         return s.each(key, check, *limits) if s.values.get(key) else []

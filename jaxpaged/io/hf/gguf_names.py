@@ -26,32 +26,34 @@ _VARIANTS = {"ud", "i1", "imat", "imatrix", "qat"}  # So do these, wherever they
 
 @dataclasses.dataclass(frozen=True)
 class HubGGUF:
+    """A GGUF on the hub, named by either a tag or a file."""
+
     repo_id: str
     tag: str | None
     file: str | None
 
     def fetch(self, revision: str | None, download: bool) -> Path:
-        """The first part's place in the cache, with any others beside it."""
+        """Downloads every part, and returns the first one's path in the cache."""
         from jaxpaged.io.hf.hub import HubRepo  # huggingface_hub is slow to import
 
         repo = HubRepo(self.repo_id, revision)
         parts = _parts(self.file or self._tagged_file(repo))
-        if not download and not all(map(repo.is_cached, parts)):
-            pinned = ["--revision", revision] if revision else []
-            command = shlex.join(["hf", "download", self.repo_id, *parts, *pinned])
-            raise CheckpointError(
-                f"{parts[0]} is not in the cache, and this reads no weights from the hub: "
-                f"run `{command}` first, or give the safetensors model with int8 or int4 weights"
-            )
         if not all(map(repo.is_cached, parts)):
+            if not download:
+                pinned = ["--revision", revision] if revision else []
+                command = shlex.join(["hf", "download", self.repo_id, *parts, *pinned])
+                raise CheckpointError(
+                    f"{parts[0]} is not in the cache, and this reads no weights from the hub: run "
+                    f"`{command}` first, or give the safetensors model with int8 or int4 weights"
+                )
             with contextlib.suppress(CheckpointError):  # A mirror may have no list.
-                repo.names()  # It is kept, so that offline no other tag takes this file.
+                repo.list_files()  # The cached list keeps other tags from taking this file offline.
         first, *_ = [self._require(repo, part) for part in parts]
         return first
 
     def _tagged_file(self, repo: "HubRepo") -> str:
         try:
-            names = repo.names()
+            names = repo.list_files()
         except CheckpointError:
             # No other file can beat an exact fit, so it stands without the hub's list.
             cached = [x for x in models(repo.cached_names()) if not _MAY_BE_DRAFT.search(x)]
@@ -72,7 +74,7 @@ class HubGGUF:
         return found[0]
 
     def _fits(self, names: Iterable[str], exactly: bool) -> list[str]:
-        """Q4_K is not Q4_K_M, F16 is not BF16, and x-F16-Q8_0 is Q8_0 alone."""
+        """Returns the names with this tag. Q4_K is not Q4_K_M, and x-F16-Q8_0 is only Q8_0."""
         if not self.tag:
             return []
         tag = re.escape(self.tag)
@@ -82,7 +84,7 @@ class HubGGUF:
         return [x.string for x in found if not (exactly and self._is_variant(x))]
 
     def _is_variant(self, tag: re.Match[str]) -> bool:
-        """Whether the name qualifies its tag, with a word that was not asked for."""
+        """Returns whether the name qualifies its tag with a word that was not asked for."""
         name = _PART.sub("", tag.string)
         after = name[tag.end() :].rpartition(tag[0])[2]  # A folder may have the tag too.
         suffix = "" if "/" in after else re.sub(r"(-of-\d{5})?\.gguf$", "", after, flags=re.I)
@@ -101,17 +103,18 @@ class HubGGUF:
             ) from error
         if path:
             return path
-        raise CheckpointError(f"{self.repo_id} has no file {part}: {_on_offer(repo.known_names())}")
+        offered = _on_offer(repo.listing or repo.cached_names())
+        raise CheckpointError(f"{self.repo_id} has no file {part}: {offered}")
 
 
 def parse(name: str) -> HubGGUF | None:
-    """None if the name has neither form."""
+    """Returns the GGUF that a name stands for, or None if it has neither form."""
     match = _NAME.fullmatch(name)
     return HubGGUF(match[1], match[2], match[3] and match[3][1:]) if match else None
 
 
 def models(names: Iterable[str]) -> list[str]:
-    """The language models among a repository's files, each by its first part."""
+    """Returns the language models among a repository's files, each by its first part."""
     ggufs = (x for x in names if x.lower().endswith(".gguf") and not _NOT_A_MODEL.search(x))
     return sorted({_PART.sub("-00001", name) for name in ggufs})
 

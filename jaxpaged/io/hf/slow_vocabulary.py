@@ -6,7 +6,7 @@ _PIECES, _TEXT = 1, 1  # Field numbers, in a SentencePiece model and in each of 
 
 
 def slow_vocabulary(files: Files) -> tuple[str, dict[str, int]] | None:
-    """The name of the file that has one, and the id of each token in it."""
+    """Returns the name of the vocabulary file and each token's id, or None with no file."""
     if ids := files.json("vocab.json"):
         if not all(isinstance(x, int) for x in ids.values()):
             raise damaged(f"{files.name}/vocab.json", "it must map tokens to ids")

@@ -64,7 +64,7 @@ class SafetensorsSource:
         return stacked.reshape(len(experts), *self.shapes[name][1:])
 
     def has_own_head(self) -> bool:
-        """Whether it stores a head that is no copy of its embedding table."""
+        """Returns whether it stores a head that differs from its embedding table."""
         if HEAD not in self.shapes or TABLE not in self.shapes:
             return False
         if (shape := self.shapes[HEAD]) != self.shapes[TABLE] or len(shape) != 2 or 0 in shape:
@@ -78,7 +78,7 @@ class SafetensorsSource:
         )
 
     def tie(self) -> None:
-        """A file holds a shared tensor once, under either of its names."""
+        """Uses the head as the embedding table, if only the head is stored."""
         if HEAD in self.shapes and TABLE not in self.shapes:
             self.shapes[TABLE], self.encodings[TABLE] = self.shapes[HEAD], self.encodings[HEAD]
             self._places[TABLE] = self._places[HEAD]
@@ -117,7 +117,7 @@ class SafetensorsSource:
 
 
 def unwrapped(key: str) -> str:
-    """A tensor's name without the parts that a trainer's wrappers added, wherever they stand."""
+    """Returns a tensor's name without the parts that a trainer's wrappers added."""
     return ".".join(part for part in key.split(".") if not _WRAPPER.fullmatch(part))
 
 
@@ -128,13 +128,13 @@ def named_twice(checkpoint: str, one: str, other: str) -> CheckpointError:
 
 
 def needs_download(files: Files) -> bool:
-    if not files.needs_network(_SINGLE):
+    if not files.hub or files.is_here(_SINGLE):
         return False
-    return files.needs_network(_INDEX) or any(map(files.needs_network, _shard_names(files)))
+    return not files.is_here(_INDEX) or not all(map(files.is_here, _shard_names(files)))
 
 
 def index_lists_head(files: Files) -> bool:
-    """Whether the index of its shards has a head. It reads no weights."""
+    """Returns whether the index of shards lists a head. It reads no weights."""
     return files.find(_INDEX) is not None and any(x.endswith(HEAD) for x in _weight_map(files))
 
 

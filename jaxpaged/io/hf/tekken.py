@@ -26,7 +26,7 @@ _SPELLING = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 def tekken_definition(contents: Mapping[str, Any]) -> Json:
-    """The special tokens take the first ids. Raises ``ValueError`` naming the key at fault."""
+    """Returns a tokenizer.json, or raises ``ValueError`` naming the key at fault."""
     s = Settings(contents)
     config = s.section("config")
     size = config.size("default_vocab_size", most=MAX_VOCAB)
@@ -65,7 +65,7 @@ def _special_tokens(s: Settings, count: int) -> list[str]:
 
 
 def _ranked(s: Settings, key: str, field: str) -> list[str]:
-    """That field of each entry in a list, whose ranks must count up from 0."""
+    """Returns ``field`` of each entry in a list, whose ranks must count up from 0."""
     entries = s.get(key, None, validate.sequence)
     for rank, x in enumerate(entries):
         if not isinstance(x, dict) or x.get("rank") != rank or not isinstance(x.get(field), str):

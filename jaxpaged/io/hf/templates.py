@@ -10,13 +10,12 @@ from jaxpaged.models.settings import Settings
 _JSON_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
-def read_templates(files: Files, has_base: bool = False) -> tuple[str | None, str | None]:
-    """The default template, and the one that replaces it when there are tools."""
+def read_templates(files: Files) -> tuple[str | None, str | None]:
+    """Returns the default template, and the one that replaces it when there are tools."""
     if default := files.text("chat_template.jinja"):
         return default, files.text("additional_chat_templates/tool_use.jinja")
     for name in _JSON_FILES:
-        # With no template a chat is refused, unless a base's would take its place.
-        contents = files.json(name, dispensable=name in _JSON_FILES[1:] and not has_base)
+        contents = files.json(name)
         try:
             templates = _named(contents, "default"), _named(contents, "tool_use")
         except ValueError as error:

@@ -20,7 +20,7 @@ _ANY_ID = (-(2**63), 2**63 - 1)  # Some configs say -1 for no token.
 def read_text_assets(
     files: Files, overrides: Mapping[str, Any], base: TextAssets | None = None
 ) -> TextAssets:
-    """An adapter's files change what its ``base`` has, and leave the rest."""
+    """Reads the text assets. An adapter's files change those of its ``base``."""
     config, generation = files.json("config.json"), files.json("generation_config.json")
     tokenizer = read_tokenizer(files) if base is None else adapt_tokenizer(files, base.tokenizer)
     base = base or TextAssets()
@@ -39,7 +39,8 @@ def read_text_assets(
         defaults = base.sampling_defaults
     elif "suppress_tokens" not in generation and (banned := _suppressed(base.sampling_defaults)):
         defaults["suppress_tokens"] = sorted({*banned, *_suppressed(defaults)})
-    return with_overrides(TextAssets(tokenizer, end_tokens, defaults), overrides)
+    text = TextAssets(tokenizer=tokenizer, end_tokens=end_tokens, sampling_defaults=defaults)
+    return with_overrides(text, overrides)
 
 
 def _suppressed(defaults: Mapping[str, Any]) -> list[int]:
@@ -53,7 +54,7 @@ def with_overrides(text: TextAssets, overrides: Mapping[str, Any]) -> TextAssets
 
 
 def with_tokenizer(text: TextAssets, source: Any) -> TextAssets:
-    """``source`` is our tokenizer, one of the ``tokenizers`` package, a hub id or a folder."""
+    """Replaces the tokenizer by ours or the ``tokenizers`` package's, or a checkpoint's."""
     if isinstance(source, str | os.PathLike):
         files = Files(source)
         if (source := read_tokenizer(files)) is None:

@@ -24,7 +24,7 @@ class TokenTable:
         self.is_changed = False
 
     def add(self, index: int, token: Mapping[str, Any]) -> bool:
-        """Gives a token this id and these flags. False if another has the id, or it has another."""
+        """Gives a token this id and its flags. Returns False if the id or the token is taken."""
         content = token["content"]
         is_next = index not in self.tokens and index - 1 in self.tokens
         if not (self.ids[content] == index if content in self.ids else is_next):
@@ -37,18 +37,17 @@ class TokenTable:
             self.is_changed = True
         return True
 
-    def rename(self, index: int, content: str) -> bool:
-        """Renames an added token, such as a reserved one. False for any other, or a name in use."""
+    def rename(self, index: int, content: str) -> None:
+        """Renames an added token, such as a reserved one, unless the new name is in use."""
         old = self.tokens.get(index, "")
         if old not in self.added or content in self.ids:
-            return False
+            return
         if old in self._ordinary:
             self._ordinary[content] = self._ordinary.pop(old)
         self.added[content] = self.added.pop(old) | {"content": content}
         self.ids[content], self.tokens[index] = self.ids.pop(old), content
         self.is_changed = True
-        return True
 
-    def edited(self) -> Json:
-        """The whole tokenizer.json."""
+    def to_json(self) -> Json:
+        """Returns the whole tokenizer.json, with the changes."""
         return self._parts | {"added_tokens": sorted(self.added.values(), key=lambda x: x["id"])}

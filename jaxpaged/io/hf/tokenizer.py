@@ -20,17 +20,16 @@ _SAVE_IT = "save its tokenizer.json there, as a fast tokenizer's save_pretrained
 
 
 def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | None:
-    """None without a tokenizer.json or a tekken.json. ``base`` has what the files leave out."""
+    """Returns None without tokenizer.json or tekken.json. ``base`` fills in what is left out."""
     source, roles = "tokenizer.json", {}
     if (definition := files.text(source)) is None:
         source, roles = "tekken.json", tekken.ROLES
-        # With no tokenizer text is refused, unless a base's would take its place.
-        if not files.find(source, dispensable=base is None):
+        if not files.find(source):
             return None
-        with _blaming(files, source):
+        with _as_damage(files, source):
             definition = _dumped(tekken.tekken_definition(files.json(source)))
     config = TokenizerConfig(files)
-    with _blaming(files, source):
+    with _as_damage(files, source):
         parts = json.loads(definition)
         table = TokenTable(parts)
         # Where the config gives an id to another token than the definition, it is out of date.
@@ -39,12 +38,12 @@ def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | N
         _mark_special(table, config)
         spaces = _configured_spaces(parts, config.values)
         if table.is_changed or spaces:
-            definition = _dumped(table.edited() | spaces)
-        return _with_rest(files, definition, roles | config.roles, base)
+            definition = _dumped(table.to_json() | spaces)
+        return _build(files, definition, roles | config.roles, base)
 
 
 def adapt_tokenizer(files: Files, base: Tokenizer | None) -> Tokenizer | None:
-    """An adapter's tokenizer. Without a definition of its own, its files change the base's."""
+    """Returns an adapter's own tokenizer, or else the base's with the adapter's changes."""
     if own := read_tokenizer(files, base):
         return own
     config = TokenizerConfig(files)
@@ -60,38 +59,37 @@ def adapt_tokenizer(files: Files, base: Tokenizer | None) -> Tokenizer | None:
     if config.values or config.special or added or vocabulary:
         parts = json.loads(definition)
         table = TokenTable(parts)
-        if problem := _take_over(table, config, added, vocabulary):
+        if problem := _apply_adapter_tokens(table, config, added, vocabulary):
             raise CheckpointError(f"{files.name} has no tokenizer.json, and {problem}: {_SAVE_IT}")
         changes = _configured_spaces(parts, config.values) | _configured_ends(base, table, config)
         if table.is_changed or any(parts.get(key) != x for key, x in changes.items()):
-            definition = _dumped(table.edited() | changes)
-    with _blaming(files, "tokenizer_config.json"):
-        return _with_rest(files, definition, config.roles, base)
+            definition = _dumped(table.to_json() | changes)
+    with _as_damage(files, "tokenizer_config.json"):
+        return _build(files, definition, config.roles, base)
 
 
-def _with_rest(
+def _build(
     files: Files, definition: str, roles: Mapping[str, str | None], base: Tokenizer | None
 ) -> Tokenizer:
     contents = contents_of(base) if base else {}
     roles = {**contents.get("special_tokens", {}), **roles}
     contents["special_tokens"] = {name: x for name, x in roles.items() if x is not None}
-    if any(templates := read_templates(files, has_base=base is not None)):
+    if any(templates := read_templates(files)):
         contents["chat_template"], contents["tool_template"] = templates
     # Gemma 4's tokenizer.json adds no BOS, and without one its output degenerates.
-    model = files.json("config.json", dispensable="<|turn>" not in definition)
-    if str(model.get("model_type")).startswith("gemma4"):
+    if str(files.json("config.json").get("model_type")).startswith("gemma4"):
         contents["needs_bos"] = True
     contents["definition"] = definition
     return Tokenizer(**contents)
 
 
-def _take_over(
+def _apply_adapter_tokens(
     table: TokenTable,
     config: TokenizerConfig,
     added: Mapping[int, Json],
     vocabulary: tuple[str, Mapping[str, int]] | None,
 ) -> str | None:
-    """Makes the base's tokens an adapter's, or says why their ids cannot be known."""
+    """Puts an adapter's tokens into the base's table, or returns why their ids are unknown."""
     for index, entry in sorted(added.items()):
         table.rename(index, entry["content"])
         if not table.add(index, entry):
@@ -113,14 +111,14 @@ def _take_over(
 
 
 def _mark_special(table: TokenTable, config: TokenizerConfig) -> None:
-    """As in transformers, an ordinary token that is given a role is never split, nor shown."""
+    """Marks each ordinary token that has a role as special, as transformers does."""
     for token in config.special:
         if token in table.ids and token not in table.added:
             table.add(table.ids[token], {"content": token, "special": True})
 
 
 def _configured_ends(base: Tokenizer, table: TokenTable, config: TokenizerConfig) -> Json:
-    """Without a tokenizer.json, the config says whether a text gets a BOS and an EOS."""
+    """Returns a new post-processor if the config changes whether a text gets a BOS or an EOS."""
     roles, usual = base.special_tokens | config.roles, base.encode("")
     had_bos = usual[:1] == [base.bos_token_id]
     had = {"bos_token": had_bos, "eos_token": usual[had_bos:] == [base.eos_token_id]}
@@ -133,7 +131,7 @@ def _configured_ends(base: Tokenizer, table: TokenTable, config: TokenizerConfig
 
 
 def _configured_spaces(parts: Json, config: Mapping[str, Any]) -> Json:
-    """For Llama's SentencePiece, the config says which texts get a space in front."""
+    """Returns the changes that the config makes to the leading space of Llama's SentencePiece."""
     kind = config.get("tokenizer_class")
     is_llama = kind in ("LlamaTokenizer", "LlamaTokenizerFast")
     if not (is_llama or (kind is None and config.get("legacy") is False)):
@@ -144,9 +142,7 @@ def _configured_spaces(parts: Json, config: Mapping[str, Any]) -> Json:
     scheme = "always" if config.get("legacy") else "first"
     if config.get("add_prefix_space") is False:
         scheme = "never"
-        spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
-        steps = [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]
-        changes["decoder"] = {"type": "Sequence", "decoders": steps}
+        changes["decoder"] = {"type": "Sequence", "decoders": definitions.sentencepiece_decoders()}
     metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     return changes | {"normalizer": None, "pre_tokenizer": metaspace}
 
@@ -156,7 +152,7 @@ def _dumped(parts: Json) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(files: Files, name: str) -> Iterator[None]:
+def _as_damage(files: Files, name: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError) as error:

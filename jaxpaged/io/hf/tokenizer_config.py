@@ -11,15 +11,14 @@ _LISTED = "added_tokens_decoder"
 
 
 class TokenizerConfig:
-    """``roles`` has names such as ``eos_token``, and None for a role that no token has."""
+    """A tokenizer's settings. ``roles`` maps names such as ``eos_token`` to a token or None."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
         self.values = named = files.json("tokenizer_config.json")
         # Configs that list their added tokens came after that map, and win over it.
         if _LISTED not in self.values:
-            repeats_config = "eos_token" in self.values  # transformers writes the two together.
-            named = self.values | files.json("special_tokens_map.json", dispensable=repeats_config)
+            named = self.values | files.json("special_tokens_map.json")
         elif "eos_token" not in self.values:
             named = files.json("special_tokens_map.json") | self.values
         extra = named.get("extra_special_tokens") or named.get("additional_special_tokens")
@@ -34,7 +33,7 @@ class TokenizerConfig:
         self.special = [x for x in dict.fromkeys([*self.roles.values(), *others]) if x]
 
     def listed_tokens(self) -> dict[int, Json]:
-        """The added tokens by id, in rising order, each with its content and any flags."""
+        """Returns the added tokens by rising id, each with its content and any flags."""
         try:
             listed = Settings(self.values).section(_LISTED)
             tokens = {int(key): _checked(listed.section(key)) for key in listed.values}
@@ -43,7 +42,7 @@ class TokenizerConfig:
         return dict(sorted(tokens.items()))
 
     def slow_tokens(self) -> dict[int, Json]:
-        """The same from added_tokens.json, where a slow tokenizer keeps them."""
+        """Returns the tokens of a slow tokenizer's added_tokens.json, by rising id."""
         s = Settings(self._files.json("added_tokens.json"))
         try:
             ids = {s.size(token, least=0, most=MAX_VOCAB): token for token in s.values}

@@ -13,27 +13,19 @@ from jaxpaged import validate
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, damaged
 from jaxpaged.io.hf.source import FLOATS, named_twice, open_safetensors, unwrapped
+from jaxpaged.io.lora.base_name import are_different_models
 from jaxpaged.models.settings import MAX_WIDTH, Settings
 from jaxpaged.models.weights.forms import Shape
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
-# Settings under which an adapter is more than a scaled product added to each matrix.
-_VARIANTS = {
-    "use_dora": "DoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal factors",
-    "alora_invocation_tokens": "aLoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-    "monteclora_config": "MonteCLoRA",
-    "layer_replication": "repeated layers",
-    "lora_bias": "biases in its factors",
-    "target_parameters": "LoRAs on bare parameters, such as experts",
-    "trainable_token_indices": "trainable tokens",
-}
-# The others, such as PiSSA, OLoRA and LoftQ, train beside a base that they have changed.
+# Under these keys, and any `use_*` but rsLoRA's, an adapter is more than a product to add.
+_VARIANT = re.compile(
+    r"use_(?!rslora$).*|(arrow|kasa|monteclora)_config|alora_invocation_tokens|layer_replication"
+    r"|lora_bias|target_parameters|trainable_token_indices"
+)
+# Other initialisations, such as PiSSA, OLoRA and LoftQ, train beside a base that they have changed.
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "nora")
 _KEY = re.compile(r"(?:base_model\.model\.)?(?P<path>(?:model\.|language_model\.)*(?P<name>.*))")
 # A state dict that was saved as it stood has the adapter's name, mostly "default", in its keys.
@@ -41,19 +33,10 @@ _FACTOR = re.compile(r"\.lora_(?:([AB])(?:\.\w+)?\.weight|embedding_([AB])(?:\.\
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.\w+)?(?=\.(?:weight|bias)$)")
 _FROZEN_COPY = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
 _OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
-_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
-_PACKAGINGS = (
-    r"gguf|hf|mlx|mtp|bnb|awq|gptq|hqq|exl\d|auto-?round|quanti[sz]ed|i1|imat(rix)?",
-    r"(ud-)?[it]?q\d[\w-]*|\d+-?bits?|\d+(\.\d+)?bpw|gs?(32|64|128)|b?fp?(16|32)|nf4",
-    r"(int[2-8]|(nv|mx)?fp[468]|w\d+a(fp)?\d+)([-_](dynamic|static|block|e\dm\d))*",
-)
-_PACKAGING = re.compile(rf"(?<![a-z\d])({'|'.join(_PACKAGINGS)})(?![a-z\d])")
-# Those whose names a copy may carry, or lack, whoever it is that publishes it.
-_MAKERS = {"google", "huggingfacetb", "meta", "mistralai", "unsloth"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     key: str
     shape: Shape
     dtype: np.dtype
@@ -63,8 +46,8 @@ class Stored:
 class LowRank:
     """Adds ``scale * b @ a`` to a matrix, or the transpose of that to an embedding table."""
 
-    a: Stored
-    b: Stored
+    a: StoredTensor
+    b: StoredTensor
     scale: float
     transposed: bool
 
@@ -75,7 +58,7 @@ class LowRank:
 
 
 def is_adapter(files: Files) -> bool:
-    """Whether it has an adapter and no weights of a whole model, which would win."""
+    """Returns whether the files hold an adapter, and no weights of a whole model."""
     if not files.find("config.json"):
         return files.find(CONFIG) is not None
     if any(map(files.is_here, _MODEL_WEIGHTS)) or not files.find(CONFIG):
@@ -84,7 +67,7 @@ def is_adapter(files: Files) -> bool:
 
 
 def adapter_inside(path: str | os.PathLike[str]) -> "Adapter | None":
-    """One that was saved into the local folder of its own base, and so is not merged into it."""
+    """Returns the adapter that was saved into the local folder of its own base, if any."""
     if not os.path.isfile(Path(os.path.expanduser(path), CONFIG)):
         return None
     files = Files(path)
@@ -94,13 +77,15 @@ def adapter_inside(path: str | os.PathLike[str]) -> "Adapter | None":
 
 
 class Adapter:
-    """Its tensors go by the decoder's parameter paths. Opening it reads only their shapes."""
+    """A PEFT LoRA, with its tensors under the decoder's names. Opening it reads no values."""
 
     def __init__(self, files: Files) -> None:
         self.name, self.files = files.name, files
         self.updates: dict[str, LowRank] = {}
-        self.trained: dict[str, Stored] = {}  # Whole, as from modules_to_save.
-        self.frozen: dict[str, Stored] = {}  # Copies of the base's, which may have been resized.
+        self.trained: dict[str, StoredTensor] = {}  # Whole tensors, as from modules_to_save.
+        self.frozen: dict[
+            str, StoredTensor
+        ] = {}  # Copies of the base's, which may have been resized.
         if not files.find(CONFIG):
             raise files.missing(f"no {CONFIG!r}", "give the folder or hub id of a PEFT LoRA")
         self._settings = s = Settings(files.json(CONFIG))
@@ -109,14 +94,14 @@ class Adapter:
             self.base, self.base_revision = s.text("base_model_name_or_path"), s.text("revision")
             self.keeps_ties = s.flag("ensure_weight_tying")
             self._path = self._find_weights()
-            self._sort(self._list_tensors())
+            self._classify(self._list_tensors())
         except (ValueError, re.error) as error:
             raise CheckpointError(
                 f"in the {CONFIG} of {self.name}, {error}: correct the file"
             ) from None
 
     def targets(self, name: str) -> bool:
-        """Whether the config plainly says that this parameter has a LoRA."""
+        """Returns whether ``target_modules`` lists this parameter, with no exceptions."""
         s = self._settings
         listed = s.values.get("target_modules")
         if not isinstance(listed, list) or s.has("layers_to_transform") or s.has("exclude_modules"):
@@ -124,32 +109,25 @@ class Adapter:
         return any(name.endswith(f".{module}.weight") for module in listed)
 
     def trains_apart(self, name: str) -> bool:
-        """Whether peft trained a copy of this parameter, which nothing is tied to."""
+        """Returns whether PEFT trained an untied copy of this parameter."""
         listed = self._settings.values.get("modules_to_save")
         module = name.removesuffix(".weight").rpartition(".")[2]
         is_listed = isinstance(listed, list) and any(str(x).endswith(module) for x in listed)
         return is_listed or _TRAINED_COPY.search(self.trained[name].key) is not None
 
-    def read(self, tensor: Stored, rows: slice = slice(None)) -> np.ndarray:
+    def read(self, tensor: StoredTensor, rows: slice = slice(None)) -> np.ndarray:
         with open_safetensors(self._path) as file:
             return file.get_slice(tensor.key)[rows]
 
-    def change(self, update: LowRank, rows: slice) -> np.ndarray:
-        """What ``update`` adds to these rows, in float32."""
+    def delta(self, update: LowRank, rows: slice) -> np.ndarray:
+        """Returns what ``update`` adds to these rows, in float32."""
         a, b = (self.read(factor).astype(np.float32) for factor in (update.a, update.b))
         left, right = (a.T, b.T) if update.transposed else (b, a)
         return left[rows] * np.float32(update.scale) @ right
 
     def check_base_name(self, given: str) -> None:
-        """Only two hub ids can be compared, since a local copy may have any name."""
-        names = (self.base or "", given)
-        ids = [x for x in map(_HUB_ID.fullmatch, names) if x and not os.path.exists(x[0])]
-        if len(ids) < 2:
-            return
-        # Those who publish a copy often put the first owner's name in it, or their own.
-        owners = {word for x in ids for word in _words(x[1]) if word.isalpha()}
-        ours, theirs = (_words(x[2]) - owners - _MAKERS for x in ids)
-        if ours != theirs:
+        """Raises if the hub id ``given`` names another model than the config's base does."""
+        if are_different_models(self.base or "", given):
             raise CheckpointError(
                 f"{self.name} was trained on {self.base}, not {given}: use that base, "
                 "or to merge it into this one all the same, give this one's local path"
@@ -162,9 +140,10 @@ class Adapter:
                 f"{self.name} is a {kind} adapter, and only LORA is merged: use a LoRA, "
                 f"or if its kind allows, {_MERGE_IT}"
             )
-        for key, variant in _VARIANTS.items():
-            if s.values.get(key):
-                raise CheckpointError(f"{self.name} uses {variant}, says its {key}: {_MERGE_IT}")
+        if keys := [key for key, value in s.values.items() if value and _VARIANT.fullmatch(key)]:
+            raise CheckpointError(
+                f"{self.name} is not a plain LoRA, since it sets {', '.join(keys)}: {_MERGE_IT}"
+            )
         if str(init := s.values.get("init_lora_weights", True)).lower() not in _PLAIN_INITS:
             raise CheckpointError(
                 f"{self.name} has init_lora_weights={init!r}, so it may have been trained beside "
@@ -181,18 +160,19 @@ class Adapter:
             )
         return self.files.require(WEIGHTS)
 
-    def _list_tensors(self) -> list[Stored]:
+    def _list_tensors(self) -> list[StoredTensor]:
         tensors = []
         with open_safetensors(self._path) as file:
             for key in file.keys():  # noqa: SIM118  (it is not a dict)
                 tensor = file.get_slice(key)
                 if (kind := tensor.get_dtype()) not in FLOATS:
                     raise CheckpointError(f"tensor {key} of {self.name} is {kind}: {_MERGE_IT}")
-                tensors.append(Stored(key, tuple(tensor.get_shape()), np.dtype(FLOATS[kind])))
+                shape, dtype = tuple(tensor.get_shape()), np.dtype(FLOATS[kind])
+                tensors.append(StoredTensor(key=key, shape=shape, dtype=dtype))
         return tensors
 
-    def _sort(self, tensors: list[Stored]) -> None:
-        factors: dict[tuple[str, str], dict[str, Stored]] = {}
+    def _classify(self, tensors: list[StoredTensor]) -> None:
+        factors: dict[tuple[str, str], dict[str, StoredTensor]] = {}
         keys: dict[str, str] = {}
         for tensor in tensors:
             key: Any = _KEY.match(unwrapped(tensor.key))
@@ -216,7 +196,7 @@ class Adapter:
         if not self.updates and not self.trained:
             raise CheckpointError(f"{self.name} has no tensor for a text model: save it again")
 
-    def _low_rank(self, module: str, pair: dict[str, Stored]) -> LowRank:
+    def _low_rank(self, module: str, pair: dict[str, StoredTensor]) -> LowRank:
         if len(pair) < 2:
             raise damaged(self._path, f"{module} has only its factor {next(iter(pair))}")
         a, b, s = pair["A"], pair["B"], self._settings
@@ -227,17 +207,12 @@ class Adapter:
         if (a.shape[:-1], b.shape[1:]) != ((rank,), (rank,)):
             raise ValueError(f"{module} has rank {rank}, but factors of {a.shape} and {b.shape}")
         scale = alpha / (math.sqrt(rank) if s.flag("use_rslora") else rank)
-        return LowRank(a, b, scale, transposed=not a.key.endswith(".weight"))
+        return LowRank(a=a, b=b, scale=scale, transposed=not a.key.endswith(".weight"))
 
     def _setting_for(self, module: str, patterns: str, default: str) -> tuple[Settings, str]:
-        """As in peft, the first pattern wins that matches the module's path from a dot on."""
+        """Returns the first pattern that matches the module, as in PEFT, or else the default."""
         section = self._settings.section(patterns)
         for pattern in section.values:
             if re.search(rf"(?:^|\.)(?:{pattern})$", module):
                 return section, pattern
         return self._settings, default
-
-
-def _words(name: str) -> set[str]:
-    """Those that say which model it is, and not how it is stored."""
-    return set(re.findall(r"[a-z]+|\d+(?:\.\d+)?", _PACKAGING.sub("", name.lower())))

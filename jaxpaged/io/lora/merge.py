@@ -11,7 +11,7 @@ import numpy as np
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.source import HEAD, TABLE
 from jaxpaged.io.hf.text import read_text_assets
-from jaxpaged.io.lora.adapter import Adapter, LowRank, Stored
+from jaxpaged.io.lora.adapter import Adapter, LowRank, StoredTensor
 from jaxpaged.io.opened import Checkpoint
 from jaxpaged.io.tensors import TensorSource
 from jaxpaged.models.config import ModelConfig
@@ -25,10 +25,10 @@ _LAYER = re.compile(r"layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Recipe:
-    """A parameter starts as a tensor of the adapter, or as the base's of that name."""
+class _MergeRule:
+    """How to make a parameter: the adapter's tensor or the base's name, and what to add."""
 
-    start: Stored | str
+    start: StoredTensor | str
     update: LowRank | None
 
     def encoding(self, base: Mapping[str, Encoding]) -> Encoding:
@@ -38,7 +38,7 @@ class _Recipe:
 
 
 class MergedCheckpoint:
-    """A ``Checkpoint``. With ``first_layers``, the adapter may have more layers than the base."""
+    """A base with its adapter. With ``first_layers``, the adapter may have more layers."""
 
     def __init__(self, base: Checkpoint, adapter: Adapter, first_layers: bool) -> None:
         self.name = f"{base.name} with {adapter.name}"
@@ -55,13 +55,13 @@ class MergedCheckpoint:
                 shared = self._own.get(TABLE) or self._own.get(HEAD)
             self._own = (dict.fromkeys((TABLE, HEAD), shared) if shared else {}) | self._own
         self.config = self._adapted(base.config)
-        self._recipes = {name: self._recipe(name) for name in parameter_shapes(self.config)}
+        self._rules = {name: self._rule(name) for name in parameter_shapes(self.config)}
         self._check_names(first_layers)
         self._check_shapes()
 
     def encodings(self) -> dict[str, Encoding]:
         base = self._base.encodings()
-        return {name: recipe.encoding(base) for name, recipe in self._recipes.items()}
+        return {name: rule.encoding(base) for name, rule in self._rules.items()}
 
     def text(self) -> TextAssets:
         base = self._base.text()
@@ -77,7 +77,7 @@ class MergedCheckpoint:
     def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
         untied = self._base.config.tied_embeddings and not self.config.tied_embeddings
         base = self._base.tensors(form, {*reread, TABLE} if untied else reread)
-        return _MergedSource(self.name, base, self._adapter, self._recipes)
+        return _MergedSource(self.name, base, self._adapter, self._rules)
 
     def _adapted(self, config: ModelConfig) -> ModelConfig:
         changes: dict[str, Any] = {}
@@ -90,13 +90,13 @@ class MergedCheckpoint:
             changes["tie_word_embeddings"] = False
         return parse_config(json.loads(config.source or "{}"), changes) if changes else config
 
-    def _recipe(self, name: str) -> _Recipe:
+    def _rule(self, name: str) -> _MergeRule:
         in_base = TABLE if name == HEAD and self._base.config.tied_embeddings else name
-        return _Recipe(self._own.get(name, in_base), self._adapter.updates.get(name))
+        return _MergeRule(self._own.get(name, in_base), self._adapter.updates.get(name))
 
     def _check_names(self, first_layers: bool) -> None:
         updates, layers = self._adapter.updates, self.config.layers
-        for name in sorted((self._own.keys() | updates.keys()) - self._recipes.keys()):
+        for name in sorted((self._own.keys() | updates.keys()) - self._rules.keys()):
             if layer := _LAYER.match(name):
                 index = int(layer[1])
                 # A layer that borrows another's cache may still have had K and V weights.
@@ -105,7 +105,7 @@ class MergedCheckpoint:
                     continue
             if name != HEAD or (name in updates and TABLE not in updates):
                 raise self._mismatch(f"it has a tensor for {name}, which that model lacks")
-        last = [name for name in self._recipes if name.startswith(f"layers.{len(layers) - 1}.")]
+        last = [name for name in self._rules if name.startswith(f"layers.{len(layers) - 1}.")]
         expected = list(filter(self._adapter.targets, last))
         if expected and not updates.keys() & last:
             raise self._mismatch(f"it targets {expected[0]}, but has nothing for that layer")
@@ -113,7 +113,7 @@ class MergedCheckpoint:
     def _check_shapes(self) -> None:
         in_base = parameter_shapes(self._base.config)
         for name, shape in parameter_shapes(self.config).items():
-            start, update = self._recipes[name].start, self._recipes[name].update
+            start, update = self._rules[name].start, self._rules[name].update
             found = in_base[start] if isinstance(start, str) else start.shape
             if found != shape and isinstance(start, str):
                 raise self._mismatch(f"it resizes the vocabulary, but has no {name}")
@@ -130,7 +130,7 @@ class MergedCheckpoint:
 
 
 def _lone_copy(adapter: Adapter, vocab_size: int) -> str | None:
-    """The table or the head, where a trainer saved just one name of the tensor that is both."""
+    """Returns the name of the table or the head, if a tied tensor was saved under just one."""
     names = [x for x in (TABLE, HEAD) if x in adapter.trained]
     if len(names) != 1 or adapter.trains_apart(names[0]):
         return None
@@ -141,29 +141,29 @@ class _MergedSource:
     """A ``TensorSource`` around the base's."""
 
     def __init__(
-        self, name: str, base: TensorSource, adapter: Adapter, recipes: Mapping[str, _Recipe]
+        self, name: str, base: TensorSource, adapter: Adapter, rules: Mapping[str, _MergeRule]
     ) -> None:
         self.name, self._base, self._adapter = name, base, adapter
         # What the base's files lack is left out, for the loader to name.
-        self._recipes = {
+        self._rules = {
             key: x
-            for key, x in recipes.items()
-            if isinstance(x.start, Stored) or x.start in base.shapes
+            for key, x in rules.items()
+            if isinstance(x.start, StoredTensor) or x.start in base.shapes
         }
         self.shapes = {
             key: base.shapes[x.start] if isinstance(x.start, str) else x.start.shape
-            for key, x in self._recipes.items()
+            for key, x in self._rules.items()
         }
-        self.encodings = {key: x.encoding(base.encodings) for key, x in self._recipes.items()}
+        self.encodings = {key: x.encoding(base.encodings) for key, x in self._rules.items()}
 
     def read(self, name: str, rows: slice) -> Values:
-        start, update = self._recipes[name].start, self._recipes[name].update
+        start, update = self._rules[name].start, self._rules[name].update
         if isinstance(start, str):
             values = self._base.read(start, rows)
         else:
             values = self._adapter.read(start, rows)
         if update is None:
             return values
-        merged = self._adapter.change(update, rows)
+        merged = self._adapter.delta(update, rows)
         merged += to_floats(values).astype(np.float32, copy=False)
         return merged

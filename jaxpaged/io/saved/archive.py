@@ -30,7 +30,7 @@ from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.arrays import list_arrays, read_arrays, write_arrays
 
 MANIFEST = "jaxpaged.json"
-VERSION = 2  # The highest that this release reads.
+VERSION = 2  # Of every save that is written. Lower versions are read too.
 MAX_MANIFEST_BYTES = 2**28
 _LOCK = ".jaxpaged.lock"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
@@ -53,6 +53,8 @@ class Replaced(CheckpointError):
 
 @dataclasses.dataclass(frozen=True)
 class Archive:
+    """A save whose manifest has been read and verified."""
+
     folder: Path
     kind: str
     contents: dict[str, Any]
@@ -65,7 +67,7 @@ class Archive:
             raise Replaced(f"the hosts see different saves at {self.folder}: use a shared folder")
 
     def dtypes(self) -> dict[str, np.dtype]:
-        """Of each array. It reads none, and so verifies none."""
+        """Returns each array's dtype, without reading or verifying the arrays."""
         with self._reading() as folder:
             return {name: np.dtype(x.dtype) for name, x in list_arrays(folder).items()}
 
@@ -120,9 +122,8 @@ def write_archive(
     contents: Mapping[str, Any],
     arrays: Mapping[str, Any],
     mesh: Mesh | None,
-    version: int = 1,
 ) -> None:
-    """``version`` is the lowest that can hold it, so that older releases open all that they can.
+    """Writes a save, which atomically replaces any earlier one of this ``kind`` at ``path``.
 
     If ``mesh`` spans hosts, they all call this. The first writes, and the others wait for it.
     """
@@ -130,12 +131,12 @@ def write_archive(
         if mesh is None or mesh.devices.flat[0].process_index == jax.process_index():
             folder = _resolved(path)
             with _naming_the_cause(folder), _locked(folder, kind):
-                _write(folder, kind, contents, arrays, version)
+                _write(folder, kind, contents, arrays)
 
 
 @contextlib.contextmanager
 def on_every_host(mesh: Mesh | None, task: str) -> Iterator[None]:
-    """If the block fails on one host, it fails on all, so that they stay in step."""
+    """Makes a block that fails on one host fail on all, so that they stay in step."""
     done = replaced = False
     try:
         yield
@@ -153,7 +154,7 @@ def on_every_host(mesh: Mesh | None, task: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _naming_the_cause(folder: Path) -> Iterator[None]:
-    """TensorStore reports a lack of room as a ``ValueError`` of many lines."""
+    """Turns TensorStore's long ``ValueError`` for a full disk into a short ``OSError``."""
     try:
         yield
     except Exception as error:
@@ -178,9 +179,7 @@ def _locked(folder: Path, kind: str) -> Iterator[None]:
         yield
 
 
-def _write(
-    folder: Path, kind: str, contents: Mapping[str, Any], arrays: Mapping[str, Any], version: int
-) -> None:
+def _write(folder: Path, kind: str, contents: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     data = folder / f"arrays-{secrets.token_hex(8)}"
     try:
         data.mkdir()
@@ -188,7 +187,7 @@ def _write(
             write_arrays(data / "orbax", arrays)
         files = _checksums(data / "orbax")
         body = {"arrays": data.name, "files": files, "contents": contents}
-        manifest = {"format": f"jaxpaged {kind}", "version": version, **body}
+        manifest = {"format": f"jaxpaged {kind}", "version": VERSION, **body}
         (data / MANIFEST).write_text(_dump(manifest | {"sha256": _digest(manifest)}))
         for path in (data / MANIFEST, *(data / "orbax" / name for name in files)):
             with path.open("rb+") as written:
@@ -239,7 +238,7 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
 
 
 def _check_replaceable(folder: Path, kind: str) -> None:
-    """Ours are a save of this kind, an empty folder, and what an interrupted first save left."""
+    """Raises unless the path is new, empty, a save of this kind or an interrupted save."""
     if not folder.exists():
         return
     names = os.listdir(folder) if folder.is_dir() else [MANIFEST]  # First, as a saver may finish.

@@ -31,7 +31,7 @@ def write_arrays(folder: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def list_arrays(folder: Path) -> dict[str, Any]:
-    """Each one's ``shape`` and ``dtype``."""
+    """Returns each array's ``shape`` and ``dtype``, by name."""
     with _readable(folder) as path, _checkpointer() as checkpointer:
         return dict(checkpointer.metadata(path).item_metadata.tree)
 
@@ -45,7 +45,7 @@ def read_arrays(folder: Path, names: list[str]) -> dict[str, np.ndarray]:
 
 
 def _save(checkpointer: Any, path: Path, arrays: Mapping[str, Any]) -> None:
-    """Orbax closes its event loop at the first failed write, and each other one then complains."""
+    """Saves, and hides the noise of Orbax's other writes once one of them has failed."""
     report = sys.unraisablehook
 
     def report_others(unraisable: Any) -> None:
@@ -82,7 +82,7 @@ def _checkpointer() -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _readable(folder: Path) -> Iterator[Path]:
-    """At a path like a pattern, the first release wrote the host's store but no index over it."""
+    """Yields a path that Orbax can read. Version 1 saves at odd paths may lack their index."""
     if (folder / _INDEX).is_file():
         with _plain_path(folder) as path:
             yield path
@@ -93,7 +93,7 @@ def _readable(folder: Path) -> Iterator[Path]:
 
 
 def _stray_store(folder: Path) -> Path:
-    """The first release wrote it with a slash for each backslash of the path."""
+    """Finds the arrays of a version 1 save that has a backslash in its path, outside it."""
     stray = Path(str(folder).replace("\\", "/") + ".orbax-checkpoint-tmp")
     if not (store := next(stray.glob(_HOST_STORES), None)):
         raise ValueError("its arrays are missing")
@@ -112,7 +112,7 @@ def _plain_path(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _links(targets: Mapping[str, Path]) -> Iterator[Path]:
-    """A temporary folder of symbolic links."""
+    """Yields a temporary folder of symbolic links."""
     with tempfile.TemporaryDirectory(prefix="jaxpaged-") as name:
         if not _is_plain(folder := Path(name)):
             raise OSError(f"Orbax can use neither this path nor {name}: set TMPDIR to a plain one")

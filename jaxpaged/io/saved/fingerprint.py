@@ -1,4 +1,4 @@
-"""What makes a model's KV its own. Saved contexts store this, so it must mean the same for ever."""
+"""Identifies the model of a saved context. Saves store this, so its meaning must never change."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from pallas_kernels.xla.dequantize import dequantize
 
 
 def fingerprint(model: Any, dtype: np.dtype) -> dict[str, Any]:
-    """A matrix in any form counts as the values in ``dtype`` that it stands for."""
+    """Describes a model. A matrix in any form counts as its values in ``dtype``."""
     spec, weights = model.kv_spec, {}
     for name, x in named_weights(model).items():
         wide = dtype if is_quantised(x) or is_float(x) else x.dtype
@@ -42,7 +42,7 @@ def fingerprint(model: Any, dtype: np.dtype) -> dict[str, Any]:
 
 
 def digest(described: dict[str, Any]) -> str:
-    """A fingerprint as a short text. RoPE is rounded, since machines differ in its last bit."""
+    """Returns a short hash of a fingerprint. RoPE is rounded, as its last bit varies."""
     ropes = [[f"{x:.4g}" for x in rope] for rope in described["rope"]]
     program = described["computation"] and described["computation"]["program"]
     exact = described | {"rope": ropes, "computation": program}
@@ -50,9 +50,9 @@ def digest(described: dict[str, Any]) -> str:
 
 
 def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
-    """The first way in which two fingerprints differ, in words."""
+    """Returns the first way in which two fingerprints differ, in words, or None."""
     for name, value in ours.items():
-        if name == "computation":  # Unequal ones may still be of one model.
+        if name == "computation":  # It may differ for one model, so it is compared apart.
             continue
         if saved[name] == value or (name == "rope" and _same_ropes(saved[name], value)):
             continue
@@ -63,14 +63,14 @@ def difference(saved: dict[str, Any], ours: dict[str, Any]) -> str | None:
 
 
 def _same_ropes(saved: list[list[float]], ours: list[list[float]]) -> bool:
-    """Machines round a power differently in its last bit."""
+    """Compares frequencies up to the last bit, which machines round differently."""
     return list(map(len, saved)) == list(map(len, ours)) and all(
         np.allclose(a, b, rtol=1e-6, atol=0) for a, b in zip(saved, ours, strict=True)
     )
 
 
 def _settings(model: Any) -> dict[str, Any]:
-    """Leaves out defaults, so that a setting which a later release adds changes nothing."""
+    """Returns the settings that are not defaults, so that new ones leave old saves valid."""
     if not isinstance(config := getattr(model, "config", None), ModelConfig):
         return {
             ".".join(map(str, (*path, name))): value
@@ -91,7 +91,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _checksum(rows: Matrix, first_row: int, dtype: np.dtype) -> Array:
-    """A sum of integers on the device: quick for any size, and the same on any mesh."""
+    """Returns a sum of integers on the device, which is the same on any mesh."""
     array = dequantize(rows, jnp.uint8 if dtype == jnp.bool else dtype)
     bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(bits.ndim):

@@ -27,7 +27,19 @@ from pallas_kernels.formats.blocks import BlockType, Quantised, array_of, is_qua
 
 
 def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
-    """Writes a folder that ``load_model`` reads. An earlier save there is replaced atomically."""
+    """Saves a model's config, weights and tokenizer in a folder that ``load_model`` reads.
+
+    Args:
+        model: A model from ``load_model`` or ``init_model``, trained or not. Its matrices are
+            written as they are held. On a mesh of several hosts, each must make this call.
+        path: A new path, an empty folder or an earlier saved model, which is replaced atomically.
+
+    Raises:
+        TypeError: If the model is not of a built-in family.
+        ValueError: If its config or layers were changed in a way that a save would lose.
+        CheckpointError: If something other than a saved model is at ``path``.
+        OSError: If the disk is full. Any earlier save is kept.
+    """
     if not isinstance(model, Decoder):
         raise TypeError(
             "save_model stores the built-in families: use Orbax for a model of your own"
@@ -35,7 +47,7 @@ def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
     config, text = json.loads(model.config.source or "{}"), model.text
     if not config or parse_config(config) != model.config.on_mesh(None):
         raise ValueError("this config was edited by hand, so it cannot be saved: use overrides")
-    _check_unedited(model)
+    _check_unmodified(model)
     contents = {
         "config": config,
         "tokenizer": text.tokenizer and contents_of(text.tokenizer),
@@ -47,11 +59,11 @@ def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
     if blocks := {name: x.kind.name for name, x in weights.items() if is_quantised(x)}:
         contents["blocks"] = blocks
         arrays |= {name: np.ascontiguousarray(arrays[name]).view(np.uint8) for name in blocks}
-    write_archive(path, "model", contents, arrays, model.kv_spec.mesh, version=2 if blocks else 1)
+    write_archive(path, "model", contents, arrays, model.kv_spec.mesh)
 
 
-def _check_unedited(model: Decoder) -> None:
-    """A save has only the config and the weights, so they must be all that there is to it."""
+def _check_unmodified(model: Decoder) -> None:
+    """Raises unless the config and the weights, which are all that is saved, give this model."""
     dtype = None if model.form is WeightForm.FLOAT else model.dtype.name
     blank = Weights(lambda _, shape: cast(Array, np.broadcast_to(0, shape)), dtype=dtype)
     ours, plain = _description(model), _description(Decoder(model.config, blank))
@@ -70,7 +82,7 @@ def _check_unedited(model: Decoder) -> None:
 
 
 def _description(model: Decoder) -> dict[str, Any]:
-    """The shape of each weight, the class of each layer that has any, and the layers' settings."""
+    """Returns the shape of each weight, and the class and settings of each layer."""
     described: dict[str, Any] = {name: x.shape for name, x in named_weights(model).items()}
     for path, node in nnx.iter_graph(model):
         if path and isinstance(node, nnx.Module) and not isinstance(node, nnx.Dropout | nnx.Rngs):
@@ -81,7 +93,7 @@ def _description(model: Decoder) -> dict[str, Any]:
 
 
 class SavedModel:
-    """A ``Checkpoint``."""
+    """The ``Checkpoint`` of a folder that ``save_model`` wrote."""
 
     def __init__(self, path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
         self._archive = open_archive(path, "model")
@@ -94,7 +106,7 @@ class SavedModel:
             defaults = dict(contents["sampling_defaults"])
             if biases := defaults.get("logit_bias"):  # JSON has made its keys strings.
                 defaults["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-            self._text = TextAssets(tokenizer, ends, defaults)
+            self._text = TextAssets(tokenizer, end_tokens=ends, sampling_defaults=defaults)
             self.blocks = {name: BlockType[x] for name, x in contents.get("blocks", {}).items()}
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise damaged(self._archive.folder, error) from error
@@ -128,6 +140,6 @@ class _Source:
         self.encodings = {key: encoding_of(array) for key, array in arrays.items()}
 
     def read(self, name: str, rows: slice) -> Values:
-        """Lets go of each array with its last rows, so that the weights are never held twice."""
+        """Returns rows, and frees an array after its last ones, so none is held twice."""
         last = rows.stop >= self.shapes[name][0] and name not in self._reread
         return (self.arrays.pop(name) if last else self.arrays[name])[rows]
