@@ -22,12 +22,12 @@ class Memory(NamedTuple):
 
 
 def memory() -> Memory | None:
-    """Under the limit that leaves least, if there is one. Files' cached pages count as free."""
+    """Returns the tightest limit and what it leaves, or None. Cached files count as free."""
     return min((x for x in map(_memory_of, _groups("memory")) if x), default=None)
 
 
 def cores() -> float | None:
-    """The lowest quota of processor time, if there is one."""
+    """Returns the lowest quota of processor time, in cores, or None."""
     return min((x for x in map(_cores_of, _groups("cpu")) if x), default=None)
 
 
@@ -65,7 +65,7 @@ def _cores_of(group: Path) -> float | None:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's groups and of those above them, whose limits all hold."""
+    """Yields the folders of this process's groups and their ancestors, whose limits all hold."""
     paths = {}
     for line in _read(PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -86,7 +86,7 @@ def _unescaped(path: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """Empty if there is no such file: each version has its own, and other systems have none."""
+    """Returns a file's text, or "" if this version or system has no such file."""
     try:
         return os.fsdecode(path.read_bytes()).strip()
     except OSError:

@@ -14,7 +14,7 @@ _COMPUTE = ("float32", "bfloat16", "float16")
 
 
 def resolve_dtype(dtype: DTypeLike | None, backend: str = "auto") -> np.dtype:
-    """The dtype of weights and activations: by default float32 on a CPU, but never for Pallas."""
+    """Returns the dtype of weights and activations. None gives the machine's default."""
     if dtype is None:
         dtype = (machine.GPU if backend in MOSAIC else machine.current()).dtype
     return jnp.dtype(dtype_name(dtype, _COMPUTE, "dtype"))

@@ -14,22 +14,24 @@ from pallas_kernels.target import MIN_SM, nvidia_sm
 
 MEMORY_SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 _DEPRECATED_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX still reads it.
-DEFAULT_MEMORY_SHARE = 0.75  # JAX's.
+DEFAULT_MEMORY_SHARE = 0.75  # JAX's own default.
 _AMD_WITHOUT_BFLOAT16 = ("gfx900", "gfx906", "gfx10")  # Before the MI100 and RDNA 3.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Machine:
+    """The defaults and step sizes for one kind of device."""
+
     platform: str
     backend: Backend  # What "auto" tries.
     dtype: str
     max_seqs: int
     chunk_size: int
 
-    smallest_step: int  # Tokens. A step of fewer would be no quicker.
+    smallest_step: int  # In tokens. A smaller step would be no quicker.
     weight_bound_rows: int  # Up to so many, a decode step is about as long as reading the weights.
-    deterministic_step: int  # Tokens of the one step shape,
-    deterministic_head: int  # and rows of the one shape of logits.
+    deterministic_step: int  # The tokens of every step under deterministic=True.
+    deterministic_head: int  # The rows of logits in each such step.
     caches_collectives: bool  # Whether hosts can safely run programs from JAX's compilation cache.
 
     # The share of free memory that the default pools take: for a batch, at most for the sake of
@@ -37,7 +39,7 @@ class Machine:
     batch_pool_share: float
     long_pool_share: float
     asked_pool_share: float
-    pools_per_weight_byte: int | None  # A further cap on them.
+    pools_per_weight_byte: int | None  # Caps the pools at this multiple of the weights.
 
     memory_share: float | None  # Of the device's memory, which JAX may use.
     free_bytes: int | None = None  # On each device, of a machine that is only described.
@@ -102,7 +104,7 @@ def for_platform(platform: str) -> Machine:
 
 
 def _for_card(record: Machine, device: Any) -> Machine:
-    """An old card computes in float32: models that were trained in bfloat16 overflow float16."""
+    """Gives an old card XLA and float32, since models trained in bfloat16 overflow float16."""
     if (sm := nvidia_sm(device)) is not None:
         return (
             record if sm >= MIN_SM else dataclasses.replace(record, backend="xla", dtype="float32")
@@ -112,19 +114,19 @@ def _for_card(record: Machine, device: Any) -> Machine:
 
 
 def memory_share_variable() -> str:
-    """The name that this process sets the share by, or else the name to use."""
+    """Returns the name of the environment variable that sets JAX's share of a GPU here."""
     is_deprecated = os.environ.get(_DEPRECATED_SHARE_VARIABLE)
     return _DEPRECATED_SHARE_VARIABLE if is_deprecated else MEMORY_SHARE_VARIABLE
 
 
 def card(memory: int, share: float = DEFAULT_MEMORY_SHARE, in_use: int = 0) -> Machine:
-    """A GPU of ``memory`` bytes, of which JAX may take ``share`` and has filled ``in_use``."""
+    """Describes a GPU of ``memory`` bytes, of which JAX may take ``share`` and has ``in_use``."""
     return dataclasses.replace(GPU, memory_share=share, free_bytes=int(memory * share) - in_use)
 
 
 @contextlib.contextmanager
 def assume(machine: Machine) -> Iterator[None]:
-    """Within this, every thread chooses as it would on ``machine``."""
+    """Makes ``current()`` return ``machine`` within the block, in every thread."""
     _assumed.append(machine)
     try:
         yield

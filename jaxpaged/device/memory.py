@@ -21,7 +21,7 @@ _UNITS = {"": 1} | {
 
 
 def free_memory(mesh: Mesh | None) -> int:
-    """The bytes that each device can still allocate, in whole MiB, as all hosts agree."""
+    """Returns the bytes that every device of every host can still allocate, in whole MiB."""
     if (described := machine.current().free_bytes) is not None:
         return max(described, 0) >> 20 << 20
     local = jax.local_devices()[:1] if mesh is None else mesh.local_devices
@@ -35,20 +35,20 @@ def free_memory(mesh: Mesh | None) -> int:
 
 
 def host_memory() -> int:
-    """The bytes that this process can still take, of the machine's and within a container's."""
+    """Returns the bytes that this process can still take, within any container's limit."""
     available, limited = psutil.virtual_memory().available, cgroups.memory()
     return min(available, limited.available) if limited else available
 
 
 def container_limit() -> str | None:
-    """In words, if the control groups allow less memory than the machine has."""
+    """Describes the container's memory limit, if that is less than the machine has."""
     if (limited := cgroups.memory()) is None or limited.limit >= psutil.virtual_memory().total:
         return None
     return f"container or job is limited to {format_bytes(limited.limit)}"
 
 
 def memory_advice() -> str:
-    """What to append to a refusal for lack of memory. It is empty if there is nothing to add."""
+    """Returns advice to append to an error for lack of memory, which may be empty."""
     here = machine.current()
     if here.platform == "cpu" and (limit := container_limit()):
         return f". This {limit}"

@@ -20,7 +20,7 @@ def devices(mesh: Mesh | None) -> int:
 
 
 def along(axis: int | None) -> PartitionSpec:
-    """Splits that axis of an array, or with None replicates it."""
+    """Returns the spec that splits this axis of an array, or with None replicates it."""
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
 
 
@@ -45,21 +45,21 @@ def replicated(tree: T, mesh: Mesh | None) -> T:
 
 
 def split(fn: Callable[..., T], mesh: Mesh | None, inputs: Any, outputs: Any) -> Callable[..., T]:
-    """``fn`` on each device's part. ``inputs`` and ``outputs`` are trees of ``along``."""
+    """Makes ``fn`` run on each device's part. ``inputs`` and ``outputs`` are trees of specs."""
     if mesh is None:
         return fn
     return jax.shard_map(fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def to_host(array: Any) -> np.ndarray:
-    """The whole array, even if other hosts have parts of it. Then they must all ask."""
+    """Returns the whole array. If other hosts have parts of it, they must all call this."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
 def from_each_host(value: Any, mesh: Mesh | None) -> np.ndarray:
-    """Every host's ``value``, stacked, so that all can take one decision. They must all ask."""
+    """Returns every host's ``value``, stacked. All hosts must call this."""
     if mesh is None or not mesh.is_multi_process:
         return np.asarray(value)[None]
     return np.asarray(multihost_utils.process_allgather(np.asarray(value)))

@@ -23,11 +23,11 @@ SAMPLE_TOKENS = 32
 
 class Program(NamedTuple):
     digest: str
-    calls_back: bool  # Into Python. Its digest then holds only in this process.
+    calls_back: bool  # If it calls into Python, its digest holds only in this process.
 
 
 def as_built(model: Any) -> Decoder | None:
-    """What its config and its weights alone give, if they are those of a built-in family."""
+    """Returns the plain model of this one's config and weights, or None if there is none."""
     if not isinstance(model, Decoder):
         return None
     weights = named_weights(model)
@@ -39,7 +39,7 @@ def as_built(model: Any) -> Decoder | None:
 
 
 def is_as_built(model: Any) -> bool:
-    """Whether it is of a built-in family, with no layer, class or attribute changed."""
+    """Returns whether it is of a built-in family, with no layer, class or attribute changed."""
     if (plain := as_built(model)) is None:
         return False
     trees: list[Any] = [jax.tree.structure(x, is_quantised) for x in (plain, model)]
@@ -57,7 +57,7 @@ def _has_patched_class(model: Any) -> bool:
 
 
 def computes_as_built(model: Any) -> bool:
-    """Whether its config and weights give its program, whatever unused attributes it has."""
+    """Returns whether it traces to the program that its config and weights give."""
     if is_as_built(model):
         return True
     if (plain := as_built(model)) is None:
@@ -73,7 +73,7 @@ def computes_as_built(model: Any) -> bool:
 
 
 def program_of(run: Callable[[Any], Any], weights: Any) -> Program:
-    """What ``run`` does with these weights, whatever their values."""
+    """Traces ``run`` on weights of these shapes, and returns the program's digest."""
     try:
         traced = Traced.of(run, weights)
     except Exception as error:  # Its first step raises the same, and fails only that request.
@@ -82,7 +82,7 @@ def program_of(run: Callable[[Any], Any], weights: Any) -> Program:
 
 
 def sample_run(model: Model) -> tuple[Annotated[Array, "tokens"], Annotated[Array, "1 vocab"]]:
-    """A fixed sequence through every part: a number for each hidden state, and the last logits.
+    """Runs fixed tokens, and returns a number for each hidden state, and the last logits.
 
     Saved contexts store those numbers, so they must mean the same for ever.
     """

@@ -31,7 +31,7 @@ class ExpertsConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The defaults describe Llama. Each family changes a few of them."""
+    """The decoder's architecture. The defaults are Llama's, and each family changes a few."""
 
     model_type: str
     kv_spec: KVSpec = dataclasses.field(repr=False)
@@ -49,7 +49,7 @@ class ModelConfig:
     qk_norm: bool = False
     v_norm: bool = False
     global_k_is_v: bool = False  # global layers have no v_proj
-    # As `kv_spec` says too. A saved context's fingerprint learns it only from here.
+    # `kv_spec` says this too, but a saved context's fingerprint reads it from here.
     layers_without_rope: tuple[int, ...] = ()
     query_growth: float = 0.0  # queries are scaled by 1 + growth * log(1 + position // period)
     query_growth_period: int = 1
@@ -62,9 +62,9 @@ class ModelConfig:
     logit_softcap: float | None = None
 
     per_layer_width: int = 0  # of the per-layer embeddings; 0 turns them off
-    experts: ExpertsConfig | None = None  # beside each layer's MLP, unless some layers are sparse
-    sparse_layers: tuple[int, ...] = ()  # those with experts in place of their MLP
-    shares_sum_to_one: bool = True  # there, over the chosen experts and not over all
+    experts: ExpertsConfig | None = None  # beside each MLP, unless sparse_layers names any
+    sparse_layers: tuple[int, ...] = ()  # the layers with experts in place of their MLP
+    shares_sum_to_one: bool = True  # in those, the chosen experts' shares are normalised
 
     # The values that it was read from, as JSON, for `save_model`.
     source: str = dataclasses.field(default="", repr=False, compare=False)

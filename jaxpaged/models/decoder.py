@@ -16,9 +16,10 @@ from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.device.sharding import replicated
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.experts import Experts, Router, SparseMLP
+from jaxpaged.models.experts import Experts, ExpertsMLP, Router
 from jaxpaged.models.families import parse_config
-from jaxpaged.models.layers import MLP, Attention, Embedding, Hidden, Linear, Norm
+from jaxpaged.models.layers import MLP, Embedding, Hidden, Linear, Norm
+from jaxpaged.models.mixers.attention import Attention
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.forms import Shape, WeightForm
 from jaxpaged.models.weights.layout import split_project
@@ -26,6 +27,8 @@ from jaxpaged.models.weights.sources import Weights, random_weights
 
 
 class Layer(nnx.Module):
+    """One decoder layer: attention, and then an MLP, experts or both."""
+
     def __init__(self, weights: Weights, config: ModelConfig, index: int) -> None:
         def norm(name: str) -> Norm:
             return Norm(weights / name, config)
@@ -37,7 +40,7 @@ class Layer(nnx.Module):
         self.self_attn = Attention(weights / "self_attn", config, index)
         self.post_attention_layernorm = norm("post_attention_layernorm")
         self.mlp = (
-            SparseMLP(weights / "mlp", config, config.experts)
+            ExpertsMLP(weights / "mlp", config, config.experts)
             if config.experts and index in config.sparse_layers
             else MLP(weights / "mlp", config, config.mlp_widths[index])
         )
@@ -83,13 +86,15 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """A language model over the tokens of many sequences, packed on one axis.
+    """A language model of any built-in family, over many sequences packed on one axis.
 
-    Only ``kv`` knows which token belongs where. The model is a pytree whose leaves are its
-    weights, so it passes straight through ``jax.jit`` and ``jax.grad``.
+    It is a pytree whose leaves are its weights, so it passes through ``jax.jit`` and ``jax.grad``.
+
+    Attributes:
+        config: The ``ModelConfig``.
+        text: The tokenizer, the end tokens and the sampling defaults.
+        form: How the matrices are held, as ``weights=`` chose.
     """
-
-    form = WeightForm.FLOAT  # For a module that the first release pickled.
 
     def __init__(
         self, config: ModelConfig, weights: Weights, text: TextAssets | None = None
@@ -119,15 +124,16 @@ class Decoder(nnx.Module):
 
     @property
     def kv_spec(self) -> KVSpec:
+        """What a cache must know of the model: each layer's heads, window and RoPE."""
         return self.config.kv_spec
 
     @property
     def dtype(self) -> jnp.dtype:
-        """Of the activations."""
+        """The dtype of the activations."""
         return (self.embed_tokens if self.form is WeightForm.FLOAT else self.norm).weight.dtype
 
     def __call__(self, tokens: Annotated[Array, "tokens"], kv: Any) -> tuple[Hidden, Any]:
-        """The hidden states after the final norm, and ``kv`` with these tokens written."""
+        """Returns the hidden states after the final norm, and ``kv`` with these tokens written."""
         x = self.embed_tokens(tokens)
         inputs = self._per_layer_inputs(tokens, x) if self.config.per_layer_width else None
         for index, layer in enumerate(self.layers):
@@ -135,7 +141,7 @@ class Decoder(nnx.Module):
         return self.norm(x), kv
 
     def logits(self, hidden: Annotated[Array, "rows hidden"]) -> Annotated[Array, "rows vocab"]:
-        """In float32, whatever the model's dtype."""
+        """Applies the head to hidden states. The logits are float32 for any dtype."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         if self.lm_head is None or type(head) is Linear:
             [logits] = split_project(hidden, (head.weight[...],), head.mesh, head.axis)
@@ -156,7 +162,7 @@ class Decoder(nnx.Module):
 
 @functools.lru_cache(maxsize=4)
 def parameter_shapes(config: ModelConfig) -> Mapping[str, Shape]:
-    """By name, in the order in which a model is loaded."""
+    """Returns each parameter's shape by name, in the order in which a model is loaded."""
     shapes = {}
 
     def note(name: str, shape: Shape) -> Any:
@@ -173,7 +179,17 @@ def init_model(
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
 ) -> Decoder:
-    """A model with random weights, from the contents of a config.json or a ``model.config``."""
+    """Builds a model of a built-in family with random weights and no tokenizer.
+
+    Args:
+        config: The contents of a config.json, or another model's ``config``.
+        seed: Seeds the matrices, which are normal with a standard deviation of 0.02.
+        dtype: The dtype of weights and activations. The default is that of ``load_model``.
+        mesh: A mesh with a ``"model"`` axis, over which the weights are split.
+
+    Raises:
+        ValueError: If the config has an unknown ``model_type`` or an invalid value.
+    """
     check_not_forked()
     if isinstance(config, Mapping):
         config = parse_config(config)

@@ -27,7 +27,7 @@ class Router(nnx.Module):
         self.eps = config.eps
 
     def __call__(self, x: Hidden) -> tuple[Choices, Choices]:
-        """Each token's experts, and their float32 shares of its output."""
+        """Returns each token's experts, and their float32 shares of its output."""
         x = rms_norm(x, self.eps).astype(x.dtype) * self.scale[...] * x.shape[-1] ** -0.5
         [scores] = project(x, self.proj.weight[...])
         logits, chosen = lax.top_k(scores, self.used)
@@ -55,7 +55,7 @@ class Experts(nnx.Module):
         return split(share, self.mesh, layout, along(None))(routing, weights).astype(x.dtype)
 
     def _mix(self, routing: Routing, weights: tuple[Matrix, Matrix], first: Array | int) -> Hidden:
-        """What these experts, numbered from ``first``, add to each token."""
+        """Returns what these experts, numbered from ``first``, add to each token."""
         (x, chosen, shares), (gate_up_proj, down_proj) = routing, weights
         rows, experts = x.repeat(chosen.shape[1], axis=0), chosen.ravel() - first
         both = project_grouped(rows, gate_up_proj, experts).astype(x.dtype)
@@ -65,7 +65,7 @@ class Experts(nnx.Module):
         return jnp.sum(outputs * shares[..., None], axis=1)
 
 
-class SparseMLP(nnx.Module):
+class ExpertsMLP(nnx.Module):
     """Experts in place of a layer's MLP, chosen by a plain linear ``gate``."""
 
     def __init__(self, weights: Weights, config: ModelConfig, experts: ExpertsConfig) -> None:

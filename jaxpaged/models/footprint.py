@@ -15,7 +15,7 @@ from jaxpaged.models.weights.layout import split_axis
 def device_bytes(
     config: ModelConfig, stored: Mapping[str, Encoding], dtype: DTypeLike, form: WeightForm
 ) -> int:
-    """On each device of the config's mesh, for parameters that come as ``stored``."""
+    """Returns the bytes on each device, for parameters that are stored as ``stored``."""
     mesh, total = config.kv_spec.mesh, 0
     for name, shape in parameter_shapes(config).items():
         encoding = form.encoding(name, shape, stored[name], dtype)
@@ -42,7 +42,7 @@ def check_fits(
 def way_to_fit(
     config: ModelConfig, stored: Mapping[str, Encoding], dtype: DTypeLike, free: int
 ) -> str:
-    """The forms that fit, from the most exact."""
+    """Returns advice that names the most exact forms that fit in ``free`` bytes."""
     sizes = {form: device_bytes(config, stored, dtype, form) for form in WeightForm}
     about = {x: f"weights={x.value!r} takes {format_bytes(size)}" for x, size in sizes.items()}
     if fitting := [about[form] for form, size in sizes.items() if size <= free]:

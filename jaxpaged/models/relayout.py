@@ -1,4 +1,4 @@
-"""Changes where a module's weights lie, or their form, and keeps what a user has edited in it."""
+"""Changes the mesh or the form of a module's weights, and keeps a user's changes to it."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ MatrixLayer = Linear | Embedding | Experts
 
 
 def on_mesh(model: Any, mesh: Mesh | None) -> Any:
-    """The model with its weights laid out for ``mesh``. A user's own layers are replicated."""
+    """Returns the model laid out for ``mesh``. A user's own layers are replicated."""
     if dataclasses.replace(model.kv_spec, mesh=mesh) == model.kv_spec:
         return model
     if not isinstance(model, Decoder):
@@ -57,7 +57,7 @@ def set_form(model: Any, form: WeightForm, dtype: np.dtype) -> None:
 
 
 def matrix_names(model: Any) -> set[str]:
-    """The parameters that built-in layers read, and that may so be held in any encoding."""
+    """Returns the matrices that built-in layers read, which may have any encoding."""
     return {prefix + name for prefix, layer in _matrix_layers(model) for name in layer.MATRICES}
 
 

@@ -38,13 +38,13 @@ class Settings:
         self.values = values | self.values
 
     def changed(self, values: Mapping[str, Any]) -> "Settings":
-        """A view with other ``values``, whose reads count as reads of this one."""
+        """Returns a view with other ``values``, whose reads count as reads of this one."""
         view = copy.copy(self)
         view.values = {**self.values, **values}
         return view
 
     def get(self, key: str, default: Any, check: Callable[..., Any], *limits: Any) -> Any:
-        """The value, once it has passed ``check(name, value, *limits)``."""
+        """Returns the value, once it has passed ``check(name, value, *limits)``."""
         value = self.values[key] if self.has(key) else default
         if value is None:
             raise ValueError(f"{self.path}{key} is missing")
@@ -54,7 +54,7 @@ class Settings:
             raise ValueError(str(error)) from None
 
     def each(self, key: str, check: Callable[..., Any], *limits: Any) -> list[Any]:
-        """A list whose items all pass ``check``."""
+        """Returns a list whose items all pass ``check``."""
 
         def check_items(name: str, items: Any) -> list[Any]:
             return [check(f"each of {name}", x, *limits) for x in validate.sequence(name, items)]
@@ -74,15 +74,15 @@ class Settings:
         return self.get(key, default, validate.choice, options)
 
     def text(self, key: str) -> str | None:
-        """None if there is none."""
+        """Returns a string, or None if the key is missing."""
         return self.get(key, None, validate.text) if self.has(key) else None
 
     def section(self, key: str) -> "Settings":
-        """The object under ``key``, which is empty if there is none."""
+        """Returns the object under ``key``, which is empty if there is none."""
         values = self.get(key, {}, validate.instance, Mapping, "an object")
         return Settings(values, path=f"{self.path}{key}.")
 
     def under(self, prefix: str) -> "Settings":
-        """The keys that start with ``prefix``, without it, for formats whose keys are flat."""
+        """Returns the keys that start with ``prefix``, without it, for flat formats."""
         values = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
         return Settings(values, path=self.path + prefix)

@@ -1,7 +1,4 @@
-"""What travels with a model so that it can read and write text.
-
-The model only carries it, so the tokenizer is opaque here. Pickled models name this module.
-"""
+"""The tokenizer, end tokens and sampling defaults that travel with a model."""
 
 import dataclasses
 from typing import Any
@@ -9,9 +6,9 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class TextAssets:
-    """Static under ``jit``, and equal between two loads of one checkpoint."""
+    """A model's ``text``. It is static under ``jit``, and equal for two loads of one model."""
 
-    tokenizer: Any = None  # a jaxpaged.text.tokenizer.Tokenizer, which compares by content
+    tokenizer: Any = None  # A Tokenizer, which models/ may not import. It compares by content.
     end_tokens: frozenset[int] = frozenset()
     # Keywords of SamplingParams.
     sampling_defaults: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)

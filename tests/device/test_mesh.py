@@ -23,6 +23,10 @@ def run(*commands):
     return outputs
 
 
+def long(case):
+    return pytest.param(case, marks=pytest.mark.long)
+
+
 def assert_restores_on_one_device(folder):
     llm = engine()
     logits = llm.restore(folder).extend(golden()["tokens"][60:], all_logits=True)
@@ -31,7 +35,7 @@ def assert_restores_on_one_device(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4-dense", "gemma4-moe", "qwen3", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["gemma4-moe", "qwen3", *map(long, ["gemma4-dense", "qwen3-moe"])])
 def test_two_and_four_devices_match_the_goldens(name):
     run(["step", name])
 
@@ -43,7 +47,7 @@ def test_the_engine_on_a_mesh_and_contexts_between_meshes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize("devices", [long(2), 4])
 def test_compression_transforms_and_quest_on_a_mesh(tmp_path, devices):
     run(["edits", devices, tmp_path])
 

@@ -38,13 +38,8 @@ def test_logits_match_whole_and_in_chunks(name, cache):
 
 
 @pytest.mark.parametrize("name", [slow_unless(name == "llama", name) for name in CHECKPOINTS])
-def test_logits_match_one_token_at_a_time(name):
+def test_logits_and_greedy_decoding_match_one_token_at_a_time(name):
     assert_matches(name, [1] * 100, paged, padded_to=1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_greedy_decoding_matches(name):
     model, expected = load_model(DATA / name, dtype="float32"), golden(name)
     prompt = expected["tokens"][: expected["greedy_prompt_len"]]
     # If every token is the top one after those before it, then greedy decoding gives them all.

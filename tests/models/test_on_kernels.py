@@ -36,7 +36,9 @@ def as_close_as_xla(name, error, agreement):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma4-dense", "gemma4-edge", "gemma4-moe"])
+@pytest.mark.parametrize(
+    "name", ["gemma4-dense", "gemma4-edge", pytest.param("gemma4-moe", marks=pytest.mark.long)]
+)
 def test_gemma4_runs_across_released_pages(name):
     assert as_close_as_xla(name, *errors(name, KERNELS)) == (True, True)
 
@@ -55,6 +57,6 @@ def whole_step(decoding):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("sm", [pytest.param(80, marks=pytest.mark.long), 90])
 def test_the_step_compiles_for_a_card_and_copies_no_pool(sm):
     assert_builds(sm, whole_step, {"decoding": True}, {"decoding": False})

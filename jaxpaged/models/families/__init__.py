@@ -5,38 +5,29 @@ Where a key is missing, the default is that of transformers.
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.families import (
-    gemma3,
-    gemma4,
-    llama,
-    ministral3,
-    mistral,
-    qwen2,
-    qwen3,
-    qwen3_moe,
-    smollm3,
-)
 from jaxpaged.models.settings import Settings
 
-FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
-    "gemma3": gemma3.gemma3_multimodal,
-    "gemma3_text": gemma3.gemma3,
-    "gemma4": gemma4.gemma4,
-    "gemma4_text": gemma4.gemma4,
-    "gemma4_unified": gemma4.gemma4_unified,
-    "gemma4_unified_text": gemma4.gemma4_unified,
-    "llama": llama.llama,
-    "ministral": mistral.mistral,
-    "ministral3": ministral3.ministral3,
-    "mistral": mistral.mistral,
-    "qwen2": qwen2.qwen2,
-    "qwen3": qwen3.qwen3,
-    "qwen3_moe": qwen3_moe.qwen3_moe,
-    "smollm3": smollm3.smollm3,
+# For each model_type, the file in this folder and the function in it.
+FAMILIES = {
+    "gemma3": "gemma3:gemma3_multimodal",
+    "gemma3_text": "gemma3:gemma3",
+    "gemma4": "gemma4:gemma4",
+    "gemma4_text": "gemma4:gemma4",
+    "gemma4_unified": "gemma4:gemma4_unified",
+    "gemma4_unified_text": "gemma4:gemma4_unified",
+    "llama": "llama:llama",
+    "ministral": "mistral:mistral",
+    "ministral3": "ministral3:ministral3",
+    "mistral": "mistral:mistral",
+    "qwen2": "qwen2:qwen2",
+    "qwen3": "qwen3:qwen3",
+    "qwen3_moe": "qwen3_moe:qwen3_moe",
+    "smollm3": "smollm3:smollm3",
 }
 # Multimodal models whose text tower is of one of several families. The first is the default.
 _TOWERS = {"mistral3": ("mistral", "ministral", "ministral3")}
@@ -58,7 +49,8 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
         model_type = text.choice("model_type", towers, towers[0])
     values = {**raw, **text.values, **tying, "model_type": model_type}
     s = Settings(values, overrides)
-    config = FAMILIES[s.choice("model_type", FAMILIES)](s)
+    family = FAMILIES[s.choice("model_type", FAMILIES)]
+    config: ModelConfig = pkgutil.resolve_name(f"{__name__}.{family}")(s)
     known = s.asked | values.keys() | {"eos_token_id"}
     if unknown := [key for key in s.overrides if key not in known]:
         raise ValueError(

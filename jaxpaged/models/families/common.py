@@ -1,4 +1,4 @@
-"""What the families' configs spell alike."""
+"""Reads the keys of config.json that all families have."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,9 +21,8 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:
-    """What all families spell alike, and then ``fields``."""
-    for key in ("use_bidirectional_attention", "is_causal"):
-        causal = (True,) if key == "is_causal" else (False, "vision")
+    """Returns the config of the common keys, with a family's own ``fields``."""
+    for key, causal in (("use_bidirectional_attention", [False, "vision"]), ("is_causal", [True])):
         if s.has(key) and s.values[key] not in causal:
             raise ValueError(f"{key} asks for bidirectional attention, but it must be causal")
     if "activation" not in fields:
@@ -68,7 +67,7 @@ def layer_spec(
 
 
 def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
-    """``layer_types``, or else what ``slides`` says of each layer's index."""
+    """Returns the config's ``layer_types``, or else what ``slides`` says of each index."""
     depth = layer_count(s)
     if s.overrides.keys() & {"sliding_window_pattern", "max_window_layers"}:
         s = s.changed({"layer_types": s.overrides.get("layer_types")})
@@ -85,7 +84,7 @@ def layer_count(s: Settings) -> int:
 
 
 def with_scaling(s: Settings, rope: Settings) -> Settings:
-    """The older ``rope_scaling`` replaces the scaling of ``rope_parameters``, but not its theta."""
+    """Returns RoPE's settings. Any ``rope_scaling`` replaces all of them but theta."""
     if not s.has("rope_scaling") and "rope_scaling" not in s.overrides:
         return rope
     scaling = s.section("rope_scaling")

@@ -54,7 +54,7 @@ def _layers(s: Settings) -> list[LayerSpec]:
 
 
 def _heads(s: Settings, index: int, kind: str) -> dict[str, Any]:
-    """The settings in which layer ``index`` differs from the rest, in either spelling."""
+    """Returns the settings in which layer ``index`` differs from the rest."""
     changes: dict[str, Any] = {}
     if listed := s.has("per_layer_config"):
         table = s.section("per_layer_config")

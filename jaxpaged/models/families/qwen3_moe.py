@@ -12,9 +12,9 @@ def qwen3_moe(s: Settings) -> ModelConfig:
     if not slides and s.overrides.get("sliding_window"):
         raise ValueError("sliding_window needs use_sliding_window set too")
     count, bias = _expert_count(s), s.flag("attention_bias")
-    sparse = _sparse_layers(s) if count else ()
+    expert_layers = _expert_layers(s) if count else ()
     experts = None
-    if sparse:
+    if expert_layers:
         used = s.size("num_experts_per_tok", 8, most=count)
         experts = ExpertsConfig(count, used, s.size("moe_intermediate_size", 768, most=MAX_WIDTH))
     return model_config(
@@ -24,20 +24,20 @@ def qwen3_moe(s: Settings) -> ModelConfig:
         qkv_bias=bias,
         output_bias=bias,
         experts=experts,
-        sparse_layers=sparse,
+        sparse_layers=expert_layers,
         shares_sum_to_one=s.flag("norm_topk_prob"),
     )
 
 
 def _expert_count(s: Settings) -> int:
-    """Published configs say ``num_experts``, and transformers 5 writes ``num_local_experts``."""
+    """Reads ``num_experts``, or ``num_local_experts`` as transformers 5 writes it."""
     if s.has("num_experts") and "num_experts" in s.overrides:
         s.values["num_local_experts"] = None
     key = "num_local_experts" if s.has("num_local_experts") else "num_experts"
     return s.size(key, 128, least=0, most=MAX_HEADS)
 
 
-def _sparse_layers(s: Settings) -> tuple[int, ...]:
+def _expert_layers(s: Settings) -> tuple[int, ...]:
     step = s.size("decoder_sparse_step", 1, most=MAX_LAYERS)
     dense = s.each("mlp_only_layers", validate.integer, 0) if s.has("mlp_only_layers") else []
     return tuple(i for i in range(step - 1, layer_count(s), step) if i not in dense)

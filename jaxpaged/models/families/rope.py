@@ -12,13 +12,13 @@ from jaxpaged import validate
 from jaxpaged.cache.spec import Rope
 from jaxpaged.models.settings import Settings
 
-Scaled = tuple[np.ndarray, float]  # frequencies, and the magnitude of cos and sin
+_KINDS = ("default", "divided", "linear", "llama3", "proportional", "yarn")
 
 
 def make_rope(settings: Settings, theta: float, head_dim: int, max_positions: int) -> Rope:
-    """``settings`` is a ``rope_parameters`` or ``rope_scaling`` object, and may be empty."""
+    """Builds RoPE from a ``rope_parameters`` or ``rope_scaling`` object, which may be empty."""
     key = "type" if settings.has("type") and not settings.has("rope_type") else "rope_type"
-    kind = settings.choice(key, _SCALINGS, "default")
+    kind = settings.choice(key, _KINDS, "default")
     fraction = settings.number("partial_rotary_factor", 1.0)
     if fraction > 1 or (fraction < 1 and kind != "proportional"):
         raise ValueError(
@@ -29,34 +29,24 @@ def make_rope(settings: Settings, theta: float, head_dim: int, max_positions: in
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     # Rounding a float64 power gives the same bits on every machine. A float32 power does not.
     powers = (np.float64(np.float32(theta)) ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies, magnitude = _SCALINGS[kind](powers, settings, theta, max_positions)
+    frequencies, magnitude = 1 / powers, 1.0  # The magnitude multiplies cos and sin.
+    if kind == "linear":
+        frequencies /= settings.number("factor")
+    elif kind == "proportional":
+        frequencies /= settings.number("factor", 1.0)
+    elif kind == "divided":  # GGUF stores Llama 3's scaling as a divisor for each pair.
+        divisors = settings.each("divisors", validate.positive)
+        validate.sequence(f"{settings.path}divisors", divisors, len(powers))
+        frequencies /= np.array(divisors, np.float32)
+    elif kind == "llama3":
+        frequencies = _llama3(powers, settings, max_positions)
+    elif kind == "yarn":
+        frequencies, magnitude = _yarn(powers, settings, theta, max_positions)
     magnitude *= settings.number("extra_magnitude", 1.0)  # A GGUF may ask for it with any scaling.
     return Rope(tuple(frequencies[: int(fraction * head_dim // 2)].tolist()), magnitude)
 
 
-def _default(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
-    return 1 / powers, 1.0
-
-
-def _linear(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
-    return 1 / powers / settings.number("factor"), 1.0
-
-
-def _proportional(
-    powers: np.ndarray, settings: Settings, theta: float, max_positions: int
-) -> Scaled:
-    """``make_rope`` then keeps the first ``partial_rotary_factor`` of the pairs."""
-    return 1 / powers / settings.number("factor", 1.0), 1.0
-
-
-def _divided(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
-    """A divisor for each pair, which is how GGUF stores Llama 3's scaling."""
-    divisors = settings.each("divisors", validate.positive)
-    validate.sequence(f"{settings.path}divisors", divisors, len(powers))
-    return 1 / powers / np.array(divisors, np.float32), 1.0
-
-
-def _llama3(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+def _llama3(powers: np.ndarray, settings: Settings, max_positions: int) -> np.ndarray:
     factor = settings.number("factor")
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     trained = settings.number("original_max_position_embeddings", max_positions)
@@ -65,10 +55,12 @@ def _llama3(powers: np.ndarray, settings: Settings, theta: float, max_positions:
     frequencies = 1 / powers
     turns = 1 / (powers * (2 * math.pi)) * trained
     kept = np.clip((turns - low) / (high - low or 1e-9), 0, 1)
-    return (1 - kept) * frequencies / factor + kept * frequencies, 1.0
+    return (1 - kept) * frequencies / factor + kept * frequencies
 
 
-def _yarn(powers: np.ndarray, settings: Settings, theta: float, max_positions: int) -> Scaled:
+def _yarn(
+    powers: np.ndarray, settings: Settings, theta: float, max_positions: int
+) -> tuple[np.ndarray, float]:
     trained = settings.number("original_max_position_embeddings", max_positions)
     factor = settings.number("factor", max_positions / trained)
     pairs = len(powers)
@@ -91,13 +83,3 @@ def _yarn(powers: np.ndarray, settings: Settings, theta: float, max_positions: i
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         magnitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
     return frequencies, settings.number("attention_factor", magnitude)
-
-
-_SCALINGS = {
-    "default": _default,
-    "divided": _divided,
-    "linear": _linear,
-    "llama3": _llama3,
-    "proportional": _proportional,
-    "yarn": _yarn,
-}

@@ -1,4 +1,4 @@
-"""One weight for the engine to hold: a copy in some encoding, or the caller's own buffer."""
+"""Copies one weight for the engine, or shares the caller's buffer with it."""
 
 from typing import Any
 
@@ -15,13 +15,13 @@ from pallas_kernels.formats.blocks import BlockType, Quantised, array_of
 from pallas_kernels.xla.dequantize import dequantize
 
 
-def is_numbers(x: Any) -> bool:
-    """Whether it stands for floats, and not for indices or a key."""
+def is_float_weight(x: Any) -> bool:
+    """Returns whether it holds floats, quantised or not, and not indices or a key."""
     return isinstance(x, Quantised) or is_float(x)
 
 
-def copied(x: Any, encoding: Encoding, like: Any = None) -> Any:
-    """``x`` in that encoding, and where ``like`` is: by default where it is itself."""
+def copy_weight(x: Any, encoding: Encoding, like: Any = None) -> Any:
+    """Copies ``x`` into ``encoding``, on the devices of ``like`` or else on its own."""
     if not isinstance(encoding, BlockType) and not isinstance(x, Quantised):
         if like is None:
             return jnp.array(x, encoding, copy=True)
@@ -39,9 +39,9 @@ def copied(x: Any, encoding: Encoding, like: Any = None) -> Any:
     return jax.tree.map(put, x)
 
 
-def holds(like: Any, new: Any, dtype: np.dtype) -> bool:
-    """Whether a stored matrix can take ``new``, and lose no more than ``dtype`` would."""
-    if not is_numbers(like) or encoding_of(like) in (dtype, encoding_of(new)):
+def can_hold(like: Any, new: Any, dtype: np.dtype) -> bool:
+    """Returns whether ``like``'s encoding holds ``new`` as exactly as ``dtype`` would."""
+    if not is_float_weight(like) or encoding_of(like) in (dtype, encoding_of(new)):
         return True
     for rows in slabs(like.shape):
         wanted = dequantize(new[rows], dtype)
@@ -51,8 +51,8 @@ def holds(like: Any, new: Any, dtype: np.dtype) -> bool:
     return True
 
 
-def shared(name: str, x: Any, encoding: Encoding, asker: str, like: Any = None) -> Any:
-    """``x`` itself, if it is as the engine needs it."""
+def share_weight(name: str, x: Any, encoding: Encoding, asker: str, like: Any = None) -> Any:
+    """Returns ``x`` without a copy, or raises if its encoding or devices are not the engine's."""
     if not isinstance(array := array_of(x), Array):
         raise needs_copy(f"weight {name} is a {type(array).__name__}, and not a JAX array")
     if (actual := encoding_of(x)) != encoding:
@@ -85,7 +85,7 @@ def _copy_to(new: Any, like: Array) -> Array:
 
 
 def _place_near(array: np.ndarray, like: Any) -> Array:
-    """Split as ``like`` is, which has another shape, if the devices divide it."""
+    """Places an array on the devices of ``like``, split as that is if they divide it."""
     if not getattr(like, "committed", False):
         return jax.device_put(array)
     if not isinstance(like.sharding, NamedSharding):

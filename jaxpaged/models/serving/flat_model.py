@@ -39,6 +39,8 @@ class _Structure:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FlatModel:
+    """A model's arrays, with all else about it static under ``jit``."""
+
     leaves: list[Array]
     structure: _Structure = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})  # Of the activations.
@@ -49,23 +51,21 @@ class FlatModel:
     @classmethod
     def of(cls, model: Model, dtype: np.dtype, form: WeightForm) -> "FlatModel":
         leaves, tree = jax.tree.flatten(model)
-        flat = cls(leaves, _Structure(tree, None), dtype, form)
-        return (
-            flat
-            if is_as_built(model)
-            else cls(leaves, _Structure(tree, flat._trace()), dtype, form)
-        )
+        flat = cls(leaves=leaves, structure=_Structure(tree, None), dtype=dtype, form=form)
+        if is_as_built(model):
+            return flat
+        return dataclasses.replace(flat, structure=_Structure(tree, flat._trace()))
 
     @property
     def program(self) -> Program | None:
-        """What it does with its weights, or None for an unedited built-in model."""
+        """The digest of its traced program, or None for an unmodified built-in model."""
         return self.structure.program
 
     def check_unchanged(self) -> None:
-        """Call it before the model is traced, since its code may read what the user has changed."""
+        """Raises if the model's code reads something that has changed since it was taken."""
         if self.program is None or (now := self._trace()) == self.program:
             return
-        if now == self._trace():  # Else no two of its traces are alike, which says nothing.
+        if now == self._trace():  # A model that never traces alike cannot be checked.
             raise RuntimeError(
                 "something that this model's code reads has changed since the LLM took it: "
                 "call update_weights(model) to serve it as it is now"
@@ -75,11 +75,11 @@ class FlatModel:
         return program_of(lambda flat: sample_run(flat.runnable()), self)
 
     def build(self) -> Any:
-        """The module, with its matrices as they are held."""
+        """Returns the module, with its matrices as they are held."""
         return jax.tree.unflatten(self.structure.tree, self.leaves)
 
     def runnable(self) -> Any:
-        """Within a step. Only built-in layers read blocks, so a user's own get them widened."""
+        """Returns the module for a step. A user's own model gets its blocks dequantised."""
         module = self.build()
         if not self.form.quantises or matrix_names(module):
             return module
@@ -88,7 +88,7 @@ class FlatModel:
         )
 
     def float_bytes(self) -> int:
-        """The memory that the weights would take in ``dtype``."""
+        """Returns the memory that the weights would take in ``dtype``."""
         return sum(
             x.size * self.dtype.itemsize if is_quantised(x) or is_float(x) else x.nbytes
             for x in jax.tree.leaves(self.build(), is_quantised)

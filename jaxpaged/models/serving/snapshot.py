@@ -15,7 +15,13 @@ from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device.memory import format_bytes, free_memory
 from jaxpaged.device.sharding import devices
 from jaxpaged.models.relayout import matrix_names, on_mesh, set_form
-from jaxpaged.models.serving.buffers import copied, holds, is_numbers, needs_copy, shared
+from jaxpaged.models.serving.buffers import (
+    can_hold,
+    copy_weight,
+    is_float_weight,
+    needs_copy,
+    share_weight,
+)
 from jaxpaged.models.serving.flat_model import FlatModel
 from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of
 from jaxpaged.models.weights.sources import Leaf, leaves_of, with_weights
@@ -29,7 +35,7 @@ def snapshot(
     form: WeightForm = WeightForm.FLOAT,
     copy: bool = True,
 ) -> FlatModel:
-    """``model`` as it is now. Without ``copy`` it has the module's buffers, so donate none."""
+    """Takes the model's current weights. Without ``copy`` they are shared, so donate none."""
     _check_module(model)
     ties = _ties(model)
     if mesh is not None:
@@ -43,12 +49,12 @@ def snapshot(
     matrices = matrices or {x.name for x in leaves_of(model) if isinstance(x.variable, nnx.Param)}
 
     def take(name: str, x: Any) -> Any:
-        held: Encoding = dtype if is_numbers(x) else x.dtype
-        if name in matrices and is_numbers(x):
+        held: Encoding = dtype if is_float_weight(x) else x.dtype
+        if name in matrices and is_float_weight(x):
             held = form.encoding(name, x.shape, encoding_of(x), dtype)
         if copy:
-            return copied(x, held)
-        return shared(name, x, held, f"dtype={dtype.name!r} with weights={form.value!r}")
+            return copy_weight(x, held)
+        return share_weight(name, x, held, f"dtype={dtype.name!r} with weights={form.value!r}")
 
     # A new tree, so that setting its form does not reach the caller's module.
     set_form(served := with_weights(model, take), form, dtype)
@@ -56,11 +62,10 @@ def snapshot(
 
 
 def snapshot_like(model_or_state: Any, old: FlatModel, copy: bool = True) -> FlatModel:
-    """New weights with the tree, encodings and places of ``old``, so nothing recompiles.
+    """Returns new weights in the tree, encodings and layout of ``old``, so nothing recompiles.
 
-    An ``nnx.State`` may name only some of them, and the others keep their buffers. Only if stored
-    matrices cannot hold the new values do they all become float. A module that computes something
-    else with its weights is served as it is.
+    An ``nnx.State`` may name only some weights. If stored matrices cannot hold the new values, they
+    all become float. A module that computes something else gets a snapshot of its own.
     """
     served = old.build()
     if isinstance(model_or_state, nnx.State):
@@ -73,7 +78,7 @@ def snapshot_like(model_or_state: Any, old: FlatModel, copy: bool = True) -> Fla
 
 
 def _computes_alike(model: Any, old: FlatModel) -> bool:
-    """Whether ``model`` would be the served program, if it had the served weights."""
+    """Returns whether ``model`` would be the served program, if it had the served weights."""
     current = _weights(old.build())
     twin = with_weights(model, lambda name, own: current.get(name, own))
     set_form(twin, old.form, old.dtype)
@@ -84,7 +89,7 @@ def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel
     served = old.build()
     current = _weights(served)
     if copy and old.form is WeightForm.STORED:
-        if not all(holds(current[name], new, old.dtype) for name, new in given.items()):
+        if not all(can_hold(current[name], new, old.dtype) for name, new in given.items()):
             return _turned_to_float(old, given)
         # Floats that equal the blocks need no quantising.
         given = {k: x for k, x in given.items() if _is_alike(x, current[k])}
@@ -93,14 +98,14 @@ def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel
         if name not in given:
             return like
         if copy:
-            return copied(given[name], encoding_of(like), like)
-        return shared(name, given[name], encoding_of(like), "the engine", like)
+            return copy_weight(given[name], encoding_of(like), like)
+        return share_weight(name, given[name], encoding_of(like), "the engine", like)
 
     return dataclasses.replace(old, leaves=jax.tree.leaves(with_weights(served, take)))
 
 
 def float_copy(served: FlatModel) -> Any:
-    """A module of the served values, in buffers of its own."""
+    """Returns a float module of the served values, in buffers of its own."""
     _check_room(served, "a float copy of the model takes")
     return snapshot(served.build(), served.dtype).build()
 
@@ -113,10 +118,10 @@ def _turned_to_float(old: FlatModel, given: dict[str, Any]) -> FlatModel:
     _check_room(old, "the stored matrices cannot hold the new values, and as floats they take")
 
     def take(name: str, like: Any) -> Any:
-        held = old.dtype if is_numbers(like) else like.dtype
+        held = old.dtype if is_float_weight(like) else like.dtype
         if name not in given and encoding_of(like) == held:
             return like
-        return copied(given.get(name, like), held, like)
+        return copy_weight(given.get(name, like), held, like)
 
     set_form(served := with_weights(old.build(), take), WeightForm.FLOAT, old.dtype)
     return dataclasses.replace(FlatModel.of(served, old.dtype, WeightForm.FLOAT), ties=old.ties)
@@ -134,7 +139,7 @@ def _check_room(served: FlatModel, what: str) -> None:
 
 
 def _checked_module(model: Any, served: Any, copy: bool) -> Any:
-    """It has the weights and the config of ``served``, and comes back on the same mesh."""
+    """Returns the model on the mesh of ``served``, or raises if their shapes or configs differ."""
     _check_module(model)
     ours, theirs = ({k: v.shape for k, v in _weights(x).items()} for x in (served, model))
     for name in ours | theirs:
@@ -165,7 +170,7 @@ def _weights_of_state(
 
 
 def _weights(tree: Any) -> dict[str, Any]:
-    """All but the random state, of which training may have added more."""
+    """Returns all weights by name but the random state, to which training may have added."""
     return {x.name: x.value for x in leaves_of(tree) if not _is_random(x)}
 
 

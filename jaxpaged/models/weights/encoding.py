@@ -29,7 +29,7 @@ def encode(
     encoding: Encoding,
     empty: Callable[[Shape, np.dtype], np.ndarray] = np.empty,
 ) -> Values:
-    """The parameter of which ``read`` gives any range of the first axis."""
+    """Returns a parameter in ``encoding``. ``read`` gives any range of its first axis."""
     dtype = WORD if isinstance(encoding, BlockType) else encoding
     array = empty(array_shape(shape, encoding), dtype)
     for rows in slabs(shape):
@@ -38,12 +38,13 @@ def encode(
 
 
 def slabs(shape: Shape) -> list[slice]:
+    """Splits the first axis into ranges that are small enough to convert at once."""
     step = max(1, _SLAB // math.prod(shape[1:]))
     return [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
 
 
 def to_floats(values: Values) -> np.ndarray:
-    """Blocks become float32, exactly."""
+    """Dequantises blocks to float32, exactly, and returns floats as they are."""
     if not isinstance(values, Quantised):
         return values
     blocks = values.words.reshape(-1, values.words.shape[-1])
@@ -76,32 +77,34 @@ def _widen(blocks: Array, kind: BlockType) -> Array:
 @jax.jit
 def _to_q8_0(values: Blocks) -> Array:
     scale = (abs(values).max(axis=1, keepdims=True) / 127).astype(jnp.float16)
-    codes = jnp.clip(jnp.round(_over(values, scale)), -127, 127).astype(jnp.int8)
+    codes = jnp.clip(jnp.round(_safe_divide(values, scale)), -127, 127).astype(jnp.int8)
     return _packed(scale, lax.bitcast_convert_type(codes, jnp.uint8))
 
 
 @jax.jit
 def _to_iq4_nl(values: Blocks) -> Array:
-    """Each block takes, of a few scales, the one that leaves the least squared error."""
+    """Quantises each block with that of a few scales which leaves the least squared error."""
     low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
     largest = jnp.where(high > -low, high, low)
-    tried = _step_function(_over(values, largest) * jnp.array(_PEAKS)[:, None, None], IQ4_LEVELS)
+    tried = _nearest_level(
+        _safe_divide(values, largest) * jnp.array(_PEAKS)[:, None, None], IQ4_LEVELS
+    )
     overlap, power = (tried * values).sum(axis=2), (tried * tried).sum(axis=2)
     best = (overlap * overlap / power).argmax(axis=0)[None]
     scale = jnp.take_along_axis(overlap / power, best, axis=0).T.astype(jnp.float16)
-    codes = _step_function(_over(values, scale), tuple(range(16))).astype(jnp.uint8)
+    codes = _nearest_level(_safe_divide(values, scale), tuple(range(16))).astype(jnp.uint8)
     return _packed(scale, codes[:, :16] | codes[:, 16:] << 4)
 
 
-def _step_function(x: Array, heights: tuple[int, ...]) -> Array:
-    """The height that belongs to the level nearest each ``x``."""
+def _nearest_level(x: Array, heights: tuple[int, ...]) -> Array:
+    """Returns, for each ``x``, the entry of ``heights`` at the nearest of IQ4's levels."""
     result = jnp.full_like(x, heights[0])
     for below, level, height in zip(IQ4_LEVELS, IQ4_LEVELS[1:], heights[1:], strict=False):
         result = jnp.where(x > (below + level) / 2, height, result)
     return result
 
 
-def _over(values: Array, scale: Array) -> Array:
+def _safe_divide(values: Array, scale: Array) -> Array:
     return values / jnp.where(scale == 0, 1, scale)
 
 

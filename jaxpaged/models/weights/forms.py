@@ -21,6 +21,8 @@ _ROUTER = re.compile(r"(^|\.)(router|gate)\.")
 
 
 class WeightForm(enum.Enum):
+    """The values of ``weights=``."""
+
     FLOAT = "float"  # In the dtype of the activations.
     STORED = "stored"  # In the file's 16 bits or blocks.
     INT8 = "int8"
@@ -35,7 +37,7 @@ class WeightForm(enum.Enum):
         return self in (WeightForm.INT8, WeightForm.INT4)
 
     def encoding(self, name: str, shape: Shape, stored: Encoding, dtype: DTypeLike) -> Encoding:
-        """What holds a parameter that comes as ``stored``, in a model of ``dtype``."""
+        """Returns how this form holds a ``stored`` parameter in a model of ``dtype``."""
         dtype = jnp.dtype(dtype)
         if self is WeightForm.FLOAT or len(shape) < 2:
             return dtype
@@ -51,8 +53,8 @@ def encoding_of(parameter: Any) -> Encoding:
     return parameter.kind if isinstance(parameter, Quantised) else parameter.dtype
 
 
-def intact(parameter: Any) -> Any:
-    """The parameter, unless a cast of a whole model has taken its blocks for numbers."""
+def check_not_cast(parameter: Any) -> Any:
+    """Returns the parameter, or raises if its quantised blocks were cast like numbers."""
     if isinstance(parameter, Quantised) and (dtype := parameter.words.dtype) != WORD:
         raise TypeError(
             f"a {parameter.kind.name} matrix was cast to {dtype}, but its array holds "
@@ -62,7 +64,7 @@ def intact(parameter: Any) -> Any:
 
 
 def array_shape(shape: Shape, encoding: Encoding) -> Shape:
-    """Of the array that holds such a parameter."""
+    """Returns the shape of the array that holds a parameter in this encoding."""
     return encoding.words_shape(shape) if isinstance(encoding, BlockType) else shape
 
 

@@ -22,7 +22,7 @@ _AXES = {
 
 
 def split_axis(name: str, shape: tuple[int, ...], mesh: Mesh | None) -> int | None:
-    """None replicates the weight: it is small, or the devices do not divide it."""
+    """Returns the axis that the mesh splits, or None if the weight is replicated."""
     for pattern, axis in _AXES.items():
         if mesh is not None and re.search(rf"(^|\.){pattern}$", name):
             return None if shape[axis] % devices(mesh) else axis

@@ -7,7 +7,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxpaged.models.weights.forms import intact
+from jaxpaged.models.weights.forms import check_not_cast
 from pallas_kernels import api
 from pallas_kernels.formats.blocks import Matrix, Quantised
 from pallas_kernels.xla.dequantize import dequantize
@@ -20,7 +20,7 @@ matmul_backend = jax.make_user_context("xla")
 def project(
     x: Annotated[Array, "tokens in"], *matrices: Annotated[Matrix, "out in"]
 ) -> tuple[Annotated[Array, "tokens out"], ...]:
-    """``x @ matrix.T`` for each matrix, accumulated and returned in float32."""
+    """Returns ``x @ matrix.T`` for each matrix, in float32."""
     return api.project(x, tuple(map(_checked, matrices)), backend=matmul_backend.value)
 
 
@@ -29,7 +29,7 @@ def project_grouped(
     matrices: Annotated[Matrix, "count out in"],
     chosen: Annotated[Array, "rows"],
 ) -> Annotated[Array, "rows out"]:
-    """Each row times the matrix that it chose, in float32. A choice outside them gives zeros."""
+    """Multiplies each row by its chosen matrix, in float32. An invalid choice gives zeros."""
     return api.project_grouped(x, _checked(matrices), chosen, backend=matmul_backend.value)
 
 
@@ -42,7 +42,7 @@ def look_up(
 def _checked(matrix: Matrix) -> Matrix:
     if not isinstance(matrix, Quantised):
         return matrix
-    return Quantised(_frozen(intact(matrix).words), matrix.kind)
+    return Quantised(_frozen(check_not_cast(matrix).words), matrix.kind)
 
 
 @jax.custom_jvp

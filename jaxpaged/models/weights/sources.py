@@ -13,29 +13,29 @@ from jax.typing import DTypeLike
 
 from jaxpaged.device.sharding import place
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.weights.forms import Shape, WeightForm, intact
+from jaxpaged.models.weights.forms import Shape, WeightForm, check_not_cast
 from jaxpaged.models.weights.layout import split_axis
 from pallas_kernels.formats.blocks import Matrix, Quantised, is_quantised
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """``fetch(name, shape)`` gives a parameter by its path, like ``layers.0.mlp.up_proj.weight``.
+    """A source of parameters. ``weights / "mlp"`` is the part under that name.
 
-    ``weights / "mlp"`` is the part under that name.
+    ``fetch(name, shape)`` gives one by its path, such as ``layers.0.mlp.up_proj.weight``.
     """
 
     fetch: Callable[[str, Shape], Matrix]
     mesh: Mesh | None = None
     prefix: str = ""
     form: WeightForm = WeightForm.FLOAT
-    dtype: str | None = None  # Of the activations, unless the form is float and so says it.
+    dtype: str | None = None  # Of the activations. Under the float form it is the weights'.
 
     def __truediv__(self, name: str | int) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def axis(self, name: str, *shape: int) -> int | None:
-        """The axis along which the mesh splits this parameter, if any."""
+        """Returns the axis along which the mesh splits this parameter, if any."""
         return split_axis(self.prefix + name, shape, self.mesh)
 
     def param(self, name: str, *shape: int) -> nnx.Param:
@@ -53,36 +53,37 @@ def place_weight(name: str, values: Any, mesh: Mesh | None) -> Any:
 
 
 def named_weights(model: Any) -> dict[str, Any]:
-    """Every parameter of a Flax module but its random state, by its path."""
+    """Returns every parameter of a Flax module but its random state, by its path."""
     return {
-        ".".join(map(str, path)): intact(value)
+        ".".join(map(str, path)): check_not_cast(value)
         for path, leaf in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
         for value in jax.tree.leaves(leaf, is_quantised)
     }
 
 
 def leaves_of(tree: Any) -> list[Leaf]:
-    """Those of a module or a state, in order. A variable under two names comes twice."""
+    """Returns the leaves of a module or a state. A variable with two names comes twice."""
     found = []
     for path, node in jax.tree.leaves_with_path(
         tree, lambda x: isinstance(x, nnx.Variable | Quantised)
     ):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         variable = node if isinstance(node, nnx.Variable) else None
-        values = [*map(intact, jax.tree.leaves(node, is_quantised))]
+        values = [*map(check_not_cast, jax.tree.leaves(node, is_quantised))]
         for index, value in enumerate(values):
-            found.append(Leaf(name if len(values) == 1 else f"{name}.{index}", value, variable))
+            key = name if len(values) == 1 else f"{name}.{index}"
+            found.append(Leaf(name=key, value=value, variable=variable))
     return found
 
 
 def with_weights(model: Any, change: Callable[[str, Any], Any]) -> Any:
-    """A new module, with ``change(name, value)`` for each value."""
+    """Returns a new module, with ``change(name, value)`` for each value."""
     values = [change(leaf.name, leaf.value) for leaf in leaves_of(model)]
     return jax.tree.unflatten(jax.tree.structure(model, is_quantised), values)
 
 
 def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
-    """Matrices of deviation 0.02, zero biases, and norms and scales that multiply by one."""
+    """Returns random matrices, zero biases, and norms and scales that multiply by one."""
     # NumPy draws them, since JAX would compile a program for each shape.
     generator = np.random.default_rng(seed)
 

@@ -1,0 +1,1 @@
+"""The layers that mix information between tokens, and so use the cache."""
