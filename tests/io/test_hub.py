@@ -72,7 +72,11 @@ def test_a_mirror_with_no_list_is_asked_again_only_for_absent_files(hub, monkeyp
     assert load_model(str(caught.value).partition("give the path ")[2]).config == expected.config
 
 
-def test_offline_weights_that_were_never_downloaded_are_named(hub, monkeypatch):
+def test_offline_what_was_never_downloaded_is_named(hub, monkeypatch):
+    go_offline(monkeypatch)
+    with pytest.raises(CheckpointError, match="nor in the cache, and the hub cannot be reached"):
+        load_model("some/model")
+    go_offline(monkeypatch, False)
     load_config("some/model")
     go_offline(monkeypatch)
     with pytest.raises(CheckpointError, match=r"model\.safetensors.*hub cannot be reached"):
@@ -86,7 +90,7 @@ def test_offline_weights_that_were_never_downloaded_are_named(hub, monkeypatch):
     [
         (403, "GatedRepo", "gated: accept its terms.*hf auth login"),
         (404, "RepoNotFound", "check the spelling"),
-        ("hang up", "", "cannot be reached"),
+        ("hang up", "", "disconnected.*check the connection"),
         (403, "", "answers with status 403.*your access"),
     ],
 )
