@@ -3,10 +3,10 @@
 from . import scores as scores
 from .api.context import Context as Context
 from .api.doctor import doctor as doctor
-from .api.plan import plan as plan
 from .api.llm import LLM as LLM
 from .api.outputs import CompletionOutput as CompletionOutput
 from .api.outputs import RequestOutput as RequestOutput
+from .api.plan import plan as plan
 from .api.training import logprobs as logprobs
 from .cache.compression.tokens import Tokens as Tokens
 from .cache.paged import PagedKV as PagedKV

@@ -6,6 +6,7 @@ Each returns the value in its plain form. It raises ``TypeError`` for the wrong 
 
 import math
 import numbers
+import re
 import reprlib
 import sys
 from collections.abc import Collection
@@ -16,6 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 INT32_MAX = 2**31 - 1
+MAX_TEXT_LENGTH = 2**24  # Characters, which is several times the longest context of any model.
+_UNITS = {"": 1} | {
+    prefix + infix: base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for infix, base in (("", 1000), ("i", 1024))
+}
 
 _brief = reprlib.Repr()  # A value may be of any size and depth.
 _brief.maxstring = _brief.maxother = 80
@@ -40,6 +47,17 @@ def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> f
         wanted = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {wanted}, not {value!s:.80}")
     return float(value)
+
+
+def byte_size(name: str, size: int | str) -> int:
+    """Reads a number of bytes, or a size such as ``"2GiB"``."""
+    if not isinstance(size, str):
+        whole = isinstance(size, float) and size.is_integer()
+        return integer(f"{name}, in bytes,", int(size) if whole else size, most=2**62)
+    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", size.strip().lower())
+    if match is None:
+        raise ValueError(f"{name} is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
+    return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def positive(name: str, value: Any) -> float:

@@ -1,11 +1,14 @@
 """The package imports its names when they are used."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import jaxpaged as jp
+from jaxpaged import methods
 
 FIRST_USE = """
 import gc, sys
@@ -32,3 +35,12 @@ def test_unknown_names_and_modules_are_errors():
         jp.Missing  # noqa: B018
     with pytest.raises(ModuleNotFoundError):
         import jaxpaged.missing  # noqa: F401
+
+
+def test_the_cache_and_the_engine_name_no_method():
+    """An import contract keeps the methods' code out. This keeps their names out too."""
+    names = re.compile(rf"\b({'|'.join([*methods.__all__, *jp.scores.__all__])})\b")
+    package = Path(jp.__file__).parent
+    files = [*package.glob("cache/**/*.py"), *package.glob("engine/**/*.py")]
+    assert len(files) > 40
+    assert {x.name: found for x in files if (found := names.findall(x.read_text()))} == {}

@@ -10,7 +10,7 @@ import jaxpaged.lm_eval
 import pallas_kernels
 from jaxpaged.api.outputs import Likelihood, Stats
 from jaxpaged.cache.attending import Attending
-from jaxpaged.cache.paged import Resident
+from jaxpaged.cache.reading import Resident
 from jaxpaged.cli import make_parser
 from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import TextStream, Tokenizer
@@ -26,23 +26,17 @@ INTERNAL = {
     "DenseKV": {"keys", "max_len", "replace", "values"},
     # The harness's protocol, which changes as it does.
     "JaxPagedLM": {*vars(jaxpaged.lm_eval.JaxPagedLM)},
-    "KVSpec": {
-        "copies",
-        "pool_index",
-        "compressed_shape",
-        "owner",
-        "owners",
-        "pool_heads",
-        "ropes",
-        "token_size",
-    },
+    "KVSpec": {"compressed_shape", "copies", "groups", "ropes"}
+    | {"owner", "owners", "pool_heads", "pool_index"},
+    "LayerSpec": {"group_spec"},
     "Pages": {"replace"},
-    "PagedKV": {"bounds", "places", "pools", "quest", "replace", "ropes", "table", "top_tokens"},
-    "Quest": {"layers", "owners"},
+    "PagedKV": {"compression", "origins", "pool_format", "pools", "replace", "ropes"}
+    | {"sparse", "summaries", "table"},
+    "Quest": {"choose", "layers", "summarise"},
     "SamplingParams": {"constrained"},
     "Tokenizer": {"has_text", "to_json"},
     "Tokens": {"replace"},
-    "TopTokens": {"most_kept", "period", "rule"},
+    "TopTokens": {"kept_range", "select"},
 }
 
 

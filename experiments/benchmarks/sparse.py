@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxpaged as jp
 from experiments.timing import compare, report, timed
+from jaxpaged.cache import sparse
+from jaxpaged.cache.pools.floats import FloatFormat
+from jaxpaged.cache.protocols import KeysValues
 from pallas_kernels import Rows, attention
-from pallas_kernels.composed import sparse
 from pallas_kernels.operands import Backend
 from pallas_kernels.ragged import NOWHERE
 
@@ -33,7 +36,9 @@ def race(sequences: int, tokens: int, pages: int, backend: Backend) -> None:
     pool = rng.standard_normal((sequences * used, KV_HEADS, PAGE_SIZE, DIM), np.float32)
     pools = [(jnp.roll(pool, i, axis=0), jnp.roll(pool, -i - 1, axis=0)) for i in range(LAYERS)]
     everything = jnp.arange(len(pool))
-    bounds = [sparse.update_bounds(sparse.empty_bounds(k), k, everything) for k, _ in pools]
+    pools, quest = [KeysValues(*x) for x in pools], (jp.Quest(pages), FloatFormat(pool.dtype))
+    update = functools.partial(sparse.update_summaries, *quest)
+    bounds = [update(sparse.empty_summaries(*quest, x), x, everything) for x in pools]
     # Each step has queries of its own, so that its pages are not the last step's, still in cache.
     queries = list(jnp.asarray(rng.standard_normal((STEPS, sequences, HEADS, DIM), np.float32)))
 
@@ -48,13 +53,13 @@ def race(sequences: int, tokens: int, pages: int, backend: Backend) -> None:
 
     @functools.partial(jax.jit, donate_argnames="bounds")
     def sparse_step(
-        q: Array, last: Array, pools: Pools, rows: Rows, bounds: list[sparse.Bounds], filled: Array
-    ) -> tuple[Array, list[sparse.Bounds]]:
-        read = functools.partial(sparse.sparse_attention, pages=pages, scale=DIM**-0.5)
+        q: Array, last: Array, pools: Pools, rows: Rows, bounds: list, filled: Array
+    ) -> tuple[Array, list]:
+        read = functools.partial(sparse.attend, *quest, scale=DIM**-0.5)
         q, updated = q + last / LAYERS, []
-        for (k, v), old in zip(pools, bounds, strict=True):
-            updated.append(sparse.update_bounds(old, k, filled))
-            q += read(q, k, v, updated[-1], rows, None, mode="decode", backend=backend)[0]
+        for pool, old in zip(pools, bounds, strict=True):
+            updated.append(update(old, pool, filled))
+            q += read(q, q, pool, updated[-1], rows, None, mode="decode", backend=backend)[0]
         return q, updated
 
     def run_dense() -> None:

@@ -37,12 +37,15 @@ class Kivi:
             raise ValueError(f"{self} needs bits and a group above 0, and no negative residual")
 
     def __call__(self, layer: int, keys: Array, values: Array) -> tuple[Array, Array]:
-        old = max(len(keys) - self.residual, 0) // self.group * self.group
+        # Under `jit`, `kv.transform` pads the tokens with zeros, which must not count as recent.
+        numbers = jnp.arange(1, len(keys) + 1)[:, None, None]
+        count, whole = (numbers * (keys != 0)).max(), len(keys) // self.group * self.group
+        is_old = numbers <= (count - self.residual) // self.group * self.group
         # A key's outliers stay in a few channels, so a group is one channel of several tokens.
         # A value has no such channels, so a group is several channels of one token.
-        old_keys = quantise(keys[:old], self.bits, 0, self.group)
-        old_values = quantise(values[:old], self.bits, 2, math.gcd(self.group, values.shape[2]))
-        return jnp.concat([old_keys, keys[old:]]), jnp.concat([old_values, values[old:]])
+        new_keys = jnp.concat([quantise(keys[:whole], self.bits, 0, self.group), keys[whole:]])
+        new_values = quantise(values, self.bits, 2, math.gcd(self.group, values.shape[2]))
+        return jnp.where(is_old, new_keys, keys), jnp.where(is_old, new_values, values)
 
 
 def logprobs_after(context: jp.Context, transform: Kivi | None, tokens: list[int]) -> np.ndarray:

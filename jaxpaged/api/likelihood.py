@@ -12,9 +12,7 @@ from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.inputs import check_feels_edits, names
 from jaxpaged.api.outputs import Likelihood
-from jaxpaged.engine import History
-from jaxpaged.engine import Outcome, Request
-from jaxpaged.engine import Sequence
+from jaxpaged.engine import History, Outcome, Request, Sequence
 from jaxpaged.sampling.state import Token
 
 _CHUNKS_AT_ONCE = 2  # Of shared prompts. A later wave finds their common start in the cache.

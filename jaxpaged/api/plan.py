@@ -17,7 +17,6 @@ from jaxpaged.device.memory import (
     format_bytes,
     free_memory,
     memory_advice,
-    parse_bytes,
 )
 from jaxpaged.engine import EngineConfig, Sizes
 from jaxpaged.io.checkpoint import open_checkpoint
@@ -54,7 +53,7 @@ def _described_machine(gpu_memory: int | str | None, share: float | None) -> Mac
         if share is not None:
             raise ValueError("memory_share is a share of gpu_memory: give that too")
         return dataclasses.replace(machine.current(), free_bytes=free_memory(None))
-    memory = parse_bytes(gpu_memory, "gpu_memory")
+    memory = validate.byte_size("gpu_memory", gpu_memory)
     if share is None:
         return machine.card(memory)
     return machine.card(memory, validate.number("memory_share", share, most=1))

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import jaxpaged as jp
+from jaxpaged import CheckpointError, OutOfPages
 from jaxpaged.cli import interrupts
-from jaxpaged.errors import CheckpointError, OutOfPages
 
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from jaxpaged.cli import doctor, evaluate, generate, plan, serve
+    from jaxpaged.cli import evaluate, generate, plan, serve
 
     parser = _Parser(prog="jaxpaged", description="Paged attention for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -46,12 +47,14 @@ def make_parser() -> argparse.ArgumentParser:
         "serve": serve,
         "eval": evaluate,
         "plan": plan,
-        "doctor": doctor,
     }.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=module.run)
         module.configure(command)
+    about = "Says which backend runs here and why, and checks each kernel against the reference."
+    doctor = commands.add_parser("doctor", help=about, description=about)
+    doctor.set_defaults(run=lambda _: 0 if jp.doctor() else 1)
     return parser
 
 

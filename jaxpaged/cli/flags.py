@@ -1,19 +1,19 @@
 """The flags that mirror ``SamplingParams``, ``LLM`` and its ``chat``."""
 
 import argparse
+import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import jax
 
-from jaxpaged import validate
-from jaxpaged.api.llm import LLM
+import jaxpaged as jp
+from jaxpaged import LLM, validate
 from jaxpaged.cli import policies
 from jaxpaged.cli.prompt_file.json_files import read_document
 from jaxpaged.cli.prompt_file.turns import to_tools
-from jaxpaged.device.sharding import AXIS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_HELP = "a folder, a .gguf file, a hub id, or a GGUF on the hub such as owner/repo:Q4_K_M"
@@ -93,29 +93,24 @@ CHAT: dict[str, dict[str, Any]] = {
     "chat_template_kwargs": {"type": json_object, "help": 'such as {"enable_thinking": false}'},
     "continue_final_message": {"action": "store_true", "help": "go on from the last message"},
 }
-ENGINE: dict[str, dict[str, Any]] = {
-    "revision": {"help": "a commit, branch or tag of a model on the hub"},
-    "adapter": {"help": "a PEFT LoRA to merge in: a folder or a hub id"},
-    "dtype": {"help": "float32, bfloat16 or float16"},
-    "kv_dtype": {"help": "what the pools store"},
-    "backend": {"help": "auto, pallas, native, xla or interpret"},
-    "weights": {"help": "stored (as the file has them), float, int8 or int4"},
-    "page_size": {"type": int, "help": "tokens a page"},
-    "kv_memory": {"help": "the size of the pools, such as 2GiB"},
-    "num_pages": {"type": _json, "help": 'N, or {"sliding": N, "global": M}'},
-    "max_len": {"type": int, "help": "the longest sequence"},
-    "max_seqs": {"type": int, "help": "the most sequences in a step"},
-    "max_contexts": {"type": int, "help": "the most cached prefixes"},
-    "chunk_size": {"type": int, "help": "the most tokens in a step"},
-    "retention": {
-        "type": _policy,
-        "help": "keep-all, a policy such as 'TopTokens(256, SnapKV())', or module:name",
-    },
-    "sparse": {"type": _policy, "help": "such as 'Quest(64)'"},
-    "prefix_cache": {"action": argparse.BooleanOptionalAction},
-    "deterministic": {"action": "store_true", "help": "the same bits whatever the batch"},
-    "overrides": {"type": _json, "help": 'config values, such as {"sliding_window": 64}'},
-    "progress": {"action": argparse.BooleanOptionalAction, "help": "show what a wait is for"},
+
+
+def _engine_flag(field: dataclasses.Field) -> dict[str, Any]:
+    """Returns the ``argparse`` options of a field of ``EngineConfig``, which follow its type."""
+    kinds = {get_origin(x) or x for x in get_args(field.type) or [field.type]}
+    options: dict[str, Any] = {"help": field.metadata["help"]}
+    if bool in kinds:
+        return options | {"action": argparse.BooleanOptionalAction}
+    if field.name in ("retention", "sparse"):
+        return {"type": _policy, "help": f"{options['help']} {policies.HELP}"}
+    return options | {"type": str if str in kinds else _json if Mapping in kinds else int}
+
+
+_ONLY_IN_PYTHON = ("tokenizer", "copy_weights", "mesh")
+ENGINE = {
+    x.name: _engine_flag(x)
+    for x in dataclasses.fields(jp.EngineConfig)
+    if x.name not in _ONLY_IN_PYTHON
 }
 
 
@@ -141,5 +136,5 @@ def load(arguments: argparse.Namespace, **defaults: Any) -> LLM:
     options = defaults | given(arguments, ENGINE)
     if arguments.devices is not None:
         size = validate.integer("--devices", arguments.devices, most=jax.device_count())
-        options["mesh"] = jax.make_mesh((size,), (AXIS,), devices=jax.devices()[:size])
+        options["mesh"] = jax.make_mesh((size,), ("model",), devices=jax.devices()[:size])
     return LLM(arguments.model, **options)

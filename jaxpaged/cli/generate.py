@@ -8,16 +8,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from jaxpaged.api.llm import LLM
-from jaxpaged.api.outputs import RequestOutput
+from jaxpaged import LLM, RequestOutput, SamplingParams
 from jaxpaged.cli import destination, flags, jobs, output
 from jaxpaged.cli.jobs import Job
 from jaxpaged.cli.prompt_file import Record, read_prompts
 from jaxpaged.cli.resume import Earlier
 from jaxpaged.cli.run_settings import Run
-from jaxpaged.device import machine
-from jaxpaged.driver.interrupts import deferred_interrupt
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.interrupts import deferred_interrupt
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +65,7 @@ def _generate(arguments: argparse.Namespace, file: Path | None) -> None:
         return
 
     earlier.end_last_line()
-    ahead = 2 * options.get("max_seqs", machine.current().max_seqs)
+    ahead = 2 * llm.settings["max_seqs"]
     is_quiet = options.get("progress") is False
     with (
         _writer(arguments.output, append=not (file and arguments.overwrite)) as write,

@@ -8,12 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from jaxpaged.api.llm import LLM
-from jaxpaged.api.outputs import RequestOutput
+from jaxpaged import LLM, OutOfPages, RequestOutput, SamplingParams
 from jaxpaged.cli.prompt_file import Record
-from jaxpaged.driver.interrupts import deferred_interrupt
-from jaxpaged.errors import OutOfPages
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.interrupts import deferred_interrupt
 from jaxpaged.server.protocol import GenerationRequest
 
 

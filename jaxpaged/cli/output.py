@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxpaged.api.outputs import CompletionOutput, RequestOutput
+from jaxpaged import CompletionOutput, RequestOutput
 from jaxpaged.cli.destination import check_not_read
 from jaxpaged.cli.jobs import Job
 from jaxpaged.cli.run_settings import Run

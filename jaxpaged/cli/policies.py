@@ -10,9 +10,10 @@ from typing import Any
 import jaxpaged as jp
 
 _SHORT = {"keep-window": "KeepWindow()", "keep-all": "KeepAll()"}
-_POLICIES = ("KeepWindow", "KeepAll", "SinkWindow", "TopPages", "TopTokens", "Quest")
+_METHOD_MODULES = ("jaxpaged.methods.", jp.KeepAll.__module__)
 _OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
 _EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
+HELP = "Write it as in Python, such as 'TopTokens(256, SnapKV())' or 'Quest(64)', or module:name."
 
 
 def parse(text: str) -> Any:
@@ -55,13 +56,18 @@ def _named(node: ast.expr, own: dict[str, str]) -> Any:
     name = ast.unparse(node).removeprefix("jp.").removeprefix("scores.")
     if name in own:
         return _imported(own[name])
-    built_in = {x: getattr(jp, x) for x in _POLICIES}
-    built_in |= {x: getattr(jp.scores, x) for x in jp.scores.__all__}
+    public = {x: getattr(module, x) for module in (jp, jp.scores) for x in module.__all__}
+    built_in = {name: x for name, x in public.items() if _is_method(x)}
     if name not in built_in:
         raise ValueError(
             f"{name!r:.80} is not module:name, or one of {', '.join([*_SHORT, *built_in])}"
         )
     return built_in[name]
+
+
+def _is_method(thing: Any) -> bool:
+    """Returns whether a public name is the class of a policy, a method or a score."""
+    return isinstance(thing, type) and thing.__module__.startswith(_METHOD_MODULES)
 
 
 def _imported(name: str) -> Any:

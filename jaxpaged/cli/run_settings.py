@@ -1,16 +1,17 @@
 """What decides a run's answers. Each line of an output holds it, so that a resume can compare.
 
-As in `identity.py`, each value must mean the same for ever, and defaults are left out.
+As in `LLM.identity`, each value must mean the same for ever, and defaults are left out.
 """
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpaged.api.identity import Settings, digest
-from jaxpaged.api.llm import LLM
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged import LLM, SamplingParams
+
+Settings = dict[str, Any]
 
 _LONGEST = 128  # Characters of JSON. A longer value is written as its digest.
 _WHICH_SAMPLES = ("n", "first_sample")  # A sample is the same whatever others are drawn.
@@ -64,7 +65,9 @@ def _sampling(params: SamplingParams) -> Settings:
 def _short(value: Any) -> Any:
     """As it comes back from JSON."""
     text = json.dumps(dict(sorted(value.items())) if isinstance(value, Mapping) else value)
-    return json.loads(text) if len(text) <= _LONGEST else digest(text)
+    if len(text) <= _LONGEST:
+        return json.loads(text)
+    return hashlib.sha256(json.dumps(text).encode()).hexdigest()[:12]
 
 
 def _shown(value: Any) -> str:

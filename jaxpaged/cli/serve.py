@@ -7,7 +7,6 @@ import re
 
 from jaxpaged import validate
 from jaxpaged.cli import extras, flags
-from jaxpaged.device.memory import parse_bytes
 from jaxpaged.server.limits import Limits
 
 KEY_VARIABLE = "JAXPAGED_API_KEY"
@@ -48,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
             "--api-key and --host cannot be empty: give a value, or leave the flag out"
         )
     counts = {name: validate.integer(_flag(name), getattr(arguments, name)) for name in _COUNTS}
-    limits = Limits(max_body=parse_bytes(arguments.max_body, "--max-body"), **counts)
+    limits = Limits(max_body=validate.byte_size("--max-body", arguments.max_body), **counts)
     timeout = validate.number("--shutdown-timeout", arguments.shutdown_timeout, most=_DAY)
     keys = arguments.api_key or re.split("[,\n]", os.environ.get(KEY_VARIABLE, ""))
     access = Access(filter(None, map(str.strip, keys)), arguments.host, arguments.allow_keyless)

@@ -1,23 +1,14 @@
 """How much memory there is, and sizes as people write them."""
 
-import re
-
 import jax
 import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from jaxpaged import validate
 from jaxpaged.device import cgroups, machine
 from jaxpaged.device.sharding import from_each_host
 
 _HIGH_SHARE = 0.95  # Of a GPU's memory. Its driver and libraries need the rest.
-
-_UNITS = {"": 1} | {
-    prefix + infix: base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for infix, base in (("", 1000), ("i", 1024))
-}
 
 
 def free_memory(mesh: Mesh | None) -> int:
@@ -64,16 +55,6 @@ def memory_advice() -> str:
         f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='float8_e4m3fn' "
         "or a mesh makes room"
     )
-
-
-def parse_bytes(size: int | str, name: str = "kv_memory") -> int:
-    if not isinstance(size, str):
-        whole = isinstance(size, float) and size.is_integer()
-        return validate.integer(f"{name}, in bytes,", int(size) if whole else size, most=2**62)
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]i?)?b?", size.strip().lower())
-    if match is None:
-        raise ValueError(f"{name} is {size!r}: give bytes, or a size such as '2GiB' or '500MB'")
-    return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
 def format_bytes(count: int) -> str:

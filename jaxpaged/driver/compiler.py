@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.stages import Lowered
 
-from jaxpaged.driver.interrupts import hears_interrupts
+from jaxpaged.interrupts import hears_interrupts
 
 _counting: contextvars.ContextVar["Compiler | None"] = contextvars.ContextVar("compiler")
 

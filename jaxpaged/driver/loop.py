@@ -23,8 +23,8 @@ from jaxpaged.driver.calls import Call, FutureCall, StreamCall
 from jaxpaged.driver.compiler import Compiler
 from jaxpaged.driver.dispatcher import Dispatcher
 from jaxpaged.driver.fair_lock import FairLock
-from jaxpaged.driver.interrupts import deferred_interrupt
 from jaxpaged.engine import Engine, Sequence
+from jaxpaged.interrupts import deferred_interrupt
 from jaxpaged.progress import Progress
 
 _POLL = 0.1  # Seconds between two looks for a Ctrl-C that is being held back.

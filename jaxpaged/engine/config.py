@@ -17,7 +17,6 @@ from jaxpaged.cache.config import Policies
 from jaxpaged.cache.pools import FORMATS, resolve_format
 from jaxpaged.cache.protocols import PoolFormat, SparseAttention
 from jaxpaged.device.dtypes import resolve_dtype
-from jaxpaged.device.memory import parse_bytes
 
 
 def _setting(default: Any, meaning: str, *, recorded: bool = True, **bounds: int) -> Any:
@@ -88,7 +87,7 @@ class EngineConfig:
                 store(field.name, bool(value))
         store("overrides", copy.copy(self.overrides))  # The caller may go on changing theirs.
         if self.kv_memory is not None:
-            store("kv_memory", parse_bytes(self.kv_memory))
+            store("kv_memory", validate.byte_size("kv_memory", self.kv_memory))
             if self.num_pages is not None:
                 raise ValueError("kv_memory and num_pages both size the pools: give only one")
         pool_format_of(self)  # So that a bad dtype is refused before any weight is read.

@@ -10,12 +10,12 @@ from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.errors import TooLong
+from jaxpaged.validate import MAX_TEXT_LENGTH
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1_024
 MAX_NESTING = 64
 MAX_VALUES = 2**20
-MAX_TEXT_LENGTH = 2**24  # characters, which is several times the longest context of any model here
 
 Json = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]

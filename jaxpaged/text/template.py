@@ -16,7 +16,8 @@ import jinja2.runtime
 import jinja2.sandbox
 
 from jaxpaged.errors import TooLong
-from jaxpaged.text.messages import MAX_TEXT_LENGTH, Json
+from jaxpaged.text.messages import Json
+from jaxpaged.validate import MAX_TEXT_LENGTH
 
 MAX_STEPS = 2**24  # Turns of a loop. Gemma 4's template takes that many for about 5,000 messages.
 _STEPS = "steps left"  # With its space, no template can name this variable.

@@ -12,8 +12,9 @@ import tokenizers
 
 from jaxpaged.errors import TooLong
 from jaxpaged.text.formats import choose_format
-from jaxpaged.text.messages import MAX_TEXT_LENGTH, ChatOptions, Messages, Tools
+from jaxpaged.text.messages import ChatOptions, Messages, Tools
 from jaxpaged.text.stream import TextStream
+from jaxpaged.validate import MAX_TEXT_LENGTH
 
 if TYPE_CHECKING:
     from jaxpaged.text.chat import Chat, ChatRenderer

@@ -2,17 +2,17 @@ import functools
 from unittest import mock
 
 import jax
-import numpy as np
 import pytest
 
 from jaxpaged.cache import backend
+from jaxpaged.cache.pools import FORMATS
 from jaxpaged.device import machine
 from pallas_kernels.checks import selfcheck
 from pallas_kernels.native import build
 from tests.kernels.backends import ON_GPU
 from tests.support import tiny
 
-BF16 = np.dtype(jax.numpy.bfloat16)
+BF16 = FORMATS["bfloat16"]
 
 
 @pytest.fixture
@@ -59,16 +59,16 @@ def test_pallas_by_name_says_what_to_upgrade(monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
 def test_a_cpu_takes_the_native_kernels_or_warns_once_with_the_reason(tmp_path, monkeypatch):
     choose = functools.partial(backend.choose_backend, spec=tiny().kv_spec, page_size=16)
-    assert choose("auto", kv_dtype=BF16) == "native"
+    assert choose("auto", pool_format=BF16) == "native"
 
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setattr(build, "FOLDER", tmp_path / "lib")
     build.build(build.FOLDER, jax.ffi.include_dir())
     with pytest.warns(UserWarning, match="XLA backend.*no-compiler.*install GCC") as caught:
-        assert [choose("auto", kv_dtype=BF16) for _ in range(2)] == ["xla", "xla"]
+        assert [choose("auto", pool_format=BF16) for _ in range(2)] == ["xla", "xla"]
     assert len(caught) == 1
     with pytest.raises(ValueError, match=r"backend='native' was not built.*no-compiler"):
-        choose("native", kv_dtype=BF16)
+        choose("native", pool_format=BF16)
 
 
 def test_native_by_name_is_refused_on_a_gpu(monkeypatch):

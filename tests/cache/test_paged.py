@@ -39,7 +39,7 @@ def test_a_chunk_longer_than_the_window_releases_only_afterwards():
     run = paged()
     run.feed(0, TOKENS[:32])
     assert_logits(run.feed(0, TOKENS[32:96]), LOGITS[32:96])
-    assert run.kv.table.groups["sliding"].held.logical[0, :2].tolist() == [4, 5]
+    assert run.kv.table.groups["sliding"].rows.logical[0, :2].tolist() == [4, 5]
     assert run.pages(0) == {"sliding": 2, "global": 6}
 
 
@@ -53,7 +53,7 @@ def test_release_changes_nothing_and_fits_where_keeping_does_not():
         assert status == [Status.OK] * 2
         logits.append(rows[0])
         for slot, pages in enumerate(held):
-            row = releasing.kv.table.groups["sliding"].held.pages[slot]
+            row = releasing.kv.table.groups["sliding"].rows.pages[slot]
             pages.update(row.tolist()[: releasing.pages(slot)["sliding"]])
     assert held[0] & held[1], "the second sequence never reused a released page"
     assert_logits(np.concatenate(logits), kept, atol=1e-5)
@@ -64,10 +64,10 @@ def test_release_changes_nothing_and_fits_where_keeping_does_not():
 def test_a_released_page_is_not_freed_a_second_time():
     run = paged()
     run.feed(0, ids(1, 38))
-    page = int(run.kv.table.groups["sliding"].held.pages[0, 0])
+    page = int(run.kv.table.groups["sliding"].rows.pages[0, 0])
     run.feed(0, [7])
     run.feed(1, TOKENS[:10])
-    assert int(run.kv.table.groups["sliding"].held.pages[1, 0]) == page
+    assert int(run.kv.table.groups["sliding"].rows.pages[1, 0]) == page
     run.kv = run.kv.free(0)
     run.feed(2, ids(3, 64))
     assert_logits(run.feed(1, TOKENS[10:20]), LOGITS[10:20])
@@ -141,17 +141,17 @@ def with_group(kv, name, **changes):
 def test_a_kernels_refusal_reaches_the_status_and_gives_the_pages_back():
     run = paged()
     run.feed(0, TOKENS[:20])
-    sound = run.kv.table.groups["global"].held
-    damaged = with_group(run.kv, "global", held=sound._replace(pages=sound.pages.at[0, 1].set(24)))
+    sound = run.kv.table.groups["global"].rows
+    damaged = with_group(run.kv, "global", rows=sound._replace(pages=sound.pages.at[0, 1].set(24)))
     batch = padded_batch({0: TOKENS[20:50], 1: TOKENS[:5]})
     logits, kv, status = jp.step(run.model, damaged, batch, all_logits=True)
     assert status.tolist()[:2] == [Status.BAD_BATCH, Status.OK]
     assert kv.lengths.tolist()[:2] == [20, 5]
     assert not logits[:30].any()
     assert_logits(logits[30:35], LOGITS[:5])
-    held = kv.table.groups["global"].held
+    held = kv.table.groups["global"].rows
     run.kv = with_group(
-        kv, "global", held=held._replace(pages=held.pages.at[0].set(sound.pages[0]))
+        kv, "global", rows=held._replace(pages=held.pages.at[0].set(sound.pages[0]))
     )
     assert run.free == {"sliding": 9, "global": 21}
     assert_logits(run.feed(0, TOKENS[20:50]), LOGITS[20:50])
@@ -162,9 +162,9 @@ def test_a_kernels_refusal_reaches_the_status_and_gives_the_pages_back():
     [
         ("allocator", "refs", lambda x: x.at[0].add(1), "reference count"),
         ("allocator", "free", lambda x: x - 1, "free stack"),
-        ("held", "size", lambda x: x.at[0].add(1), "left-packed"),
-        ("held", "pages", lambda x: x.at[0, 0].set(99), "outside the pool"),
-        ("held", "logical", lambda x: x.at[0, 0].set(1), "out of order"),
+        ("rows", "size", lambda x: x.at[0].add(1), "left-packed"),
+        ("rows", "pages", lambda x: x.at[0, 0].set(99), "outside the pool"),
+        ("rows", "logical", lambda x: x.at[0, 0].set(1), "out of order"),
     ],
 )
 def test_check_names_the_broken_invariant(part, field, damage, message):

@@ -70,7 +70,6 @@ def test_an_llm_warns_once_and_makes_its_pools_again_unchecked(monkeypatch):
     with pytest.warns(UserWarning, match="interval=None") as caught:
         llm = engine(retention=Recent(8))
     assert [x.filename for x in caught] == [engine.__code__.co_filename]
-    monkeypatch.delattr(config, "check_policy")
     monkeypatch.delattr(config, "is_overruled")
     llm.sleep()
     llm.wake()

@@ -107,7 +107,7 @@ def check_edits(mesh, folder):
         else:
             scenarios.check_compression(llm, tiny("llama"), folder=folder)
         kv = runner_of(llm).cache.kv
-        for array in jax.tree.leaves((kv.pools, kv.bounds)):
+        for array in jax.tree.leaves((kv.pools, kv.summaries)):
             assert array.addressable_shards[0].data.shape[1] == 1
 
 

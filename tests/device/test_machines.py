@@ -9,8 +9,10 @@ import jax
 import pytest
 
 import jaxpaged as jp
+from jaxpaged.api import doctor
 from jaxpaged.cache import backend
-from jaxpaged.cli import doctor, main
+from jaxpaged.cache.pools import resolve_format
+from jaxpaged.cli import main
 from jaxpaged.device import cgroups, machine
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.memory import free_memory
@@ -178,12 +180,12 @@ def test_each_accelerator_gets_defaults_and_advice_that_hold_for_it(
     proved = []
     monkeypatch.setattr(backend, "prove_kernels", lambda name, *_: proved.append(name))
     assert (resolve_dtype(None), machine.current().backend) == (dtype, chosen)
-    assert backend.choose_backend("auto", spec, 16, resolve_dtype(None)) == chosen
+    assert backend.choose_backend("auto", spec, 16, resolve_format(resolve_dtype(None))) == chosen
     assert (main(["doctor"]), set(proved)) == (0, {"xla", chosen})
     said = [capsys.readouterr().out.splitlines()[-1], *(str(x.message) for x in recwarn)]
     if chosen == "xla":
         with pytest.raises(ValueError, match="use backend='xla'") as error:
-            backend.choose_backend("pallas", spec, 16, resolve_dtype(None))
+            backend.choose_backend("pallas", spec, 16, resolve_format(resolve_dtype(None)))
         assert all(kind in x and "install" not in x for x in [*said, str(error.value)])
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import pytest
 
 import jaxpaged as jp
@@ -14,7 +13,7 @@ from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
-from jaxpaged.engine.sizing import choose_sizes
+from jaxpaged.engine.sizing import Sizes
 from jaxpaged.sampling.state import Sample
 
 PAGE = 16
@@ -67,23 +66,14 @@ class Bench:
     """Plays the engine's part. Each job has a name, and draws zeros."""
 
     def __init__(self, pages, max_seqs=4, chunk_size=32, backend=None):
-        sizes = choose_sizes(
-            SPEC,
-            weight_bytes=0,
-            kv_dtype=np.dtype("float32"),
-            page_size=PAGE,
-            kv_memory=None,
-            num_pages=pages,
-            max_len=None,
-            max_seqs=max_seqs,
-            max_contexts=8,
-            chunk_size=chunk_size,
-            retention=None,
+        config = jp.EngineConfig(
+            num_pages=pages, max_seqs=max_seqs, max_contexts=8, chunk_size=chunk_size
         )
+        sizes = Sizes.unlimited(SPEC, config).with_pools(weight_bytes=0)
         self.table = FakeTable(pages, sizes.slots)
-        self.cache = CacheManager(self.table, sizes.max_contexts, prefix_cache=True)
+        self.cache = CacheManager(self.table, 8, prefix_cache=True)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)
-        shapes = Shapes.choose(sizes, backend, deterministic=False) if backend else shapes
+        shapes = Shapes.choose(sizes, backend) if backend else shapes
         self.scheduler = Scheduler(self.cache, sizes, shapes, CompressionSchedule(sizes))
         self.names = {}
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import pytest
 
 import jaxpaged as jp
+from jaxpaged import validate
 from jaxpaged.device import machine
-from jaxpaged.device.dtypes import resolve_dtype
-from jaxpaged.device.memory import memory_advice, parse_bytes
+from jaxpaged.device.memory import memory_advice
+from jaxpaged.engine import Sizes
 from jaxpaged.engine.runner.shapes import Shapes
-from jaxpaged.engine.sizing import choose_sizes
 from jaxpaged.models.families import parse_config
 from tests.support import DATA, GEMMA4_CONFIGS, tiny
 
@@ -28,11 +28,7 @@ SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 
 def sizes_of(name, **options):
     spec = parse_config(json.loads(GEMMA4_CONFIGS[name].read_text())).kv_spec
-    unset = ("kv_memory", "num_pages", "max_len", "max_seqs", "chunk_size", "retention")
-    defaults = dict.fromkeys(unset) | {"page_size": 16, "max_contexts": 1024}
-    return choose_sizes(
-        spec, weight_bytes=WEIGHT_BYTES[name], kv_dtype=resolve_dtype(None), **defaults | options
-    )
+    return Sizes.unlimited(spec, jp.EngineConfig(**options)).with_pools(WEIGHT_BYTES[name])
 
 
 def on_card(name, share):
@@ -75,7 +71,9 @@ def test_a_refusal_names_settings_that_then_work():
         sizes_of("31b").check_fits("the prompt", 100_000)
     length, memory = re.search(r"max_len=(\d+) with kv_memory='(\w+)'", str(error.value)).groups()
     with on_card("31b", 0.95):
-        sizes = sizes_of("31b", max_len=int(length), kv_memory=parse_bytes(memory))
+        sizes = sizes_of(
+            "31b", max_len=int(length), kv_memory=validate.byte_size("kv_memory", memory)
+        )
     sizes.check_fits("the prompt", 100_000)
 
 

@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxpaged as jp
 from experiments.tools import offline
+from jaxpaged.cache import sparse
+from jaxpaged.cache.pools.floats import FloatFormat
+from jaxpaged.cache.protocols import KeysValues
 from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, prep
-from pallas_kernels.composed import sparse
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds, run_alone
 
 FP8 = "float8_e4m3fn"
@@ -99,12 +102,13 @@ def test_cascade_builds(sm):
 def quest(mode="decode", **shape):
     def run(k_pool, v_pool, bounds, q, k, rows, chosen):
         q, *pools, _ = prep(q, k, k, k_pool, v_pool, rows, backend="pallas")
-        bounds = sparse.update_bounds(bounds, pools[0], rows.page_indices[:2])
-        options = {"pages": 64, "scale": 0.1, "mode": mode, "backend": "pallas"}
-        return *pools, bounds, sparse.sparse_attention(q, *pools, bounds, rows, chosen, **options)
+        pool, options = KeysValues(*pools), {"scale": 0.1, "mode": mode, "backend": "pallas"}
+        bounds = sparse.update_summaries(*static, bounds, pool, rows.page_indices[:2])
+        return *pools, bounds, sparse.attend(*static, q, q, pool, bounds, rows, chosen, **options)
 
     k_pool, v_pool, q, k, rows, *_ = layers(**shape).args
-    bounds, chosen = jax.eval_shape(sparse.empty_bounds, k_pool), jax.ShapeDtypeStruct((2,), bool)
+    static, chosen = (jp.Quest(64), FloatFormat(k_pool.dtype)), jax.ShapeDtypeStruct((2,), bool)
+    bounds = sparse.empty_summaries.eval_shape(*static, KeysValues(k_pool, v_pool))
     return Program(run, (k_pool, v_pool, bounds, q, k, rows, chosen), donate=(0, 1, 2))
 
 

@@ -4,6 +4,7 @@ It stands in for `kv` in one pass of the model. A dropped token is masked, and n
 """
 
 import dataclasses
+import inspect
 
 import jax.numpy as jnp
 import numpy as np
@@ -107,8 +108,8 @@ class Oracle:
     length: int
     edits: list  # Of (length, policy or function), in order.
     quest: tuple | None  # A `Quest`, and the length of the prompt.
-    store: np.dtype = np.float32  # What the pools round to,
-    query: np.dtype = np.float32  # and the kernels' queries.
+    store: object = np.float32  # What the pools round to: a dtype, or a function that rounds.
+    query: np.dtype = np.float32  # What the kernels round queries to.
     page_size: int = 16
     layers: dict = dataclasses.field(default_factory=dict)
 
@@ -122,9 +123,6 @@ class Oracle:
                 return x
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * np.asarray(weight)
 
-        def stored(x):
-            return x.astype(self.store).astype(float)
-
         if k is not None:
             self.layers[index] = Layer(spec, len(q), scale or spec.head_dim**-0.5)
             v = normed(k if v is None else v, 1.0 if options.get("v_norm") else None)
@@ -133,8 +131,8 @@ class Oracle:
         out = np.zeros_like(q)
         for t in range(self.length):
             if k is not None:
-                layer.keys[:, t] = stored(layer.rotate(k[t], t - layer.offset, magnitude))
-                layer.values[:, t], layer.held[:, t] = stored(v[t]), True
+                layer.keys[:, t] = self.stored(layer.rotate(k[t], t - layer.offset, magnitude))
+                layer.values[:, t], layer.held[:, t] = self.stored(v[t]), True
                 layer.rotations[:, t], layer.length = t - layer.offset, t + 1
                 layer.held[:, : max(t + 1 - (spec.window or t + 1), 0)] = False
                 layer.views.append((layer.keys, layer.values, layer.held.copy(), layer.offset))
@@ -156,9 +154,10 @@ class Oracle:
                 layer.transform(index, change)
             elif layer.spec.window is None:
                 layer.compress(index, change)
-            layer.keys, layer.values = (
-                x.astype(self.store).astype(float) for x in (layer.keys, layer.values)
-            )
+            layer.keys, layer.values = self.stored(layer.keys), self.stored(layer.values)
+
+    def stored(self, x):
+        return self.store(x) if inspect.isfunction(self.store) else np.float64(x.astype(self.store))
 
     def _pages_read(self, index, t, query, keys):
         quest, prompt = self.quest or (None, np.inf)

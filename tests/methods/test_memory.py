@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cache.compression import compaction, selection, transform
-from jaxpaged.engine.runner import editor
+from jaxpaged.cache.compression import compaction, driver, transform
+from jaxpaged.engine import editor
 from jaxpaged.scores import H2O, Observed, SnapKV
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.methods.scenarios import QUEST, halve
@@ -48,9 +48,9 @@ def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
 def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     programs = {
         editor: ["_observe"],
-        selection: ["_score"],
+        driver: ["_score"],
         compaction: ["_repage", "_move"],
-        transform: ["_repage", "_write", "_carry", "_with_new_bounds"],
+        transform: ["_repage", "_write", "_copy_origins", "_with_new_summaries"],
     }
     taken = {}
 

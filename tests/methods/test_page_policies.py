@@ -10,7 +10,8 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged import Status
-from jaxpaged.cache.rehearsal import describe_policy
+from jaxpaged.api.saving.digests import describe_lossy_methods
+from jaxpaged.cache.config import CacheConfig
 from tests.kernels.backends import BACKEND, KERNELS
 from tests.support import Driver, assert_logits, assert_no_page_lost, engine, greedy, ids
 from tests.toy import WINDOW, Toy, masked_run
@@ -169,7 +170,8 @@ def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
 
 def test_policies_are_told_apart_by_what_they_do():
     def describe(policy):
-        return describe_policy(policy, TOY.kv_spec, "global", 16)()
+        options = {"page_size": 16, "kv_dtype": "float32", "retention": policy, "sparse": None}
+        return describe_lossy_methods(CacheConfig.checked(TOY.kv_spec, **options))["global"]()
 
     def by_age(sign):
         return jp.TopPages(3, jax.jit(lambda pages: sign * pages.starts))

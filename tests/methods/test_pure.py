@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
+from experiments.recipes.kivi import Kivi
 from jaxpaged.scores import H2O, KeyDiff, SnapKV
-from tests.methods import oracle
-from tests.support import assert_logits, assert_same_tree, ids, paged, tiny
+from tests.methods import lookup, oracle
+from tests.methods.lookup import Lookup, layer
+from tests.support import assert_logits, assert_same_tree, engine, ids, padded_batch, paged, tiny
 
 TOKENS, POLICY = ids(1, 120), jp.TopTokens(20, KeyDiff(), head_share=0.5)
 OK, slow = jp.Status.OK, pytest.mark.slow
@@ -95,3 +97,48 @@ def test_step_keeps_an_interval_and_refuses_what_would_break_it():
     assert driver.step({2: TOKENS[3:16]})[1] == [jp.Status.NO_PAGES]
     driver.kv = driver.kv.free(2)
     assert_logits(driver.feed(0, TOKENS[112:]), want[112:])
+
+
+def test_a_transform_gets_the_same_tokens_as_in_a_context():
+    def spare_the_last(layer, keys, values):
+        return keys, values.at[:-7].multiply(-1)
+
+    model = Lookup(layer(2))
+    driver, llm = paged(model, dtype="float32"), engine(model)
+    driver.feed(0, TOKENS[:41])
+    before = driver.kv.read(0, 0).values[:41]
+    cases = (spare_the_last, lambda f: f, 34), (Kivi(2, group=8, residual=9), jax.jit, 32)
+    for function, compiled, changed in cases:
+        kv = compiled(lambda kv, function=function: kv.transform(0, function)[0])(driver.kv)
+        context = llm.context(TOKENS[:41])
+        context.transform(function)
+        for after in (kv.read(0, 0).values[:41], context.read(0).values):
+            assert np.flatnonzero((after != before).any(axis=(1, 2))).tolist() == [*range(changed)]
+
+
+def test_quest_reads_sparsely_after_the_prompt():
+    model, quest = Lookup(layer(2)), jp.Quest(2, dense_layers=0)
+    tokens = lookup.TOKENS
+    want = oracle.logits(tokens[:72], [], model, quest=(quest, 60))
+    assert abs(want - oracle.logits(tokens[:72], [], model))[60:].max(axis=1).min() > 0.1
+    driver = paged(model, dtype="float32", sparse=quest)
+    assert_logits(driver.feed(0, tokens[:60]), want[:60])
+    kv = driver.kv.fork(0, 1)[0]
+
+    def decode(kv, token):
+        logits, kv, _ = jp.step(model, kv, jp.Batch.decode(1, token))
+        return kv, logits[0]
+
+    assert_logits(jax.lax.scan(decode, kv, jnp.array(tokens[60:72]))[1], want[60:])
+    # Beside a prompt a row of one token is still sparse, and `sparse` overrules the counts.
+    [[one], _], _ = driver.step({0: tokens[60:61], 2: tokens[:9]})
+    assert_logits(one, want[60])
+    logits = jp.step(model, kv, padded_batch({1: tokens[60:72]}), True, sparse=True)[0]
+    assert_logits(logits[:12], want[60:])
+
+    with pytest.raises(ValueError, match="one for each row"):
+        jp.step(model, kv, jp.Batch.decode(1, 5), sparse=[1, 0])
+    with pytest.raises(ValueError, match="needs a cache from"):
+        jp.step(model, paged(model, dtype="float32").kv, jp.Batch.decode(1, 5), sparse=True)
+    with pytest.raises(ValueError, match="compress without sparse="):
+        kv.compress(0, POLICY)

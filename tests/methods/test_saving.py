@@ -58,7 +58,7 @@ def test_a_file_of_version_2_opens_with_no_recomputing():
 def test_a_file_that_disagrees_with_itself_is_refused(tmp_path, damage):
     saved, llm = archive.open_archive(SAVED, "context"), engine(tiny("llama"), num_pages=40)
     damage(saved.contents, arrays := saved.arrays(2**20))
-    archive.write_archive(tmp_path, "context", saved.contents, arrays, None, version=2)
+    archive.write_archive(tmp_path, "context", saved.contents, arrays, None)
     with pytest.raises(jp.CheckpointError, match="is damaged"):
         llm.restore(tmp_path)
     assert_no_page_lost(llm)
@@ -98,7 +98,7 @@ def test_built_in_edits_restore_with_no_recomputing_and_can_be_replayed(tmp_path
     context.compress(UNEVEN)
     context.extend(TOKENS[70:75])
     context.save(tmp_path / "edited")
-    assert (version(tmp_path / "plain"), version(tmp_path / "edited")) == (1, 2)
+    assert (version(tmp_path / "plain"), version(tmp_path / "edited")) == (2, 2)
 
     other = engine()
     restored = other.restore(tmp_path / "edited")

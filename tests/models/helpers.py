@@ -46,9 +46,9 @@ def dense(model):
     return jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=128, dtype=model.dtype)
 
 
-def paged(model):
+def paged(model, backend=BACKEND):
     return jp.PagedKV.create(
-        model.kv_spec, num_pages=8, max_seqs=1, max_len=128, dtype=model.dtype, backend=BACKEND
+        model.kv_spec, num_pages=8, max_seqs=1, max_len=128, dtype=model.dtype, backend=backend
     )
 
 

@@ -1,5 +1,6 @@
 """What is particular to Qwen3-MoE, SmolLM3 and Mistral 3, beyond their goldens."""
 
+import functools
 import json
 
 import jax
@@ -16,7 +17,7 @@ from jaxpaged.models.weights import encoding
 from jaxpaged.models.weights.sources import named_weights
 from pallas_kernels.formats.blocks import BlockType
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of, golden, paged, run
-from tests.support import engine, greedy
+from tests.support import assert_logits, assert_rounded_logits, engine, greedy
 
 EXPERTS = "model.layers.1.mlp.experts"
 
@@ -93,10 +94,10 @@ def test_quantised_experts_run_as_their_values_and_the_gate_stays_float(form, ki
     assert weights["layers.1.mlp.experts.gate_up_proj"].kind is kind
     assert weights["layers.1.mlp.gate.weight"].dtype == np.float32
     jp.save_model(model, tmp_path)
-    logits = run(model, tokens, cache=paged)
     expected = run(jp.load_model(tmp_path, dtype="float32"), tokens)
-    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
-    np.testing.assert_array_equal(logits.argmax(-1), expected.argmax(-1))
+    # XLA multiplies blocks in float32, and the native kernels multiply them in integers.
+    assert_logits(run(model, tokens, cache=functools.partial(paged, backend="xla")), expected)
+    assert_rounded_logits(run(model, tokens, cache=paged), expected)
 
 
 @pytest.mark.slow

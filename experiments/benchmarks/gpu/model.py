@@ -54,7 +54,8 @@ def least_bytes(config: ModelConfig, seqs: int, length: int) -> int:
     """What a step must read: every weight, and the KV that each sequence sees."""
     weights = jax.tree.leaves(jax.eval_shape(lambda: random_model(config)))
     spec = config.kv_spec
-    kv = sum(spec.token_size(g) * min(length, w or length) for g, w in spec.windows.items())
+    owners = (x for x in spec.layers if x.donor is None)
+    kv = sum(2 * x.kv_heads * x.head_dim * min(length, x.window or length) for x in owners)
     return 2 * (sum(math.prod(x.shape) for x in weights) + seqs * kv)
 
 

@@ -88,7 +88,7 @@ class ContextFiles:
         if described := edits.describe(snapshot, self._memory.sparse):
             contents["edits"] = described
             arrays |= edits.arrays(snapshot, self._memory.page_size)
-        write_archive(path, "context", contents, arrays, self._mesh, version=2 if described else 1)
+        write_archive(path, "context", contents, arrays, self._mesh)
 
     @despite_savers
     def read(self, path: Path, origin: dict[str, Any]) -> Snapshot:

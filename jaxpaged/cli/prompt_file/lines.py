@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from jaxpaged.text.tokenizer import MAX_TEXT_LENGTH
+from jaxpaged.validate import MAX_TEXT_LENGTH
 
 _NOT_DECODED = re.compile("[\udc80-\udcff]")
 FENCE = "```"  # Markdown's, which comes along when a file is pasted from a page or a chat.

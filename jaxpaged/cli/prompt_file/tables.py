@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jaxpaged.cli.prompt_file.layouts import plain_name
 from jaxpaged.cli.prompt_file.lines import FENCE, at, read_lines
-from jaxpaged.text.tokenizer import MAX_TEXT_LENGTH
+from jaxpaged.validate import MAX_TEXT_LENGTH
 from jaxpaged.warning import warn
 
 MAX_HEADER_LINE = 20

@@ -7,10 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxpaged as jp
+from jaxpaged.cache import sparse
+from jaxpaged.cache.pools.floats import FloatFormat
+from jaxpaged.cache.protocols import KeysValues
 from pallas_kernels import Rows, attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare, make_case
-from pallas_kernels.composed.sparse import Bounds, empty_bounds, sparse_attention, update_bounds
+from pallas_kernels.operands import Bounds
 from pallas_kernels.ragged import NOWHERE
 from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS, slow
 
@@ -55,6 +59,22 @@ def quest(case, chosen, pages):
             weights = np.exp(SCALE * queries @ keys[seen].T)
             out[token, head] = weights @ values[seen] / weights.sum(axis=1, keepdims=True)
     return out.reshape(case.q.shape)
+
+
+def sparse_attention(q, k_pool, v_pool, bounds, rows, chosen, pages, **options):
+    pool, pool_format = KeysValues(k_pool, v_pool), FloatFormat(k_pool.dtype)
+    return sparse.attend(jp.Quest(pages), pool_format, q, q, pool, bounds, rows, chosen, **options)
+
+
+def empty_bounds(k_pool):
+    return sparse.empty_summaries(
+        jp.Quest(1), FloatFormat(k_pool.dtype), KeysValues(k_pool, k_pool)
+    )
+
+
+def update_bounds(bounds, k_pool, pages):
+    pool, pool_format = KeysValues(k_pool, k_pool), FloatFormat(k_pool.dtype)
+    return sparse.update_summaries(jp.Quest(1), pool_format, bounds, pool, pages)
 
 
 def run(backend, case, mode, chosen=CHOSEN, pages=PAGES):
@@ -222,12 +242,10 @@ def test_temporary_memory_does_not_grow_as_tokens_times_context(backend):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"pages": 0}, "pages is 0"),
+        ({"pages": 0}, "pages must be at least 1"),
         ({"mode": "prefix"}, "neither mode='prefix'"),
         ({"chosen": None}, "chosen is None"),
         ({"chosen": np.zeros(3, bool)}, "chosen has shape"),
-        ({"bounds": Bounds(*np.zeros((2, 99, 2, 32), F32))}, "bounds.least is float32"),
-        ({"bounds": Bounds(*np.zeros((2, 98, 2, 32), BF16))}, "bounds.least has shape"),
         ({"rows": Rows(*(np.zeros(n, np.int32) for n in (3, 2, 3, 5)))}, "5 entries for 2 rows"),
         ({"rows": Rows(*(np.zeros(n, np.int32) for n in (3, 2, 3, 6, 2, 4)))}, "first_visible"),
     ],
