@@ -81,8 +81,8 @@ class Soak:
         self.folder, self.model, self.checked, self.mix = Path(folder), tiny(model), checked, mix
         self.llm = engine(with_letters(self.folder, model=model), **options)
         policy = options.get("retention")
-        self.after_prompt = policy if policy and not policy.period else None
-        self.at_intervals = policy if policy and policy.period else None
+        self.after_prompt = policy if policy and policy.interval == "prompt" else None
+        self.at_intervals = policy if policy and policy.interval != "prompt" else None
         self.contexts, self.streams, self.futures, self.saved = [], [], [], None
         self.done = collections.Counter()
 
