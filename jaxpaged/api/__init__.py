@@ -1,0 +1,1 @@
+"""What users call: ``LLM``, ``Context``, their outputs, and the checks of their arguments."""

@@ -1,4 +1,4 @@
-"""What ``LLM`` and ``Context`` both stand on: running requests, and holding contexts."""
+"""Runs requests and holds contexts open, for both ``LLM`` and ``Context``."""
 
 import contextlib
 import threading
@@ -33,17 +33,19 @@ class Handle:
 
 
 class Client:
+    """The loop, the checks of inputs and the saved files of one ``LLM``."""
+
     def __init__(self, loop: Loop, inputs: Inputs, files: ContextFiles) -> None:
         self.loop, self.inputs, self.files = loop, inputs, files
 
     def run(self, requests: Iterable[Request]) -> list[tuple[OutputProcessor, list[Handle]]]:
-        """Each request's results and new contexts. If one fails, none has any effect."""
+        """Runs requests as one call, and returns each one's results and new contexts."""
         return self.collect([OutputProcessor(x, self.inputs.text.tokenizer) for x in requests])
 
     def collect(
         self, processors: list[OutputProcessor]
     ) -> list[tuple[OutputProcessor, list[Handle]]]:
-        """As ``run``, for requests that have their processors."""
+        """Does what ``run`` does, for requests that have their processors already."""
         with self.loop.running(call := Call(processors)):
             if all(request.outcome is Outcome.CACHE for request in call.requests):
                 return [(processor, []) for processor in processors]
@@ -53,6 +55,7 @@ class Client:
 
     @contextlib.contextmanager
     def editing(self, handles: Iterable[Handle]) -> Iterator[None]:
+        """Locks these contexts against other calls that would change them."""
         self.loop.check_may_wait()
         with contextlib.ExitStack() as stack:
             for handle in sorted(handles, key=id):  # In one order, so that none can deadlock.
@@ -60,7 +63,7 @@ class Client:
             yield
 
     def refresh(self, handles: Iterable[Handle], to_draw: bool = False) -> None:
-        """Recomputes the contexts that have lost their pages or, ``to_draw``, their last output."""
+        """Recomputes the contexts that have lost their pages or, with ``to_draw``, their logits."""
         if not (stale := [x for x in dict.fromkeys(handles) if _is_stale(x.sequence, to_draw)]):
             return
         with self.editing(stale):
@@ -80,7 +83,7 @@ class Client:
 
     @contextlib.contextmanager
     def computed(self, handle: Handle, to_draw: bool = False) -> Iterator[tuple[Engine, Sequence]]:
-        """The engine between two steps, at a time when this context needs no recomputing."""
+        """Pauses the engine at a moment when this context needs no recomputing."""
         while True:
             with self.loop.paused() as engine:
                 if not _is_stale(handle.sequence, to_draw):

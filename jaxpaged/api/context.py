@@ -21,13 +21,18 @@ from jaxpaged.viz.svg import to_svg
 
 
 class Context:
-    """Tokens and their KV, from ``llm.context``. It equals a fresh run with the same edits."""
+    """One sequence that you hold open in an ``LLM``, from ``llm.context`` or ``llm.restore``.
+
+    It always gives what a fresh run of its tokens and edits gives, and a call that fails leaves it
+    as it was. ``len(context)`` counts its tokens.
+    """
 
     def __init__(self, client: Client, handle: Handle) -> None:
         self._client, self._handle = client, handle
 
     @property
     def token_ids(self) -> list[int]:
+        """A copy of its tokens, including those that compression has dropped from the cache."""
         return list(self._handle.sequence.token_ids)
 
     def __len__(self) -> int:
@@ -35,7 +40,7 @@ class Context:
 
     @property
     def logits(self) -> Annotated[np.ndarray, "vocab"]:
-        """The float32 logits for the next token."""
+        """The float32 logits for the next token, ``[vocab]``."""
         with self._client.computed(self._handle, to_draw=True) as (engine, sequence):
             if not sequence.token_ids:
                 raise ValueError("an empty context has no logits: extend it first")
@@ -43,7 +48,7 @@ class Context:
 
     @property
     def pages(self) -> dict[str, int]:
-        """Resident pages by group, shared ones included."""
+        """The pages that it holds, shared ones included, by group."""
         with self._client.computed(self._handle) as (engine, sequence):
             return engine.contexts.pages(sequence)
 
@@ -56,11 +61,14 @@ class Context:
     def extend(
         self, tokens: Tokens, all_logits: bool = False
     ) -> Annotated[np.ndarray, "vocab | tokens vocab"]:
-        """Appends text or ids. With ``all_logits``, row ``i`` follows ``tokens[i]``."""
+        """Appends text or ids, and returns the logits for the next token, ``[vocab]``.
+
+        With ``all_logits`` it returns ``[tokens, vocab]``, where row ``i`` follows ``tokens[i]``.
+        """
         return extend_all(self._client, [self._handle], [tokens], all_logits)[0]
 
     def generate(self, params: SamplingParams | None = None) -> CompletionOutput:
-        """Samples one reply and appends it."""
+        """Samples one reply, appends it and returns it."""
         client, inputs = self._client, self._client.inputs
         params = inputs.params(params)
         if params.n != 1 or params.prompt_logprobs is not None:
@@ -75,7 +83,7 @@ class Context:
         return processor.whole().outputs[0]
 
     def fork(self) -> "Context":
-        """An independent context that shares every page, copy on write."""
+        """Returns an independent context that shares every page, copy on write."""
         with self._client.computed(self._handle) as (engine, sequence):
             return Context(self._client, Handle(self._client.loop, engine.contexts.fork(sequence)))
 
@@ -90,27 +98,30 @@ class Context:
             self._client.run([replacing(sequence, sequence.token_ids[:length])])
 
     def compress(self, policy: Compression) -> None:
-        """Keeps each head's best tokens now, and frees the other pages. Its forks are unchanged."""
+        """Keeps the tokens that ``policy``, such as a ``TopTokens``, chooses, and frees the others.
+
+        Its length, its logits and its forks are unchanged.
+        """
         self._client.edit(
             self._handle, lambda engine, x: engine.compression(len(x.token_ids), x.history, policy)
         )
 
     def transform(self, function: Transform) -> None:
-        """Replaces each layer's cache by ``function(layer, keys, values)``, as ``read`` has it."""
+        """Replaces each layer's keys and values by ``function(layer, keys, values)``.
+
+        The function gets and returns float32 ``[tokens, kv_heads, dim]``, as ``read`` has them.
+        """
         self._client.edit(
             self._handle, lambda engine, x: engine.transformation(len(x.token_ids), function)
         )
 
     def read(self, layer: int) -> Resident:
-        """That layer's resident keys and values, with their absolute positions.
-
-        Once it is compressed, each head has positions of its own, with -1 in an empty slot.
-        """
+        """Returns a layer's resident ``keys``, ``values`` and ``positions``, as a ``Resident``."""
         with self._client.computed(self._handle) as (engine, sequence):
             return engine.contexts.read(sequence, layer)
 
     def kept(self, start: int = 0, end: int | None = None) -> Kept:
-        """Which of the tokens from ``start`` to ``end`` each layer and head holds, as a picture."""
+        """Returns a picture of which tokens from ``start`` to ``end`` each layer and head holds."""
         return kept_tokens(self._client, self._handle, start, end)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,7 +1,7 @@
-"""What decides an ``LLM``'s answers, as JSON values, for whatever stores answers to go on later.
+"""What decides an ``LLM``'s answers, as JSON values, for programs that store answers and resume.
 
-Outputs store these values, so each must mean the same for ever. Those at their defaults are left
-out, so that a setting which a later release adds changes nothing.
+Outputs store these values, so each must keep its meaning. Those at their defaults are left out, so
+that a setting which a later release adds changes nothing.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ _TEMPLATES = ("chat_template", "tool_template")
 
 
 def identity_of(engine: Engine, text: TextAssets, fingerprint: str) -> Settings:
-    """Batch sizes, the backend and the mesh change only the rounding, and are left out."""
+    """Returns ``LLM.identity``. Sizes, the backend and the mesh change only the rounding."""
     settings = engine.settings()
     tokenizer = contents_of(text.tokenizer) if text.tokenizer else {}
     templates = [tokenizer.pop(name, None) for name in _TEMPLATES]

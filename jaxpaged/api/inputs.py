@@ -31,14 +31,14 @@ Tokens = str | abc.Sequence[int] | np.ndarray | jax.Array
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    """A prompt whose reply is to be marked, so that all of the reply must feel the policy."""
+    """A prompt whose reply will be graded, so that the method must act before its last token."""
 
     token_ids: list[int]
     chat: "Chat | None" = None  # If a chat template made it.
 
 
-def check_feels_edits(context: Sequence, result: str) -> None:
-    """Refuses a ``result`` of a context's own tokens, if none followed its last edit."""
+def check_edits_apply(context: Sequence, result: str) -> None:
+    """Raises if no token followed a context's last edit, which ``result`` would then ignore."""
     history = context.history
     changes = [history.sparse_from, *(edit.length for edit in history.edits)]
     if any(at is not None and at >= len(context.token_ids) - 1 for at in changes):
@@ -49,7 +49,7 @@ def check_feels_edits(context: Sequence, result: str) -> None:
 
 
 def listed(prompts: Any) -> list[Any]:
-    """One prompt or many, as many."""
+    """Returns one prompt or several as a list."""
     if isinstance(prompts, np.ndarray | jax.Array):
         return list(np.asarray(prompts)) if prompts.ndim == 2 else [prompts]
     if not isinstance(prompts, list | tuple) or not prompts:
@@ -59,12 +59,12 @@ def listed(prompts: Any) -> list[Any]:
 
 
 def names(noun: str, count: int) -> list[str]:
-    """What to call each item in a message."""
+    """Returns what to call each of ``count`` items in an error message."""
     return [f"the {noun}"] if count == 1 else [f"{noun} {index}" for index in range(count)]
 
 
 def replacing(context: Sequence, token_ids: list[int], **options: Any) -> Request:
-    """The request that makes a context hold these tokens, with the edits that they reach."""
+    """Returns the request that makes a context hold these tokens, and the edits that they reach."""
     history = context.history.until(len(token_ids))
     return Request(
         token_ids=token_ids, history=history, context=context, outcome=Outcome.REPLACE, **options
@@ -72,14 +72,14 @@ def replacing(context: Sequence, token_ids: list[int], **options: Any) -> Reques
 
 
 def seed_source(mesh: Mesh | None) -> random.Random:
-    """For requests with no seed: fresh in each run, and the same on each host."""
+    """Returns a source of seeds for requests with none: new in each run, and equal on each host."""
     entropy = np.frombuffer(secrets.token_bytes(16), np.uint8)
     return random.Random(from_each_host(entropy, mesh)[0].tobytes())
 
 
 @dataclasses.dataclass
 class Inputs:
-    """In each method, ``what`` names the input in messages."""
+    """Turns users' arguments into requests. In each method, ``what`` names the input in errors."""
 
     text: TextAssets
     engine: Engine
@@ -106,7 +106,7 @@ class Inputs:
         return self.text.tokenizer
 
     def rendered(self, what: str, prompt: Any, options: ChatOptions) -> tuple[Any, "Chat | None"]:
-        """A conversation's ids and its rendering. Any other prompt comes back as it is."""
+        """Returns a conversation's ids and rendering, or any other prompt as it is."""
         if isinstance(prompt, Question):
             return prompt, prompt.chat
         if not is_conversation(prompt):
@@ -124,7 +124,7 @@ class Inputs:
         return encode_rendered(self.tokenizer, chat), chat
 
     def ids(self, what: str, tokens: Any, extending: Sequence | None = None) -> list[int]:
-        """Text or ids, which may be ``extending`` a context, or the tokens of a context."""
+        """Returns the checked ids of text, ids or a context, which may extend a context."""
         if isinstance(tokens, Sequence):
             if not tokens.token_ids:
                 raise ValueError(f"{what} is an empty context: extend it first")
@@ -145,7 +145,7 @@ class Inputs:
     def continuation(
         self, what: str, tokens: Any, after: int, context: Sequence | None = None
     ) -> list[int]:
-        """Text or ids to score after that many tokens. The last needs no place in the cache."""
+        """Returns the ids to score ``after`` that many tokens. The last needs no page."""
         whole = f"with its continuation, {what}"
         dropped = context.history.dropped if context else 0
         if isinstance(tokens, str):
@@ -156,7 +156,7 @@ class Inputs:
         return ids
 
     def long_text(self, text: Any) -> tuple[list[int], list[int]]:
-        """Text or ids of any length, and the BOS that the tokenizer put first, if it did."""
+        """Returns the ids of a text of any length, and the BOS that it got, if any."""
         ids = self._known_ids(
             "the text", self.tokenizer.encode(text) if isinstance(text, str) else text
         )
@@ -180,26 +180,26 @@ class Inputs:
         return SamplingParams(**defaults | changes)
 
     def params(self, params: Any, salt: str | None = None) -> SamplingParams:
-        """Checks them, and fills in what they leave to the checkpoint."""
+        """Checks sampling parameters, and fills in what they leave to the checkpoint."""
         params = self.default_params() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
         if params.stop and self.text.tokenizer is None:
             raise ValueError("stop strings need a tokenizer: use stop_token_ids with this model")
         if params.prompt_logprobs is not None:
-            self.check_feels_policy("a prompt's log-probabilities")
+            self.check_policy_applies("a prompt's log-probabilities")
         if params.suppress_tokens is None and self._suppressed:
             params = dataclasses.replace(params, suppress_tokens=self._suppressed)
         params = self.engine.check_params(params)
         self._grammar(params, salt)
         return params
 
-    def check_feels_policy(self, result: str) -> None:
-        """Refuses a ``result`` of a prompt's own logits, if those escape the policy."""
+    def check_policy_applies(self, result: str) -> None:
+        """Raises if the engine's method acts only after a prompt, which ``result`` would ignore."""
         if self.engine.acts_after_prompt:
             raise ValueError(
                 f"this LLM's policy acts only after a prompt, so {result} would be the "
-                "baseline's: use loglikelihood, or a TopTokens with an interval"
+                "baseline's: use loglikelihood, `jaxpaged eval`, or a TopTokens with an interval"
             )
 
     def to_generate(
@@ -210,7 +210,7 @@ class Inputs:
         outcome: Outcome = Outcome.CACHE,
         salt: str | None = None,
     ) -> Request:
-        """``prompt`` is text, ids, a context or a ``Question``, and ``params`` are checked."""
+        """Returns the request for text, ids, a context or a ``Question``."""
         if isinstance(prompt, Question):
             token_ids = self.ids(what, prompt.token_ids)
             history = self.history_to_evaluate(token_ids)
@@ -233,7 +233,7 @@ class Inputs:
             grammar=self._grammar(params, salt),
         )
         if (scored := params.prompt_logprobs is not None) and isinstance(prompt, Sequence):
-            check_feels_edits(prompt, "its log-probabilities")
+            check_edits_apply(prompt, "its log-probabilities")
         return Request(
             token_ids=token_ids,
             history=history,
@@ -250,9 +250,9 @@ class Inputs:
         token_ids = self.ids(what, prompt)
         history, logit_positions = self.history(prompt, token_ids), range(len(token_ids) - 1)
         if isinstance(prompt, Sequence):
-            check_feels_edits(prompt, "its scores")
+            check_edits_apply(prompt, "its scores")
         else:
-            self.check_feels_policy("a prompt's scores")
+            self.check_policy_applies("a prompt's scores")
         return Request(
             token_ids=token_ids, history=history, logit_positions=logit_positions, scored=True
         )
@@ -269,13 +269,13 @@ class Inputs:
         return replacing(context, token_ids, logit_positions=logit_positions)
 
     def history(self, prompt: Any, token_ids: list[int]) -> History:
-        """A context has its own, and a new prompt gets what the engine's policies give it."""
+        """Returns a context's own history, or the one that a new prompt gets."""
         if isinstance(prompt, Sequence):
             return prompt.history
         return self.engine.prompt_history(len(token_ids))
 
     def history_to_evaluate(self, token_ids: list[int]) -> History:
-        """The prompt ends one token early, so that even the first token after it feels a policy."""
+        """Returns a history whose prompt ends a token early, so the method affects its logits."""
         return self.engine.prompt_history(len(token_ids) - 1)
 
     def _known_ids(self, what: str, tokens: Any) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.api.inputs import check_feels_edits, names
+from jaxpaged.api.inputs import check_edits_apply, names
 from jaxpaged.api.outputs import Likelihood
 from jaxpaged.engine import History, Outcome, Request, Sequence
 from jaxpaged.sampling.state import Token
@@ -21,7 +21,7 @@ _WINDOWS_AT_ONCE = 8
 
 @dataclasses.dataclass
 class _Prompt:
-    """One that several pairs may share. All but its last token can be computed once."""
+    """A prompt that several pairs may share. All but its last token can be computed once."""
 
     token_ids: list[int]
     history: History
@@ -29,7 +29,7 @@ class _Prompt:
 
 
 def loglikelihood(client: Client, prompts: list[Any], continuations: list[Any]) -> list[Likelihood]:
-    """A prompt is text, ids or a ``Handle``. Every pair is checked before any is computed."""
+    """Scores pairs, whose prompts are text, ids or handles. It checks all of them first."""
     inputs = client.inputs
     plain: dict[tuple[int, ...], _Prompt] = {}
     of_contexts: dict[Handle, dict[int, list[int]]] = {}
@@ -54,7 +54,7 @@ def loglikelihood(client: Client, prompts: list[Any], continuations: list[Any]) 
 
 def perplexity(client: Client, text: Any, window: int | None, stride: int | None) -> float:
     inputs = client.inputs
-    inputs.check_feels_policy("a text's perplexity")
+    inputs.check_policy_applies("a text's perplexity")
     if isinstance(text, Handle):
         if window is not None or stride is not None:
             raise ValueError("a context is scored whole: leave out window and stride")
@@ -75,7 +75,7 @@ def perplexity(client: Client, text: Any, window: int | None, stride: int | None
 
 
 def _scoring(token_ids: list[int], first: int, **options: Any) -> Request:
-    """For the tokens from ``first`` on. The last is only a target, and is never computed."""
+    """Returns a request to score the tokens from ``first`` on. The last is only a target."""
     return Request(
         token_ids=token_ids[:-1],
         last_target=token_ids[-1],
@@ -86,7 +86,7 @@ def _scoring(token_ids: list[int], first: int, **options: Any) -> Request:
 
 
 def _windows(ids: list[int], bos: list[int], window: int, stride: int) -> Iterator[Request]:
-    """Each scores what the last did not, and opens with the text's ``bos``, if it has one."""
+    """Yields a request for each window, which opens with ``bos`` and scores its new tokens."""
     scored = 1
     for start in range(0, len(ids), stride):
         # With no overlap, the next window's first token has only this one to follow.
@@ -99,7 +99,7 @@ def _windows(ids: list[int], bos: list[int], window: int, stride: int) -> Iterat
 def _whole_context(context: Sequence) -> Request:
     if (length := len(context.token_ids)) < 2:
         raise ValueError("a perplexity needs two tokens or more")
-    check_feels_edits(context, "its perplexity")
+    check_edits_apply(context, "its perplexity")
     return _scoring(context.token_ids, 1, history=context.history.until(length - 2))
 
 
@@ -116,7 +116,7 @@ def _check_first_token(what: str, context: Sequence, following: list[int]) -> No
 def _after_contexts(
     client: Client, pairs: dict[Handle, dict[int, list[int]]]
 ) -> dict[int, Likelihood]:
-    """A first token is scored by the context's own logits, as a reply's first would be drawn."""
+    """Scores continuations of contexts, each one's first token by the context's own logits."""
     scores: dict[int, list[Token]] = {}
     requests = {}
     for handle, continuations in pairs.items():
@@ -137,7 +137,7 @@ def _after_contexts(
 
 
 def _waves(client: Client, prompts: list[_Prompt]) -> Iterator[list[_Prompt]]:
-    """A wave's shared prompts are all open at once, and nothing can evict them."""
+    """Splits prompts into waves whose shared prompts can all be held open at once."""
     sizes = client.inputs.sizes
     most_tokens = min(_CHUNKS_AT_ONCE * sizes.chunk_size, sizes.longest // 2)
     wave: list[_Prompt] = []
@@ -172,7 +172,7 @@ def _after_prompts(client: Client, wave: list[_Prompt]) -> dict[int, Likelihood]
 
 @contextlib.contextmanager
 def _computed_once(client: Client, wave: list[_Prompt]) -> Iterator[list[Sequence | None]]:
-    """A context to fork for each prompt that pairs share, where there is room to hold one."""
+    """Opens a context to fork for each prompt that pairs share, where there is room to hold one."""
     sizes = client.inputs.sizes
 
     def is_worth_holding(prompt: _Prompt) -> bool:

@@ -1,4 +1,4 @@
-"""Text in, text out."""
+"""``LLM``, which takes prompts and returns replies, scores and contexts."""
 
 import dataclasses
 import functools
@@ -92,7 +92,7 @@ class LLM:
 
     @property
     def model(self) -> Any:
-        """The Flax module, with float weights. Training it cannot disturb the engine."""
+        """The Flax module, with float weights. Training it does not change what is served."""
         given = self._given()
         if given is None:
             return self._copy
@@ -104,20 +104,22 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """The model's tokenizer, or None if it works on token ids alone."""
         return self._inputs.text.tokenizer
 
     @property
     def backend(self) -> str:
+        """The backend in use: ``"pallas"``, ``"native"``, ``"xla"`` or ``"interpret"``."""
         return self._engine.backend
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What decides its results, as JSON values, with every default filled in."""
+        """The settings that decide its results, as JSON values with every default filled in."""
         return {"model": self._name} | self._engine.settings()
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the model that it serves, weights included, which a moved copy shares."""
+        """A digest of what the model computes, weights included, wherever it was loaded from."""
         with self._loop.paused():
             return digest(self._client.files.origin()["model"])
 
@@ -131,7 +133,7 @@ class LLM:
         return identity_of(self._engine, self._inputs.text, self.fingerprint)
 
     def default_params(self, **changes: Any) -> SamplingParams:
-        """What ``params=None`` means: the checkpoint's generation config, here with ``changes``."""
+        """Returns the checkpoint's sampling defaults, which ``params=None`` means, with changes."""
         return self._inputs.default_params(**changes)
 
     def encode(
@@ -142,7 +144,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """The ids that ``generate`` or ``chat`` would use."""
+        """Returns the ids that ``generate`` would use for a text, or ``chat`` for messages."""
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         tokenizer = self._inputs.tokenizer
         if isinstance(text_or_messages, str):
@@ -159,7 +161,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """Raises what ``generate`` or ``chat`` would raise, or returns the prompt's ids."""
+        """Returns a prompt's ids, or raises what ``generate`` would. It runs no step."""
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         self._inputs.params(params)
         tokens, _ = self._inputs.rendered("the prompt", self._unwrapped(prompt), options)
@@ -168,9 +170,12 @@ class LLM:
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], params: Params = None, keep: bool = False
     ) -> list[RequestOutput]:
-        """Continues one prompt or a list. Each is text, ids, or a context, which is left as it was.
+        """Continues one prompt or a list of them, and returns a ``RequestOutput`` for each.
 
-        ``params`` is one value or one for each prompt. With ``keep``, replies have a ``.context``.
+        Args:
+            prompts: Each is text, token ids, or a ``Context``, which is left as it was.
+            params: One ``SamplingParams``, or one for each prompt. By default, the checkpoint's.
+            keep: Gives each reply an open ``.context``, to go on from.
         """
         return self._generate(listed(prompts), params, keep)
 
@@ -184,9 +189,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """``generate`` through the checkpoint's chat template, for one conversation or a list.
+        """Answers one conversation or a list of them, through the checkpoint's chat template.
 
-        Each reply has a ``.message``. See docs/conversations.md.
+        ``params``, ``keep`` and the result are as in ``generate``. Each reply has a ``.message``.
+
+        Args:
+            messages: Dicts with a ``role`` and a ``content``, as in OpenAI's API.
+            tools: The schemas of the functions that the model may call.
+            chat_template_kwargs: The template's variables, such as ``{"enable_thinking": False}``.
+            continue_final_message: Goes on from the last message, and starts no new one.
         """
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         if isinstance(messages, str) or not isinstance(messages, Sequence):
@@ -211,13 +222,15 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> Future[RequestOutput]:
-        """Returns at once. The request joins the next step, and ``cancel()`` ends it at any time.
+        """Starts a request, and returns at once a future of its output, which ``cancel()`` ends.
 
-        ``on_update`` gets what each sample has gained since its last call. It must be quick, since
-        it runs between steps, and if it raises, the request fails.
-
-        It shares cached prefixes only with requests of the same ``cache_salt``. Requests of the
-        same ``group`` count as one when the batch's rows are shared out.
+        Args:
+            prompt: Text, ids, a ``Context``, or messages with the keywords of ``chat``.
+            params: How to sample. By default, as the checkpoint says.
+            on_update: Gets a ``RequestOutput`` of what is new since its last call. It runs between
+                steps, so it must be quick. If it raises, the request fails.
+            cache_salt: The request shares cached prefixes only with those of the same salt.
+            group: Requests of one group count as one when the batch's rows are shared out.
         """
         validate.instance("cache_salt", cache_salt, str | None, "a string")
         hash(group)  # Here, since the scheduler would fail every request in its step.
@@ -239,7 +252,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> Iterator[str]:
-        """The text of one reply, piece by piece. Dropping the iterator frees its pages."""
+        """Returns an iterator over the pieces of one reply's text. Dropping it frees its pages."""
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         params = self._inputs.params(params)
         if params.n != 1 or self.tokenizer is None:
@@ -259,9 +272,9 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> Iterator[tuple[int, RequestOutput]]:
-        """Reads prompts as they are needed, and gives each result, numbered, as it finishes.
+        """Yields ``(index, RequestOutput)`` as requests finish, and reads prompts as it needs them.
 
-        An item may be a ``(prompt, params)`` pair. The keywords apply to those that are messages.
+        An item may be a ``(prompt, params)`` pair. The keywords of ``chat`` apply to messages.
         """
         if isinstance(prompts, str) or is_conversation(prompts):
             raise TypeError("generate_each takes an iterable of prompts, not one text or chat")
@@ -280,7 +293,7 @@ class LLM:
     def score(
         self, prompts: PromptLike | Sequence[PromptLike]
     ) -> list[Annotated[np.ndarray, "length-1"]]:
-        """For each prompt, the float32 log-probability of each token but the first."""
+        """Returns, for each prompt, the float32 log-probability of each token but the first."""
         each = listed(prompts)
         results = self._client.run(
             self._inputs.to_score(what, self._unwrapped(prompt))
@@ -291,9 +304,9 @@ class LLM:
     def loglikelihood(
         self, prompts: PromptLike | Sequence[PromptLike], continuations: Tokens | Sequence[Tokens]
     ) -> list[Likelihood]:
-        """Scores each continuation after its prompt. One prompt may stand for all of them.
+        """Returns a ``Likelihood`` of each continuation after its prompt.
 
-        A prompt that pairs share is computed once. See docs/evaluation.md.
+        One prompt may stand for all of them. A prompt that several pairs share is computed once.
         """
         if isinstance(prompts, list | tuple) and not prompts and not len(continuations):
             return []
@@ -308,14 +321,15 @@ class LLM:
     def perplexity(
         self, text: PromptLike, window: int | None = None, stride: int | None = None
     ) -> float:
-        """Scores each token but the first once, in windows that advance by ``stride``.
+        """Returns a text's perplexity, scoring each token but the first once.
 
-        By default a window is the longest sequence, and the stride is half of it.
+        A long text is read in windows of ``window`` tokens, by default the longest sequence, that
+        advance by ``stride``, by default half a window.
         """
         return likelihood.perplexity(self._client, self._handled(text), window, stride)
 
     def context(self, prompt: PromptLike) -> Context:
-        """Computes a prompt, and keeps it for you to extend, fork, rewind and save."""
+        """Computes a prompt, and returns it as a ``Context`` to extend, fork, rewind and save."""
         request = self._inputs.to_open("the prompt", self._unwrapped(prompt))
         if isinstance(prompt, Context):
             return prompt.fork()
@@ -325,14 +339,14 @@ class LLM:
     def extend(
         self, contexts: Sequence[Context], tokens: Sequence[Tokens], all_logits: bool = False
     ) -> list[Annotated[np.ndarray, "vocab | tokens vocab"]]:
-        """``Context.extend`` for many contexts in one batch. If it fails, none is changed."""
+        """Runs ``Context.extend`` on many contexts in one batch. If it fails, none is changed."""
         if isinstance(contexts, Context) or isinstance(tokens, str) or len(contexts) != len(tokens):
             raise ValueError("extend takes a list of contexts, and a list with tokens for each")
         handles = [handle_of(context, self._client) for context in contexts]
         return extend_all(self._client, handles, list(tokens), all_logits)
 
     def restore(self, path: str | os.PathLike[str]) -> Context:
-        """Opens what ``Context.save`` wrote, in this process or another."""
+        """Returns the context that ``Context.save`` wrote, in this process or another."""
         files = self._client.files
         with self._loop.paused() as engine:
             engine.contexts.check_room(1)
@@ -350,6 +364,7 @@ class LLM:
         return Context(self._client, handle)
 
     def stats(self) -> Stats:
+        """Returns the free pages, the sequences under way, and totals since the start."""
         with self._loop.paused() as engine:
             return Stats(
                 **engine.counters()._asdict(),
@@ -378,7 +393,7 @@ class LLM:
             engine.sleep()
 
     def wake(self) -> None:
-        """Takes the pools again, with no recompile."""
+        """Allocates the pools again after ``sleep``. Nothing has to compile again."""
         with self._loop.paused() as engine:
             engine.wake()
 
@@ -458,7 +473,7 @@ class LLM:
         )
 
     def _refresh(self, prompts: list[Any]) -> None:
-        """So that a context which has to be recomputed keeps the result."""
+        """Recomputes the contexts among the prompts that need it, so that they keep the result."""
         handles = [handle_of(x, self._client) for x in prompts if isinstance(x, Context)]
         self._client.refresh(handles, to_draw=True)
 
@@ -481,7 +496,7 @@ def _is_pair(item: Any) -> bool:
 
 
 def _text_of(module: Any) -> TextAssets:
-    """Its own, or that of the loaded model which it wraps."""
+    """Returns a module's tokenizer and defaults, or those of the loaded model that it wraps."""
     if isinstance(text := getattr(module, "text", None), TextAssets):
         return text
     size = module.kv_spec.vocab_size

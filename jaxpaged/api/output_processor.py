@@ -1,4 +1,4 @@
-"""Gathers one request's updates into text and outputs."""
+"""Turns one request's updates into text and outputs."""
 
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class _Reply:
+    """The tokens, text and message of one sample so far."""
+
     def __init__(
         self,
         sample: Sample,
@@ -40,7 +42,7 @@ class _Reply:
         self._end_was_taken = False
 
     def push(self, token: Token) -> bool:
-        """Says whether the token completed a stop string, or the only call that is allowed."""
+        """Adds a token, and returns whether it completed a stop string or the only allowed call."""
         sample, stopped = self._sample, False
         self._tokens.append(token)
         if self._detokenizer is None or self._tokenizer is None:
@@ -92,7 +94,7 @@ class _Reply:
 
 
 class OutputProcessor:
-    """With a ``chat``, it must be made before the request runs: it tells samples of its format."""
+    """Gathers a request's results. Make it before the request runs, as it sets up the samples."""
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None = None, chat: "Chat | None" = None
@@ -108,7 +110,7 @@ class OutputProcessor:
         self._prompt_was_taken = False
 
     def record(self, update: Update) -> list[int]:
-        """Returns the samples that have reached a stop string."""
+        """Takes in a step's results, and returns the samples that have reached a stop string."""
         self.scores += update.scores
         self.logits += update.logits
         return [index for index, token in update.tokens.items() if self._replies[index].push(token)]
@@ -117,7 +119,7 @@ class OutputProcessor:
         return self._output([reply.whole() for reply in self._replies], with_prompt_logprobs=True)
 
     def take(self) -> RequestOutput | None:
-        """What it has gained since the last call, if anything."""
+        """Returns what is new since the last call, or None if nothing is."""
         if self.request.logit_positions or self.request.num_cached_tokens is None:
             return None
         gains = [reply.take() for reply in self._replies]

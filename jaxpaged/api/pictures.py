@@ -17,7 +17,7 @@ _EXCERPT = 20  # Characters.
 
 
 def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
-    """Every sequence in the cache, or ``only`` one. It computes nothing that is missing."""
+    """Returns a picture of every sequence in the cache, or of ``only`` one. It computes nothing."""
     with client.loop.paused() as engine:
         table, held = engine.inspect()
 
@@ -36,7 +36,7 @@ def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
 
 
 def kept_tokens(client: Client, handle: Handle, start: int, end: int | None) -> Kept:
-    """Of the global layers that have pools, since a sliding one just holds its window."""
+    """Returns the tokens that each global pool holds. A sliding one just holds its window."""
     spec, layers = client.inputs.sizes.memory.spec, {}
     with client.computed(handle) as (engine, sequence):
         if not (tokens := list(sequence.token_ids)):
@@ -57,7 +57,7 @@ def kept_tokens(client: Client, handle: Handle, start: int, end: int | None) -> 
 
 
 def _words(earlier: list[int], tokens: list[int], tokenizer: Tokenizer | None) -> list[str]:
-    """A character of several tokens goes to the last, and a token with no text shows its id."""
+    """Returns each token's text, or else its id. A split character goes to its last token."""
     if tokenizer is None:
         return [f" {token}" for token in tokens]
     stream = tokenizer.stream(earlier)
@@ -66,7 +66,7 @@ def _words(earlier: list[int], tokens: list[int], tokenizer: Tokenizer | None) -
 
 
 def _ending(tokens: list[int], tokenizer: Tokenizer | None) -> str:
-    """The end of the text, or else of the ids, since that is where forks differ."""
+    """Returns the end of the text, or else of the ids, since that is where forks differ."""
     if tokenizer is None:
         return f"[{'… ' * (len(tokens) > 3)}{' '.join(map(str, tokens[-3:]))}]"
     text = tokenizer.decode(tokens[-_EXCERPT:])

@@ -11,12 +11,14 @@ from jaxpaged.driver.loop import Loop
 
 
 def text_pieces(loop: Loop, processor: OutputProcessor) -> Iterator[str]:
+    """Starts a request, and returns an iterator over its reply's text."""
+
     def pieces() -> Iterator[str]:
         try:
             loop.start(call)
             yield ""
             while True:
-                loop.wait(lambda: call.has_news, call.task)
+                loop.wait(lambda: call.should_wake, call.task)
                 if call.pieces:
                     yield "".join([call.pieces.popleft() for _ in range(len(call.pieces))])
                 elif call.error is not None:
@@ -35,7 +37,7 @@ def text_pieces(loop: Loop, processor: OutputProcessor) -> Iterator[str]:
 def as_completed(
     loop: Loop, processors: Iterable[OutputProcessor], ahead: int
 ) -> Iterator[tuple[int, RequestOutput]]:
-    """Keeps up to ``ahead`` requests in the engine. Ctrl-C comes after those that have finished."""
+    """Yields outputs as they finish, even on Ctrl-C, with up to ``ahead`` under way."""
     numbered, tenant = enumerate(processors), object()
     calls: dict[Call, tuple[int, OutputProcessor]] = {}
 

@@ -24,10 +24,13 @@ def logprobs(
     lengths: Annotated[ArrayLike, "batch"],
     temperature: ArrayLike = 1.0,
 ) -> Annotated[Array, "batch length-1"]:
-    """The log-probability of each token but the first, and zero from each row's length on.
+    """Returns the log-probability of each token but the first. It is differentiable, with no cache.
 
-    It is differentiable, and uses no cache. A traced id outside the vocabulary gives a row of NaN.
-    An overflow raises, unless the call is traced.
+    Args:
+        model: A loaded model, or a module of your own with a ``kv_spec``.
+        tokens: The ids, padded at the end. Under a trace, a row with an unknown id gives NaN.
+        lengths: Each row's length. The result is zero from there on.
+        temperature: Divides the logits.
     """
     check_not_forked()
     ids, sizes = validate.int32s("tokens", tokens), validate.int32s("lengths", lengths)
@@ -50,7 +53,7 @@ def logprobs(
 
 
 def _dtype_of(model: Model) -> np.dtype:
-    """Of its activations. A model of the user's own need not state it."""
+    """Returns the dtype of a model's activations, which a user's own model need not state."""
     token, kv = jnp.zeros(1, jnp.int32), Uncached.begin(model.kv_spec, 1, 1)
     return jax.eval_shape(lambda: model(token, kv)[0]).dtype
 

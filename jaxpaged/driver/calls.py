@@ -27,7 +27,7 @@ class Processor(Protocol):
 
 
 class Call:
-    """Its caller waits until it is ``done``."""
+    """The requests of one caller, who waits until the call is ``done``."""
 
     def __init__(self, processors: Sequence[Processor], is_streamed: bool = False) -> None:
         self.processors = {processor.request: processor for processor in processors}
@@ -49,12 +49,12 @@ class Call:
         return self.error is not None or not self._unfinished
 
     @property
-    def has_news(self) -> bool:
+    def should_wake(self) -> bool:
         """Whether a thread that waits for it should wake."""
         return self.done
 
     def record(self, update: Update) -> list[int]:
-        """Returns the samples that have reached a stop string."""
+        """Takes in a step's results, and returns the samples that must stop."""
         stopped = self.processors[update.request].record(update)
         self.task.advance(len(update.tokens) if update.request.samples else update.num_computed)
         return stopped
@@ -69,14 +69,14 @@ class Call:
 
 
 class StreamCall(Call):
-    """It gains only while someone drives the engine, and nothing waits for it but its reader."""
+    """A call that is read as it goes. It advances only while someone drives the engine."""
 
     def __init__(self, processor: Processor) -> None:
         super().__init__([processor], is_streamed=True)
         self.pieces: collections.deque[str] = collections.deque()
 
     @property
-    def has_news(self) -> bool:
+    def should_wake(self) -> bool:
         return self.done or bool(self.pieces)
 
     def record(self, update: Update) -> list[int]:
@@ -87,7 +87,7 @@ class StreamCall(Call):
 
 
 class FutureCall(Call):
-    """Its future stays pending to the end, since a running one could not be cancelled."""
+    """A call with a future, which stays pending to the end so that it can be cancelled."""
 
     def __init__(self, processor: Processor, on_update: Callable[[Any], object] | None) -> None:
         super().__init__([processor], is_streamed=on_update is not None)

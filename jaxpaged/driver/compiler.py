@@ -15,6 +15,8 @@ _counting: contextvars.ContextVar["Compiler | None"] = contextvars.ContextVar("c
 
 
 class Compiler:
+    """Compiles one program at a time in the background, and counts all that are compiled."""
+
     def __init__(self) -> None:
         self.count = 0
         self._ended: threading.Event | None = None  # Ctrl-C in `join` would disown the thread.
@@ -24,7 +26,7 @@ class Compiler:
         return counted_by(self)
 
     def start(self, program: Lowered) -> None:
-        """JAX keeps the result, and the program's first call finds it."""
+        """Starts compiling. JAX keeps the result, where the program's first call finds it."""
         if not (hears_interrupts() and threading.main_thread().is_alive()):
             return _compile(program)
         run, ended = contextvars.copy_context().run, threading.Event()

@@ -13,21 +13,21 @@ _VOTES = 4096  # Hosts vote in blocks of this size, so that one program serves.
 
 
 class Dispatcher:
-    """Any thread may add to its two queues, even a finalizer. All else needs the engine's lock."""
+    """Any thread or finalizer may add to its two queues. All else needs the engine's lock."""
 
     def __init__(self, engine: Engine) -> None:
         self.arrivals: collections.deque[Call] = collections.deque()
         self.dropped: collections.deque[Call | Sequence] = collections.deque()  # Or contexts.
         self.calls: dict[Call, None] = {}  # Those that have anything in the engine.
-        self.touched: dict[Call, None] = {}  # Those that have yet to be notified.
+        self.to_notify: dict[Call, None] = {}  # Those that have yet to be notified.
         self._engine, self._mesh = engine, engine.sizes.memory.spec.mesh
         self._owners: dict[Request, Call] = {}
-        self.has_peers = self._mesh is not None and self._mesh.is_multi_process
+        self.is_multi_host = self._mesh is not None and self._mesh.is_multi_process
 
     def admit(self) -> None:
         while self.arrivals:
             call = self.arrivals.popleft()
-            if not self.has_peers:  # What was dropped just before it came may hold its context.
+            if not self.is_multi_host:  # What was dropped just before it came may hold its context.
                 self.free_dropped()
             if call.done:
                 continue
@@ -35,15 +35,15 @@ class Dispatcher:
                 self._engine.add(call.requests)
             except Exception as error:
                 self.fail(call, error)
-                self.touched[call] = None
+                self.to_notify[call] = None
             else:
                 self.calls[call] = None
                 self._owners |= dict.fromkeys(call.requests, call)
 
     def free_dropped(self) -> None:
-        """On several hosts, all must call this together."""
+        """Aborts dropped calls and closes dropped contexts. Several hosts must call it together."""
         dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
-        for item in self._agree_on(dropped) if self.has_peers else dropped:
+        for item in self._agree_on(dropped) if self.is_multi_host else dropped:
             if isinstance(item, Call):
                 self.fail(item, CancelledError())
             else:
@@ -53,7 +53,7 @@ class Dispatcher:
         for update in self._engine.step():
             if (call := self._owners.get(update.request)) is None:
                 continue
-            self.touched[call] = None
+            self.to_notify[call] = None
             if update.error is not None:
                 self.fail(call, update.error)
                 continue
@@ -84,7 +84,7 @@ class Dispatcher:
             self._owners.pop(request, None)
 
     def _agree_on(self, dropped: list[Call | Sequence]) -> list[Call | Sequence]:
-        """Hosts collect garbage at different times. What not all have dropped yet must wait."""
+        """Returns what every host has dropped, since hosts collect garbage at different times."""
         alive: list[Call | Sequence] = [*self._engine.contexts, *self.calls, *self.arrivals]
         ours, votes = set(dropped), np.zeros(_VOTES * (len(alive) // _VOTES + 1), bool)
         votes[: len(alive)] = [item in ours for item in alive]

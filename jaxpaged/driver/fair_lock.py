@@ -4,7 +4,7 @@ import threading
 
 
 class FairLock:
-    """With ``threading.Lock``, a thread that steps in a loop would take it back every time."""
+    """A queue of threads. With ``threading.Lock``, one that steps in a loop would keep it."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

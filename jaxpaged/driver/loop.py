@@ -32,13 +32,15 @@ _CLOSED = "this LLM is closed: create another"
 
 
 class Loop:
+    """Lets many threads share one engine."""
+
     def __init__(self, engine: Engine, progress: Progress) -> None:
         self.compiler = Compiler()
         self.closed = False
         self._engine, self._progress = engine, progress
         self._dispatcher = Dispatcher(engine)
         self._lock = FairLock()  # Over the engine and the dispatcher.
-        self._holds = 0  # While there are any, new calls stay out of the engine.
+        self._admission_blocks = 0  # While there are any, new calls stay out of the engine.
         self._changed = threading.Condition()  # Over the rest.
         self._driver: threading.Thread | None = None
         self._futures: dict[Future, FutureCall] = {}
@@ -46,7 +48,7 @@ class Loop:
         self._background: threading.Thread | None = None
 
     def start(self, call: Call) -> None:
-        """The call joins the next step, whoever drives that."""
+        """Queues a call, which joins the next step, whoever drives that."""
         check_not_forked()
         if self.closed:
             raise ValueError(_CLOSED)
@@ -54,7 +56,7 @@ class Loop:
 
     @property
     def drop(self) -> Callable[[Call | Sequence], None]:
-        """Aborts a call or closes a context, before the next step. It is safe in a finalizer."""
+        """A function that aborts a call or closes a context soon. A finalizer may call it."""
         return self._dispatcher.dropped.append
 
     @contextlib.contextmanager
@@ -72,13 +74,14 @@ class Loop:
             raise
 
     def commit(self, call: Call) -> list[list[Sequence]]:
-        """Inside ``paused``: applies a finished call's edits, and returns its new contexts."""
+        """Applies a finished call's edits, and returns its new contexts. Call it in ``paused``."""
         return self._dispatcher.commit(call)
 
     def wait(self, until: Callable[[], bool], task: Task) -> None:
+        """Drives the engine, or waits for the thread that does, until ``until()`` is true."""
         self.check_may_wait()
         with self._progress.showing(), activity.working_on(task), self.compiler.counting():
-            if self._dispatcher.has_peers:
+            if self._dispatcher.is_multi_host:
                 with self.paused():  # So that the hosts agree on what has been dropped.
                     pass
             while not until():
@@ -92,14 +95,14 @@ class Loop:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[Engine]:
-        """The engine between two steps, for this thread alone."""
+        """Gives this thread the engine, between two steps."""
         check_not_forked()
         with deferred_interrupt(), self.compiler.counting(), self._lock:
             if self.closed:
                 raise ValueError(_CLOSED)
             try:
                 self._dispatcher.free_dropped()
-                if not self._holds:
+                if not self._admission_blocks:
                     self._dispatcher.admit()
                 yield self._engine
             except BaseException:
@@ -108,24 +111,24 @@ class Loop:
 
     @contextlib.contextmanager
     def idle(self) -> Iterator[Engine]:
-        """As ``paused``, once the calls under way have ended, but for streams."""
+        """Does what ``paused`` does, once all calls under way have ended, apart from streams."""
         self.check_may_wait()
         holding = False
         try:
             with self.paused():
-                self._holds, holding = self._holds + 1, True
+                self._admission_blocks, holding = self._admission_blocks + 1, True
                 calls = [x for x in self._dispatcher.calls if not isinstance(x, StreamCall)]
             self.wait(lambda: all(call.done for call in calls), Task("generating"))
             with self.paused() as engine:
                 yield engine
         finally:
             with deferred_interrupt(), self._lock:
-                self._holds -= holding
+                self._admission_blocks -= holding
             with self._changed:
                 self._changed.notify_all()
 
     def fail_streams(self, error: Exception) -> None:
-        """Inside ``idle``: each raises this when it is next read."""
+        """Makes each stream raise ``error`` when it is next read. Call it in ``idle``."""
         for call in list(self._dispatcher.calls):
             if isinstance(call, StreamCall):
                 self._dispatcher.fail(call, error)
@@ -146,7 +149,7 @@ class Loop:
 
     def submit(self, call: FutureCall) -> None:
         check_not_forked()
-        if self._dispatcher.has_peers:
+        if self._dispatcher.is_multi_host:
             raise ValueError(
                 "on several hosts, each must take a request at the same step, which submit cannot "
                 "promise: use generate"
@@ -206,7 +209,7 @@ class Loop:
             loop._changed.notify_all()
 
     def _serve(self) -> None:
-        """Drives for the futures, while there are any. It is no caller, so it shows no progress."""
+        """Drives the engine in the background while there are futures. It shows no progress."""
 
         def is_done() -> bool:
             return self._is_exiting or not self._futures
@@ -244,19 +247,19 @@ class Loop:
     def _advance(self) -> None:
         engine, dispatcher = self._engine, self._dispatcher
         with self._lock:
-            if not dispatcher.has_peers:
+            if not dispatcher.is_multi_host:
                 dispatcher.free_dropped()
             while self.closed and dispatcher.arrivals:
                 dispatcher.fail(dispatcher.arrivals.popleft(), ValueError(_CLOSED))
-            if not self._holds:
+            if not self._admission_blocks:
                 dispatcher.admit()
             if worked := engine.has_work:
                 dispatcher.step()
             program, engine.uncompiled = engine.uncompiled, None
-            touched, dispatcher.touched = dispatcher.touched, {}
-        for call in touched:
+            to_notify, dispatcher.to_notify = dispatcher.to_notify, {}
+        for call in to_notify:
             call.notify()
-        if any(call.has_news for call in touched):
+        if any(call.should_wake for call in to_notify):
             with self._changed:
                 self._changed.notify_all()
         elif not worked:  # The calls that are waited for are being held out.
@@ -273,6 +276,6 @@ if hasattr(os, "register_at_fork"):  # A child has none of those threads, and ma
 
 @atexit.register
 def _stop_background_threads() -> None:
-    """The interpreter must not end while one of them is inside XLA."""
+    """Ends our threads, since the interpreter must not exit while one is inside XLA."""
     for loop in list(_with_background):
         loop.stop_background()

@@ -8,7 +8,7 @@ from jaxpaged.engine.sequence import Sequence
 
 
 class Table(Protocol):
-    """The host's view of the page table: counts, and nothing to address a page by."""
+    """The host's view of the page table, which has counts and no page ids."""
 
     num_slots: int
     page_size: int
@@ -17,23 +17,23 @@ class Table(Protocol):
         """Queues a fork, a truncation or, with a length of 0, a free."""
 
     def flush(self) -> bool:
-        """Makes the counts exact, and says whether they may have changed."""
+        """Applies what is queued, and returns whether the counts may have changed."""
 
     def free_pages(self, group: str) -> int:
-        """At least this many are free."""
+        """Returns a number of pages that are surely free."""
 
     def may_copy_tail(self, group: str, slot: int, length: int) -> bool:
-        """Whether the next write may have to copy a shared, partly filled page."""
+        """Returns whether the next write may have to copy a shared, partly filled page."""
 
     def floor(self, slot: int) -> int:
-        """The shortest length, other than 0, that it can be truncated to."""
+        """Returns the shortest length, other than 0, that a slot can be truncated to."""
 
     def unshared_pages(self, slot: int) -> dict[str, int]:
-        """What freeing it would give back."""
+        """Returns the pages that freeing a slot would give back."""
 
 
 class CacheManager:
-    """A cached prefix is an idle sequence: reuse is a truncated fork, and eviction is a free."""
+    """Assigns slots. A cached prefix is an idle sequence, which is reused by a truncated fork."""
 
     def __init__(self, table: Table, max_contexts: int, prefix_cache: bool) -> None:
         self.table, self.max_contexts, self.prefix_cache = table, max_contexts, prefix_cache
@@ -72,7 +72,7 @@ class CacheManager:
         sequence.forget()
 
     def move(self, source: Sequence, destination: Sequence) -> None:
-        """Hands over a slot, with no work for the device."""
+        """Gives one sequence's slot to another, with no work for the device."""
         self.release(destination)
         self._index.remove(source)
         if source.slot is not None:
@@ -82,7 +82,7 @@ class CacheManager:
         source.forget()
 
     def is_resident(self, sequence: Sequence, length: int) -> bool:
-        """Whether it still has every page that its first ``length`` tokens need."""
+        """Returns whether a sequence still has every page that its first ``length`` tokens need."""
         if (
             sequence.slot is None
             or not max(sequence.edited_at, 1) <= length <= sequence.num_computed
@@ -101,7 +101,7 @@ class CacheManager:
             self.release(sequence)
 
     def discard(self, sequence: Sequence, edited: Sequence | None = None) -> None:
-        """Releases unfinished work. A context that gave it its pages gets back what it can."""
+        """Frees unfinished work. An ``edited`` context whose slot it took gets that back."""
         if edited is not None and edited.slot is None:
             # Short of a compression that is still due, since only a step brings that on again.
             settled = sequence.num_computed - sequence.compression_is_due
@@ -119,7 +119,7 @@ class CacheManager:
             self._index.add(sequence, sequence.token_ids[:dense], floor, sequence.salt)
 
     def find(self, sequence: Sequence, limit: int, source: Sequence | None) -> Match[Sequence]:
-        """Its best start, up to ``limit``: from ``source``, or else from the cache."""
+        """Returns the longest prefix to reuse, up to ``limit``, of ``source`` or the cache."""
         token_ids, history = sequence.token_ids, sequence.history
         if source is not None:
             length = min(
@@ -134,8 +134,8 @@ class CacheManager:
         return match
 
     def cache_prefix(self, sequence: Sequence) -> None:
-        """Takes over a sequence that nothing else needs."""
-        length = sequence.num_computed if sequence.is_plain else 0
+        """Keeps a sequence that nothing else needs as a cached prefix, or else frees it."""
+        length = sequence.num_computed if sequence.is_cacheable else 0
         sequence.history, sequence.observation = History(), None
         twin, matched, _ = self.find(sequence, length, None)
         repeated = twin in self.cached and twin.num_computed == matched == length
@@ -148,7 +148,7 @@ class CacheManager:
 
     def cache_copy(self, sequence: Sequence, length: int) -> None:
         """Caches the first ``length`` tokens of a sequence that is still in use."""
-        if sequence.is_plain:
+        if sequence.is_cacheable:
             copy = Sequence(sequence.token_ids[:length], salt=sequence.salt)
             self.allocate(copy, sequence, length)
             self.cache_prefix(copy)

@@ -20,7 +20,7 @@ from jaxpaged.errors import OutOfPages
 
 
 class Snapshot(NamedTuple):
-    """A context on the host."""
+    """A context copied to the host."""
 
     token_ids: list[int]
     rows: dict[str, TableRows]  # By group.
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
 
 
 class Contexts:
-    """To edit one in a way that needs the model, add a request with ``Outcome.REPLACE``."""
+    """The open contexts. To change one with the model, add a request with ``Outcome.REPLACE``."""
 
     def __init__(self, runner: Runner, cache: CacheManager, schedule: CompressionSchedule) -> None:
         self._schedule = schedule
@@ -60,7 +60,7 @@ class Contexts:
             )
 
     def reserve(self, requests: Iterable[Request]) -> None:
-        """Holds the contexts that these requests will open or replace: for all of them, or none."""
+        """Reserves the contexts that these requests will open or replace: all of them, or none."""
         requests = list(requests)
         edited = [x.edited_context for x in requests if x.edited_context is not None]
         if any(context not in self._cache.contexts for context in edited):
@@ -98,7 +98,7 @@ class Contexts:
         return fork
 
     def truncate(self, context: Sequence, length: int) -> bool:
-        """Keeps its first ``length`` tokens, unless that needs a page that was released."""
+        """Keeps its first ``length`` tokens. Returns False if that needs a released page."""
         if 0 < length < context.num_computed and not self._cache.is_resident(context, length):
             return False
         self._cache.truncate(context, length)
@@ -159,11 +159,11 @@ class Contexts:
         return jax.device_get(empty_observation(self._device.kv, self._schedule.reads))
 
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
-        """What exact policies hold after ``length`` tokens, and an empty row for each lossy one."""
+        """Returns the rows of a fresh run to ``length``, which are empty for lossy policies."""
         return self._device.fresh_rows(length)
 
     def load(self, snapshot: Snapshot) -> Sequence:
-        """The inverse of ``export``. There must be room."""
+        """Opens what ``export`` gave. There must be room."""
         context, length = Sequence(snapshot.token_ids, snapshot.history), len(snapshot.token_ids)
         if length and snapshot.pages is not None:
             slot = self._cache.allocate(context)

@@ -49,7 +49,7 @@ class Counters(NamedTuple):
 
 @dataclasses.dataclass
 class _Progress:
-    """Of a request, from ``add`` until it is aborted or has nothing left in the engine."""
+    """A request's state, from ``add`` until it is aborted or has nothing left in the engine."""
 
     group: tuple[Request, ...]
     unfinished: int  # Sequences.
@@ -57,7 +57,7 @@ class _Progress:
 
 
 class Engine:
-    """All of an ``LLM``'s mutable state. It is for one thread at a time."""
+    """Holds all of an ``LLM``'s mutable state. Only one thread may use it at a time."""
 
     def __init__(self, model: FlatModel, spec: KVSpec, config: EngineConfig) -> None:
         # The pools go by the weights' size as floats, whatever form they are held in.
@@ -77,14 +77,14 @@ class Engine:
 
         self._requests: dict[Request, _Progress] = {}
         self._arrivals = itertools.count()
-        self._undrawn: list[Job] = []  # Prompts that are contexts, and need no step.
-        self._unforked: list[Job] = []  # Prompts whose samples have their first tokens.
+        self._awaiting_draw: list[Job] = []  # Prompts that are contexts, and need no step.
+        self._awaiting_fork: list[Job] = []  # Prompts whose samples have their first tokens.
         self._scheduled: list[Row] = []  # A step that is waiting for its shape.
         self._ahead: Step | None = None  # One that was launched before the last was recorded.
         self._prefill_tokens = 0
 
     def add(self, requests: Iterable[Request]) -> None:
-        """Takes all of them, or raises and takes none. If one fails later, they all do."""
+        """Takes all of the requests, or raises and takes none. If one fails later, they all do."""
         group = tuple(requests)
         self.contexts.reserve(group)
         for request in group:
@@ -101,12 +101,12 @@ class Engine:
             is_computed = context and context.can_draw and context.is_same_as(sequence)
             if context and is_computed and request.samples and not request.logit_positions:
                 request.num_cached_tokens, sequence.hidden = len(request.token_ids), context.hidden
-                self._undrawn.append(job)
+                self._awaiting_draw.append(job)
             else:
                 self._scheduler.add([job])
 
     def step(self) -> list[Update]:
-        """Does the next piece of work, which is at most one pass of the model."""
+        """Does at most one pass of the model, and returns what each request gained."""
         try:
             self._step()
         except BaseException as error:
@@ -131,16 +131,16 @@ class Engine:
         return sequences if request.outcome is Outcome.OPEN else []
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Frees all that they took, finished or not, and leaves their contexts as they were."""
+        """Frees all that the requests took, and leaves their contexts as they were."""
         known = {x: self._requests.pop(x) for x in requests if x in self._requests}
         if not known:
             return
         self._scheduler.remove(known)
-        for prompt in self._unforked:
+        for prompt in self._awaiting_fork:
             if prompt.request in known:
                 self._cache.release(prompt.sequence)
-        self._undrawn = [job for job in self._undrawn if job.request not in known]
-        self._unforked = [job for job in self._unforked if job.request not in known]
+        self._awaiting_draw = [job for job in self._awaiting_draw if job.request not in known]
+        self._awaiting_fork = [job for job in self._awaiting_fork if job.request not in known]
         for request, progress in known.items():
             self.contexts.roll_back(request, progress.kept.values())
         if not self._scheduler.running:
@@ -220,7 +220,12 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        jobs = self._scheduler.running or self._scheduler.waiting or self._undrawn or self._unforked
+        jobs = (
+            self._scheduler.running
+            or self._scheduler.waiting
+            or self._awaiting_draw
+            or self._awaiting_fork
+        )
         return bool(jobs or self._recorder.updates)
 
     @property
@@ -237,8 +242,8 @@ class Engine:
         self._runner.cache.release()
         self._cache.reset()
         self._scheduled, self._ahead = [], None
-        self._scheduler.add(self._undrawn)
-        self._undrawn = []
+        self._scheduler.add(self._awaiting_draw)
+        self._awaiting_draw = []
         for progress in self._requests.values():
             for sequence in progress.kept.values():
                 sequence.hidden = None
@@ -249,7 +254,7 @@ class Engine:
         self._runner.cache.allocate()
 
     def recover(self) -> None:
-        """To be called if anything but ``step`` has raised, since that may have lost the pools."""
+        """Starts afresh if an error outside ``step`` has lost the pools."""
         if self._runner.cache.is_lost:
             self.sleep()
 
@@ -258,7 +263,7 @@ class Engine:
             pass
 
     def warmup(self) -> Iterator[Lowered | None]:
-        """Runs every program. It pauses often, and before each large one, as ``step`` does."""
+        """Runs every program once. It yields often, and gives large programs to compile."""
         return warmup(
             self._runner,
             self._sampler,
@@ -276,7 +281,7 @@ class Engine:
         return Counters(free, self._prefill_tokens, scheduler.preemptions, *queues)
 
     def inspect(self) -> tuple[PageTable, dict[int, tuple[Role, Sequence]]]:
-        """The page table, and what is in each slot."""
+        """Returns the page table, and what is in each slot."""
 
         def role(sequence: Sequence) -> Role:
             if sequence in self._cache.contexts:
@@ -290,9 +295,9 @@ class Engine:
         self._fork_samples()
         if self._ahead is None:
             self._finish_complete_jobs()
-        if self._undrawn:
-            self._recorder.record_tokens(self._recorder.draw_after_contexts(self._undrawn))
-            self._undrawn, self._unforked = [], self._undrawn
+        if self._awaiting_draw:
+            self._recorder.record_tokens(self._recorder.draw_after_contexts(self._awaiting_draw))
+            self._awaiting_draw, self._awaiting_fork = [], self._awaiting_draw
         if self._recorder.updates:  # They need not wait for the model.
             return
 
@@ -300,7 +305,7 @@ class Engine:
         if step is None:
             return
         draws: Iterable = self._recorder.draw(step)
-        can_repeat = step.outputs.logits is not None and not self._unforked
+        can_repeat = step.outputs.logits is not None and not self._awaiting_fork
         if can_repeat and (rows := self._scheduler.repeat(step.rows)):
             # The next step takes its tokens on the device, so it need not wait for the host.
             [(_, drawn)] = draws = list(draws)
@@ -312,7 +317,7 @@ class Engine:
         for job in [row.job for row in step.rows if row.job.running and row.job.index is None]:
             if job.is_complete and job.request.samples:
                 self._scheduler.finish(job)
-                self._unforked.append(job)
+                self._awaiting_fork.append(job)
 
     def _schedule_and_launch(self) -> Step | None:
         rows, self._scheduled = self._scheduled, []
@@ -354,8 +359,8 @@ class Engine:
                 self._recorder.update_for(job.request).error = error
 
     def _fork_samples(self) -> None:
-        """Only now, since the caller may have stopped some of them at their first tokens."""
-        prompts, self._unforked = self._unforked, []
+        """Forks the samples of computed prompts, unless they stopped at their first token."""
+        prompts, self._awaiting_fork = self._awaiting_fork, []
         for prompt in prompts:
             request, jobs = prompt.request, []
             parent = prompt.sequence if prompt.sequence.slot is not None else None
@@ -374,7 +379,7 @@ class Engine:
     def _finish_complete_jobs(self) -> None:
         for job in [job for job in self._scheduler.running if job.is_complete]:
             self._scheduler.finish(job)
-            if job.is_kept:
+            if job.becomes_context:
                 self._requests[job.request].kept[job.index or 0] = job.sequence
             else:
                 self._cache.cache_prefix(job.sequence)
@@ -389,10 +394,10 @@ class Engine:
                 del self._requests[request]
 
     def _fail_step(self, error: BaseException) -> None:
-        """A step that raises may have lost the pools. Only the requests that were in it fail."""
+        """Fails the requests of a step that raised, and starts afresh, as the pools may be lost."""
         if not isinstance(error, Exception):
             error = RuntimeError(f"the engine was reset by {error!r}: start again")
-        jobs = self._undrawn or self._scheduler.running
+        jobs = self._awaiting_draw or self._scheduler.running
         unfinished = [request for request, x in self._requests.items() if x.unfinished]
         for request in [job.request for job in jobs] or unfinished:
             self._recorder.update_for(request).error = error

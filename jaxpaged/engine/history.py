@@ -1,4 +1,4 @@
-"""What, beside its tokens, decides a sequence's KV. From the two it can always be recomputed."""
+"""A sequence's edits. With its tokens, they are enough to compute its cache again."""
 
 import dataclasses
 import sys
@@ -11,7 +11,7 @@ from jaxpaged.engine.recorded_transform import RecordedTransform
 
 
 class Unsaved(NamedTuple):
-    """Stands, in a restored context, for a function of the user's own."""
+    """Stands, in a restored context, for a function of the user's own, which no save holds."""
 
     is_compression: bool
 
@@ -42,7 +42,7 @@ class Edit:
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """The compressions of a retention's interval are not listed, as they follow from the length."""
+    """The edits of a sequence. Those at a retention's interval follow from its length."""
 
     edits: tuple[Edit, ...] = ()
     sparse_from: int | None = None  # Under sparse attention, the end of the prompt.
@@ -51,7 +51,7 @@ class History:
         return History((*self.edits, edit), self.sparse_from)
 
     def until(self, length: int) -> "History":
-        """After a rewind, which keeps the edits that were made at that very length."""
+        """Returns the history after a rewind, which keeps the edits made at that very length."""
         sparse_from = None if self.sparse_from is None else min(self.sparse_from, length)
         return History(tuple(x for x in self.edits if x.length <= length), sparse_from)
 
@@ -63,7 +63,7 @@ class History:
         return position >= self.dense_length
 
     def shared_with(self, other: "History", num_applied: int) -> int:
-        """The most that it can take of a sequence which has applied that many of ``other``'s edits.
+        """Returns how many tokens it can take from a sequence with that many of ``other``'s edits.
 
         It stops short of its own next edit, so that an edit always follows a step.
         """

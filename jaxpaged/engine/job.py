@@ -28,7 +28,7 @@ class Job:
         return (self.arrival, self.index or 0) < (other.arrival, other.index or 0)
 
     def goes_before(self, other: "Job") -> bool:
-        """In a step. So the samples of an old prompt do not wait for all of a younger one."""
+        """Returns whether it comes first in a step, where tenants take turns by rank."""
         if self.tenant == other.tenant or self.rank == other.rank:
             return self < other
         return self.rank < other.rank
@@ -42,37 +42,38 @@ class Job:
         return None if self.index is None else self.request.samples[self.index]
 
     @property
-    def is_drawing(self) -> bool:
+    def is_sampling(self) -> bool:
         return self.sample is not None and self.sample.finish_reason is None
 
     @property
-    def has_samples_to_come(self) -> bool:
+    def will_fork_samples(self) -> bool:
         return self.index is None and bool(self.request.samples)
 
     @property
-    def is_kept(self) -> bool:
+    def becomes_context(self) -> bool:
         """Whether its sequence will be a context, and so needs its last token computed too."""
-        return self.request.outcome is not Outcome.CACHE and not self.has_samples_to_come
+        return self.request.outcome is not Outcome.CACHE and not self.will_fork_samples
 
     @property
     def replaces(self) -> Sequence | None:
-        return self.request.edited_context if self.is_kept else None
+        """The context that its sequence will take the place of, if any."""
+        return self.request.edited_context if self.becomes_context else None
 
     @property
     def is_complete(self) -> bool:
-        """An edit that is due counts only if something will follow it."""
-        if self.is_kept or self.has_samples_to_come:
-            return not self.is_drawing and self.sequence.is_computed
-        return not (self.is_drawing if self.sample else self.sequence.num_pending)
+        """Whether nothing is left to compute. A due edit counts only if a token follows it."""
+        if self.becomes_context or self.will_fork_samples:
+            return not self.is_sampling and self.sequence.is_computed
+        return not (self.is_sampling if self.sample else self.sequence.num_pending)
 
     @property
     def reusable(self) -> int:
-        """The longest prefix that it can take from another sequence, which gives no logits."""
+        """The longest prefix that it can take from another sequence, since that gives no logits."""
         logit_positions = self.request.logit_positions
         return logit_positions.start if logit_positions else len(self.sequence.token_ids) - 1
 
     @property
-    def most_to_come(self) -> int:
+    def max_tokens_left(self) -> int:
         """The most tokens that it may still append."""
         undrawn = self.sample.max_tokens - len(self.sample.token_ids) if self.sample else 0
         return self.sequence.num_pending + undrawn

@@ -20,12 +20,14 @@ LONG_PROMPT_CHUNKS = 4
 
 
 class Pacing:
+    """Sets each step's budget of tokens."""
+
     def __init__(self, shapes: Shapes, chunk_size: int) -> None:
         self._shapes, self._most = shapes, min(chunk_size, shapes.tokens[-1])
         self._weight_bound_rows = machine.current().weight_bound_rows
 
     def budget(self, running: list[Job], newcomers: list[Job]) -> int:
-        """The most tokens in the next step, which is at least one for each of these jobs."""
+        """Returns the most tokens for the next step, which is at least one for each job."""
         jobs, most = running + newcomers, self._most
         if _prompts_would_stall_replies(jobs):
             counted = max(len(jobs) - UNCOUNTED_SEQUENCES, self._weight_bound_rows)
@@ -40,7 +42,7 @@ class Pacing:
         return min(bucket(sizes, most), self._most)  # Padding would take as long as tokens.
 
     def for_short_prompts(self, job: Job, later: Iterable[Job], budget: int) -> int:
-        """The tokens of ``budget`` that a long prompt leaves to ``later`` jobs: up to half."""
+        """Returns how much of ``budget``, up to half, a long prompt leaves to ``later`` jobs."""
         if (length := _num_pending(job)) <= LONG_PROMPT_CHUNKS * self._most:
             return 0
         others = (_num_pending(x) - x.running for x in later if x.tenant != job.tenant)
@@ -53,7 +55,7 @@ def _prompts_would_stall_replies(jobs: list[Job]) -> bool:
     A streamed reply has no batch. Any other is wanted only whole, so it gains by full steps for
     its caller's prompts, and for those that were there before it began.
     """
-    replies = sorted((job for job in jobs if job.is_drawing), key=lambda job: job.began)
+    replies = sorted((job for job in jobs if job.is_sampling), key=lambda job: job.began)
     if any(reply.request.is_streamed for reply in replies):
         return len(jobs) > 1
     first_began = {reply.request.caller: reply.began for reply in reversed(replies)}
@@ -66,7 +68,7 @@ def _prompts_would_stall_replies(jobs: list[Job]) -> bool:
 
 
 def _num_pending(job: Job) -> int:
-    """For a job that waits, it is a guess: the prefix cache may have some of them."""
+    """Returns the tokens that a job has to compute. For one that waits, it is an upper bound."""
     if job.running:
         return job.sequence.num_pending
     shared = job.source.num_computed if job.source else 0

@@ -1,4 +1,4 @@
-"""Finds a sequence to truncate to a prompt's prefix, in time that follows the prompt alone."""
+"""Finds a cached sequence that starts as a prompt does, in time that follows the prompt alone."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -70,7 +70,7 @@ class PrefixIndex(Generic[Entry]):
                 del parent.children[key]
 
     def find(self, tokens: Sequence[int], limit: int, salt: str | None) -> Match[Entry]:
-        """The longest offer that is a prefix of ``tokens[:limit]``."""
+        """Returns the longest prefix of ``tokens[:limit]`` that an entry offers."""
         size, path = self._page_size, [self._root.children.get(salt) or _Node()]
         for end in range(size, limit + 1, size):
             if (child := path[-1].children.get(tuple(tokens[end - size : end]))) is None:

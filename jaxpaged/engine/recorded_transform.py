@@ -14,7 +14,7 @@ from jaxpaged.traced import Traced
 
 
 class _Record(NamedTuple):
-    """Of one layer: its program or, for a function that JAX cannot trace, its results."""
+    """A transform of one layer: its program or, if JAX cannot trace it, its results."""
 
     size: int  # Tokens.
     program: Traced | None
@@ -23,7 +23,7 @@ class _Record(NamedTuple):
 
 
 class RecordedTransform:
-    """It reads the user's function when it first meets a layer, and a replay uses the record."""
+    """Reads the user's function when it first meets a layer. Each replay uses that record."""
 
     def __init__(self, function: Transform) -> None:
         check_transform(function)
@@ -33,7 +33,10 @@ class RecordedTransform:
     def apply(
         self, layer: int, keys: ByHead, values: ByHead, weights: Hashable, is_window: bool
     ) -> KeysValues:
-        """``weights`` stands for the model, and ``is_window`` says that these tokens are one."""
+        """Returns a layer's new keys and values.
+
+        ``weights`` identifies the model's weights, and ``is_window`` says that the layer slides.
+        """
         if layer not in self._records:
             self._records[layer] = self._record(layer, keys, values, weights)
         record = self._records[layer]
@@ -75,7 +78,7 @@ class RecordedTransform:
 
 
 def _last(x: ByHead, count: int) -> ByHead:
-    """The last ``count`` tokens, after zeros if there are fewer."""
+    """Returns the last ``count`` tokens, after zeros if there are fewer."""
     return jnp.pad(x, ((max(count - len(x), 0), 0), (0, 0), (0, 0)))[-count:]
 
 

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     outputs: Outputs
 
     def live_rows(self) -> Iterator[tuple[int, Row, range]]:
-        """Each row whose job has not left since, with its number and where its tokens stand."""
+        """Yields each row whose job still runs, with its number and its places in the step."""
         offset = 0
         for number, row in enumerate(self.rows):
             if row.job.running:
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """One token to draw: the next of a sample's own job, or its first after the prompt's."""
+    """One token to draw: a sample's next, or its first after the prompt."""
 
     job: Job
     number: int  # Of the sample.
@@ -42,7 +42,7 @@ class Draw(NamedTuple):
         return self.job.request.samples[self.number]
 
 
-class Read(NamedTuple):
+class WantedLogits(NamedTuple):
     """A position of a prompt whose logits are wanted."""
 
     request: Request
@@ -54,7 +54,7 @@ Draws = tuple[list[Draw | None], Drawn]  # For a block of logits, with None for 
 
 
 class Recorder:
-    """It collects an ``Update`` for each request that gains anything."""
+    """Collects an ``Update`` for each request that gains anything."""
 
     def __init__(self, runner: Runner, sampler: Sampler, cache: CacheManager) -> None:
         self._runner, self._sampler, self._cache = runner, sampler, cache
@@ -107,9 +107,9 @@ class Recorder:
                     draw.job.sequence.token_ids.append(token.id)
 
     def record_rows(self, step: Step) -> None:
-        """All that a step gives but its drawn tokens."""
+        """Records a step's statuses, scores and logits: all that it gives but the drawn tokens."""
         statuses = np.asarray(step.outputs.status).tolist()
-        reads: list[Read] = []
+        reads: list[WantedLogits] = []
         for number, row, places in step.live_rows():
             job, request, sequence = row.job, row.job.request, row.job.sequence
             if statuses[number] != Status.OK:
@@ -122,11 +122,11 @@ class Recorder:
                 logit_positions = range(
                     request.logit_positions.start, min(request.logit_positions.stop, row.end)
                 )
-                reads += [Read(request, x, places[x - row.start]) for x in logit_positions]
+                reads += [WantedLogits(request, x, places[x - row.start]) for x in logit_positions]
                 request.logit_positions = request.logit_positions[len(logit_positions) :]
             if row.end == job.cache_at:
                 self._cache.cache_copy(sequence, row.end)
-            if job.is_kept and not job.is_drawing and row.end == len(sequence.token_ids):
+            if job.becomes_context and not job.is_sampling and row.end == len(sequence.token_ids):
                 sequence.hidden = self._runner.hidden_at(step.outputs, places[-1])
         self._read_logits(step, [read for read in reads if not read.request.scored])
         self._read_scores(step, [read for read in reads if read.request.scored])
@@ -134,7 +134,7 @@ class Recorder:
     def _start(self, draws: list[Draw | None], logits: Array) -> Draws:
         return draws, self._sampler.draw(logits, [draw and draw.sample for draw in draws])
 
-    def _read_logits(self, step: Step, reads: list[Read]) -> None:
+    def _read_logits(self, step: Step, reads: list[WantedLogits]) -> None:
         for part, logits in self._runner.logits_at(step.outputs, [x.place for x in reads]):
             for read, row in zip(reads[part], np.asarray(logits), strict=False):
                 if are_finite(row):
@@ -142,7 +142,7 @@ class Recorder:
                 else:
                     self._fail_for_overflow(read.request, read.position + 1)
 
-    def _read_scores(self, step: Step, reads: list[Read]) -> None:
+    def _read_scores(self, step: Step, reads: list[WantedLogits]) -> None:
         for top in dict.fromkeys(read.request.top_scores for read in reads):
             alike = [read for read in reads if read.request.top_scores == top]
             for part, logits in self._runner.logits_at(step.outputs, [x.place for x in alike]):
@@ -160,9 +160,9 @@ class Recorder:
 
 
 def _draws_after(job: Job) -> list[Draw]:
-    """The samples whose next token follows this job's last.
+    """Returns a draw for each sample whose next token follows this job's last.
 
-    A prompt that is preempted after its samples' first tokens comes to its end a second time.
+    A prompt that is preempted after its first draws comes to its end again, and has none.
     """
     numbers = range(len(job.request.samples)) if job.index is None else [job.index]
     draws, length = (Draw(job, number) for number in numbers), len(job.sequence.token_ids)

@@ -19,10 +19,10 @@ from jaxpaged.errors import OutOfPages
 
 
 class Scheduler:
-    """Tenants share the rows equally, and each one's jobs are first come, first served.
+    """Chooses what each step computes. Tenants share the rows equally, each in its own order.
 
-    Running jobs stand in order: each tenant's oldest, then each one's second, and so on. Under
-    pressure the cache gives way, and then the last job in that order.
+    Running jobs stand in order: each tenant's oldest, then each one's second, and so on. When pages
+    are short, cached prefixes give way, and then the last job in that order.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Scheduler:
         self._spare = 0  # Pages that repeats of the last step may take.
 
     def add(self, jobs: list[Job], parent: Sequence | None = None) -> None:
-        """Their ``parent`` is held until they have forked from it, and is then a cached prefix."""
+        """Queues jobs. Their ``parent`` is held until they have forked, and is then cached."""
         for job in jobs:
             self.waiting.add(job)
         if parent is not None and jobs:
@@ -57,7 +57,7 @@ class Scheduler:
         """Takes a job out of the batch. Its sequence is now the caller's."""
         self.running.remove(job)
         job.running = False
-        if job.is_complete and not job.has_samples_to_come:
+        if job.is_complete and not job.will_fork_samples:
             self.waiting.end_turn(job.tenant)
 
     def remove(self, requests: Collection[Request]) -> None:
@@ -69,13 +69,13 @@ class Scheduler:
         self.waiting.keep_only(lambda job: job.request not in requests)
 
     def requeue_running(self) -> None:
-        """For when the cache has been reset."""
+        """Makes every running job wait again, after the cache has been reset."""
         for job in list(self.running):
             self.finish(job)
             self.waiting.add(job)
 
     def make_room(self, enough: Callable[[], bool]) -> bool:
-        """Frees pages between steps until there are enough, if anything but contexts holds them."""
+        """Frees pages between steps until there are ``enough``. Returns whether there are."""
         self._spare = -1
         return self._until(
             enough,
@@ -83,16 +83,16 @@ class Scheduler:
         )
 
     def make_room_for(self, job: Job, enough: Callable[[], bool]) -> bool:
-        """Likewise for a running job, to which only later ones give way."""
+        """Does what ``make_room`` does for a running job, to which only later ones give way."""
         self._spare, self._reserved = -1, dict.fromkeys(self._reserved, 0)
         return self._until(enough, lambda: self._cache.evict() or self._relieve(job))
 
     def give_way(self, job: Job) -> bool:
-        """Preempts a job, unless it is the oldest."""
+        """Preempts a job, unless it is the oldest. Returns whether it did."""
         return job is not self.running[0] and self._preempt([job])
 
     def schedule(self) -> list[Row]:
-        """The next step. If there are jobs and it has no rows, see ``stuck``."""
+        """Returns the next step's rows. If jobs are running and none gets a row, see ``stuck``."""
         self._reserved = dict.fromkeys(self._reserved, 0)
         rows: list[Row] = []
         self._make_way_for_the_least_served()
@@ -121,17 +121,17 @@ class Scheduler:
         return rows
 
     def still_holds(self, rows: list[Row]) -> bool:
-        """Whether the last schedule can still run: no job has left it, and no page was taken."""
+        """Returns whether the last schedule can still run: no job left, and no page was taken."""
         return self._spare >= 0 and all(row.job.running for row in rows)
 
     def repeat(self, rows: list[Row]) -> list[Row]:
-        """The step after these rows, if it is sure to be one more token for each. Else no rows."""
+        """Returns the step after these rows if it is surely one more token for each, or no rows."""
         may_admit = self.waiting and (len(rows) < self.max_rows or self._claim())
         if len(rows) < len(self.running) or may_admit:
             return []
         self._spare -= sum(row.end % self._page_size == 0 for row in rows)
         going_on = all(
-            job.running and job.is_drawing and job.sequence.is_computed and job.most_to_come > 1
+            job.running and job.is_sampling and job.sequence.is_computed and job.max_tokens_left > 1
             for job, _, _ in rows
         )
         if self._spare < 0 or not going_on:
@@ -139,7 +139,7 @@ class Scheduler:
         return [Row(job, end, end + 1) for job, _, end in rows]
 
     def stuck(self) -> tuple[Request, OutOfPages]:
-        """The request that found no page, though all that could give way has."""
+        """Returns the request that found no page after all else gave way, and its error."""
         job, sizes = self.running[0], self._sizes
         free = ", ".join(
             f"{self._available(group)} of {total} {group}"
@@ -162,7 +162,7 @@ class Scheduler:
         self.running.sort(key=lambda job: job.rank)
 
     def _candidates(self) -> list[Job]:
-        """Who may take a free row. A turn that cannot be used does not hold up the oldest job."""
+        """Returns the jobs that may take a free row: the least served, and then the oldest."""
         if not self.waiting or len(self.running) == self.max_rows:
             return []
         rows = self._rows_by_tenant()
@@ -181,7 +181,7 @@ class Scheduler:
         return False
 
     def _claim(self) -> tuple[Job, list[Job]] | None:
-        """A waiting job whose tenant lacks its share, and the jobs that it may displace."""
+        """Returns a waiting job whose tenant lacks its share, and the jobs that it may displace."""
         rows = self._rows_by_tenant()
         job = self.waiting.least_served(rows)
         if max(rows.values(), default=0) <= (share := rows[job.tenant] + 1):
@@ -214,13 +214,13 @@ class Scheduler:
             self._preempt([other])
 
     def _lacking(self, job: Job, length: int) -> dict[str, int]:
-        """The pages that it needs past its first ``length`` tokens, less those that are free."""
+        """Returns the pages that a job needs past ``length`` tokens, less the free ones."""
         pages = -(-len(job.sequence.token_ids) // self._page_size) - length // self._page_size
         bounds = {group: self._sizes.memory.max_pages(group) or pages for group in self._reserved}
         return {group: min(pages, most) - self._available(group) for group, most in bounds.items()}
 
     def _evict_for(self, job: Job, source: Sequence | None, length: int) -> bool:
-        """Evicts cached prefixes until a job that starts from ``source`` fits, if it then does."""
+        """Evicts cached prefixes until a job that starts from ``source`` fits."""
         return self._until(
             lambda: max(self._lacking(job, length).values()) <= 0,
             lambda: self._cache.evict(spare=source),
@@ -248,33 +248,33 @@ class Scheduler:
         return True
 
     def _find_start(self, job: Job) -> Match[Sequence]:
-        """The longest that skips no query which an edit to come will read."""
+        """Returns the longest prefix to reuse that skips no query which a later edit will read."""
         limit = job.reusable
         while True:
             source, length, _ = match = self._cache.find(job.sequence, limit, job.source)
             if source is None or not (
-                watch := self._schedule.queries_needed(job, length, source.num_applied)
+                needed := self._schedule.queries_needed(job, length, source.num_applied)
             ):
                 return match
-            if length <= watch.first or source.has_observed(*watch, length):
+            if length <= needed.first or source.has_observed(*needed, length):
                 return match
-            limit = watch.first
+            limit = needed.first
 
     def _longer_prefix_is_coming(self, job: Job, length: int) -> bool:
-        """Whether a running prompt is about to cache more of this one than ``length`` tokens."""
+        """Returns whether a running prompt will soon cache over ``length`` tokens of this one."""
         end = (length // self._page_size + 1) * self._page_size
-        if not (self._cache.prefix_cache and job.has_samples_to_come and end <= job.reusable):
+        if not (self._cache.prefix_cache and job.will_fork_samples and end <= job.reusable):
             return False
         prefix = job.sequence.token_ids[:end]
-        prompts = (other.sequence for other in self.running if other.has_samples_to_come)
-        cacheable = (x for x in prompts if x.is_plain and not x.history.edits)
+        prompts = (other.sequence for other in self.running if other.will_fork_samples)
+        cacheable = (x for x in prompts if x.is_cacheable and not x.history.edits)
         return any(x.salt == job.sequence.salt and x.token_ids[:end] == prefix for x in cacheable)
 
     def _reserve(self, job: Job, budget: int) -> int:
-        """Reserves pages for as many of the job's tokens as it can have, and says how many."""
+        """Reserves pages for as many of the job's tokens as it can, and returns how many."""
         sequence, start = job.sequence, job.sequence.num_computed
-        to_stops = (stop - start for stop in self._schedule.chunk_limits(sequence))
-        wanted = min(sequence.num_pending, budget, *to_stops)
+        to_limits = (limit - start for limit in self._schedule.chunk_limits(sequence))
+        wanted = min(sequence.num_pending, budget, *to_limits)
         if job.cache_at > start:
             wanted = min(wanted, job.cache_at - start)
         if self._room(sequence) < wanted:
@@ -290,14 +290,14 @@ class Scheduler:
         return count
 
     def _until(self, enough: Callable[[], bool], free_something: Callable[[], bool]) -> bool:
-        """Queued edits may have freed enough already, so they are counted before more is freed."""
+        """Frees things until there is ``enough``, after counting the queued frees."""
         while not enough():
             if not (self._table.flush() or free_something()):
                 return False
         return True
 
     def _room(self, sequence: Sequence) -> int:
-        """How many tokens the free pages let a sequence append."""
+        """Returns how many tokens the free pages let a sequence append."""
         pages = min(self._available(x) - self._copies(x, sequence) for x in self._reserved)
         in_last_page = -sequence.num_computed % self._page_size
         return 0 if pages < 0 else pages * self._page_size + in_last_page
@@ -323,7 +323,7 @@ class Scheduler:
         )
 
     def _preempt(self, jobs: list[Job]) -> bool:
-        """The last of them is recomputed later."""
+        """Preempts the last of these jobs, to be recomputed. Returns False if there is none."""
         if not jobs:
             return False
         self._take_pages_from(last := jobs[-1])
@@ -337,7 +337,7 @@ class Scheduler:
         job.running = False
 
     def _drop_parent(self) -> bool:
-        """Samples that have not forked yet will compute their prompt themselves."""
+        """Frees a computed prompt. Its samples that have not forked will compute it again."""
         if not self._parents:
             return False
         self._cache.release(self._parents.popitem()[0])
@@ -351,10 +351,10 @@ class Scheduler:
         backups = [x for x in edited if x and x.slot is not None and x not in unstarted]
         backups = [x for x in backups if x.history.can_replay]
         freed = [self._table.unshared_pages(x.slot) for x in backups if x.slot is not None]
-        growth = self._new_pages(job.sequence, job.most_to_come)
+        growth = self._new_pages(job.sequence, job.max_tokens_left)
         for other in self.waiting:
             if other.group is job.group and (start := other.source):
-                growth += self._new_pages(start, max(other.most_to_come - start.num_computed, 0))
+                growth += self._new_pages(start, max(other.max_tokens_left - start.num_computed, 0))
         for group in self._reserved:
             unbounded = self._sizes.memory.keeps_everything(group)
             need = growth if unbounded else self._new_pages(job.sequence, 1)

@@ -14,7 +14,7 @@ Hidden = Annotated[Array, "1 hidden"]
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
-    """Its tokens and its history are the truth. All the rest can be computed again."""
+    """Tokens and their history, from which all its other fields can be computed again."""
 
     token_ids: list[int]
     history: History = History()
@@ -51,7 +51,7 @@ class Sequence:
         return self.hidden is not None and self.is_computed
 
     @property
-    def is_plain(self) -> bool:
+    def is_cacheable(self) -> bool:
         """Whether its tokens alone decide what the cache holds of it."""
         is_sparse = self.history.is_sparse(self.num_computed - 1)
         return not (self.edited_at or self.compression_is_due or is_sparse)
@@ -60,20 +60,20 @@ class Sequence:
         return self.history == other.history and self.token_ids == other.token_ids
 
     def has_observed(self, reads: Reads, first: int, length: int) -> bool:
-        """Whether it can say that much of the queries from ``first`` to ``length``."""
+        """Returns whether ``reads`` was recorded of its queries from ``first`` to ``length``."""
         seen = self.observation
         if seen is None or length != self.num_computed or not seen.reads.covers(reads):
             return False
         return int(seen.start) <= first
 
     def start_from(self, source: "Sequence", length: int) -> None:
-        """Records that the cache holds for it what it holds of that many tokens of ``source``."""
+        """Records that it now shares the first ``length`` tokens of ``source`` in the cache."""
         self.observation = source.observation if length == source.num_computed else None
         self.num_computed, self.num_applied = length, source.num_applied
         self.edited_at, self.hidden_at_edit = source.edited_at, source.hidden_at_edit
         self.compression_is_due = False
 
     def forget(self) -> None:
-        """Records that the cache holds nothing of it."""
+        """Records that the cache no longer holds any of it."""
         self.slot = None
         self.start_from(Sequence([]), 0)

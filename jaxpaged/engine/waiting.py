@@ -22,7 +22,7 @@ class WaitingJobs:
         return sum(map(len, self._by_tenant.values()))
 
     def __iter__(self) -> Iterator[Job]:
-        """Each tenant's first job, and then the others."""
+        """Yields each tenant's first job, and then the others."""
         rests = (itertools.islice(self._by_tenant[x.tenant], 1, None) for x in self._firsts)
         return itertools.chain(self._firsts, itertools.chain.from_iterable(rests))
 
@@ -53,7 +53,7 @@ class WaitingJobs:
         return self._firsts[0]
 
     def least_served(self, rows: Mapping[Hashable, int]) -> Job:
-        """The first job of the tenant that has the fewest ``rows``. Of equal ones, the oldest."""
+        """Returns the first job of the tenant with the fewest ``rows``. The oldest wins ties."""
         self._let_through = {
             x: None for x in self._let_through if x in self._by_tenant or x in rows
         }
@@ -63,7 +63,7 @@ class WaitingJobs:
         return min(jobs, key=lambda job: rows.get(job.tenant, 0))
 
     def end_turn(self, tenant: Hashable) -> None:
-        """For a tenant that has finished a sequence. If it has many more, it lets a small one by.
+        """Lets a much smaller tenant go ahead of one that has just finished a sequence.
 
         Otherwise a tenant that has one row would keep it to its end. Tenants of like size do not
         take turns, since each would then hold its prompt's pages, or compute it again.
@@ -78,6 +78,6 @@ class WaitingJobs:
                 return
 
     def _size(self, tenant: Hashable) -> int:
-        """About how many sequences it has waiting."""
+        """Estimates how many sequences a tenant has waiting."""
         first = (queue := self._by_tenant[tenant])[0]
-        return len(queue) * (len(first.request.samples) if first.has_samples_to_come else 1)
+        return len(queue) * (len(first.request.samples) if first.will_fork_samples else 1)

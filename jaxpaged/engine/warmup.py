@@ -19,7 +19,7 @@ def warmup(
     schedule: CompressionSchedule,
     free_slot: Callable[[], int],
 ) -> Iterator[Lowered | None]:
-    """Wherever it pauses, other work may run. It gives what is about to be compiled, if large."""
+    """Yields wherever other work may run, and gives a large program just before it is compiled."""
     shapes, cache = runner.shapes, runner.cache
     noted = [x for x in (schedule.reads, schedule.keeps_queries_past and LAST_QUERIES) if x]
 

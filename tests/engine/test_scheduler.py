@@ -106,7 +106,7 @@ class Bench:
         for job, start, end in rows:
             self.table.write(job.sequence.slot, start, end)
             job.sequence.num_computed = end
-            if job.is_drawing and not job.sequence.num_pending:
+            if job.is_sampling and not job.sequence.num_pending:
                 job.sample.append(0)
                 job.sequence.token_ids.append(0)
             if job.is_complete:

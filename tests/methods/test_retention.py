@@ -26,7 +26,11 @@ def check(policy, name, **options):
     model = tiny(name)
     llm = engine(model, retention=policy, **options)
     for prompt, result in zip(PROMPTS, llm.generate(PROMPTS, greedy(40, n=2)), strict=True):
-        how = {"retention": policy} if policy.interval != "prompt" else {"edits": [(len(prompt), policy)]}
+        how = (
+            {"retention": policy}
+            if policy.interval != "prompt"
+            else {"edits": [(len(prompt), policy)]}
+        )
         assert_twins_follow(prompt, result, model=model, **how)
     assert_no_page_lost(llm)
     return llm.stats().preemptions

@@ -39,7 +39,7 @@ def is_same_program(saved: Computation, ours: Computation) -> bool:
 
 
 def is_another_model(saved: Computation, ours: Computation, model: FlatModel) -> bool:
-    """For two programs that differ, as one model's do under another JAX, mesh or weight form."""
+    """Compares the outputs of two programs, since another JAX or mesh changes a program too."""
     if saved is None:
         if (unedited := as_built(model.build())) is None:
             return True
@@ -51,7 +51,7 @@ def is_another_model(saved: Computation, ours: Computation, model: FlatModel) ->
 
 
 def were_traced_alike(saved: Computation, ours: Computation) -> bool:
-    """Whether one model would have given both the same program."""
+    """Returns whether the same model would have given the same program in both cases."""
     return bool(saved and ours and ours["tracer"] and saved["tracer"] == ours["tracer"])
 
 
@@ -66,7 +66,7 @@ def _tracer(model: FlatModel) -> str:
 
 @functools.cache
 def _software() -> str:
-    """Our own source, and the version of every package that the model's code might call."""
+    """Identifies our own source, and every package that the code of a model might call."""
     digest = hashlib.sha256()
     for package in (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent):
         for path in sorted(package.rglob("*.py")):

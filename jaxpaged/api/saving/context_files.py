@@ -1,4 +1,4 @@
-"""A saved context is its tokens, its resident pages in order, and what they are valid for."""
+"""Writes and reads saved contexts: tokens, resident pages, and what those pages are valid for."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ _COMPUTES_ELSE = "it computes something else from the same weights"
 
 
 class ContextFiles:
-    """Files are read and written while the engine goes on with other calls."""
+    """Reads and writes the saves of one engine, which goes on with other calls meanwhile."""
 
     def __init__(self, engine: Engine, loop: Loop) -> None:
         self._engine, self._loop = engine, loop
@@ -48,7 +48,7 @@ class ContextFiles:
         self._descriptions = describe_lossy_methods(engine.sizes.memory)
 
     def origin(self) -> dict[str, Any]:
-        """What pages from this engine are valid for. The engine must be paused."""
+        """Returns the model and settings that this engine's pages are valid for. Pause it first."""
         if self._fingerprint is None:
             model = self._engine.model
             self._fingerprint = fingerprint(model.build(), model.dtype)
@@ -92,21 +92,21 @@ class ContextFiles:
 
     @despite_savers
     def read(self, path: Path, origin: dict[str, Any]) -> Snapshot:
-        """It has tokens alone, if the file's pages will not do."""
+        """Returns a saved context. If the file's pages cannot be used, the snapshot has none."""
         with on_every_host(self._mesh, f"read {path}"):
             archive = open_archive(path, "context")
-            with _blaming(archive):
+            with _reported_as_damage(archive):
                 _check_match(archive, origin)
                 token_ids = self._token_ids(archive)
         archive.check_same_on_every_host(self._mesh)
         with self._loop.paused() as engine:
-            with _blaming(archive):
+            with _reported_as_damage(archive):
                 is_doubted = self._may_be_another_model(
                     archive, ours := origin["model"]["computation"]
                 )
             rows = engine.contexts.fresh_rows(len(token_ids))
             unseen = engine.contexts.empty_observation()
-        with on_every_host(self._mesh, f"read {path}"), _blaming(archive):
+        with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             arrays = archive.arrays(self._most_bytes(len(token_ids), (rows, unseen)))
             is_packed = edits.is_packed(arrays)
             for group in {*origin["lossy"], *[GLOBAL] * is_packed} if token_ids else ():
@@ -131,7 +131,7 @@ class ContextFiles:
         return {group: describe() for group, describe in self._descriptions.items()}
 
     def _may_be_another_model(self, archive: Archive, ours: Computation) -> bool:
-        """Raises if it surely is, though the config and the weights are the same."""
+        """Returns whether a model of the same config and weights may differ. Raises if it does."""
         if "computation" not in archive.contents["model"]:  # Earlier releases did not record it.
             return ours is not None
         if computation.is_same_program(saved := archive.contents["model"]["computation"], ours):
@@ -152,7 +152,7 @@ class ContextFiles:
         return ids
 
     def _most_bytes(self, length: int, states: Any) -> int:
-        """Every page of every group with its places, the states, and two outputs of the model."""
+        """Returns a bound on the size of a valid save of that length."""
         memory = self._memory
         pages = dict.fromkeys(memory.policies, -(-length // memory.page_size))
         places = 8 * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
@@ -162,7 +162,7 @@ class ContextFiles:
     def _pages(
         self, archive: Archive, arrays: dict[str, Any], rows: dict[str, TableRows]
     ) -> dict[int, Pool] | None:
-        """The pages that ``rows`` list, or None if the file lacks one."""
+        """Returns the pages that ``rows`` list, or None if the file lacks one."""
         memory, pages = self._memory, {}
         for group, row in rows.items():
             saved = archive.contents["groups"].get(group, {"pages": []})["pages"]
@@ -192,7 +192,7 @@ def _another_model(archive: Archive, cause: str) -> CheckpointError:
 
 
 @contextlib.contextmanager
-def _blaming(archive: Archive) -> Iterator[None]:
+def _reported_as_damage(archive: Archive) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
@@ -200,7 +200,7 @@ def _blaming(archive: Archive) -> Iterator[None]:
 
 
 def _saved_row(archive: Archive, arrays: dict[str, Any], group: str, empty: TableRows) -> TableRows:
-    """What a lossy policy held. Unlike an exact one's, it does not follow from the length."""
+    """Returns the row that a lossy method left, which does not follow from the length."""
     saved = archive.contents["groups"][group]
     logical: Any = np.full(len(empty.logical), NOWHERE, np.int32)
     logical[: len(saved["pages"])] = saved["pages"]

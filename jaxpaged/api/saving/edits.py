@@ -1,4 +1,4 @@
-"""What version 2 adds to a saved context: its edits, and what they left. See docs/formats.md."""
+"""Saves and restores a context's edits, and the arrays that they left. See docs/formats.md."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def arrays(snapshot: Snapshot, page_size: int) -> Arrays:
 
 
 def dropped(archive: Archive) -> int:
-    """The tokens that take no room, which a pool need not hold."""
+    """Returns how many tokens compression has dropped, for which a pool needs no room."""
     edits = archive.contents.get("edits", {"list": []})["list"]
     return max((validate.integer("the tokens dropped", x["dropped"], 0) for x in edits), default=0)
 
@@ -71,7 +71,7 @@ def restore(
     engine: Engine,
     unseen: Observation | None,
 ) -> Snapshot:
-    """Adds to what version 1 holds. ``unseen`` is an empty observation, if the engine needs one."""
+    """Adds the edits to a snapshot. ``unseen`` is an empty observation, if the engine needs one."""
     memory = engine.sizes.memory
     length, described = len(plain.token_ids), archive.contents.get("edits")
     if described is None:
@@ -154,7 +154,7 @@ def _sparse_from(
 
 
 def _observation(saved: Arrays, unseen: Observation) -> Observation:
-    """A file holds only the totals of slots in use, so it opens in a table of any width."""
+    """Returns the saved observation, with its totals padded to this table's width."""
     for layer, empty in unseen.totals.items():
         name = f"observation_totals_{layer}"
         saved[name] = np.pad(saved[name], ((0, 0), (0, empty.shape[1] - saved[name].shape[1])))
@@ -175,7 +175,7 @@ def _int32s(*shape: int) -> Any:
 
 
 def _like(prefix: str, saved: Arrays, empty: Any) -> Any:
-    """The inverse of ``_named``, with the shapes and dtypes of ``empty``."""
+    """Returns the arrays that ``_named`` saved, with the shapes and dtypes of ``empty``."""
     return jax.tree.map_with_path(
         lambda path, x: saved[_name(prefix, path)].reshape(x.shape).astype(x.dtype), empty
     )

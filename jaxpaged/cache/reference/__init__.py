@@ -1,0 +1,1 @@
+"""Attention with no pages: a dense cache to check results against, and none for training."""

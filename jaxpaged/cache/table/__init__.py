@@ -1,0 +1,1 @@
+"""The page table, which lives on the device and is the only allocator."""

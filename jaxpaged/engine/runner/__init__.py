@@ -1,0 +1,1 @@
+"""Runs the model and holds the cache on the device, for the engine."""

@@ -26,7 +26,7 @@ FLUSH_SIZES = 8, 128  # Slots that one call changes.
 
 
 class _Share(NamedTuple):
-    """A slot is to hold the first ``length`` tokens of what ``source`` holds on the device now."""
+    """A queued change: a slot is to hold the first ``length`` tokens that ``source`` has now."""
 
     source: int
     length: int
@@ -70,7 +70,7 @@ class DeviceCache:
         return self._kv
 
     def with_origins(self) -> PagedKV:
-        """The cache, able from now on to hold compressed sequences. Its steps compile again."""
+        """Returns the cache, from now on able to hold compressed sequences. Steps compile again."""
         self._kv, self.has_origins = self.kv.with_origins(), True
         return self._kv
 
@@ -81,7 +81,7 @@ class DeviceCache:
         return self.allocate()
 
     def replace(self, kv: PagedKV, counts: PageCounts | None = None) -> None:
-        """Takes what a program made of the cache that it was donated."""
+        """Takes back the cache from a program that it was donated to."""
         self._kv = kv
         if counts is not None:
             self._counts, self._counts_are_here = counts, False
@@ -126,7 +126,7 @@ class DeviceCache:
         return int(self._host_counts().floors[source]) if length else 0
 
     def share_a_prefix(self, slots: list[int]) -> bool:
-        """Whether any two may have enough pages in common to read them together."""
+        """Returns whether any two slots may have enough pages in common to read them together."""
         self.flush()
         marks = [x for x in self._host_counts().prefix_marks[slots].tolist() if x != NOWHERE]
         return len(set(marks)) < len(marks)
@@ -148,7 +148,7 @@ class DeviceCache:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
 
     def export(self, slot: int) -> tuple[dict[str, TableRows], PageContents]:
-        """A sequence's rows, and its resident pages, on the host."""
+        """Returns a sequence's rows and its resident pages, on the host."""
         kv, pages = self.kv, PageContents({})
         rows = jax.device_get(programs.rows_of(kv.table, slot))
         for group, row in rows.items():
@@ -159,7 +159,7 @@ class DeviceCache:
         return rows, pages._replace(pools=self._viewed(pages.pools, self._sizes.memory.pool_format))
 
     def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: PageContents) -> None:
-        """The inverse of ``export``, into an empty slot. Unpacked rows may lack their packing."""
+        """Puts what ``export`` gave into an empty slot. Uncompressed rows may lack packing."""
         kv = self.kv if pages.origins is None else self.with_origins()
         if pages.origins is None and GLOBAL in rows:
             rows = rows | {
@@ -180,7 +180,7 @@ class DeviceCache:
         return jax.tree.map(lambda x, y: x.view(y.dtype), pools, like)
 
     def _host_counts(self) -> PageCounts:
-        """As of the last program that was launched, for which this waits."""
+        """Returns the counts after the last program that was launched, for which it waits."""
         if not self._counts_are_here:
             self._counts, self._counts_are_here = jax.device_get(self._counts), True
             unchecked, self._unchecked = self._unchecked, []

@@ -22,7 +22,7 @@ from pallas_kernels.ragged import NOWHERE
 
 
 class PageCounts(NamedTuple):
-    """All that the host knows of the page table. It has nothing to address a page by."""
+    """All that the host knows of the page table: counts, and no page ids."""
 
     free: dict[str, Any]
     held: dict[str, Any]  # By slot, as are the rest.
@@ -65,7 +65,7 @@ Stepped = tuple[PagedKV, PageCounts, Outputs]
 def forward(
     model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
 ) -> Stepped:
-    """A step of any rows. The head is a program of its own, as most tokens need no logits."""
+    """Runs a step of any rows. The head is a program of its own, as most tokens need no logits."""
     hidden, kv, status = advance(model.runnable(), kv, batch, kind, sparse_rows)
     return kv, PageCounts.of(kv.table), Outputs(status, hidden.tokens, None, hidden.records)
 
@@ -74,7 +74,7 @@ def forward(
 def decode(
     model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
 ) -> Stepped:
-    """A step of one token a row, head and all."""
+    """Runs a step of one token a row, and the head."""
     module = model.runnable()
     hidden, kv, status = advance(module, kv, batch, kind, sparse_rows)
     logits = apply_head(module, hidden.last, kv.backend)
@@ -115,7 +115,7 @@ def adopt(
 
 @jax.jit
 def unshared(table: PageTable, slot: Array) -> dict[str, Array]:
-    """The pages that freeing this slot would give back."""
+    """Counts the pages that freeing this slot would give back."""
     return {name: group.unshared(slot) for name, group in table.groups.items()}
 
 

@@ -29,6 +29,8 @@ Blocks = Iterator[tuple[slice, Annotated[Array, "rows vocab"]]]
 
 
 class Inputs(NamedTuple):
+    """The arguments of a step's program, padded to a compiled shape."""
+
     batch: Batch
     kind: StepKind
     sparse_rows: Annotated[Any, "rows"] | None = None
@@ -38,7 +40,7 @@ class Inputs(NamedTuple):
 
 
 class Runner:
-    """Nothing here waits for the device: it launches programs, and returns their future results."""
+    """Launches programs, and returns their future results. Nothing here waits for the device."""
 
     def __init__(self, model: FlatModel, sizes: Sizes, schedule: CompressionSchedule) -> None:
         self._memory = memory = sizes.memory
@@ -65,7 +67,7 @@ class Runner:
         self._lowered: set[tuple[StepKind, int, bool]] = set()  # New weights may have new dtypes.
 
     def inputs(self, rows: list[tuple[Sequence, int]], observed: bool = False) -> Inputs:
-        """A step in which each sequence computes that many of its pending tokens."""
+        """Returns a step in which each sequence computes that many of its pending tokens."""
         slots = _slots([sequence for sequence, _ in rows])
         chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
         tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
@@ -110,7 +112,7 @@ class Runner:
         return Inputs(batch, kind, self._memory.sparse and np.ones(size, bool))
 
     def lower_if_new(self, inputs: Inputs) -> Lowered | None:
-        """The step's program, traced and lowered, the first time that its shape comes."""
+        """Returns the step's program, traced and lowered, if its shape is new, and else None."""
         shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_origins
         if shape in self._lowered:
             return None
@@ -120,7 +122,7 @@ class Runner:
         return lowered
 
     def copy_shared_tails(self, sequences: list[Sequence], always: bool = False) -> None:
-        """Copy on write is a program of its own, since few steps need it."""
+        """Copies shared last pages before a write. Few steps need it, so it runs apart."""
         slots, rows = _slots(sequences), self.shapes.rows
         if always or any(
             self.cache.may_copy_tail(group, slot, sequence.num_computed)
@@ -139,7 +141,7 @@ class Runner:
         return programs.take(outputs.hidden, _ints([place], 1))
 
     def logits_at(self, outputs: Outputs, places: list[int]) -> Blocks:
-        """The logits after these tokens of a step. The head runs only if the step's did not."""
+        """Yields the logits after these tokens of a step, running the head if need be."""
         for part, size in self._head_buckets(len(places)):
             rows = np.array(_repeating_last(places[part], size), np.int32)
             if outputs.logits is None:
@@ -148,7 +150,7 @@ class Runner:
                 yield part, programs.take(outputs.logits, rows)
 
     def logits_after(self, hidden: list[Any]) -> Blocks:
-        """The logits after results of ``hidden_at``."""
+        """Yields the logits that follow results of ``hidden_at``."""
         for part, size in self._head_buckets(len(hidden)):
             yield part, self._head(programs.stack(_repeating_last(hidden[part], size)))
 
@@ -156,7 +158,7 @@ class Runner:
         return not_finite(what, self.model.dtype, self._memory.pool_format.dtype)
 
     def place(self, array: np.ndarray) -> Array:
-        """On the device as a program's result is, so that ``jit`` takes the two for one."""
+        """Puts an array where a program's result would be, so that ``jit`` treats the two alike."""
         weight = self.model.leaves[0]
         if self.spec.mesh is None and getattr(weight, "committed", False):
             return jax.device_put(array, weight.sharding)
@@ -173,7 +175,7 @@ class Runner:
 
 
 def are_finite(logits: Annotated[np.ndarray, "vocab"]) -> bool:
-    """As for a draw, some may be -inf, with which a model can rule tokens out."""
+    """Returns whether logits are usable. Some may be -inf, with which a model rules tokens out."""
     return bool(np.isfinite(logits.max()))
 
 
@@ -186,7 +188,7 @@ def _slots(sequences: list[Sequence]) -> list[int]:
 
 
 def _repeating_last(rows: list[Any], size: int) -> list[Any]:
-    """Padding that the native product skips."""
+    """Pads a list with its last item, which the native matmul computes only once."""
     return rows + rows[-1:] * (size - len(rows))
 
 

@@ -9,22 +9,22 @@ from jaxpaged.device import machine
 from jaxpaged.engine.sizing import Sizes, ladder
 from pallas_kernels.operands import MOSAIC
 
-# The native product skips padding, but norms and activations do not. That shows in a step of a few
+# The native matmul skips padding, but norms and activations do not. That shows in a step of a few
 # tokens, and in the many steps of prompts beside a few dozen replies. So these have shapes too.
-# The first is also `kFewRows`, up to which a float product takes its quicker method for few rows.
+# The first is also `kFewRows`, up to which a float matmul takes its quicker method for few rows.
 SHORT_STEPS = 16, 128
 
 
 class Shapes(NamedTuple):
-    """Each list is in rising order."""
+    """The sizes that are compiled, each list in rising order."""
 
     tokens: list[int]  # Of a step of any rows.
     decode: list[int]  # Rows of a step with one token in each.
-    # Likewise, for rows that share a prefix. Without these, every decode step looks for one.
+    # The same, for rows that share a prefix. Without these, every decode step looks for one.
     sharing: list[int]
     head: list[int]  # Rows of logits.
     rows: int  # The most rows in a step.
-    skips_padding: bool = False  # Whether the product does, which makes padding cheap.
+    skips_padding: bool = False  # Whether the matmul does, which makes padding cheap.
 
     @classmethod
     def choose(cls, sizes: Sizes, backend: str) -> "Shapes":
@@ -49,11 +49,12 @@ class Shapes(NamedTuple):
 
 
 def bucket(sizes: Sequence[int], needed: int) -> int:
+    """Returns the smallest of ``sizes`` that holds ``needed``."""
     return next(size for size in sizes if size >= needed)
 
 
 def padded(array: np.ndarray, rows: int) -> np.ndarray:
-    """Its first ``rows`` rows, with zeros for those that it lacks."""
+    """Returns an array's first ``rows`` rows, with zeros for those that it lacks."""
     whole = np.zeros((rows, *array.shape[1:]), array.dtype)
     whole[: len(array)] = array[:rows]
     return whole
