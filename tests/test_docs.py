@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tests.models.helpers import config_of
 from tests.support import SMOLLM
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     f"{page.name}-{index}": code
     for page in PAGES
@@ -37,9 +38,17 @@ def test_an_example_runs(name, small_twin, tmp_path, monkeypatch):
     exec(EXAMPLES[name].replace(SMOLLM, str(small_twin)), {"__name__": "__main__"})
 
 
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_asserts_what_it_shows(name):
+    assert any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(EXAMPLES[name])))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_excerpts_are_current(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / (file or page.name)).exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], file
     for file, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page.read_text(), re.S):
         assert code in next(ROOT.glob(f"jaxpaged/**/{file}")).read_text()

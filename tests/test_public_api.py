@@ -16,6 +16,7 @@ from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import TextStream, Tokenizer
 from tests.support import DATA
 
+PACKAGES = jaxpaged, jaxpaged.lm_eval, pallas_kernels
 RECORD = DATA / "public_api.txt"
 # Users meet these, but never name them.
 RETURNED = [Attending, Likelihood, Resident, Stats, TextAssets, TextStream, Tokenizer]
@@ -70,7 +71,7 @@ def describe(name, thing):
 
 
 def public_api():
-    for package in (jaxpaged, jaxpaged.lm_eval, pallas_kernels):
+    for package in PACKAGES:
         for name in package.__all__:
             yield from describe(f"{package.__name__}.{name}", getattr(package, name))
     for returned in RETURNED:
@@ -87,6 +88,21 @@ def test_nothing_that_was_released_has_changed():
 
 def test_nothing_is_exported_by_accident():
     assert set(public_api()) - set(RECORD.read_text().splitlines()) == set()
+
+
+def test_every_public_name_has_help():
+    undocumented = []
+    things = [getattr(x, name) for x in (*PACKAGES, jaxpaged.scores) for name in x.__all__]
+    for thing in [*things, *RETURNED]:
+        own = vars(thing) if inspect.isclass(thing) else {}
+        for name in own.keys() - INTERNAL.get(thing.__name__, set()):
+            member = getattr(thing, name, None)
+            is_code = inspect.isroutine(member) or isinstance(member, property)
+            if is_code and not name.startswith("_") and not inspect.getdoc(member):
+                undocumented.append(f"{thing.__name__}.{name}")
+        if (thing.__doc__ or f"{thing.__name__}(").startswith(f"{thing.__name__}("):
+            undocumented.append(thing.__name__)  # A dataclass makes up that one.
+    assert undocumented == []
 
 
 if __name__ == "__main__":  # It only adds, so a break has to be made by hand.

@@ -119,12 +119,12 @@ def test_the_default_pools_are_never_smaller_than_the_first_releases():
 def test_one_record_sets_the_dtype_the_chunk_and_the_shapes():
     with on_card("12b", 0.75):
         sizes = sizes_of("12b")
-        assert (sizes.needs.dtype, sizes.chunk_size) == (jnp.bfloat16, 2048)
+        assert (sizes.memory.pool_format.dtype, sizes.chunk_size) == (jnp.bfloat16, 2048)
         assert Shapes.choose(sizes, "pallas", False).tokens == [128, 512, 2048]
         assert Shapes.choose(sizes, "pallas", True) == Shapes([256], [], [], [64], 256)
     with machine.assume(machine.CPU):
         sizes = sizes_of("12b", num_pages=999)
-        assert (sizes.needs.dtype, sizes.chunk_size, sizes.max_seqs) == (jnp.float32, 512, 64)
+        assert (sizes.memory.pool_format.dtype, sizes.chunk_size, sizes.max_seqs) == (jnp.float32, 512, 64)
         assert Shapes.choose(sizes, "xla", False).tokens == [32, 128, 512]
         assert Shapes.choose(sizes, "native", False).tokens == [16, 64, 128, 512]
         assert Shapes.choose(sizes, "xla", True).rows == 32

@@ -8,7 +8,7 @@ import jaxpaged as jp
 from jaxpaged.scores import H2O, TOVA, KeyDiff, KeyNorm, Observed, SnapKV, Streaming
 from tests.methods import oracle
 from tests.methods.scenarios import edit, halve
-from tests.support import assert_logits, assert_no_page_lost, engine, fresh, greedy, ids, tiny
+from tests.support import assert_logits, assert_no_page_lost, engine, fresh, greedy, ids, tiny, paged
 
 DOCUMENT, QUESTION = ids(1, 101), ids(2, 20)
 SNAP = jp.TopTokens(24, SnapKV(8, 3))
@@ -193,7 +193,7 @@ def fails(*_):
             "one budget",
         ),
         (lambda x: x.compress(jp.TopTokens(9, TOVA(), head_share=2)), ValueError, "head_share"),
-        (lambda x: x.compress(jp.SinkWindow(4, 16)), TypeError, "takes a TopTokens"),
+        (lambda x: x.compress(jp.SinkWindow(4, 16)), TypeError, "takes a method that chooses tokens"),
         (lambda x: x.transform(lambda i, k, v: (k, v[1:] if i else v)), ValueError, "for layer"),
         (lambda x: x.transform(lambda i, k, v: k), ValueError, "keys and values"),
         (lambda x: x.transform(fails), KeyError, "mine"),
@@ -211,8 +211,8 @@ def test_a_bad_edit_names_its_cause_and_leaves_the_context(llm, act, error, caus
 def test_what_a_model_cannot_do_is_refused():
     spec = jp.KVSpec([jp.LayerSpec(2, 1, 8)], 16, 64)
     with pytest.raises(ValueError, match=r"layers \[0\], which have no RoPE"):
-        jp.TopTokens(4, KeyNorm(), rerotate=True).rule(spec)
+        jp.TopTokens(4, KeyNorm(), rerotate=True).kept_range(spec)
     with pytest.raises(ValueError, match="all of this model's are sliding"):
-        SNAP.rule(tiny("mistral").kv_spec)
+        paged(tiny("mistral"), num_pages=2).kv.compress(0, SNAP)
     with pytest.raises(ValueError, match="a sliding layer keeps its window"):
         engine(retention={"sliding": SNAP})
