@@ -11,7 +11,7 @@ PYTEST := $(TEST_ENV)/bin/python -m pytest -n 2 --dist worksteal
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null)
 CUDA := $(if $(HAS_GPU),cuda)
 
-.PHONY: demo notebooks ablations test test-slow soak lint gpu-check gpu-bench bench
+.PHONY: demo notebooks ablations test test-slow test-xla test-long soak lint gpu-check gpu-bench bench
 
 demo: $(USER_ENV)/.ready
 	$(USER_ENV)/bin/python -m experiments.demo
@@ -28,7 +28,14 @@ test: $(TEST_ENV)/.ready
 
 # Some of them: make test-slow TESTS=tests/api
 test-slow: $(TEST_ENV)/.ready
-	$(PYTEST) -m slow $(TESTS)
+	$(PYTEST) -m "slow and not long" $(TESTS)
+
+# Other tests of the engine use the native backend, and tiny models compile with no optimiser.
+test-xla: $(TEST_ENV)/.ready
+	TEST_BACKEND=xla TEST_OPTIMISED=1 $(PYTEST) -m xla_too
+
+test-long: $(TEST_ENV)/.ready
+	$(PYTEST) -m long $(TESTS)
 
 soak: $(TEST_ENV)/.ready
 	$(ON_CPU) -m tests.soak
@@ -62,7 +69,7 @@ PARTS ?= card decode prefill cascade weights model model-xla model-int8 model-in
 gpu-check: $(GPU_READY)
 	$(NEEDS_GPU)
 	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models tests/api/test_on_kernels.py)
+		$(GPU_PYTHON) -m pytest -m "not hub" $(or $(TESTS),tests/kernels tests/models tests/methods/test_quest.py tests/api/test_on_kernels.py)
 
 gpu-bench: $(GPU_READY)
 	$(NEEDS_GPU)

@@ -30,6 +30,7 @@ def test_extend_gives_the_logits_of_a_fresh_run(llm):
         assert llm.stats().prefill_tokens == 100
 
 
+@pytest.mark.xla_too
 def test_forks_share_pages_and_diverge(llm):
     root = llm.context(TOKENS[:40])
     before = llm.stats().free_pages
@@ -43,6 +44,7 @@ def test_forks_share_pages_and_diverge(llm):
 
 
 @pytest.mark.parametrize(("length", "recomputed"), [(99, 0), (87, 0), (86, 86), (5, 5), (0, 0)])
+@pytest.mark.xla_too
 def test_rewind_is_exact_and_recomputes_what_was_released(llm, length, recomputed):
     ctx = llm.context(TOKENS)
     ctx.rewind(length)
@@ -74,6 +76,7 @@ def test_a_context_keeps_just_the_ids_of_its_reply(llm):
     assert_logits(ctx.extend([9]), fresh(ctx.token_ids)[-1])
 
 
+@pytest.mark.xla_too
 def test_score(llm):
     llm.generate(TOKENS, greedy(1))  # A cached prefix has no logits to give.
     whole, single = llm.score([TOKENS, [5]])

@@ -23,6 +23,7 @@ PROMPT = golden()["tokens"][: golden()["greedy_prompt_len"]].tolist()
 REPLY = golden()["greedy"].tolist()
 
 
+@pytest.mark.xla_too
 def test_greedy_matches_transformers(llm):
     [result] = llm.generate(PROMPT, greedy(24))
     [output] = result.outputs
@@ -31,6 +32,7 @@ def test_greedy_matches_transformers(llm):
     assert llm.stats().prefill_tokens == len(PROMPT)
 
 
+@pytest.mark.xla_too
 def test_more_requests_than_rows_each_match_a_fresh_run(llm):
     prompts = [ids(seed, length) for seed, length in enumerate([70, 1, 33, 16, 5, 90, 32])]
     lengths = [3, 30, 1, 17, 40, 9, 12]
@@ -40,6 +42,7 @@ def test_more_requests_than_rows_each_match_a_fresh_run(llm):
         assert_follows_oracle(prompt, result.outputs[0], greedy=True)
 
 
+@pytest.mark.xla_too
 def test_the_engine_draws_as_sample_does(llm):
     params = jp.SamplingParams(temperature=3, top_k=20, seed=3, max_tokens=20, ignore_eos=True)
     [output] = llm.generate([ids(0, 9), PROMPT], params)[1].outputs
@@ -169,25 +172,6 @@ def test_a_kernels_refusal_raises_and_loses_no_page(llm):
         llm.generate(ids(0, 30), greedy(2))
     cache.replace(cache.kv.replace(ropes=sound))
     assert llm.generate(PROMPT, greedy(4))[0].outputs[0].token_ids == REPLY[:4]
-
-
-@pytest.mark.slow
-def test_nothing_compiles_after_warmup(caplog):
-    jax.clear_caches()
-    llm = engine(max_seqs=8, chunk_size=48, num_pages=64)
-    llm.warmup()
-    compiles = llm.stats().compiles
-    assert compiles > 0
-    params = [
-        jp.SamplingParams(temperature=i / 4, top_k=3 * i, top_p=1 - i / 10, max_tokens=3 + 4 * i)
-        for i in range(8)
-    ]
-    with jax.log_compiles():
-        llm.generate([ids(i, 5 + 9 * i) for i in range(8)], params)
-        llm.context(ids(0, 9)).read(1)
-        llm.clear_cache()
-    assert "Compiling" not in caplog.text
-    assert llm.stats().compiles == compiles
 
 
 def test_memory_is_split_by_what_each_group_needs():

@@ -154,7 +154,7 @@ def test_forks_equal_the_reset_loop_across_the_window():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.hub
 def test_forks_equal_the_reset_loop_on_a_real_model():
     llm = jp.LLM(SMOLLM, deterministic=True, prefix_cache=False, num_pages=16)

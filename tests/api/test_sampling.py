@@ -329,9 +329,9 @@ def test_what_cannot_work_is_refused_before_any_page_is_taken(llm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_no_setting_compiles_after_warmup(caplog, deterministic):
+def test_nothing_compiles_after_warmup(caplog, deterministic):
     jax.clear_caches()
-    llm = with_bytes(deterministic=deterministic)
+    llm = with_bytes(deterministic=deterministic, max_seqs=8, chunk_size=48, num_pages=64)
     llm.warmup()
     compiles = llm.stats().compiles
     settings = [
@@ -339,6 +339,7 @@ def test_no_setting_compiles_after_warmup(caplog, deterministic):
         *CONSTRAINTS,
         {"logit_bias": dict.fromkeys(range(256), 0.5), "min_tokens": 3, "top_k": 5, "top_p": 0.5},
         {"logprobs": 3, "temperature": 0},
+        *({"temperature": i / 4, "top_k": 3 * i, "max_tokens": 3 + 4 * i} for i in range(8)),
         {"logprobs": 200, "prompt_logprobs": 30, "n": 9},
         {"prompt_logprobs": 0, "max_tokens": 0},
     ]
@@ -352,5 +353,7 @@ def test_no_setting_compiles_after_warmup(caplog, deterministic):
             for options in params:
                 llm.generate([context, PROMPT[:3]], options)
                 llm.generate(context, options)
+            context.read(1)
+        llm.clear_cache()
     assert "Compiling" not in caplog.text
     assert llm.stats().compiles == compiles > 0

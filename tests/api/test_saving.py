@@ -33,6 +33,7 @@ def saved(tmp_path):
     return shutil.copytree(SAVED, tmp_path / "saved")
 
 
+@pytest.mark.xla_too
 def test_a_file_of_the_first_release_opens_with_no_recompute(llm):
     ctx = llm.restore(SAVED)
     assert (ctx.token_ids, llm.stats().prefill_tokens) == (TOKENS[:28], 0)

@@ -8,10 +8,11 @@ from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, i
 
 
 @pytest.mark.parametrize(
-    ("name", "edits"),
-    [("sliding", {}), *(slow(name, {"compress": 16, "transform": 6}) for name in soak.SETUPS)],
+    "name",
+    ["sliding", slow("global"), slow("prompt"), pytest.param("interval", marks=pytest.mark.long)],
 )
-def test_a_short_soak(tmp_path, ctrl_c, name, edits):
+def test_a_short_soak(tmp_path, ctrl_c, name):
+    edits = {"compress": 16, "transform": 6}
     mix = soak.MIX | edits | {"save": 5, "restore": 5, "sleep": 8, "crowd": 3, "threads": 8}
     run = soak.Soak(tmp_path, name, checked=0.5, mix=mix)
     wanted = {*mix, "replies checked", "futures finished", "futures cancelled"}

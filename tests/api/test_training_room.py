@@ -96,7 +96,7 @@ def test_sleep_lets_a_future_finish(llm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("copy_weights", [True, False])
+@pytest.mark.parametrize("copy_weights", [pytest.param(True, marks=pytest.mark.long), False])
 def test_a_round_of_training_compiles_nothing_after_warmup(caplog, copy_weights):
     model, state = trained()
     jax.clear_caches()

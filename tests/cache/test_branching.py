@@ -213,7 +213,6 @@ class WithEdits(AgainstDense):
         return status == Status.OK
 
 
-@pytest.mark.parametrize("machine", [AgainstDense, pytest.param(WithEdits, marks=pytest.mark.slow)])
-def test_random_operations_agree_with_the_dense_cache(machine):
+def test_random_operations_agree_with_the_dense_cache():
     options = settings(max_examples=12, stateful_step_count=40, deadline=None, database=None)
-    run_state_machine_as_test(seed(0)(machine), settings=options)
+    run_state_machine_as_test(seed(0)(WithEdits), settings=options)

@@ -187,6 +187,7 @@ def test_a_step_does_not_consume_its_cache():
 @pytest.mark.parametrize(
     "dtype", ["float32", *(pytest.param(x, marks=pytest.mark.slow) for x in NARROW)]
 )
+@pytest.mark.xla_too
 def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
     model, scratch = tiny("llama"), []
     for pages in (64, 4096):
@@ -230,6 +231,7 @@ def test_bad_batches_and_slots_are_named():
         jp.step(tiny("llama"), run.kv, jp.Batch.pack({0: [1]}))
 
 
+@pytest.mark.xla_too
 def test_decode_with_a_mask_inside_a_users_scan():
     run = paged()
     run.feed(0, TOKENS[:30])

@@ -124,7 +124,11 @@ def test_one_record_sets_the_dtype_the_chunk_and_the_shapes():
         assert Shapes.choose(sizes, "pallas", True) == Shapes([256], [], [], [64], 256)
     with machine.assume(machine.CPU):
         sizes = sizes_of("12b", num_pages=999)
-        assert (sizes.memory.pool_format.dtype, sizes.chunk_size, sizes.max_seqs) == (jnp.float32, 512, 64)
+        assert (sizes.memory.pool_format.dtype, sizes.chunk_size, sizes.max_seqs) == (
+            jnp.float32,
+            512,
+            64,
+        )
         assert Shapes.choose(sizes, "xla", False).tokens == [32, 128, 512]
         assert Shapes.choose(sizes, "native", False).tokens == [16, 64, 128, 512]
         assert Shapes.choose(sizes, "xla", True).rows == 32

@@ -8,7 +8,16 @@ import jaxpaged as jp
 from jaxpaged.scores import H2O, TOVA, KeyDiff, KeyNorm, Observed, SnapKV, Streaming
 from tests.methods import oracle
 from tests.methods.scenarios import edit, halve
-from tests.support import assert_logits, assert_no_page_lost, engine, fresh, greedy, ids, tiny, paged
+from tests.support import (
+    assert_logits,
+    assert_no_page_lost,
+    engine,
+    fresh,
+    greedy,
+    ids,
+    paged,
+    tiny,
+)
 
 DOCUMENT, QUESTION = ids(1, 101), ids(2, 20)
 SNAP = jp.TopTokens(24, SnapKV(8, 3))
@@ -63,7 +72,7 @@ def test_a_compressed_fork_masks_what_it_dropped_and_leaves_its_parent(llm, poli
 
 
 @slow
-@pytest.mark.parametrize("name", ["llama", "gemma4-edge"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.long), "gemma4-edge"])
 def test_edits_compose_and_are_replayed_where_they_were_made(name):
     llm, model = engine(tiny(name), num_pages=40), tiny(name)
     moved = jp.TopTokens(40, KeyDiff(), rerotate=True)
@@ -85,6 +94,7 @@ def test_edits_compose_and_are_replayed_where_they_were_made(name):
     assert_no_page_lost(llm)
 
 
+@pytest.mark.xla_too
 def test_a_rewind_to_an_edit_keeps_it_and_computes_nothing():
     llm = engine(tiny("llama"), num_pages=40)
     with llm.context(DOCUMENT) as context:
@@ -193,7 +203,11 @@ def fails(*_):
             "one budget",
         ),
         (lambda x: x.compress(jp.TopTokens(9, TOVA(), head_share=2)), ValueError, "head_share"),
-        (lambda x: x.compress(jp.SinkWindow(4, 16)), TypeError, "takes a method that chooses tokens"),
+        (
+            lambda x: x.compress(jp.SinkWindow(4, 16)),
+            TypeError,
+            "takes a method that chooses tokens",
+        ),
         (lambda x: x.transform(lambda i, k, v: (k, v[1:] if i else v)), ValueError, "for layer"),
         (lambda x: x.transform(lambda i, k, v: k), ValueError, "keys and values"),
         (lambda x: x.transform(fails), KeyError, "mine"),

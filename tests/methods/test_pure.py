@@ -116,6 +116,7 @@ def test_a_transform_gets_the_same_tokens_as_in_a_context():
             assert np.flatnonzero((after != before).any(axis=(1, 2))).tolist() == [*range(changed)]
 
 
+@pytest.mark.xla_too
 def test_quest_reads_sparsely_after_the_prompt():
     model, quest = Lookup(layer(2)), jp.Quest(2, dense_layers=0)
     tokens = lookup.TOKENS

@@ -42,7 +42,7 @@ def test_a_policy_survives_preemption(interval):
 
 
 @slow
-@pytest.mark.parametrize("interval", ["prompt", 20])
+@pytest.mark.parametrize("interval", [pytest.param("prompt", marks=pytest.mark.long), 20])
 @pytest.mark.parametrize("score", SCORES, ids=repr)
 def test_each_score_equals_the_oracle_whatever_the_chunks_and_preemptions(score, interval):
     policy, pages = jp.TopTokens(30, score, interval), {"sliding": 12, "global": 9}
@@ -105,7 +105,7 @@ def test_a_context_carries_its_totals_through_forks_rewinds_and_edits():
 
 
 @slow
-@pytest.mark.parametrize("interval", ["prompt", 24])
+@pytest.mark.parametrize("interval", [pytest.param("prompt", marks=pytest.mark.long), 24])
 def test_nothing_compiles_after_warmup(interval):
     llm = engine(retention=jp.TopTokens(30, Observed(), interval), max_contexts=17)
     llm.warmup()

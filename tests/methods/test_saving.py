@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import jaxpaged as jp
+from jaxpaged.api.saving.digests import describe_lossy_methods
+from jaxpaged.cache.config import CacheConfig
 from jaxpaged.io.saved import archive
 from jaxpaged.scores import H2O, KeyDiff, SnapKV
 from tests.methods import oracle
@@ -139,3 +141,25 @@ def test_an_intervals_totals_are_saved_and_another_policy_is_refused(tmp_path):
     for other in (None, jp.TopTokens(30, H2O(9), 24), jp.TopTokens(30, own_score, 24)):
         with pytest.raises(jp.CheckpointError, match="use the same policy"):
             engine(model, retention=other, num_pages=9).restore(tmp_path)
+
+
+@pytest.mark.slow
+def test_lossy_methods_are_described_as_earlier_saves_have_them():
+    """A save opens only under the same description, so a change here would lock users out."""
+
+    def own(tokens):
+        attention = tokens.attention(4).reshape(len(tokens.keys), -1, tokens.keys.shape[1])
+        return (tokens.values**2).sum(2) + attention.sum(1)
+
+    rest = "interval=32, head_share=1.0, rerotate=False)"
+    for method, stored in {
+        jp.SinkWindow(4, 32, 32): "SinkWindow(interval=32, recent=32, sinks=4) #27a23590f33f",
+        jp.TopPages(
+            3, "key_norm", 32
+        ): "TopPages(budget=3, interval=32, score=key_norm) #84f54ed8d351",
+        jp.TopTokens(24, own, 32): f"TopTokens(budget=24, score=#c0da9f00f7f6, {rest}",
+        jp.TopTokens(24, jp.scores.H2O(4), 32): f"TopTokens(budget=24, score=H2O(recent=4), {rest}",
+    }.items():
+        options = {"page_size": 16, "kv_dtype": "float32", "retention": method, "sparse": None}
+        config = CacheConfig.checked(tiny("llama").kv_spec, **options)
+        assert describe_lossy_methods(config)["global"]() == stored
