@@ -1,10 +1,10 @@
 """What a call is doing while its caller waits. Any layer reports here; ``progress`` draws it."""
 
-import contextlib
 import contextvars
 import dataclasses
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -26,22 +26,18 @@ class Task:
 
 COMPILING = Task("compiling")
 
-# The unfinished tasks of the call that this context serves, innermost last.
+# The unfinished tasks of the call that this context serves, innermost last. None outside a call.
 current: contextvars.ContextVar[list[Task] | None] = contextvars.ContextVar("tasks", default=None)
 
 
-def doing(
-    label: str, total: int | None = None, unit: str = ""
-) -> contextlib.AbstractContextManager[Task]:
+def doing(label: str, total: int | None = None, unit: str = "") -> AbstractContextManager[Task]:
     return working_on(Task(label, total, unit))
 
 
-@contextlib.contextmanager
+@contextmanager
 def working_on(task: Task) -> Iterator[Task]:
     """Makes ``task`` the innermost task of the current call, for the length of the block."""
-    if (tasks := current.get()) is None:
-        yield task
-        return
+    tasks = current.get() or []
     tasks.append(task)
     try:
         yield task
@@ -54,7 +50,7 @@ _COMPILE_EVENTS = "/jax/core/compile/"
 
 
 def _on_begin(event: str, value: float, **_: Any) -> None:
-    if (tasks := current.get()) is not None and event.startswith(_COMPILE_EVENTS):
+    if (tasks := current.get()) and event.startswith(_COMPILE_EVENTS):
         tasks.append(COMPILING)
 
 

@@ -8,6 +8,7 @@ import threading
 from jaxpaged import progress
 
 HEIGHT = 4
+WRAPPING = re.compile(r"\x1b\[\?7[hl]")  # Its lines have no end, so these change nothing.
 
 
 class Terminal(io.StringIO):
@@ -27,7 +28,7 @@ class Terminal(io.StringIO):
     def lines(self):
         """Those on the screen, after any that have scrolled off its top."""
         lines, top, row, column, saved = [""] * HEIGHT, 0, 0, 0, (0, 0)
-        for code in re.findall(r"\x1b\[?.|.", self.getvalue(), re.DOTALL):
+        for code in re.findall(r"\x1b\[?.|.", WRAPPING.sub("", self.getvalue()), re.DOTALL):
             at = top + row
             if code in ("\n", "\x1bD"):
                 column = 0 if code == "\n" else column

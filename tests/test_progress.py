@@ -174,7 +174,7 @@ progress.DELAY = 0
 """
 CELL = """
 with progress.Progress().showing(), activity.doing({label!r}):
-    while {label!r} not in str(progress._display._bar):
+    while {label!r} not in progress._shown:
         time.sleep(0.01)
 """
 
