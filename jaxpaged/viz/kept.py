@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import numpy as np
 
 from jaxpaged.viz import figure, svg
-from jaxpaged.viz.layout import SMALL_FONT, Layout, Shade, printable, text_width
+from jaxpaged.viz.layout import OUTLINE, SHADE, SMALL_FONT, Layout, printable, text_width
 
 MOST_WORDS = 768  # The most tokens whose text is written.
 _MOST_ROWS, _MOST_COLUMNS = 192, 512
 _LEFT, _WIDTH, _MAP_HEIGHT, _LINE = 64, 768, 270, 17
 _LONGEST_WORD = 32  # Characters.
-_DARKEST = 0.7  # The opacity behind words, which must stay readable on any background.
+_DARKEST = 178  # Of 255: the opacity behind words, which must stay readable on any background.
 _LEFT_OUT = "tokens are left out: kept(start, end) shows any part"
 
 
@@ -49,33 +49,27 @@ class Kept:
     def _layout(self) -> Layout:
         layout = Layout("Kept tokens by layer and head", min_width=_LEFT + _WIDTH)
         share, start = self.share, self._start
-        layout.write("tokens that each KV head holds", 0, bold=True)
-        layout.height += _LINE
-        _ruler(layout, start, len(share))
+        layout.line("tokens that each KV head holds", _LINE, bold=True)
+        step = 2 ** (len(share) // 10).bit_length()
+        for position in range(start + -start % step, start + len(share), step):
+            layout.label(f"{position:,}", _LEFT + _WIDTH * (position - start) / len(share))
+        layout.line("position", _LINE + 2, SMALL_FONT, color=OUTLINE)
         merged = _map(layout, self.layers)
-        layout.write("the text, by the share of heads that hold each token", 0, bold=True)
-        _legend(layout)
+        for index in range(5):  # The legend.
+            _mark(layout, index / 4, x := _LEFT + _WIDTH - 40 * (5 - index), 40)
+            layout.write(f"{index / 4:.0%}", x + 20, SMALL_FONT, align="center")
+        layout.line("the text, by the share of heads that hold each token", _LINE + 4, bold=True)
         end = start
         for first, words in self._passages.items():
             if first > end:
-                layout.label(f"… {first - end:,} {_LEFT_OUT}")
-                layout.height += _LINE
+                layout.line(f"… {first - end:,} {_LEFT_OUT}", _LINE, SMALL_FONT, color=OUTLINE)
             end = first + len(words)
             _passage(layout, first, words, share[first - start : end - start])
         layout.height += 4
         for note in merged + self._notes:
-            layout.write(note, 0, SMALL_FONT)
-            layout.height += _LINE
+            layout.line(note, _LINE, SMALL_FONT)
         layout.height += 4
         return layout
-
-
-def _ruler(layout: Layout, start: int, tokens: int) -> None:
-    layout.label("position")
-    step = 2 ** (tokens // 10).bit_length()
-    for position in range(start + -start % step, start + tokens, step):
-        layout.label(f"{position:,}", _LEFT + _WIDTH * (position - start) / tokens)
-    layout.height += _LINE + 2
 
 
 def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
@@ -91,7 +85,7 @@ def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
         notes.append("A row is the mean of a layer's heads.")
     cells = np.concatenate(blocks)
     row, top = min(max(_MAP_HEIGHT // len(cells), 2), _LINE), layout.height
-    layout.maps.append(Shade(cells, _LEFT, top, _WIDTH, row * len(cells)))
+    layout.map = cells, (_LEFT, top, _WIDTH, row * len(cells))
     y, free_from = top, top
     for layer, block in zip(layers, blocks, strict=True):
         if y >= free_from:
@@ -100,13 +94,6 @@ def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
         y += row * len(block)
     layout.height = y + 8
     return notes
-
-
-def _legend(layout: Layout) -> None:
-    for index, share in enumerate([0, 0.25, 0.5, 0.75, 1]):
-        _mark(layout, share, x := _LEFT + _WIDTH - 40 * (5 - index), 40)
-        layout.write(f"{share:.0%}", x + 20, SMALL_FONT, align="center")
-    layout.height += _LINE + 4
 
 
 def _passage(layout: Layout, first: int, words: list[str], shares: np.ndarray) -> None:
@@ -127,4 +114,4 @@ def _passage(layout: Layout, first: int, words: list[str], shares: np.ndarray) -
 
 def _mark(layout: Layout, share: float, x: float, width: float) -> None:
     if share:
-        layout.marks.append(Shade(_DARKEST * share, x, layout.height + 3, width, _LINE - 1))
+        layout.box(f"{SHADE}{round(_DARKEST * share):02x}", x, width, _LINE - 1)

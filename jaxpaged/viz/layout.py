@@ -2,15 +2,15 @@
 
 import dataclasses
 import unicodedata
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxpaged.viz.picture import Kind, Panel, Picture
+from jaxpaged.viz.picture import Kind, Picture, Row
 
 # Blue and orange differ in grey and to colour-blind eyes. The greys suit any background.
-FILLS = {Kind.OWN: "#0072b2", Kind.SHARED: "#f0a830", Kind.FREE: "#88888855"}
-OUTLINE = "#888888"  # For labels, and for a released page, which has no fill.
+FILLS = {Kind.OWN: "#0072b2", Kind.SHARED: "#f0a830", Kind.RELEASED: "none", Kind.FREE: "#88888855"}
+OUTLINE = "#888888"  # For labels, and for a box whose fill is "none".
 SHADE = "#2b8cd0"  # For kept tokens. Both black and white can be read on it.
 _INKS = {Kind.OWN: "#ffffff", Kind.SHARED: "#000000"}
 
@@ -19,14 +19,7 @@ _LINE, _BOX, _GAP = 22, 18, 10
 _WIDEST_CELL, _NARROWEST_GRID, _WIDEST_GRID = 28, 168, 576
 
 
-class Box(NamedTuple):
-    """A rectangle of pages, in pixels from the top left."""
-
-    kind: Kind
-    x: float
-    y: float
-    width: float
-    height: float
+Box = tuple[float, float, float, float]  # x, y, width and height, in pixels from the top left.
 
 
 class Text(NamedTuple):
@@ -46,38 +39,24 @@ class Text(NamedTuple):
         return self.x + (width if self.align == "left" else width / 2)
 
 
-class Shade(NamedTuple):
-    """A rectangle of shaded cells, in pixels from the top left."""
-
-    opacity: Annotated[np.ndarray, "rows columns"] | float
-    x: float
-    y: float
-    width: float
-    height: float
-
-
 @dataclasses.dataclass
 class Layout:
     """The shapes and words of a picture. New ones are placed on the line at ``height``."""
 
     title: str  # For screen readers.
     min_width: float = 0
-    boxes: list[Box] = dataclasses.field(default_factory=list)
+    boxes: dict[str, list[Box]] = dataclasses.field(default_factory=dict)  # By their fill.
     texts: list[Text] = dataclasses.field(default_factory=list)
-    maps: list[Shade] = dataclasses.field(default_factory=list)
-    marks: list[Shade] = dataclasses.field(default_factory=list)  # Each is a single cell.
+    map: tuple[np.ndarray, Box] | None = None  # The opacities of a grid of cells, and its place.
     height: float = 0
 
     @property
     def width(self) -> float:
         return max(self.min_width, *(text.right for text in self.texts)) + 2
 
-    def boxes_by_kind(self) -> dict[Kind, list[Box]]:
-        by_kind = {kind: [box for box in self.boxes if box.kind is kind] for kind in Kind}
-        return {kind: boxes for kind, boxes in by_kind.items() if boxes}
-
-    def box(self, kind: Kind, x: float, width: float, height: float = _BOX) -> None:
-        self.boxes.append(Box(kind, x, self.height + (_LINE - height) / 2, width, height))
+    def box(self, fill: str, x: float, width: float, height: float = _BOX) -> None:
+        box = x, self.height + (_LINE - height) / 2, width, height
+        self.boxes.setdefault(fill, []).append(box)
 
     def write(self, text: str, x: float, size: int = _FONT, **style: Any) -> None:
         baseline = self.height + _LINE / 2 + 0.35 * size
@@ -86,80 +65,62 @@ class Layout:
     def label(self, text: str, x: float = 0) -> None:
         self.write(text, x, SMALL_FONT, color=OUTLINE)
 
-
-class _Grid(NamedTuple):
-    left: float
-    cell: int
-    columns: int
-
-    @property
-    def width(self) -> int:
-        return max(self.cell * self.columns, _NARROWEST_GRID)
+    def line(self, text: str, height: float, size: int = _FONT, **style: Any) -> None:
+        """Writes from the left edge, and moves down by ``height``."""
+        self.write(text, 0, size, **style)
+        self.height += height
 
 
 def lay_out(picture: Picture) -> Layout:
     rows = [row for panel in picture.panels for row in panel.rows]
     columns = max([1, *(len(row.cells) for row in rows)])
     left = max(text_width(printable(x)) for x in ["position", *(row.label for row in rows)]) + _GAP
-    grid = _Grid(left=left, cell=min(_WIDEST_CELL, _WIDEST_GRID // columns), columns=columns)
+    step = min(_WIDEST_CELL, _WIDEST_GRID // columns)
+    width = max(step * columns, _NARROWEST_GRID)
     layout = Layout("Pages by sequence and group")
     for panel in picture.panels:
-        layout.write(panel.title, 0, bold=True)
-        layout.height += _LINE
+        layout.line(panel.title, _BOX if panel.rows else _LINE, bold=True)
         if panel.rows:
-            _ruler(layout, grid, picture.cell_tokens)
-        _rows(layout, grid, panel)
-        _pool(layout, grid, panel)
-    _legend(layout)
-    for note in picture.notes:
-        layout.write(note, 0, SMALL_FONT)
-        layout.height += _BOX
-    return layout
-
-
-def _ruler(layout: Layout, grid: _Grid, cell_tokens: int) -> None:
-    layout.height -= 4
-    layout.label("position")
-    for column in range(0, grid.columns, 4 if grid.columns <= 32 else 8):
-        layout.label(f"{column * cell_tokens:,}", grid.left + column * grid.cell)
-    layout.height += _BOX
-
-
-def _rows(layout: Layout, grid: _Grid, panel: Panel) -> None:
-    largest = max((cell.page or 0 for row in panel.rows for cell in row.cells), default=0)
-    numbered = text_width(str(largest), SMALL_FONT) <= grid.cell - 3
-    for row in panel.rows:
-        layout.write(row.label, 0)
-        for column, cell in enumerate(row.cells):
-            x, width = grid.left + column * grid.cell, grid.cell - 2
-            layout.box(cell.kind, x, width)
-            if numbered and cell.page is not None:
-                ink = _INKS[cell.kind]
-                layout.write(str(cell.page), x + width / 2, SMALL_FONT, align="center", color=ink)
-        tokens = "token" if row.length == 1 else "tokens"
-        layout.write(f"{row.length:,} {tokens}", grid.left + grid.width + _GAP)
-        layout.height += _LINE
-
-
-def _pool(layout: Layout, grid: _Grid, panel: Panel) -> None:
-    """Adds one bar for the whole pool, since its pages have no positions."""
-    x, total = grid.left, sum(panel.pool.values())
-    layout.write("pool", 0)
-    for kind, count in panel.pool.items():
-        if count:
-            layout.box(kind, x, width := (grid.width - 2) * count / total, height=8)
-            x += width
-    layout.write(f"{panel.pool[Kind.FREE]:,} of {total:,} free", grid.left + grid.width + _GAP)
-    layout.height += _LINE + _GAP
-
-
-def _legend(layout: Layout) -> None:
+            for column in range(0, columns, 4 if columns <= 32 else 8):
+                layout.label(f"{column * picture.cell_tokens:,}", left + column * step)
+            layout.line("position", _BOX, SMALL_FONT, color=OUTLINE)
+        _rows(layout, panel.rows, left, step, width)
+        _pool(layout, panel.pool, left, width)
     x = 1.0
-    for kind in Kind:
-        layout.box(kind, x, 16, height=12)
+    for kind in Kind:  # The legend.
+        layout.box(FILLS[kind], x, 16, height=12)
         layout.write(kind.value, x + 22)
         x = layout.texts[-1].right + 2 * _GAP
     layout.height += _LINE
+    for note in picture.notes:
+        layout.line(note, _BOX, SMALL_FONT)
+    return layout
+
+
+def _rows(layout: Layout, rows: list[Row], left: float, step: int, width: int) -> None:
+    largest = max((cell.page or 0 for row in rows for cell in row.cells), default=0)
+    numbered = text_width(str(largest), SMALL_FONT) <= step - 3
+    for row in rows:
+        layout.write(row.label, 0)
+        for column, (kind, page) in enumerate(row.cells):
+            layout.box(FILLS[kind], x := left + column * step, step - 2)
+            if numbered and page is not None:
+                middle = x + step / 2 - 1
+                layout.write(str(page), middle, SMALL_FONT, align="center", color=_INKS[kind])
+        tokens = "token" if row.length == 1 else "tokens"
+        layout.write(f"{row.length:,} {tokens}", left + width + _GAP)
+        layout.height += _LINE
+
+
+def _pool(layout: Layout, pool: dict[Kind, int], x: float, width: int) -> None:
+    """Adds one bar for the whole pool, since its pages have no positions."""
+    total = sum(pool.values())
+    layout.write(f"{pool[Kind.FREE]:,} of {total:,} free", x + width + _GAP)
+    for kind, count in pool.items():
+        if count:
+            layout.box(FILLS[kind], x, part := (width - 2) * count / total, height=8)
+            x += part
+    layout.line("pool", _LINE + _GAP)
 
 
 def printable(text: str) -> str:

@@ -7,20 +7,16 @@ import zlib
 
 import numpy as np
 
-from jaxpaged.viz.layout import FILLS, OUTLINE, SHADE, Box, Layout, Shade, Text, lay_out
-from jaxpaged.viz.picture import Kind, Picture
+from jaxpaged.viz.layout import OUTLINE, SHADE, Box, Layout, Text, lay_out
+from jaxpaged.viz.picture import Picture
 
 
 def to_svg(picture: Picture | Layout) -> str:
     """Returns inline SVG with no background, script or style sheet, in the page's text colour."""
     layout = picture if isinstance(picture, Layout) else lay_out(picture)
-    marks: dict[str, str] = {}  # One element for each opacity keeps a long text small.
-    for mark in layout.marks:
-        opacity = f"{mark.opacity:.2f}"
-        marks[opacity] = marks.get(opacity, "") + _outline(*mark[1:])
-    shapes = [_path(kind, boxes) for kind, boxes in layout.boxes_by_kind().items()]
-    shapes += map(_image, layout.maps)
-    shapes += (f'<path fill="{SHADE}" fill-opacity="{x}" d="{d}"/>' for x, d in marks.items())
+    shapes = [_path(fill, boxes) for fill, boxes in layout.boxes.items()]
+    if layout.map:
+        shapes.append(_image(*layout.map))
     width, height = round(layout.width), round(layout.height)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -32,21 +28,16 @@ def to_svg(picture: Picture | Layout) -> str:
     )
 
 
-def _path(kind: Kind, boxes: list[Box]) -> str:
-    """Returns all the boxes of a kind as one element, which keeps a large picture small."""
-    steps = "".join(_outline(*box[1:]) for box in boxes)
-    dashed = f'fill="none" stroke="{OUTLINE}" stroke-dasharray="2 2"'
-    paint = f'fill="{FILLS[kind]}"' if kind in FILLS else dashed
-    return f'<path class="{kind.name.lower()}" {paint} d="{steps}"/>'
+def _path(fill: str, boxes: list[Box]) -> str:
+    """Returns all the boxes of one fill as one element, which keeps a large picture small."""
+    steps = "".join(f"M{x:.4g} {y:g}h{w:.4g}v{h:g}h-{w:.4g}z" for x, y, w, h in boxes)
+    outline = f' stroke="{OUTLINE}" stroke-dasharray="2 2"' if fill == "none" else ""
+    return f'<path fill="{fill}"{outline} d="{steps}"/>'
 
 
-def _outline(x: float, y: float, width: float, height: float) -> str:
-    return f"M{x:.4g} {y:g}h{width:.4g}v{height:g}h-{width:.4g}z"
-
-
-def _image(shade: Shade) -> str:
-    cells, x, y, width, height = shade
-    png = base64.b64encode(_png(np.asarray(cells))).decode()
+def _image(cells: np.ndarray, box: Box) -> str:
+    x, y, width, height = box
+    png = base64.b64encode(_png(cells)).decode()
     return (
         f'<image x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" '
         'preserveAspectRatio="none" style="image-rendering:pixelated" '

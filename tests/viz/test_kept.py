@@ -32,7 +32,7 @@ def drawn_map(svg):
 def marks(svg):
     """How many boxes have each opacity, the legend's four included."""
     paths = ElementTree.fromstring(svg).findall("{*}path")
-    return {float(x.get("fill-opacity")): x.get("d").count("M") for x in paths}
+    return {round(int(x.get("fill")[7:], 16) / 255, 2): x.get("d").count("M") for x in paths}
 
 
 @pytest.mark.slow
@@ -57,7 +57,9 @@ def test_both_forms_draw_the_same_map_shades_and_words():
     for drawn in (drawn_map(svg), ax.images[0].get_array()):
         np.testing.assert_array_equal(drawn, [*layers[0], *layers[2]])
     assert sorted(marks(svg).items())[1::2] == [(0.35, 2), (0.7, 2)]
-    np.testing.assert_allclose(ax.collections[0].get_facecolor()[4:, 3], [0.7, 0.35], atol=0.01)
+    assert {round(x.get_facecolor()[0, 3], 2): len(x.get_paths()) for x in ax.collections} == marks(
+        svg
+    )
     assert [x.get_text() for x in ax.texts] == words(svg)
     assert words(svg)[-4:] == ["8", "all", "half", "none"] and "layer 2" in words(svg)
     _, (given, other) = pyplot.subplots(1, 2)

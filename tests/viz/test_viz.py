@@ -9,9 +9,11 @@ import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.colors import to_rgba_array
 
 import jaxpaged as jp
 from jaxpaged.cache.table.inspection import picture_of
+from jaxpaged.viz.layout import FILLS
 from jaxpaged.viz.picture import Cell, Kind
 from jaxpaged.viz.svg import to_svg
 from pallas_kernels.ragged import NOWHERE
@@ -21,6 +23,7 @@ from tests.text.test_text import definition
 
 matplotlib.use("agg")
 HOSTILE = "<b>&$\\x{$\n\x07</svg>"
+NAMES = {fill: kind.name.lower() for kind, fill in FILLS.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +49,7 @@ def words(svg):
 def boxes(svg):
     """How many of each kind, less the legend's. A pool's bar has one for each kind in it."""
     paths = ElementTree.fromstring(svg).findall("{*}path")
-    return {path.get("class"): path.get("d").count("M") - 1 for path in paths}
+    return {NAMES[path.get("fill")]: path.get("d").count("M") - 1 for path in paths}
 
 
 def spelled(panel):
@@ -73,7 +76,8 @@ def test_a_picture_tells_shared_released_and_free_pages_apart(forked):
 def test_both_forms_draw_every_page_and_the_same_words(forked):
     svg, ax = forked._repr_html_(), forked.plot()
     assert boxes(svg) == {"own": 6 + 2, "shared": 10 + 2, "released": 6, "free": 2}
-    assert {x.get_gid(): len(x.get_paths()) - 1 for x in ax.collections} == boxes(svg)
+    plotted = {tuple(x.get_facecolor().flat): len(x.get_paths()) - 1 for x in ax.collections}
+    assert plotted == {tuple(to_rgba_array(x).flat): boxes(svg)[NAMES[x]] for x in NAMES}
     assert [text.get_text() for text in ax.texts] == words(svg)
     expected = {"slot 0", "slot 2", "82 tokens", "8 of 12 free", "17 of 24 free", "released"}
     assert expected | {"sliding layers, window 24, KeepWindow", "global layers"} <= set(words(svg))
