@@ -44,7 +44,8 @@ def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> f
         raise TypeError(f"{name} must be a number, not {_brief.repr(value)}")
     overflows = isinstance(value, int) and abs(value) > sys.float_info.max
     if overflows or not (least <= float(value) <= most and math.isfinite(value)):
-        wanted = f"finite and at least {least}" if most == math.inf else f"from {least} to {most}"
+        finite = "finite" if least == -math.inf else f"finite and at least {least}"
+        wanted = finite if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {wanted}, not {value!s:.80}")
     return float(value)
 
@@ -99,11 +100,8 @@ def is_traced(value: Any) -> bool:
 
 def int32s(name: str, value: Any) -> Any:
     """Returns integers of any shape as an int32 array, which stays on the host if it is there."""
-    array = (
-        jnp.asarray(value)
-        if isinstance(value, jax.Array) or is_traced(value)
-        else np.asarray(value)
-    )
+    on_device = isinstance(value, jax.Array) or is_traced(value)
+    array = jnp.asarray(value) if on_device else np.asarray(value)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, not {value!r:.80}")
     if isinstance(array, np.ndarray) and (wrapped := array != array.astype(np.int32)).any():

@@ -18,30 +18,18 @@ _LONGEST_GAP = 8  # Bytes of white space between reasoning and the answer.
 Ids = Annotated[np.ndarray, "ids"]
 
 
-class ReasoningMarkers(NamedTuple):
-    """The bytes that open and close reasoning."""
-
-    opener: bytes
-    closer: bytes
-    written: bytes | None = None  # What the prompt holds of it, if the prompt has opened it.
-    call_opener: bytes | None = None  # The start of a tool call, if that also ends the reasoning.
-
-
-class CallMarkers(NamedTuple):
-    """The bytes that may open a tool call, and a way to see that one is complete."""
-
-    openers: tuple[bytes, ...]
-    answer_first: frozenset[bytes]  # Openers that start the answer, if its grammar allows them.
-    # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
-    new_reader: Callable[[], Callable[[bytes], bool]]
-
-
 class ChatMarkers(NamedTuple):
-    """What a constrained reply may have besides its answer."""
+    """What a constrained reply may have besides its answer: reasoning, and tool calls."""
 
-    reasoning: ReasoningMarkers | None
-    calls: CallMarkers | None
     ignored_ends: frozenset[int]  # End tokens that are plain text in reasoning and calls.
+    opener: bytes = b""  # It starts reasoning. It is empty if the reply may not reason.
+    closer: bytes = b""
+    written: bytes | None = None  # What the prompt holds of the reasoning, if it has opened that.
+    call_openers: tuple[bytes, ...] = ()
+    closing_call: bytes = b""  # A call's opener that also ends the reasoning.
+    answer_first: frozenset[bytes] = frozenset()  # Openers that start the answer, if it can.
+    # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
+    new_reader: Callable[[], Callable[[bytes], bool]] | None = None
 
 
 class _Stage(enum.Enum):
@@ -57,17 +45,16 @@ class ChatMatcher(Matcher):
 
     def __init__(self, grammar: Grammar, end_tokens: Collection[int], markers: ChatMarkers) -> None:
         super().__init__(grammar, end_tokens)
-        self._vocabulary = grammar.vocabulary
-        self._reasoning, self._calls, self._ignored_ends = markers
-        ends = {*self._vocabulary.never_text, *end_tokens} - self._ignored_ends
+        self._vocabulary, self._markers = grammar.vocabulary, markers
+        ends = {*self._vocabulary.never_text, *end_tokens} - markers.ignored_ends
         self._banned = [token for token in ends if token < self._vocabulary.size]
-        self._read = self._calls.new_reader() if self._calls else None
+        self._read = markers.new_reader() if markers.new_reader else None
         self._has_call = self._has_reasoned = False
         self._wants_opener = False  # At each token so far, the likeliest led to an opener.
         self._enter(_Stage.START)
-        if self._reasoning and self._reasoning.written is not None:
+        if markers.written is not None:
             self._enter(_Stage.REASONING)
-            self._text = _begun(self._reasoning.written, self._reasoning.closer)
+            self._text = _begun(markers.written, markers.closer)
 
     def consume(self, token: int) -> None:
         piece = self._vocabulary.pieces[token]
@@ -83,19 +70,19 @@ class ChatMatcher(Matcher):
             self._start(token)
 
     def ignores_end(self, token: int) -> bool:
-        if token not in self._ignored_ends or self.in_answer or self._has_call:
+        if token not in self._markers.ignored_ends or self.in_answer or self._has_call:
             return False
         if self._stage in (_Stage.REASONING, _Stage.CALLS):
             return True
         return self._opens(token) or (self._stage is _Stage.GAP and self._is_gap(token))
 
-    def adjust(self, words: Annotated[np.ndarray, "words"], likeliest: int | None) -> None:
+    def adjust(self, words: np.ndarray, likeliest: int | None) -> None:
         if self._stage in (_Stage.REASONING, _Stage.CALLS):
             words[:] = 2**32 - 1
             if not self._has_call:  # Or the reply could end with neither a call nor an answer.
                 _forbid(words, self._banned)
-            if self._reasoning and self._stage is _Stage.REASONING:
-                closer = self._reasoning.closer
+            if self._stage is _Stage.REASONING:
+                closer = self._markers.closer
                 _forbid(words, _past_closer(self._vocabulary, _begun(self._text, closer), closer))
             return
         if self._stage is _Stage.GAP:
@@ -114,10 +101,10 @@ class ChatMatcher(Matcher):
         self._stage, self._text, self._gap = stage, b"", 0
         self._has_reasoned |= stage is _Stage.REASONING
         self._candidates: list[bytes] = []  # The openers that the text may grow into.
-        if self._calls and stage in (_Stage.START, _Stage.GAP):
-            self._candidates += self._calls.openers
-        if self._reasoning and stage is _Stage.START:
-            self._candidates.append(self._reasoning.opener)
+        if stage in (_Stage.START, _Stage.GAP):
+            self._candidates += self._markers.call_openers
+        if self._markers.opener and stage is _Stage.START:
+            self._candidates.append(self._markers.opener)
         self.in_answer, self.wants_likeliest = stage is _Stage.ANSWER, bool(self._candidates)
         self.follows_grammar = stage not in (_Stage.REASONING, _Stage.CALLS)
         if not self.follows_grammar:
@@ -139,28 +126,25 @@ class ChatMatcher(Matcher):
         is_answer = fits and self._has_reasoned and text != self._text
         self._candidates = [x for x in self._candidates if _agree(text, x) and not is_answer]
         opener = next(filter(text.startswith, self._candidates), None)
-        if self._reasoning and opener == self._reasoning.opener:
+        if opener == self._markers.opener:
             self._enter(_Stage.REASONING)
-            self._reason(text.removeprefix(self._reasoning.opener))
-        elif self._calls and opener:
-            self._enter(
-                _Stage.ANSWER if fits and opener in self._calls.answer_first else _Stage.CALLS
-            )
-        elif not self._candidates or (fits and self.complete):
+            self._reason(text.removeprefix(self._markers.opener))
+        elif opener and not (fits and opener in self._markers.answer_first):
+            self._enter(_Stage.CALLS)
+        elif opener or not self._candidates or (fits and self.complete):
             self._enter(_Stage.ANSWER)
         else:
             self.follows_grammar = fits
 
     def _reason(self, piece: bytes) -> None:
-        assert self._reasoning is not None
-        closer, call_opener = self._reasoning.closer, self._reasoning.call_opener
+        closer, call_opener = self._markers.closer, self._markers.closing_call
         text, is_closed, _ = (self._text + piece).partition(closer)
         if call_opener and call_opener in text:
             self._enter(_Stage.CALLS)
         elif is_closed:
             self._enter(_Stage.GAP)
         else:
-            self._text = text[-max(len(closer), len(call_opener or b"")) :]
+            self._text = text[-max(len(closer), len(call_opener)) :]
 
     def _is_gap(self, token: int) -> bool:
         """Returns True for line breaks, and for white space that cannot start the answer."""

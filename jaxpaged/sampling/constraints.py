@@ -6,7 +6,7 @@ length and of an object's properties, and it follows ``$ref`` by recursion.
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxpaged import validate
@@ -62,7 +62,16 @@ def checked_schema(name: str, schema: Any) -> str:
 def _check_complexity(schema: dict[str, Any]) -> None:
     properties, patterns = 0, []
     references: dict[tuple[str, str], int] = {}
-    for node, depth, base in _objects(schema):
+    # Each value, its depth, and the `$id`s around it, on which the meaning of a `$ref` depends.
+    pending: list[tuple[Any, int, str]] = [(schema, 1, "")]
+    while pending:
+        node, depth, base = pending.pop()
+        if isinstance(node, list):
+            pending += [(child, depth, base) for child in node]
+        if not isinstance(node, dict):
+            continue
+        base += "".join(_names([node.get("$id")]))
+        pending += [(child, depth + 1, base) for child in node.values()]
         properties += len({*_names(node.get("properties")), *_names(node.get("required"))})
         patterns += [*_names([node.get("pattern")]), *_names(node.get("patternProperties"))]
         if isinstance(target := node.get("$ref"), str):
@@ -91,19 +100,6 @@ def _check_ranges(name: str, regex: str) -> None:
     if groups[-1][0] + ranges > MAX_RANGES:
         unit = "repeats in ranges such as {1,20}, with its groups written out"
         _check_size(name, min(groups[-1][1] + length, 10**18), unit, MAX_RANGES_LENGTH)
-
-
-def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, str]]:
-    """Yields each object, its depth, and the ``$id``s around it, on which its ``$ref`` depends."""
-    pending: list[tuple[Any, int, str]] = [(schema, 1, "")]
-    while pending:
-        value, depth, base = pending.pop()
-        if isinstance(value, dict):
-            base += "".join(_names([value.get("$id")]))
-            yield value, depth, base
-            pending += [(child, depth + 1, base) for child in value.values()]
-        elif isinstance(value, list):
-            pending += [(child, depth, base) for child in value]
 
 
 def _names(value: Any) -> list[str]:

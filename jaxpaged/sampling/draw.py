@@ -16,22 +16,16 @@ from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.device.forks import check_not_forked
-from jaxpaged.sampling import logit_adjustments
+from jaxpaged.sampling.logit_adjustments import Logits, copy, penalise
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
-from jaxpaged.sampling.penalties import Penalties, has_bias
+from jaxpaged.sampling.penalties import Penalties
 
 _SHORTLIST = 64  # A top-k up to this looks only at the blocks that can hold one of the best.
 _BLOCK = 32
 
 _DEFAULTS = SamplingParams()
-_NEED_HISTORY = (
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "logits_processor",
-    *CONSTRAINTS,
-)
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_NEED_HISTORY = (*_PENALTIES, "min_tokens", "logits_processor", *CONSTRAINTS)
 
 # Between them, these run every program here.
 WARMUP_PARAMS = (
@@ -121,7 +115,11 @@ def sample(
     draws = draws._replace(position=jnp.broadcast_to(validate.int32s("positions", positions), rows))
     if samples is not None:
         draws = draws._replace(sample=jnp.broadcast_to(validate.int32s("samples", samples), rows))
-    tokens = _drawn_or_none(draw(_biased(logits, [p for p, _ in each]), draws, logits))
+    biases = {i: Penalties(p) for i, (p, _) in enumerate(each) if p.logit_bias or p.suppress_tokens}
+    for bias in biases.values():
+        validate.in_vocabulary("logit_bias or suppress_tokens", np.array(bias.ids), logits.shape[1])
+    biased = penalise(copy(logits), biases) if biases else logits
+    tokens = _drawn_or_none(draw(biased, draws, logits))
     if not validate.is_traced(tokens) and (failed := np.flatnonzero(np.asarray(tokens) < 0)).size:
         raise RuntimeError(
             f"row {failed[0]} has no token to draw: its logits are not finite, as when the model "
@@ -135,25 +133,12 @@ def _drawn_or_none(picks: DrawResults) -> Array:
     return jnp.where(jnp.isfinite(picks.log_total) & picks.allowed, picks.tokens, -1)
 
 
-def _biased(logits: Array, params: Sequence[SamplingParams]) -> Array:
-    biases = {row: Penalties(p) for row, p in enumerate(params) if has_bias(p)}
-    for bias in biases.values():
-        validate.in_vocabulary("logit_bias or suppress_tokens", bias.ids, logits.shape[1])
-    return logit_adjustments.penalise(logit_adjustments.copy(logits), biases) if biases else logits
-
-
-def log_probability(
-    logits: Annotated[Array, "rows vocab"], tokens: Annotated[Array, "rows"]
-) -> Annotated[Array, "rows"]:
+def log_probability(logits: Logits, tokens: Annotated[Array, "rows"]) -> Annotated[Array, "rows"]:
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=1)[:, 0]
     return chosen - jax.nn.logsumexp(logits, axis=1)
 
 
-def draw(
-    logits: Annotated[Array, "rows vocab"],
-    draws: DrawSettings,
-    raw: Annotated[Array, "rows vocab"] | None = None,
-) -> DrawResults:
+def draw(logits: Logits, draws: DrawSettings, raw: Logits | None = None) -> DrawResults:
     """Draws a token for each row. The settings in ``draws`` are on the host.
 
     ``raw`` is the logits before penalties and masks. The same programs run with and without it, so

@@ -4,13 +4,13 @@ llguidance decides only which text may come next. Which ids end a reply differs 
 request, so it is given an end token that no model draws, and the real ones take that one's bit.
 """
 
-import dataclasses
 import functools
 import json
+import math
 import re
 import threading
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -36,9 +36,14 @@ class Vocabulary:
     def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
         import llguidance
 
-        definition, self.end = _with_end_token(tokenizer_json)
+        definition = json.loads(tokenizer_json)
+        vocab, added = definition["model"]["vocab"], definition.setdefault("added_tokens", [])
+        ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
+        self.end = 1 + max([*ids, *(token["id"] for token in added)])
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added.append({"id": self.end, "content": _END, "special": True, **flags})
         try:
-            self.tokenizer = llguidance.LLTokenizer(definition, eos_token=self.end)
+            self.tokenizer = llguidance.LLTokenizer(json.dumps(definition), eos_token=self.end)
         except ValueError as error:
             raise ValueError(
                 f"json_schema, regex and choices cannot work with this tokenizer: {error}"
@@ -54,8 +59,7 @@ class Vocabulary:
         return known + [b""] * (self.size - len(known))
 
 
-@dataclasses.dataclass(frozen=True)
-class Grammar:
+class Grammar(NamedTuple):
     """A compiled constraint, which replies share."""
 
     name: str  # The field of `SamplingParams` that it came from.
@@ -66,10 +70,8 @@ class Grammar:
 class GrammarCompiler:
     """Compiles and caches grammars. The checkpoint's ``end_tokens`` never count as their text."""
 
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
-        self._vocabulary = functools.cache(
-            functools.partial(Vocabulary, tokenizer_json, vocab_size, end_tokens)
-        )
+    def __init__(self, definition: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+        self._vocabulary = functools.cache(lambda: Vocabulary(definition, vocab_size, end_tokens))
         self._compile = functools.lru_cache(_CACHED_GRAMMARS)(lambda _salt, *rest: _compile(*rest))
         self._lock = threading.Lock()  # Replies that share a step must share one vocabulary.
 
@@ -126,12 +128,12 @@ def allowed_tokens(
     from llguidance.numpy import fill_next_token_bitmask_par
 
     [vocabulary] = {matcher.grammar.vocabulary for matcher in matchers.values()}
-    known = np.zeros((rows, _words(vocabulary.tokenizer.vocab_size)), np.int32)
+    known = np.zeros((rows, math.ceil(vocabulary.tokenizer.vocab_size / 32)), np.int32)
     bound = {row: matcher for row, matcher in matchers.items() if matcher.follows_grammar}
     if states := [(matcher.state, row) for row, matcher in bound.items()]:
         fill_next_token_bitmask_par(vocabulary.executor, states, known)
 
-    width = _words(vocabulary.size)
+    width = math.ceil(vocabulary.size / 32)
     allowed = np.zeros((rows, max(width, known.shape[1])), np.uint32)
     allowed[:, : known.shape[1]] = known.view(np.uint32)
     allowed[[row not in matchers for row in range(rows)]] = 2**32 - 1
@@ -146,10 +148,6 @@ def allowed_tokens(
         if not matcher.in_answer:
             matcher.adjust(allowed[row], (likeliest or {}).get(row))
     return allowed[:, :width]
-
-
-def _words(bits: int) -> int:
-    return -(-bits // 32)
 
 
 def _compile(vocabulary: Vocabulary, name: str, constraint: Any) -> Grammar:
@@ -221,14 +219,3 @@ def _cause(state: Any) -> str:
     if message.startswith("NoExtension"):
         return "it is unsatisfiable, or needs text that the tokenizer cannot spell"
     return message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}"
-
-
-def _with_end_token(tokenizer_json: str) -> tuple[str, int]:
-    """Returns the tokenizer with one more special token, and that token's id."""
-    definition = json.loads(tokenizer_json)
-    vocab, added = definition["model"]["vocab"], definition.get("added_tokens", [])
-    ids = vocab.values() if isinstance(vocab, dict) else range(len(vocab))
-    end = 1 + max([*ids, *(token["id"] for token in added)])
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    definition["added_tokens"] = [*added, {"id": end, "content": _END, "special": True, **flags}]
-    return json.dumps(definition), end

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,15 @@ from jax import Array, lax
 
 from jaxpaged.device.sharding import to_host
 from jaxpaged.sampling.draw import in_blocks
+from jaxpaged.sampling.logit_adjustments import Logits
 from jaxpaged.sampling.params import MAX_LOGPROBS
 
 SIZES = (20, MAX_LOGPROBS)  # Each has a program. Other counts are cut from the next larger.
 
 
 @jax.jit
-def score(
-    logits: Annotated[Array, "rows vocab"], tokens: Annotated[Array, "rows"]
-) -> tuple[Annotated[Array, "rows"], Annotated[Array, "rows"]]:
-    """Returns each token's log-probability, and the log-sum-exp of its row."""
+def score(logits: Logits, tokens: Array) -> tuple[Array, Array]:
+    """Returns each token's log-probability, and the log-sum-exp of its row. All are ``[rows]``."""
     logits = logits.astype(jnp.float32)
     log_total = jax.nn.logsumexp(logits, axis=1)
     return logits[jnp.arange(len(tokens)), tokens] - log_total, log_total
@@ -30,12 +28,7 @@ def score(
 class TopLogprobs:
     """The likeliest tokens of each row, for any of ``counts``. Only ``of`` waits for them."""
 
-    def __init__(
-        self,
-        logits: Annotated[Array, "rows vocab"],
-        log_total: Annotated[Array, "rows"],
-        counts: Iterable[int | None],
-    ) -> None:
+    def __init__(self, logits: Logits, log_total: Array, counts: Iterable[int | None]) -> None:
         sizes = sorted({_size_for(count) for count in counts if count})
         self._found = {size: _likeliest(logits, log_total, size) for size in sizes}
 

@@ -1,10 +1,8 @@
 """How a request samples, and when it stops."""
 
 import dataclasses
-import functools
 import math
 import numbers
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -92,7 +90,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         def check(name: str, function: Callable[..., Any], *limits: Any, hint: str = "") -> None:
-            object.__setattr__(self, name, function(name + hint, getattr(self, name), *limits))
+            value, default = getattr(self, name), getattr(SamplingParams, name)
+            if value is not None or default is not None:
+                object.__setattr__(self, name, function(name + hint, value, *limits))
 
         check("max_tokens", validate.integer, 1 if self.prompt_logprobs is None else 0)
         check("min_tokens", validate.integer, 0)
@@ -109,23 +109,20 @@ class SamplingParams:
         check("frequency_penalty", validate.number, -2, 2)
         for name in ("skip_special_tokens", "parallel_tool_calls", "parse_tool_calls"):
             check(name, validate.flag)
-        for name, function in _OPTIONAL_CHECKS.items():
-            if getattr(self, name) is not None:
-                check(name, function)
+        check("seed", validate.integer, 0, 2**64 - 1)
+        check("logprobs", validate.integer, 0, MAX_LOGPROBS)
+        check("prompt_logprobs", validate.integer, 0, MAX_LOGPROBS)
+        check("logit_bias", _biases)
+        check("suppress_tokens", _ids)
+        check("json_schema", constraints.checked_schema)
+        check("regex", constraints.checked_regex)
+        check("choices", constraints.checked_choices)
         if not (self.logits_processor is None or callable(self.logits_processor)):
             raise TypeError("logits_processor must be one function (generated_ids, count, logits)")
         if self.top_p == 0:
             raise ValueError("top_p=0 would leave no token: use temperature=0 for greedy decoding")
         if self.repetition_penalty == 0:
             raise ValueError("repetition_penalty (1 is off) must be above 0")
-        self._check_combination()
-
-    @property
-    def constrained(self) -> bool:
-        """Whether it has a ``json_schema``, a ``regex`` or ``choices``."""
-        return any(getattr(self, name) is not None for name in CONSTRAINTS)
-
-    def _check_combination(self) -> None:
         if self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens:,}) is more than max_tokens ({self.max_tokens:,})"
@@ -138,6 +135,11 @@ class SamplingParams:
                 f"stop strings could cut a reply before it conforms to {given[0]}: "
                 "give one or the other"
             )
+
+    @property
+    def constrained(self) -> bool:
+        """Whether it has a ``json_schema``, a ``regex`` or ``choices``."""
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
 
 
 def _ids(name: str, ids: Any) -> tuple[int, ...]:
@@ -163,23 +165,7 @@ def _biases(name: str, biases: Any) -> Mapping[int, float]:
     checked = {}
     for key, bias in biases.items():
         token = validate.integer(f"a token id in {name}", key, least=0)
-        if isinstance(bias, bool) or not isinstance(bias, numbers.Real):
-            raise TypeError(f"{name}[{token}] must be a number, not {bias!r:.80}")
-        overflows = isinstance(bias, int) and abs(bias) > sys.float_info.max
-        if overflows or not float(bias) < math.inf:
-            raise ValueError(f"{name}[{token}] must be finite, or -inf to ban it, not {bias!s:.80}")
-        checked[token] = float(bias)
+        is_ban = isinstance(bias, numbers.Real) and bias == -math.inf
+        what = f"{name}[{token}] (-inf bans it)"
+        checked[token] = -math.inf if is_ban else validate.number(what, bias, least=-math.inf)
     return FrozenDict(checked)
-
-
-# For the fields that may be None.
-_OPTIONAL_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "seed": functools.partial(validate.integer, least=0, most=2**64 - 1),
-    "logprobs": functools.partial(validate.integer, least=0, most=MAX_LOGPROBS),
-    "prompt_logprobs": functools.partial(validate.integer, least=0, most=MAX_LOGPROBS),
-    "logit_bias": _biases,
-    "suppress_tokens": _ids,
-    "json_schema": constraints.checked_schema,
-    "regex": constraints.checked_regex,
-    "choices": constraints.checked_choices,
-}

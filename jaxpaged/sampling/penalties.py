@@ -1,10 +1,9 @@
 """What ``logit_bias``, the penalties and ``min_tokens`` do to one reply's next logits."""
 
 import collections
+import math
+from array import array
 from collections.abc import Collection, Sequence
-from typing import Annotated
-
-import numpy as np
 
 from jaxpaged.sampling.params import SamplingParams
 
@@ -12,13 +11,7 @@ _HUGE = 1e30  # Settings are clipped to this, so that float32 holds them.
 
 
 def has_penalty(params: SamplingParams) -> bool:
-    return bool(
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    )
-
-
-def has_bias(params: SamplingParams) -> bool:
-    return bool(params.logit_bias or params.suppress_tokens)
+    return any((params.repetition_penalty != 1, params.presence_penalty, params.frequency_penalty))
 
 
 class Penalties:
@@ -28,68 +21,45 @@ class Penalties:
     """
 
     def __init__(
-        self,
-        params: SamplingParams,
-        prompt_ids: Sequence[int] = (),
-        end_tokens: Collection[int] = (),
+        self, params: SamplingParams, prompt_ids: Sequence[int] = (), ends: Collection[int] = ()
     ) -> None:
         self._params = params
         self._repetition = min(max(params.repetition_penalty, 1 / _HUGE), _HUGE)
         self._counts: collections.Counter[int] = collections.Counter()
         self._length = 0
-        self._held_back = end_tokens if params.min_tokens else ()
+        self._held_back = ends if params.min_tokens else ()
 
-        banned = dict.fromkeys(params.suppress_tokens or (), -np.inf)
-        biases = {**(params.logit_bias or {}), **banned}
+        biases = {
+            token: bias if bias == -math.inf else min(max(bias, -_HUGE), _HUGE)
+            for token, bias in (params.logit_bias or {}).items()
+        } | dict.fromkeys(params.suppress_tokens or (), -math.inf)
         repeated = dict.fromkeys(prompt_ids if params.repetition_penalty != 1 else ())
-        tokens = list(dict.fromkeys([*repeated, *biases, *self._held_back]))
-        self._columns = {token: column for column, token in enumerate(tokens)}
-        self._ids = np.array(tokens, np.int32)
-        self._terms = _neutral_terms(len(tokens))
-        bias, repetition, cost = self._terms
-        added = np.array(list(biases.values()))
-        bias[self._columns_of(biases)] = np.where(added > -np.inf, added.clip(-_HUGE, _HUGE), added)
-        repetition[: len(repeated)] = self._repetition
-        cost[self._columns_of(self._held_back)] = np.inf
+        self.ids = array("i", dict.fromkeys([*repeated, *biases, *self._held_back]))
+        self._columns = {token: column for column, token in enumerate(self.ids)}
+        self.terms = (
+            array("f", [biases.get(x, 0) for x in self.ids]),
+            array("f", [self._repetition if x in repeated else 1 for x in self.ids]),
+            array("f", [math.inf if x in self._held_back else 0 for x in self.ids]),
+        )
 
     def __len__(self) -> int:
-        return len(self._columns)
-
-    @property
-    def ids(self) -> Annotated[np.ndarray, "columns"]:
-        return self._ids[: len(self)]
-
-    @property
-    def terms(self) -> Annotated[np.ndarray, "3 columns"]:
-        return self._terms[:, : len(self)]
+        return len(self.ids)
 
     def record(self, token: int) -> None:
         """Updates the table for the reply's next token."""
+        _, repetition, cost = self.terms
         self._length += 1
         if has_penalty(self._params):
             self._counts[token] += 1
-            column = self._columns[token] if token in self._columns else self._add_column(token)
-            self._terms[1:, column] = self._repetition, self._cost(token)
+            if (column := self._columns.setdefault(token, len(self))) == len(self):
+                self.ids.append(token)
+                for term in self.terms:
+                    term.append(0)
+            repetition[column], cost[column] = self._repetition, self._cost(token)
         if self._length == self._params.min_tokens:
             for end_token in self._held_back:
-                self._terms[2, self._columns[end_token]] = self._cost(end_token)
+                cost[self._columns[end_token]] = self._cost(end_token)
 
     def _cost(self, token: int) -> float:
         count = self._counts[token]
         return count * self._params.frequency_penalty + (count > 0) * self._params.presence_penalty
-
-    def _columns_of(self, tokens: Collection[int]) -> list[int]:
-        return [self._columns[token] for token in tokens]
-
-    def _add_column(self, token: int) -> int:
-        column = len(self)
-        if column == len(self._ids):
-            more = max(column, 64)
-            self._ids = np.concatenate([self._ids, np.zeros(more, np.int32)])
-            self._terms = np.concatenate([self._terms, _neutral_terms(more)], axis=1)
-        self._columns[token], self._ids[column] = column, token
-        return column
-
-
-def _neutral_terms(columns: int) -> np.ndarray:
-    return np.tile(np.array([[0], [1], [0]], np.float32), columns)

@@ -5,7 +5,7 @@ The host picks the programs that a batch's settings need, and gives them those s
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import jax
@@ -15,9 +15,9 @@ from jax.sharding import Mesh
 
 from jaxpaged import validate
 from jaxpaged.device.sharding import place, to_host
-from jaxpaged.sampling import grammar, logit_adjustments, logprobs
+from jaxpaged.sampling import grammar, logprobs
 from jaxpaged.sampling.draw import WARMUP_PARAMS, DrawResults, DrawSettings, draw
-from jaxpaged.sampling.logit_adjustments import Logits
+from jaxpaged.sampling.logit_adjustments import Logits, copy, get_row, mask, penalise, set_row
 from jaxpaged.sampling.logprobs import TopLogprobs
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.penalties import Penalties
@@ -25,6 +25,7 @@ from jaxpaged.sampling.state import Sample, Token
 from jaxpaged.traced import Traced
 
 _PADDING = SamplingParams(temperature=0), 0, 0, 0  # A row for `DrawSettings.of`.
+_Errors = dict[int, Exception]  # By row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Drawn:
     _picks: DrawResults
     _likeliest: TopLogprobs
     _rows: Sequence[tuple[SamplingParams, int] | None]  # Params and position, at the draw.
-    _errors: Mapping[int, Exception]
+    _errors: _Errors
 
     @property
     def tokens(self) -> Annotated[Array, "rows"]:
@@ -123,13 +124,10 @@ class Sampler:
 
     def warmup(self, logits: Logits) -> None:
         """Compiles every program for logits like these."""
-        bias = {0: Penalties(SamplingParams(logit_bias={0: 0}))}
-        adjusted = logit_adjustments.penalise(logit_adjustments.copy(logits), bias)
-        adjusted = logit_adjustments.set_row(
-            adjusted, 0, place(to_host(logit_adjustments.get_row(adjusted, 0)), self._mesh)
-        )
+        adjusted = penalise(copy(logits), {0: Penalties(SamplingParams(logit_bias={0: 0}))})
+        adjusted = set_row(adjusted, 0, place(to_host(get_row(adjusted, 0)), self._mesh))
         allowed = np.ones((len(logits), math.ceil(self._vocab_size / 32)), np.uint32)
-        adjusted = logit_adjustments.mask(adjusted, place(allowed, self._mesh))
+        adjusted = mask(adjusted, place(allowed, self._mesh))
         for params in WARMUP_PARAMS:
             draws = DrawSettings.of([(params, 0, 0, 0)] * len(logits))
             for source in (logits, adjusted):
@@ -137,34 +135,30 @@ class Sampler:
         for size in logprobs.SIZES:
             self.score(logits, [0], size)
 
-    def _adjust(
-        self, logits: Array, samples: Mapping[int, Sample]
-    ) -> tuple[Array, dict[int, Exception]]:
-        """Applies penalties, processors and constraints. Returns the logits, and errors by row."""
+    def _adjust(self, logits: Logits, samples: dict[int, Sample]) -> tuple[Logits, _Errors]:
+        """Applies penalties, processors and constraints."""
         tables = {row: x.penalties for row, x in samples.items() if x.penalties}
         processed = {row: x for row, x in samples.items() if x.params.logits_processor}
         matchers = {row: x.matcher for row, x in samples.items() if x.matcher}
-        errors: dict[int, Exception] = {}
+        errors: _Errors = {}
         if tables or processed or matchers:
-            logits = logit_adjustments.copy(logits)
+            logits = copy(logits)
         if tables:
-            logits = logit_adjustments.penalise(logits, tables)
+            logits = penalise(logits, tables)
         for row, sample in processed.items():
             # The row goes by way of the host. On the device, a failure would spoil every row.
-            values = to_host(logit_adjustments.get_row(logits, row))
+            values = to_host(get_row(logits, row))
             try:
                 values = self._process(sample.params, sample.token_ids, values)
             except Exception as error:  # The user's function may raise anything.
                 errors[row] = error
             else:
-                logits = logit_adjustments.set_row(logits, row, place(values, self._mesh))
+                logits = set_row(logits, row, place(values, self._mesh))
         if matchers:
             asking = [row for row, x in matchers.items() if x.wants_likeliest]
-            likeliest = {
-                row: int(to_host(logit_adjustments.get_row(logits, row)).argmax()) for row in asking
-            }
+            likeliest = {row: int(to_host(get_row(logits, row)).argmax()) for row in asking}
             allowed = grammar.allowed_tokens(matchers, len(logits), likeliest)
-            logits = logit_adjustments.mask(logits, place(allowed, self._mesh))
+            logits = mask(logits, place(allowed, self._mesh))
             errors |= {row: failure for row, x in matchers.items() if (failure := x.error)}
         return logits, errors
 

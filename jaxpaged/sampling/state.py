@@ -1,5 +1,6 @@
 """The host's state of one reply. It has ids, and no text."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -7,7 +8,7 @@ from typing import Literal, NamedTuple
 from jaxpaged.sampling.chat_matcher import ChatMarkers, ChatMatcher
 from jaxpaged.sampling.grammar import Grammar, Matcher
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.sampling.penalties import Penalties, has_bias, has_penalty
+from jaxpaged.sampling.penalties import Penalties, has_penalty
 
 
 class Token(NamedTuple):
@@ -18,6 +19,7 @@ class Token(NamedTuple):
     top: dict[int, float] | None  # The likeliest first.
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Sample:
     """One reply as it is drawn. ``index`` counts from ``first_sample``.
 
@@ -25,34 +27,25 @@ class Sample:
     at its end, so that only the samples that are running take memory.
     """
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        *,
-        prompt_ids: Sequence[int],
-        seed: int,
-        index: int,
-        max_tokens: int,
-        end_tokens: frozenset[int],
-        grammar: Grammar | None = None,
-    ) -> None:
-        if params.constrained != (grammar is not None):
-            raise ValueError("a sample takes a grammar if, and only if, its params are constrained")
-        self.params, self.seed, self.index = params, seed, index
-        self.max_tokens, self.end_tokens = max_tokens, end_tokens
-        self.token_ids: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None if max_tokens else "length"
-        self._prompt_ids, self._prompt_length = prompt_ids, len(prompt_ids)
-        self._grammar = grammar
-        self._markers: ChatMarkers | None = None
-        self.in_answer = True  # Whether its last token is part of the constrained answer.
-        self.met_end_token = False
-        # Says whether an end token would be plain text if it came next, as it may in reasoning.
-        self.ignores_end: Callable[[int], bool] | None = None
+    params: SamplingParams
+    prompt_ids: Sequence[int]
+    seed: int
+    index: int
+    max_tokens: int
+    end_tokens: frozenset[int]
+    grammar: Grammar | None = None
+    markers: ChatMarkers | None = None  # They let reasoning and tool calls escape the grammar.
+    # Says whether an end token would be plain text if it came next, as it may in reasoning.
+    ignores_end: Callable[[int], bool] | None = None
+    in_answer: bool = True  # Whether its last token is part of the constrained answer.
+    met_end_token: bool = False
 
-    def constrain_only_answer(self, markers: ChatMarkers) -> None:
-        """Lets reasoning and tool calls escape the grammar. Call it before the first token."""
-        self._markers, self.in_answer = markers, False
+    def __post_init__(self) -> None:
+        if self.params.constrained != (self.grammar is not None):
+            raise ValueError("a sample takes a grammar if, and only if, its params are constrained")
+        self.token_ids: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None if self.max_tokens else "length"
+        self._prompt_length = len(self.prompt_ids)  # A context's list goes on growing.
 
     @property
     def position(self) -> int:
@@ -62,21 +55,20 @@ class Sample:
     @functools.cached_property
     def penalties(self) -> Penalties | None:
         params = self.params
-        if not (has_penalty(params) or has_bias(params) or params.min_tokens):
-            return None
-        return Penalties(params, self._prompt_ids, self.end_tokens)
+        if has_penalty(params) or params.logit_bias or params.suppress_tokens or params.min_tokens:
+            return Penalties(params, self.prompt_ids, self.end_tokens)
+        return None
 
     @functools.cached_property
     def matcher(self) -> Matcher | None:
-        if self._grammar is None:
-            return None
-        if self._markers is None:
-            return Matcher(self._grammar, self.end_tokens)
-        return ChatMatcher(self._grammar, self.end_tokens, self._markers)
+        if self.grammar and self.markers:
+            return ChatMatcher(self.grammar, self.end_tokens, self.markers)
+        return Matcher(self.grammar, self.end_tokens) if self.grammar else None
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)
-        if token in self.end_tokens and not self._ignores_end(token):
+        ignores_end = self.matcher.ignores_end if self.matcher else self.ignores_end
+        if token in self.end_tokens and not (ignores_end and ignores_end(token)):
             self.met_end_token = True
             return self._finish("stop")
         if self.penalties is not None:
@@ -88,10 +80,6 @@ class Sample:
                 return self._finish("stop")
         if len(self.token_ids) >= self.max_tokens:
             self._finish("length")
-
-    def _ignores_end(self, token: int) -> bool:
-        ignores_end = self.matcher.ignores_end if self.matcher else self.ignores_end
-        return ignores_end is not None and ignores_end(token)
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self.finish_reason = reason

@@ -7,12 +7,11 @@ takes that freedom to invent arguments.
 from collections.abc import Iterable
 from typing import Any
 
-from jaxpaged.sampling.schema.references import Schema, part
+from jaxpaged.sampling.schema.references import UNIONS, Schema, part
 from jaxpaged.text.messages import Json
 
 MAX_STEPS = 2**18  # References can make the work grow much faster than a schema's length.
 
-_UNIONS = ("anyOf", "oneOf")
 # These hold schemas for the parts of a value: by name, or as one schema or a list.
 _BY_NAME = ("properties", "patternProperties")
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
@@ -31,26 +30,18 @@ class Subschemas:
 
     def add(self, schema: Json) -> Json:
         """Returns a copy in which an object has only its listed properties, unless it says so."""
-        resolved = Schema(schema)
-        return _Copier(self, resolved).copy(resolved.root, {})
+        self._schema = Schema(schema)
+        self._names: dict[tuple[int, frozenset[int]], str] = {}  # By a target and its peers.
+        return self._copy(self._schema.root, {})
 
-    def spend(self, steps: int) -> None:
-        """Counts work, and raises once it passes ``MAX_STEPS``."""
+    def _spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise ValueError(
                 "the schemas of these tools are too large: give fewer, or simpler ones"
             )
 
-
-class _Copier:
-    """Copies one schema into a ``Subschemas``."""
-
-    def __init__(self, whole: Subschemas, schema: Schema) -> None:
-        self._whole, self._schema = whole, schema
-        self._names: dict[tuple[int, frozenset[int]], str] = {}
-
-    def copy(self, node: Any, peers: Peers) -> Any:
+    def _copy(self, node: Any, peers: Peers) -> Any:
         """Returns a closed copy of ``node``.
 
         ``peers`` describe the same value from outside, as the other parts of an ``allOf`` do.
@@ -60,7 +51,7 @@ class _Copier:
         if not isinstance(node, dict):
             return node
         all_peers = peers | self._structural([node])
-        self._whole.spend(len(node) * (1 + len(all_peers)))
+        self._spend(len(node) * (1 + len(all_peers)))
         others = [x for x in all_peers.values() if x is not node]
         copy = {keyword: x for keyword, x in node.items() if keyword != "$schema"}
         for keyword, value in copy.items():
@@ -71,29 +62,28 @@ class _Copier:
             elif keyword in _INNER:
                 copy[keyword] = self._inner(node, others, keyword)
             elif keyword == "allOf" and isinstance(value, list):
-                copy[keyword] = [self.copy(x, self._without(all_peers, [x])) for x in value]
-            elif keyword in _UNIONS and isinstance(value, list):
+                copy[keyword] = [self._copy(x, self._without(all_peers, [x])) for x in value]
+            elif keyword in UNIONS and isinstance(value, list):
                 outside = self._without(all_peers, value)
-                copy[keyword] = [self.copy(x, outside) for x in value]
+                copy[keyword] = [self._copy(x, outside) for x in value]
             elif keyword == "$ref":
                 target = self._target(node)
                 copy[keyword] = self._define(target, self._without(all_peers, [target]))
         return _closed(copy, list(all_peers.values()))
 
     def _inner(self, node: Json, others: list[Json], *path: str | int) -> Any:
-        self._whole.spend(len(others))
-        return self.copy(_at(node, path), self._structural(_at(x, path) for x in others))
+        self._spend(len(others))
+        return self._copy(_at(node, path), self._structural(_at(x, path) for x in others))
 
     def _define(self, target: Any, peers: Peers) -> str:
-        definitions, key = self._whole.definitions, (id(target), frozenset(peers))
-        if key not in self._names:
-            name = self._names[key] = str(len(definitions))
-            definitions[name] = None  # So that those which it refers to take other names.
-            definitions[name] = self.copy(target, peers)
+        if (key := (id(target), frozenset(peers))) not in self._names:
+            name = self._names[key] = str(len(self.definitions))
+            self.definitions[name] = None  # So that those which it refers to take other names.
+            self.definitions[name] = self._copy(target, peers)
         return f"#/$defs/{self._names[key]}"
 
     def _without(self, peers: Peers, nodes: list[Any]) -> Peers:
-        self._whole.spend(len(peers))
+        self._spend(len(peers))
         inside = self._structural(nodes)
         return {key: x for key, x in peers.items() if key not in inside}
 
@@ -102,10 +92,10 @@ class _Copier:
         seen: Peers = {}
         pending = list(nodes)[::-1]
         while pending:
-            self._whole.spend(1)
+            self._spend(1)
             if isinstance(node := pending.pop(), dict) and id(node) not in seen:
                 seen[id(node)] = node
-                combined = [x for name in ("allOf", *_UNIONS) for x in part(node, name, list)]
+                combined = [x for name in ("allOf", *UNIONS) for x in part(node, name, list)]
                 pending += combined[::-1] + ([self._target(node)] if "$ref" in node else [])
         return {key: x for key, x in seen.items() if not _STRUCTURAL.isdisjoint(x)}
 

@@ -1,16 +1,15 @@
 """Limits a request's stops and its constraint to the answer, apart from reasoning and calls.
 
-Two kinds still act on the whole reply. One that names a marker of reasoning must be meant for it,
-and a stop at a special token ends a turn wherever it comes.
+They still act on the whole reply if they spell a marker of reasoning, as does a stop at a special
+token, which ends a turn.
 """
 
 import codecs
-import itertools
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jaxpaged.sampling.chat_matcher import CallMarkers, ChatMarkers, ReasoningMarkers
+from jaxpaged.sampling.chat_matcher import ChatMarkers
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.state import Sample
 from jaxpaged.text.reasoning_splitter import ReasoningSplitter
@@ -33,11 +32,13 @@ class AnswerScope:
 
     def __init__(self, tokenizer: Tokenizer, chat: "Chat", params: SamplingParams) -> None:
         self._chat = chat
-        self.stops_in_reasoning = tuple(
-            x for x in params.stop if self._names_reasoning(x) or is_special(tokenizer, x)
-        )
+        reasoning = chat.format.reasoning
+        is_marker = reasoning.is_named_in if reasoning else lambda text: False
+        self.stops_in_reasoning = [
+            x for x in params.stop if is_marker(x) or is_special(tokenizer, x)
+        ]
         names = {x: tokenizer.decode([x], skip_special_tokens=False) for x in params.stop_token_ids}
-        markers = {x for x, name in names.items() if self._names_reasoning(name)}
+        markers = {x for x, name in names.items() if is_marker(name)}
         self._text_stop_ids = {
             x: name
             for x, name in names.items()
@@ -46,12 +47,12 @@ class AnswerScope:
         # A reply that stopped at a marker would neither conform nor have a call.
         markers |= {x for x, name in names.items() if name in chat.format.markers}
         ignored_ends = frozenset({*self._text_stop_ids, *markers})
-        self._markers = self._find_markers(params, ignored_ends) if params.constrained else None
+        self._markers = _markers(chat, params, ignored_ends) if params.constrained else None
 
     def apply(self, sample: Sample) -> ReasoningSplitter | None:
         """Prepares a sample that has no token yet. Returns the splitter for its text, if any."""
         if self._markers:
-            sample.constrain_only_answer(self._markers)
+            sample.markers, sample.in_answer = self._markers, False
         chat, ends, params = self._chat, self._text_stop_ids, sample.params
         if params.constrained or not (chat.format.reasoning and (params.stop or ends)):
             return None
@@ -60,34 +61,9 @@ class AnswerScope:
         sample.ignores_end = lambda token: token in ends and splitter.precedes_answer(ends[token])
         return splitter
 
-    def _names_reasoning(self, text: str) -> bool:
-        form = self._chat.format.reasoning
-        return form is not None and form.is_named_in(text)
 
-    def _find_markers(
-        self, params: SamplingParams, ignored_ends: frozenset[int]
-    ) -> ChatMarkers | None:
-        chat, form, reasoning = self._chat, self._chat.format.reasoning, None
-        constraint = "\n".join([(params.regex or "").replace("\\", ""), *(params.choices or ())])
-        calls = _call_markers(chat, params, f"{constraint} {params.json_schema or ''}")
-        if form and chat.may_reason and not form.is_named_in(constraint):
-            written = chat.opening.encode() if chat.is_reasoning else None
-            opener, closer = form.opener.encode(), form.closer.encode()
-            reasoning = ReasoningMarkers(opener=opener, closer=closer, written=written)
-            if calls and chat.format.calls and chat.format.call_ends_reasoning:
-                reasoning = reasoning._replace(call_opener=chat.format.calls.opener.encode())
-        markers = ChatMarkers(reasoning=reasoning, calls=calls, ignored_ends=ignored_ends)
-        return markers if reasoning or calls else None
-
-
-def _call_markers(chat: "Chat", params: SamplingParams, constraint: str) -> CallMarkers | None:
-    """Returns how a call may start. The answer has first claim on what ``constraint`` spells."""
-    if not (chat.format.calls and chat.may_call(params)):
-        return None
-    by_name = {chat.format.calls.opener: [chat.format.calls.opener.encode()]}
-    for key in ("arguments", "parameters"):
-        by_name[f'"{key}"'] = [x for name in chat.functions for x in _bare_openers(name, key)]
-    answer_first = frozenset(x for name in by_name if name in constraint for x in by_name[name])
+def _markers(chat: "Chat", params: SamplingParams, ends: frozenset[int]) -> ChatMarkers | None:
+    """Returns what may escape the constraint, which has first claim on any marker it spells."""
 
     def new_reader() -> Callable[[bytes], bool]:
         # It has a parser of its own, since the next draw cannot wait for the reply's text.
@@ -99,8 +75,26 @@ def _call_markers(chat: "Chat", params: SamplingParams, constraint: str) -> Call
 
         return read
 
-    openers = tuple(itertools.chain(*by_name.values()))
-    return CallMarkers(openers=openers, answer_first=answer_first, new_reader=new_reader)
+    (reasoning, calls), markers = chat.format, ChatMarkers(ignored_ends=ends)
+    spelled = "\n".join([(params.regex or "").replace("\\", ""), *(params.choices or ())])
+    if reasoning and chat.may_reason and not reasoning.is_named_in(spelled):
+        markers = markers._replace(
+            opener=reasoning.opener.encode(),
+            closer=reasoning.closer.encode(),
+            written=chat.opening.encode() if chat.is_reasoning else None,
+        )
+    if not (calls and chat.may_call(params)):
+        return markers if markers.opener else None
+    by_name = {calls.opener: [calls.opener.encode()]}
+    for key in ("arguments", "parameters"):
+        by_name[f'"{key}"'] = [x for name in chat.functions for x in _bare_openers(name, key)]
+    spelled += f" {params.json_schema or ''}"
+    return markers._replace(
+        call_openers=tuple(x for openers in by_name.values() for x in openers),
+        closing_call=calls.opener.encode() if chat.format.call_ends_reasoning else b"",
+        answer_first=frozenset(x for name in by_name if name in spelled for x in by_name[name]),
+        new_reader=new_reader,
+    )
 
 
 def _bare_openers(name: str, key: str) -> list[bytes]:

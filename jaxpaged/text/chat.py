@@ -41,16 +41,16 @@ class Chat:
     def may_call(self, params: SamplingParams) -> bool:
         """Returns whether a reply may call tools. A constrained one that has begun may not."""
         has_tools = bool(self.functions and self.format.calls and params.parse_tool_calls)
-        return has_tools and not (params.constrained and self._has_begun)
+        return has_tools and not (params.constrained and self._start.has_begun)
 
     @functools.cached_property
-    def _has_begun(self) -> bool:
-        return self.parser(0).has_begun
+    def _start(self) -> ReplyParser:
+        return self.parser(0)
 
-    @functools.cached_property
+    @property
     def is_reasoning(self) -> bool:
         """Whether the prompt ends inside reasoning."""
-        return self.parser(0).is_reasoning
+        return self._start.is_reasoning
 
     @property
     def may_reason(self) -> bool:
@@ -85,8 +85,9 @@ class ChatRenderer:
         """Renders up to where the reply starts. ``check_length`` may refuse the text first."""
         template, options, form = self._template, self._options, self._format
         plain = plain_messages(messages, options)
-        if check_length:
-            check_length(_guaranteed_text(plain, form.reasoning))
+        if check_length:  # Templates may drop only reasoning, and white space around a text.
+            texts, thought = (text_of(x).strip() for x in plain), form.reasoning
+            check_length("".join(x for x in texts if not (thought and thought.is_named_in(x))))
         if options.continues and "tool_calls" in plain[-1]:
             raise ValueError("continue_final_message cannot go on from a message with tool_calls")
         calls = form.calls or JSON_CALLS
@@ -94,7 +95,7 @@ class ChatRenderer:
         last = plain[-1]
         is_empty = options.continues and last["role"] == "assistant" and not text_of(last).strip()
         fitted = fit_to_template(template, _with_end_mark(plain) if is_empty else plain, calls)
-        if fitted.tools_are_described:
+        if fitted.ignores_tools:
             # The model may copy the description's example, which is not a call to make.
             form = form._replace(calls=calls._replace(only_offered=True))
             warn(
@@ -103,12 +104,9 @@ class ChatRenderer:
             )
         if options.continues:
             marked = fitted.messages if is_empty else _with_end_mark(fitted.messages)
-            text = _render_to_mark(template, marked)
-            opening = text_of(marked[-1]).removesuffix(_END)
             opener = form.reasoning.opener if form.reasoning else None
-            if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
-                opening = opener + opening
-            if plain[-1]["role"] != "assistant":
+            text, opening = _continued(template, marked, opener)
+            if last["role"] != "assistant":
                 form, opening = ReplyFormat(), ""
         else:
             text = template.render(fitted.messages)
@@ -120,12 +118,6 @@ class ChatRenderer:
         """Returns the ``Chat`` of a text that this template has already rendered."""
         opening = _open_reasoning(self._template, text, self._format.reasoning)
         return Chat(text=text, format=self._format, functions=self._functions, opening=opening)
-
-
-def _guaranteed_text(messages: list[Json], reasoning: ReasoningFormat | None) -> str:
-    """Returns the text that no template drops: no reasoning, and no white space around a text."""
-    texts = (text_of(message).strip() for message in messages)
-    return "".join(x for x in texts if not (reasoning and reasoning.is_named_in(x)))
 
 
 def _open_reasoning(template: Template, text: str, reasoning: ReasoningFormat | None) -> str:
@@ -163,14 +155,18 @@ def _with_model_turns(template: Template, messages: list[Json], text: str) -> st
     return text
 
 
-def _render_to_mark(template: Template, marked: list[Json]) -> str:
+def _continued(template: Template, marked: list[Json], opener: str | None) -> tuple[str, str]:
+    """Renders up to the end mark. Returns that text, and what it holds of the reply."""
     text, found, after = template.render(marked).rpartition(_END.strip())
     if not found:
         raise ValueError(
             "continue_final_message has nothing to continue, since the chat template leaves out "
             "the last message's content: give the model plain text"
         )
-    return text if after.startswith(" ") else text.rstrip()
+    opening = text_of(marked[-1]).removesuffix(_END)
+    if opener and text.rstrip().removesuffix(opening.strip()).rstrip().endswith(opener):
+        opening = opener + opening
+    return text if after.startswith(" ") else text.rstrip(), opening
 
 
 def _with_end_mark(messages: list[Json]) -> list[Json]:

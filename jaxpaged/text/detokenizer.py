@@ -1,20 +1,59 @@
 """Turns a reply's tokens into text as they come, and cuts it at the first stop string."""
 
+import bisect
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxpaged.text.reasoning_splitter import Piece, ReasoningSplitter
-from jaxpaged.text.stops import StopStrings
 from jaxpaged.text.stream import TextStream
+
+
+class StopStrings:
+    """A request's stop strings, which each new character is looked up among by binary search.
+
+    An automaton would take a state for every character of every stop, which may be a million.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._sorted = sorted(stops)
+        # The stops spelled backwards, without those that end in another stop. So only one can
+        # begin a reversed text, and it sorts just before that text.
+        self._endings: list[str] = []
+        for ending in sorted(stop[::-1] for stop in stops):
+            if not (self._endings and ending.startswith(self._endings[-1])):
+                self._endings.append(ending)
+
+    def find(self, text: str, searched: int) -> int | None:
+        """Returns the earliest start of a stop that ends past the first ``searched`` characters."""
+        backwards = text[::-1]
+        if not any(self._ends_in_stop(backwards[skip:]) for skip in range(len(text) - searched)):
+            return None
+        # A match ends the reply, so this search of every stop happens only once.
+        starts = (text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self._sorted)
+        return min(start for start in starts if start >= 0)
+
+    def find_partial(self, text: str) -> int:
+        """Returns where the longest ending that could grow into a stop starts, or ``len(text)``."""
+        return next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
+
+    def _ends_in_stop(self, backwards: str) -> bool:
+        after = bisect.bisect(self._endings, backwards)
+        return after > 0 and backwards.startswith(self._endings[after - 1])
+
+    def _begins_stop(self, text: str) -> bool:
+        after = bisect.bisect(self._sorted, text)  # Longer strings that start with it sort here.
+        return after < len(self._sorted) and self._sorted[after].startswith(text)
+
 
 # The samples of a request have the same stops, which are sorted once for them all.
 _stop_strings = functools.lru_cache(maxsize=8)(StopStrings)
 
 
 class _Special(NamedTuple):
-    """A skipped special token, and its place in the searched text, where it may take no budget."""
+    """A skipped special token, and its place in the searched text, which may be empty."""
 
     start: int
     end: int
@@ -38,7 +77,7 @@ class Detokenizer:
         stops_in_reasoning: Sequence[str] = (),
     ) -> None:
         self._stream, self._splitter = stream, splitter
-        self._stops = self._answer_stops = _stop_strings(tuple(stops))
+        self._answer_stops = _stop_strings(tuple(stops))
         self._reasoning_stops = _stop_strings(tuple(stops_in_reasoning))
         self._final: list[str] = []
         self._taken = 0  # How many of the final pieces `take` has returned.
@@ -60,27 +99,18 @@ class Detokenizer:
         Without ``may_stop``, one that it completes is plain text. After a stop or ``close``,
         tokens add nothing.
         """
-        if self._open and self._splitter:
-            return self._add_split(self._splitter.push(Piece(self._stream.push(token), may_stop)))
-        return self._open and self._add(self._stream.push(token), may_stop)
+        return self._open and self._feed(Piece(self._stream.push(token), may_stop))
 
     def push_special(self, text: str, may_stop: bool = True) -> bool:
         """Adds a special token that stop strings match, but that the text leaves out."""
-        if self._open and self._splitter:
-            return self._add_split(self._splitter.push(Piece(text, may_stop, is_special=True)))
-        return self._open and self._add_special(text, may_stop)
+        return self._open and self._feed(Piece(text, may_stop, is_special=True))
 
     def close(self) -> bool:
         """Ends the reply and makes all text final. Returns whether that completed a stop string."""
-        if not self._open:
-            return False
-        rest = self._stream.flush()
-        if self._splitter:
-            stopped = self._add_split([*self._splitter.push(Piece(rest)), *self._splitter.close()])
-        else:
-            stopped = self._add(rest, may_stop=True)
-        if not stopped:
-            self._end(self._held)
+        stopped = self._open and self._feed(Piece(self._stream.flush()))
+        if self._open and self._splitter:
+            stopped = any(itertools.starmap(self._add, self._splitter.close()))
+        self._end(self._held)
         return stopped
 
     def take(self) -> str:
@@ -88,27 +118,24 @@ class Detokenizer:
         pieces, self._taken = self._final[self._taken :], len(self._final)
         return "".join(pieces)
 
-    def _add_split(self, pieces: list[tuple[Piece, bool]]) -> bool:
-        for piece, is_answer in pieces:
-            self._stops = self._answer_stops if is_answer else self._reasoning_stops
-            if (self._add_special if piece.is_special else self._add)(piece.text, piece.may_stop):
-                return True
-        return False
+    def _feed(self, piece: Piece) -> bool:
+        if self._splitter:
+            return any(itertools.starmap(self._add, self._splitter.push(piece)))
+        return self._add(piece, is_answer=True)
 
-    def _add_special(self, text: str, may_stop: bool) -> bool:
-        joined, start = self._held + text, self._held_at + len(self._held)
-        stops = may_stop and self._stops.find(joined, len(self._held)) is not None
-        # Where no stop can use it, it does not break up one that the text shows.
-        searched = text if stops or self._stops.find_partial(joined) < len(joined) else ""
-        self._special.append(_Special(start, start + len(searched), text))
-        return self._add(searched, may_stop)
-
-    def _add(self, piece: str, may_stop: bool) -> bool:
-        text = self._held + piece
-        if may_stop and (stop := self._stops.find(text, len(self._held))) is not None:
+    def _add(self, piece: Piece, is_answer: bool) -> bool:
+        stops = self._answer_stops if is_answer else self._reasoning_stops
+        text = self._held + piece.text
+        stop = stops.find(text, len(self._held)) if piece.may_stop else None
+        if piece.is_special:
+            if stop is None and stops.find_partial(text) == len(text):
+                text = self._held  # No stop can use it, so it must not break up one in the text.
+            start, end = self._held_at + len(self._held), self._held_at + len(text)
+            self._special.append(_Special(start, end, piece.text))
+        if stop is not None:
             self._end(text[:stop])
             return True
-        partial = self._stops.find_partial(text)
+        partial = stops.find_partial(text)
         self._finalize(text[:partial])
         self._held = text[partial:]
         return False

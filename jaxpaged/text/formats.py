@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxpaged.text.argument_types import typed_arguments
+from jaxpaged.sampling.schema.references import Schema, part
+from jaxpaged.sampling.schema.values import Values, values_of_property
 from jaxpaged.text.messages import Json
 
 Functions = Mapping[str, Json]  # The schemas that were offered, by name.
@@ -41,7 +42,6 @@ class ReasoningFormat(NamedTuple):
 class CallFormat(NamedTuple):
     """How a family writes tool calls. ``read`` raises ``ValueError`` for a malformed one."""
 
-    signature: str
     opener: str
     read: Callable[[str, Functions], list[Call]]  # Parses what follows the opener.
     write: Callable[[str, Json], str]  # Writes a whole call, from its name and its arguments.
@@ -66,30 +66,27 @@ class ReplyFormat(NamedTuple):
 
     @property
     def markers(self) -> list[str]:
-        found: list[str | None] = []
-        if self.reasoning:
-            found += [self.reasoning.opener, self.reasoning.closer]
-        if self.calls:
-            found += [self.calls.opener, self.calls.closer, self.calls.quote, *self.calls.labels]
+        reasoning, calls = self
+        found: list[str | None] = [reasoning.opener, reasoning.closer] if reasoning else []
+        found += [calls.opener, calls.closer, calls.quote, *calls.labels] if calls else []
         return [marker for marker in found if marker]
 
 
 def choose_format(template: str, is_token: Callable[[str], bool]) -> ReplyFormat:
     """Finds a model's formats. The template wins, since a fine-tune keeps its base's tokens."""
 
-    def first(formats: tuple[Any, ...]) -> Any:
-        by_template = (x for x in formats if x.signature in template)
-        return next(by_template, None) or next((x for x in formats if is_token(x.signature)), None)
+    def first(formats: Mapping[str, Any]) -> Any:
+        signatures = [x for x in formats if x in template] or [*filter(is_token, formats)]
+        return formats[signatures[0]] if signatures else None
 
-    return ReplyFormat(first(_REASONING), first(_CALLS))
+    return ReplyFormat(first({x.signature: x for x in _REASONING}), first(_CALLS))
 
 
 def _json_call(value: Any) -> Call:
-    if not isinstance(value, dict):
-        raise ValueError("a call is an object")
+    fields = {"name", "arguments", "parameters", "id", "type"}
+    if not isinstance(value, dict) or value.keys() - fields:
+        raise ValueError("a call is an object with no other fields, which would be lost")
     arguments = value.get("arguments", value.get("parameters", {}))
-    if value.keys() - {"name", "arguments", "parameters", "id", "type"}:
-        raise ValueError("its other fields would be lost")
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     return Call(name=value.get("name"), arguments=arguments, id=value.get("id"))
 
@@ -122,12 +119,13 @@ def _read_gemma(text: str, _: Functions) -> list[Call]:
     match = _match(r"call:([^\s{]+)(\{.*)", text)
     parts = match[2].split(_GEMMA_QUOTE)
     parts[1::2] = map(json.dumps, parts[1::2])
-    parts[::2] = [_BARE_KEY.sub(_quoted_key, part) for part in parts[::2]]
+    parts[::2] = [
+        _BARE_KEY.sub(lambda key: json.dumps(key[1].strip()) + ":", x) for x in parts[::2]
+    ]
     return [Call(match[1], json.loads("".join(parts)))]
 
 
-def _quoted_key(match: re.Match[str]) -> str:
-    return json.dumps(match[1].strip()) + ":"
+_PYTHON = {"True": "true", "False": "false", "None": "null"}  # As the template writes these.
 
 
 def _read_xml(text: str, functions: Functions) -> list[Call]:
@@ -136,12 +134,27 @@ def _read_xml(text: str, functions: Functions) -> list[Call]:
     *parameters, rest = function[2].split("</parameter>")
     if rest.strip():
         raise ValueError("a parameter is not closed")
+    schema = Schema(part(functions.get(function[1], {}), "parameters", dict))
     arguments = {}
     for parameter in parameters:
         name, value = _match(r"<parameter=([^>\n]+)>\n?(.*)\$", parameter + "$").groups()
-        arguments[name] = value.removesuffix("\n")
-    schema = functions.get(function[1], {}).get("parameters")
-    return [Call(function[1], typed_arguments(arguments, schema))]
+        arguments[name] = _typed(value.removesuffix("\n"), values_of_property(schema, name))
+    return [Call(function[1], arguments)]
+
+
+def _typed(text: str, allowed: Values) -> Any:
+    """Parses bare text as the schema allows. Where text is allowed too, a number must be exact."""
+    try:
+        value = json.loads(_PYTHON.get(text.strip(), text))
+        written = json.dumps(value, allow_nan=False)
+    except ValueError:
+        return text
+    if ("string", text) in allowed.listed or allowed.types == {"string"}:
+        return text
+    if not allowed.has(text):
+        return value if allowed.has(value) or "string" not in allowed.types else text
+    is_lossy = isinstance(value, str) or (type(value) in (int, float) and written != text)
+    return value if allowed.has(value) and not is_lossy else text
 
 
 _dumps = functools.partial(json.dumps, ensure_ascii=False)
@@ -194,42 +207,21 @@ _REASONING = (
     ReasoningFormat(signature="[THINK]", opener="[THINK]", closer="[/THINK]", ending="[/THINK]"),
 )
 # Qwen's, which also serves a model that has no format of its own.
-JSON_CALLS = CallFormat(
-    signature="<tool_call>",
-    opener="<tool_call>",
-    closer="</tool_call>",
-    read=_read_hermes,
-    write=_write_hermes,
-)
+JSON_CALLS = CallFormat("<tool_call>", _read_hermes, _write_hermes, closer="</tool_call>")
 # Llama 3's. Only the function's name tells this call from an answer.
-BARE_CALLS = CallFormat(
-    signature="<|python_tag|>",
-    opener="<|python_tag|>",
-    read=_read_hermes,
-    write=_write_llama,
-    bare=True,
-    only_offered=True,
-)
-_CALLS = (
-    CallFormat(
-        signature="<|tool_call>",
-        opener="<|tool_call>",
-        closer="<tool_call|>",
-        read=_read_gemma,
-        write=_write_gemma,
-        quote=_GEMMA_QUOTE,
+BARE_CALLS = CallFormat("<|python_tag|>", _read_hermes, _write_llama, bare=True, only_offered=True)
+# By the text in a template or a vocabulary that shows a model to use them. The first match wins.
+_CALLS = {
+    "<|tool_call>": CallFormat(
+        "<|tool_call>", _read_gemma, _write_gemma, closer="<tool_call|>", quote=_GEMMA_QUOTE
     ),
-    JSON_CALLS._replace(
-        signature="<parameter=", read=_read_xml, write=_write_xml, quote=None, ends_reasoning=True
+    "<parameter=": JSON_CALLS._replace(
+        read=_read_xml, write=_write_xml, quote=None, ends_reasoning=True
     ),
-    JSON_CALLS,
-    CallFormat(
-        signature="[TOOL_CALLS]",
-        opener="[TOOL_CALLS]",
-        read=_read_mistral,
-        write=_write_mistral,
-        labels=("[ARGS]", "[CALL_ID]"),
+    "<tool_call>": JSON_CALLS,
+    "[TOOL_CALLS]": CallFormat(
+        "[TOOL_CALLS]", _read_mistral, _write_mistral, labels=("[ARGS]", "[CALL_ID]")
     ),
-    BARE_CALLS,
-    BARE_CALLS._replace(signature="ipython"),
-)
+    "<|python_tag|>": BARE_CALLS,
+    "ipython": BARE_CALLS,
+}

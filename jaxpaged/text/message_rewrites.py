@@ -94,7 +94,7 @@ def results_as_questions(messages: list[Json], is_lost: IsLost) -> list[Json]:
 
 
 def with_tools_described(
-    messages: list[Json], tools: list[Json], form: CallFormat, as_system: bool
+    tools: list[Json], form: CallFormat, as_system: bool, messages: list[Json]
 ) -> list[Json]:
     """Describes the tools in the first message, and writes earlier calls and results as text."""
     lines = [

@@ -22,6 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
 _REASONING = ("reasoning", "reasoning_content", "thinking")  # Each template reads one of them.
+_TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels: flatten it"
 _EXAMPLE = "such as {'role': 'user', 'content': 'Hello'}"
 _TOOL_EXAMPLE = "such as {'type': 'function', 'function': {'name': 'add', 'parameters': {...}}}"
 
@@ -59,20 +60,17 @@ def is_conversation(prompt: Any) -> bool:
 
 def plain_messages(messages: Messages, options: ChatOptions) -> list[Json]:
     """Returns checked copies. ``content`` is a str or text parts, and no other field is empty."""
-    if not isinstance(messages, list | tuple):
-        raise TypeError(f"messages must be a list of dicts {_EXAMPLE}")
+    validate.instance("messages", messages, list | tuple, f"a list of dicts {_EXAMPLE}")
     if not messages:
         raise ValueError(f"messages is empty: give at least one, {_EXAMPLE}")
     if len(messages) > MAX_MESSAGES:
         raise TooLong(
             f"{len(messages):,} messages are over the limit of {MAX_MESSAGES:,}: drop the oldest"
         )
-    budget = _SizeBudget()
-    for value in (*(options.tools or ()), options.variables):
-        budget.take("the tools and chat_template_kwargs", value)
-    for index, message in enumerate(messages):
-        budget.take(f"message {index}", message)
-    plain = [_plain_message(f"message {index}", x) for index, x in enumerate(messages)]
+    given = [*(options.tools or ()), options.variables]
+    named = [(f"message {index}", x) for index, x in enumerate(messages)]
+    _check_size(*(("the tools and chat_template_kwargs", x) for x in given), *named)
+    plain = [_plain_message(what, x) for what, x in named]
     _update_function_results(plain)
     return plain
 
@@ -88,38 +86,30 @@ def text_of(message: Json) -> str:
 
 
 def json_copy(what: str, value: Any) -> Any:
-    _SizeBudget().take(what, value)
+    _check_size((what, value))
     return _copy(what, value)
 
 
-class _SizeBudget:
-    """What the limits still allow. Values are measured in place, since a copy could be huge."""
-
-    def __init__(self) -> None:
-        self._characters, self._values = MAX_TEXT_LENGTH, MAX_VALUES
-
-    def take(self, what: str, value: Any) -> None:
-        level = [value]
-        for _ in range(MAX_NESTING + 1):
-            below: list[Any] = []
-            nests = False
-            for item in level:
-                if isinstance(item, str):
-                    self._characters -= len(item)
-                elif isinstance(item, int):
-                    self._characters -= item.bit_length() // 4
-                elif isinstance(item, dict | list | tuple | Mapping):
-                    nests, self._values = True, self._values - len(item)
-                    if self._values < 0:
-                        raise _over(what, f"{MAX_VALUES:,} JSON values")
-                    below += item
-                    below += () if isinstance(item, list | tuple) else item.values()
-            if self._characters < 0:
-                raise _over(what, f"{MAX_TEXT_LENGTH:,} characters")
-            if not nests:
-                return
-            level = below
-        raise ValueError(f"{what} is nested over the limit of {MAX_NESTING} levels: flatten it")
+def _check_size(*named: tuple[str, Any]) -> None:
+    """Raises if the values together pass a limit. It copies nothing, since a copy could be huge."""
+    characters = values = 0
+    pending: list[tuple[str, Any, int]] = [(what, [value], 0) for what, value in reversed(named)]
+    while pending:
+        what, items, depth = pending.pop()
+        for item in items:
+            if isinstance(item, str):
+                characters += len(item)
+            elif isinstance(item, int):
+                characters += item.bit_length() // 4
+            elif isinstance(item, dict | list | tuple | Mapping):
+                if depth == MAX_NESTING:
+                    raise ValueError(f"{what} {_TOO_DEEP}")
+                if (values := values + len(item)) > MAX_VALUES:
+                    raise _over(what, f"{MAX_VALUES:,} JSON values")
+                parts = item if isinstance(item, list | tuple) else [*item, *item.values()]
+                pending.append((what, parts, depth + 1))
+        if characters > MAX_TEXT_LENGTH:
+            raise _over(what, f"{MAX_TEXT_LENGTH:,} characters")
 
 
 def _over(what: str, limit: str) -> ValueError:
@@ -145,8 +135,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_a
 
 
 def _plain_message(what: str, message: Any) -> Json:
-    if not isinstance(message, Mapping):
-        raise TypeError(f"{what} must be a dict {_EXAMPLE}")
+    validate.instance(what, message, Mapping, f"a dict {_EXAMPLE}")
     if not (isinstance(message.get("role"), str) and message["role"]):
         raise ValueError(f"{what} needs a 'role' that is a str, {_EXAMPLE}")
     fields = _without_empty(_copy(what, message))
@@ -206,8 +195,7 @@ def _plain_call(what: str, call: Any) -> Json:
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {what} must be a JSON object, not {arguments!r:.80}")
     named = {"name": function["name"], "arguments": _Arguments(arguments)}
-    plain = {"type": "function", "function": named}
-    return _without_empty({"id": call.get("id")}) | plain
+    return _without_empty({"id": call.get("id"), "type": "function", "function": named})
 
 
 class _Arguments(dict):
@@ -225,10 +213,9 @@ def _plain_tools(tools: Any) -> list[Json] | None:
         return None
     if len(listed := validate.sequence("tools", tools)) > MAX_TOOLS:
         raise ValueError(f"{len(listed):,} tools are over the limit of {MAX_TOOLS:,}: give fewer")
-    budget = _SizeBudget()
-    for index, tool in enumerate(listed):
-        budget.take(f"tool {index}", tool)
-    return [_plain_tool(f"tool {index}", tool) for index, tool in enumerate(listed)] or None
+    named = [(f"tool {index}", tool) for index, tool in enumerate(listed)]
+    _check_size(*named)
+    return [_plain_tool(what, tool) for what, tool in named] or None
 
 
 def _plain_tool(what: str, tool: Any) -> Json:

@@ -45,7 +45,7 @@ class _OpenCall:
         """Returns the calls with their arguments as JSON text, or none if they are malformed."""
         body = "".join(self.pieces).removesuffix(self.form.closer or "")
         try:
-            calls = [_checked(call) for call in self.form.read(body, functions)]
+            calls = [*map(_checked, self.form.read(body, functions))]
         except (ValueError, RecursionError):
             return []
         is_unknown = self.form.only_offered and any(call.name not in functions for call in calls)
@@ -71,7 +71,7 @@ class ReplyParser:
         self._ids: set[str] = set()
         self._field = "content"
         self._call: _OpenCall | None = None
-        self._pending = ""  # It may be the start of a marker.
+        self.pending = ""  # The end of the text, unscanned since it may be the start of a marker.
         self._spaces: list[str] = []  # They count only if more text follows.
         self._spaces_before_reasoning: list[str] = []
         self._after_marker = self._has_content = False
@@ -81,7 +81,7 @@ class ReplyParser:
         self.push(opening)
         for held in (*self._parts.values(), self._spaces, self._spaces_before_reasoning):
             held.clear()
-        self._given = len(self._pending) + (len(self._call.text) if self._call else 0)
+        self._given = len(self.pending) + (len(self._call.text) if self._call else 0)
 
     @property
     def has_call(self) -> bool:
@@ -94,25 +94,20 @@ class ReplyParser:
     @property
     def has_begun(self) -> bool:
         """Whether there is more than reasoning and white space."""
-        is_pending = self._pending and not self.is_reasoning
+        is_pending = self.pending and not self.is_reasoning
         return bool(self._has_content or self._call or self._ids or is_pending)
-
-    @property
-    def pending(self) -> str:
-        """The end of the text, which is not scanned yet since it may be the start of a marker."""
-        return self._pending
 
     def push(self, text: str, special: bool = False) -> None:
         """Adds text. A ``special`` token that was skipped counts only as part of a marker."""
         if not special or self.reads_special(text):
-            self._scan(self._pending + text, final=False)
+            self._scan(self.pending + text, final=False)
 
     def reads_special(self, text: str) -> bool:
         return any(marker.startswith(text) for marker in self._all_markers)
 
     def begin_answer(self) -> None:
         """Reads all further text as content, with its white space and any marker in it."""
-        self._scan(self._pending, final=True)
+        self._scan(self.pending, final=True)
         if self._after_marker:
             self._spaces.clear()
         self._abandon_call()
@@ -120,7 +115,7 @@ class ReplyParser:
         self._field, self._after_marker = "content", False
 
     def close(self) -> None:
-        self._scan(self._pending, final=True)
+        self._scan(self.pending, final=True)
         self._abandon_call()
         if self._spaces and not self._after_marker:
             self._parts[self._field].append("".join(self._spaces))
@@ -138,21 +133,23 @@ class ReplyParser:
         return _message(**new)
 
     def _scan(self, text: str, final: bool) -> None:
-        at = 0
-        while True:
-            pattern, starts = _marker_patterns(self._markers())
-            end = len(text) if final else _partial_start(text, at, starts)
-            match = pattern.search(text, at)
-            if match is None or match.start() >= end:
-                break
+        at, self.pending = 0, ""
+        while match := _marker_pattern(self._markers(), final).search(text, at):
             self._on_plain(text[at : match.start()])
-            is_reasoning = self._is_reasoning_marker(match[0])
-            (self._on_reasoning_marker if is_reasoning else self._on_marker)(match[0])
+            if match.lastgroup == "unfinished":
+                self.pending = match[0]
+                return
+            marker, form, is_reasoning = match[0], self._reasoning, False
+            # After content, only a channel's markers still open or close reasoning.
+            if form and marker in form.markers and (form.is_channel or not self._has_content):
+                self._on_reasoning_marker(opens=marker == form.opener)
+                is_reasoning = True
+            else:
+                self._on_marker(marker)
             if self.on_scanned:
-                self.on_scanned(match[0], is_reasoning)
+                self.on_scanned(marker, is_reasoning)
             at = match.end()
-        self._on_plain(text[at:end])
-        self._pending = text[end:]
+        self._on_plain(text[at:])
 
     def _on_plain(self, text: str) -> None:
         self._on_text(text)
@@ -163,28 +160,16 @@ class ReplyParser:
         if self._call:
             return self._call.markers
         reasoning, calls = self._reasoning, self._call_format
+        openers = (calls.opener,) if calls else ()
         if reasoning and self.is_reasoning:
-            return (
-                reasoning.closer,
-                *([calls.opener] if calls and self._call_ends_reasoning else []),
-            )
-        markers = reasoning.markers if reasoning else ()
-        if calls:
-            markers += (calls.opener, "{") if calls.bare else (calls.opener,)
-        return markers
+            return (reasoning.closer, *(openers if self._call_ends_reasoning else ()))
+        markers = reasoning.markers + openers if reasoning else openers
+        return (*markers, "{") if calls and calls.bare else markers
 
-    def _is_reasoning_marker(self, marker: str) -> bool:
-        """Returns whether it opens or closes reasoning. After content, only a channel's does."""
-        reasoning = self._reasoning
-        if reasoning is None or marker not in reasoning.markers:
-            return False
-        return reasoning.is_channel or not self._has_content
-
-    def _on_reasoning_marker(self, marker: str) -> None:
-        assert self._reasoning is not None
+    def _on_reasoning_marker(self, opens: bool) -> None:
         if not self.is_reasoning:
             self._spaces_before_reasoning = self._spaces if self._has_content else []
-        if marker == self._reasoning.opener:
+        if opens:
             self._field, self._spaces, self._needs_space = "reasoning", [], False
         else:
             self._leave_reasoning()
@@ -269,15 +254,8 @@ def _message(content: list[str], reasoning: list[str], tool_calls: list[Json]) -
 
 
 @functools.cache
-def _marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], tuple[str, ...]]:
-    """Returns a pattern for the markers, and the texts that could grow into one, longest first."""
-    pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
-    starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    return re.compile(pattern), tuple(sorted(starts, key=len, reverse=True))
-
-
-def _partial_start(text: str, at: int, starts: tuple[str, ...]) -> int:
-    """Returns where the ending that could grow into a marker starts, or else ``len(text)``."""
-    if not text.endswith(starts, at):
-        return len(text)
-    return len(text) - next(len(start) for start in starts if text.endswith(start, at))
+def _marker_pattern(markers: tuple[str, ...], final: bool) -> re.Pattern[str]:
+    """Returns a pattern for the markers and, unless ``final``, for an end that could become one."""
+    whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
+    starts = "|".join(re.escape(x[:length]) for x in markers for length in range(1, len(x)))
+    return re.compile(rf"(?P<unfinished>{starts})\Z|{whole}" if starts and not final else whole)

@@ -29,10 +29,6 @@ class TemplateFailed(ValueError):
     """The template raised an error, which other messages might not make it do."""
 
 
-class _OverLimit(Exception):
-    pass
-
-
 @dataclasses.dataclass(frozen=True)
 class Template:
     """A chat template, with the variables that it gets besides the messages."""
@@ -41,13 +37,13 @@ class Template:
     variables: Json
 
     def render(self, messages: list[Json], **changes: Any) -> str:
-        given = {**self.variables, **changes, "messages": messages, _STEPS: _steps()}
+        refusals = map(_refuse, itertools.repeat(f"{MAX_STEPS:,} steps"))
+        steps = itertools.chain(itertools.repeat(True, MAX_STEPS), refusals)
+        given = {**self.variables, **changes, "messages": messages, _STEPS: steps}
         try:
             return _compile(self.source).render(given)
-        except _OverLimit as error:
-            raise TooLong(
-                f"the chat template goes over the limit of {error} on this conversation: shorten it"
-            ) from None
+        except TooLong:
+            raise
         except Exception as error:  # A template is a program, and may fail in any way.
             cause = " ".join(str(error).split())
             raise TemplateFailed(
@@ -63,16 +59,15 @@ class Template:
             return None
 
 
-def _steps() -> Iterator[bool]:
-    def refuse() -> NoReturn:
-        raise _OverLimit(f"{MAX_STEPS:,} steps")
-
-    return itertools.chain(itertools.repeat(True, MAX_STEPS), iter(refuse, None))
+def _refuse(limit: str) -> NoReturn:
+    raise TooLong(
+        f"the chat template goes over the limit of {limit} on this conversation: shorten it"
+    )
 
 
 def _check_length(length: int) -> None:
     if length > MAX_TEXT_LENGTH:
-        raise _OverLimit(f"{MAX_TEXT_LENGTH:,} characters")
+        _refuse(f"{MAX_TEXT_LENGTH:,} characters")
 
 
 @jinja2.pass_context

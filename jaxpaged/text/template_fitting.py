@@ -20,6 +20,9 @@ _TAG = str(10**17 + secrets.randbelow(9 * 10**17))
 _DIGITS = 7  # After the tag, for the mark's number.
 _MARK = re.compile(rf"{_TAG}\d{{{_DIGITS}}}")
 _UNREAD = _TAG + "9" * _DIGITS  # It shows only if a template prints a part as Python's text for it.
+_unmarked = functools.partial(_MARK.sub, "")
+
+_Change = Callable[[str], str]
 
 
 class FittedMessages(NamedTuple):
@@ -27,30 +30,21 @@ class FittedMessages(NamedTuple):
 
     messages: list[Json]
     ending: str  # What the template itself writes after the last thing that it was given.
-    tools_are_described: bool = False
+    ignores_tools: bool = False  # If so, the messages must describe them.
 
 
 def fit_to_template(template: Template, messages: list[Json], calls: CallFormat) -> FittedMessages:
     """Rewrites the messages until the template leaves out nothing but reasoning, or raises."""
     messages = _with_readable_parts(template, _with_known_roles(template, messages))
-    fitted = _with_tools(template, messages, calls)
+    tools = template.variables["tools"]
+    fitted = _fit(template, messages, calls) if not tools or "tools" in template.source else None
+    if fitted is None or fitted.ignores_tools:
+        system = [{"role": "system", "content": _mark(0)}, {"role": "user", "content": "?"}]
+        as_system = template.trial(system) is not None
+        describe = functools.partial(rewrites.with_tools_described, tools, calls, as_system)
+        fitted = _fit(template, messages, calls, describe)._replace(ignores_tools=True)
     _check_documents(template, fitted.messages)
     return fitted
-
-
-def _with_tools(template: Template, messages: list[Json], calls: CallFormat) -> FittedMessages:
-    tools = template.variables["tools"]
-    if not tools or "tools" in template.source:
-        fitted, reads_tools = _Fitter(template, messages, calls).run()
-        if reads_tools:
-            return fitted
-    system = [{"role": "system", "content": _mark(0)}, {"role": "user", "content": "?"}]
-    as_system = template.trial(system) is not None
-    describe = functools.partial(
-        rewrites.with_tools_described, tools=tools, form=calls, as_system=as_system
-    )
-    fitted, _ = _Fitter(template, messages, calls, describe).run()
-    return fitted._replace(tools_are_described=True)
 
 
 def _with_known_roles(template: Template, messages: list[Json]) -> list[Json]:
@@ -106,108 +100,83 @@ class _Trial(NamedTuple):
         return not self.lost.isdisjoint(_MARK.findall(" ".join([text_of(message), *names])))
 
 
-class _Fitter:
+def _fit(
+    template: Template,
+    messages: list[Json],
+    calls: CallFormat,
+    describe: Callable[[list[Json]], list[Json]] | None = None,
+) -> FittedMessages:
     """Renders marked messages, and keeps each rewrite with which the template loses fewer marks."""
+    marks = _Marks()
+    marked = [marks.add(f"message {i} (role {x['role']!r:.40})", x) for i, x in enumerate(messages)]
+    if describe:
+        messages, marked = describe(messages), [marks.add("the tools", x) for x in describe(marked)]
+    tools, tool_mark = template.variables["tools"], _mark(len(marks))
+    tools = tools and [*tools[:-1], _renamed(tools[-1], tool_mark)]
 
-    def __init__(
-        self,
-        template: Template,
-        messages: list[Json],
-        calls: CallFormat,
-        describe: Callable[[list[Json]], list[Json]] | None = None,
-    ) -> None:
-        self._template, self._calls = template, calls
-        self._marked_texts: dict[str, tuple[str, str]] = {}  # By mark: what it is, and its text.
-        self._messages = messages
-        self._marked = [self._marked_message(index, x) for index, x in enumerate(messages)]
-        if describe:
-            self._messages = describe(messages)
-            self._marked = [self._marked_message(None, x) for x in describe(self._marked)]
-        self._tools = template.variables["tools"]
-        self._tool_mark = _mark(len(self._marked_texts))
-        if self._tools:
-            self._tools = [*self._tools[:-1], _renamed(self._tools[-1], self._tool_mark)]
-
-    def run(self) -> tuple[FittedMessages, bool]:
-        """Returns the fitted messages, and whether the template reads the tools."""
-        best = self._try(self._marked)
-        # A template's own error stands, unless it is about a role's name or the system message.
-        for rewrite in (rewrites.developer_as_system, rewrites.one_system_message):
-            best = self._better(best, rewrite)
-        if best.text is None:
-            return self._without_marks(), True
-        for rewrite in (  # The least intrusive come first.
-            rewrites.text_as_a_part,
-            rewrites.one_system_message,
-            rewrites.system_in_first_question,
-            rewrites.calls_apart,
-            rewrites.text_after_calls,
-            functools.partial(rewrites.calls_as_text, self._calls),
-            rewrites.results_as_questions,
-        ):
-            best = self._better(best, rewrite)
-        self._refuse(best.lost)
-        is_rewritten = best.messages is not self._marked
-        messages = [*map(_unmarked, best.messages)] if is_rewritten else self._messages
-        text = best.text or ""
-        _, tag, after = text.rpartition(_TAG)
-        ending = after[_DIGITS:] if tag else text
-        if not self._tools or self._tool_mark in text:
-            return FittedMessages(messages, ending), True
-        # It may show them in a way of its own, with no names.
-        return FittedMessages(messages, ending), text != self._template.trial(
-            best.messages, tools=None
-        )
-
-    def _better(self, best: _Trial, rewrite: rewrites.Rewrite) -> _Trial:
-        if not best.lost or (messages := rewrite(best.messages, best.has_lost)) == best.messages:
-            return best
-        trial = self._try(messages)
-        return trial if len(trial.lost) < len(best.lost) else best
-
-    def _try(self, messages: list[Json]) -> _Trial:
-        text = self._template.trial([*map(_with_unread_field, messages)], tools=self._tools)
+    def attempt(some: list[Json]) -> _Trial:
+        text = template.trial([*map(_with_unread_field, some)], tools=tools)
         shown = _MARK.findall(text) if text and _UNREAD not in text else []
-        return _Trial(messages=messages, text=text, lost=self._marked_texts.keys() - shown)
+        return _Trial(messages=some, text=text, lost=marks.keys() - shown)
 
-    def _without_marks(self) -> FittedMessages:
-        """Raises the template's error. If only the marks caused it, looks for the plain texts."""
-        text = self._template.render(self._messages)
-        self._refuse({mark for mark, (_, x) in self._marked_texts.items() if x.strip() not in text})
-        return FittedMessages(self._messages, text)
+    def better(best: _Trial, rewrite: rewrites.Rewrite) -> _Trial:
+        if not best.lost or (changed := rewrite(best.messages, best.has_lost)) == best.messages:
+            return best
+        return min(best, attempt(changed), key=lambda trial: len(trial.lost))
 
-    def _refuse(self, lost: set[str]) -> None:
-        if lost:
-            what, _ = self._marked_texts[min(lost)]
-            raise ValueError(
-                f"this model's chat template leaves out {what}, so the model would not see it: "
-                "change or remove it, or give the model plain text"
-            )
+    # A template's own error stands, unless it is about a role's name or the system message.
+    best = better(attempt(marked), rewrites.developer_as_system)
+    best = better(best, rewrites.one_system_message)
+    if best.text is None:
+        text = template.render(messages)  # It raises that error, unless only the marks caused it.
+        marks.refuse({mark for mark, (_, x) in marks.items() if x.strip() not in text})
+        return FittedMessages(messages, text)
+    for rewrite in (  # The least intrusive come first.
+        rewrites.text_as_a_part,
+        rewrites.one_system_message,
+        rewrites.system_in_first_question,
+        rewrites.calls_apart,
+        rewrites.text_after_calls,
+        functools.partial(rewrites.calls_as_text, calls),
+        rewrites.results_as_questions,
+    ):
+        best = better(best, rewrite)
+    marks.refuse(best.lost)
+    if best.messages is not marked:
+        messages = [_with_texts(x, _unmarked, lambda _: _unmarked) for x in best.messages]
+    text = best.text or ""
+    _, tag, after = text.rpartition(_TAG)
+    # A template may also show the tools in a way of its own, with no names.
+    is_unnamed = bool(tools) and tool_mark not in text
+    ignores_tools = is_unnamed and text == template.trial(best.messages, tools=None)
+    return FittedMessages(messages, after[_DIGITS:] if tag else text, ignores_tools=ignores_tools)
 
-    def _marked_message(self, index: int | None, message: Json) -> Json:
-        role = message["role"]
-        what = "the tools" if index is None else f"message {index} (role {role!r:.40})"
+
+class _Marks(dict[str, tuple[str, str]]):
+    """For each mark, what an error calls the thing that has it, and that thing's text."""
+
+    def add(self, what: str, message: Json) -> Json:
+        """Returns the message with a new mark in each text and call."""
 
         def marked(text: str) -> str:
             if not text.strip():
                 return text
-            mark = self._new_mark(what, text)
+            self[mark := _mark(len(self))] = what, text
             # Either end of an assistant's text may be reasoning, which a template may drop.
-            return mark + text + mark if role == "assistant" else text + mark
+            return mark + text + mark if message["role"] == "assistant" else text + mark
 
-        def marked_call(call: Json) -> Json:
-            mark = self._new_mark(f"a tool call of {what}", call["function"]["name"])
-            return _with_call_texts(call, lambda text: text + mark)
+        def marker_of_call(name: str) -> _Change:
+            self[mark := _mark(len(self))] = f"a tool call of {what}", name
+            return lambda text: text + mark
 
-        changed = _with_texts(message, marked)
-        if "tool_calls" in message:
-            changed["tool_calls"] = [*map(marked_call, message["tool_calls"])]
-        return changed
+        return _with_texts(message, marked, marker_of_call)
 
-    def _new_mark(self, what: str, text: str) -> str:
-        mark = _mark(len(self._marked_texts))
-        self._marked_texts[mark] = what, text
-        return mark
+    def refuse(self, lost: set[str]) -> None:
+        if lost:
+            raise ValueError(
+                f"this model's chat template leaves out {self[min(lost)][0]}, so the model would "
+                "not see it: change or remove it, or give the model plain text"
+            )
 
 
 def _mark(number: int) -> str:
@@ -219,15 +188,18 @@ def _renamed(tool: Json, mark: str) -> Json:
     return tool | {"function": function} if "function" in tool else function
 
 
-def _unmarked(message: Json) -> Json:
-    unmark = functools.partial(_MARK.sub, "")
-    changed = _with_texts(message, unmark)
-    if "tool_calls" in message:
-        changed["tool_calls"] = [_with_call_texts(x, unmark) for x in message["tool_calls"]]
+def _with_texts(message: Json, change: _Change, change_for: Callable[[str], _Change]) -> Json:
+    """Changes the content with ``change``, and each call with ``change_for`` its name."""
+    if isinstance(content := message["content"], str):
+        changed = message | {"content": change(content)}
+    else:
+        changed = message | {"content": [part | {"text": change(part["text"])} for part in content]}
+    if calls := message.get("tool_calls"):
+        changed["tool_calls"] = [_changed_call(x, change_for(x["function"]["name"])) for x in calls]
     return changed
 
 
-def _with_call_texts(call: Json, change: Callable[[str], str]) -> Json:
+def _changed_call(call: Json, change: _Change) -> Json:
     """Changes a call's name and text arguments. For some tools, a template shows only those."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     changed = {key: change(x) if isinstance(x, str) else x for key, x in arguments.items()}
@@ -238,12 +210,6 @@ def _with_unread_field(message: Json) -> Json:
     if isinstance(content := message["content"], str):
         return message
     return message | {"content": [part | {"unread": _UNREAD} for part in content]}
-
-
-def _with_texts(message: Json, change: Callable[[str], str]) -> Json:
-    if isinstance(content := message["content"], str):
-        return message | {"content": change(content)}
-    return message | {"content": [part | {"text": change(part["text"])} for part in content]}
 
 
 def _with_readable_parts(template: Template, messages: list[Json]) -> list[Json]:

@@ -60,8 +60,10 @@ class Tokenizer:
         extras = repr((sorted(self.special_tokens.items()), templates, self._needs_bos))
         self._digest = hashlib.sha256((definition + extras).encode()).digest()
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
-        self.bos_token_id = self._special_id("bos_token")
-        self.eos_token_id = self._special_id("eos_token")
+        ends = map(self.special_tokens.get, ("bos_token", "eos_token"))
+        self.bos_token_id, self.eos_token_id = (
+            None if x is None else self._backend.token_to_id(x) for x in ends
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self._digest == other._digest
@@ -82,9 +84,10 @@ class Tokenizer:
         ``add_special_tokens`` adds what the model expects around a prompt, but never a second BOS.
         """
         ids = _encode(self._backend, text, add_special_tokens)
-        ids = self._with_bos(ids) if add_special_tokens else ids
-        doubled = add_special_tokens and ids[:2] == [self.bos_token_id] * 2
-        return ids[1:] if doubled else ids
+        if not add_special_tokens:
+            return ids
+        ids = self._with_bos(ids)
+        return ids[1:] if ids[:2] == [self.bos_token_id] * 2 else ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """Returns the ids of text that follows other text, with no BOS and no space in front."""
@@ -107,14 +110,13 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the bytes that a token adds within a text, which may be part of a character."""
         once, twice = (self.decode([token_id] * n, skip_special_tokens=False) for n in (1, 2))
-        if "\ufffd" not in once:
-            return twice.removeprefix(once).encode()  # The first of a text may lose its space.
-        piece = self._backend.id_to_token(int(token_id))
-        if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
-            return bytes.fromhex(fallback[1])
-        if all(character in _BYTE_OF for character in piece):
-            return bytes(_BYTE_OF[character] for character in piece)
-        return twice.removeprefix(once).encode()
+        if "\ufffd" in once:
+            piece = self._backend.id_to_token(int(token_id))
+            if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return twice.removeprefix(once).encode()  # The first of a text may lose its space.
 
     def has_text(self, token_id: int) -> bool:
         """Returns False for special tokens, and for ids that only pad a model's vocabulary."""
@@ -146,18 +148,13 @@ class Tokenizer:
         self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True
     ) -> TextStream:
         """Returns a ``TextStream``, which decodes what follows ``prompt_ids`` token by token."""
-        if skip_special_tokens:
-            return TextStream(self.decode, self.has_text, prompt_ids)
-        decode = functools.partial(self.decode, skip_special_tokens=False)
-        return TextStream(decode, self._is_known, prompt_ids)
+        decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
+        is_shown = self.has_text if skip_special_tokens else self._is_known
+        return TextStream(decode, is_shown, prompt_ids)
 
     def to_json(self) -> str:
         """Returns the text of a tokenizer.json, as other libraries take it."""
         return self.definition
-
-    def _special_id(self, name: str) -> int | None:
-        token = self.special_tokens.get(name)
-        return None if token is None else self._backend.token_to_id(token)
 
     def _is_known(self, token_id: int) -> bool:
         index = int(token_id)
@@ -190,12 +187,10 @@ def render(
     options: ChatOptions,
     check_length: Callable[[str], None] | None = None,
 ) -> "Chat":
-    """Renders a conversation. ``check_length`` may first refuse the messages' own text."""
     return _renderer(tokenizer, options).render(messages, check_length)
 
 
 def read_rendered(tokenizer: Tokenizer, text: str, options: ChatOptions) -> "Chat":
-    """Returns the ``Chat`` of a text that the template has already rendered with these options."""
     return _renderer(tokenizer, options).read(text)
 
 

@@ -75,6 +75,7 @@ def test_a_bad_value_is_refused_by_name(options):
     "options",
     [
         {"logprobs": True},
+        {"temperature": None},
         {"logit_bias": [1]},
         {"logit_bias": {"1": 1}},
         {"logit_bias": {1: "1"}},

@@ -7,17 +7,19 @@ from jaxpaged.sampling.constraints import MAX_PROPERTIES
 from jaxpaged.sampling.schema import formats
 from jaxpaged.sampling.schema.references import Node, Schema, part
 
-_LENGTHS = {"minLength", "maxLength"}
-
 
 def rewrite_property_names(schema: Schema, node: Node) -> None:
     """Rewrites the node in place if that is exact, or else leaves it for llguidance to refuse."""
     if "propertyNames" not in node:
         return
-    rules = _rules(schema, node["propertyNames"])
+    options = schema.options([node["propertyNames"]], _keywords, unions={"anyOf"})
+    if not options or not all(isinstance(x, dict | bool) for x in options):
+        return
+    possible = [{} if x is True else x for x in options if x is not False]
+    rules = [{keyword: x[keyword] for keyword in _keywords(x)} for x in possible]
     if rules == [{}]:
         del node["propertyNames"]
-    elif rules is None or "patternProperties" in node:
+    elif "patternProperties" in node:
         return
     elif all(rule.keys() & {"enum", "const"} for rule in rules):
         if all(len(rule.keys() - {"type"}) == 1 for rule in rules):
@@ -29,40 +31,16 @@ def rewrite_property_names(schema: Schema, node: Node) -> None:
             node["patternProperties"] = {either: _take_value(node)}
 
 
-def _rules(schema: Schema, names: Any) -> list[Node] | None:
-    """Returns the alternatives that a key may meet, with ``$ref`` and ``anyOf`` followed."""
-    pending = [names]
-    rules: list[Node] = []
-    for _ in range(256):  # References may form a cycle.
-        if not pending:
-            return rules
-        if isinstance(rule := pending.pop(), bool):
-            rules += [{}] * rule
-            continue
-        if not isinstance(rule, dict):
-            return None
-        rule = dict(rule)
-        if rule.get("type") == "string":
-            del rule["type"]
-        if "format" in rule and not formats.restricts(part(rule, "format", str)):
-            del rule["format"]
-        if rule.keys() == {"$ref"} and part(rule, "$ref", str) in schema.definitions:
-            pending.append(schema.target(rule))
-        elif rule.keys() == {"anyOf"}:
-            pending += part(rule, "anyOf", list)[::-1]
-        else:
-            rules.append(rule)
-    return None
+def _keywords(rule: Node) -> set[str]:
+    """Returns the keywords that restrict a key."""
+    keywords = set(rule) - ({"type"} if rule.get("type") == "string" else set())
+    return keywords if formats.restricts(part(rule, "format", str)) else keywords - {"format"}
 
 
 def _list_names(schema: Schema, node: Node, rules: list[Node]) -> None:
-    listed = (
-        x
-        for rule in rules
-        for x in ([rule["const"]] if "const" in rule else part(rule, "enum", list))
-    )
+    lists = ([x["const"]] if "const" in x else part(x, "enum", list) for x in rules)
     # A key is always a string, so pydantic reads those of an IntEnum from their digits.
-    names = dict.fromkeys(x if isinstance(x, str) else json.dumps(x) for x in listed)
+    names = dict.fromkeys(x if isinstance(x, str) else json.dumps(x) for xs in lists for x in xs)
     if len(names) > MAX_PROPERTIES:
         raise ValueError(f"propertyNames lists over the limit of {MAX_PROPERTIES:,} properties")
     named = {name: x for name, x in part(node, "properties", dict).items() if name in names}
@@ -83,6 +61,6 @@ def _pattern(rule: Node) -> str | None:
         return part(rule, "pattern", str)
     if rule.keys() == {"format"}:
         return formats.pattern_of(rule["format"])
-    if rule.keys() <= _LENGTHS and all(type(x) is int for x in rule.values()):
+    if rule.keys() <= {"minLength", "maxLength"} and all(type(x) is int for x in rule.values()):
         return rf"^[\s\S]{{{rule.get('minLength', 0)},{rule.get('maxLength', '')}}}$"
     return None

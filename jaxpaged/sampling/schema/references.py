@@ -7,12 +7,14 @@ from typing import Any
 Node = dict[str, Any]
 
 _PREFIX = "#/$defs/"
+_MOST_STEPS = 512  # In expanding a union, whose references may form a cycle.
 _HOLD_SCHEMAS = (
     *("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
 )
 _HOLD_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas")
+UNIONS = ("anyOf", "oneOf")
 HINTS = {"discriminator", "nullable"}  # OpenAPI's.
 _KEPT = {
     *(*_HOLD_SCHEMAS, *_HOLD_SCHEMAS_BY_NAME, *HINTS, "$schema", "$ref", "type", "enum", "const"),
@@ -49,8 +51,26 @@ class Schema:
 
     def target(self, node: Node) -> Any:
         """Returns what the node's ``$ref`` names, or else ``True``, which allows anything."""
-        reference = node.get("$ref")
-        return self.definitions.get(reference, True) if isinstance(reference, str) else True
+        return self.definitions.get(part(node, "$ref", str), True)
+
+    def options(
+        self, listed: list[Any], keywords_of: Callable[[Node], set[str]], unions: set[str]
+    ) -> list[Any]:
+        """Expands the references and ``unions`` among a union's options. Returns [] if too many."""
+        pending = listed[::-1]
+        options: list[Any] = []
+        for _ in range(_MOST_STEPS):
+            if not pending:
+                return options
+            option = pending.pop()
+            keywords = keywords_of(option) if isinstance(option, dict) else set()
+            if keywords == {"$ref"} and part(option, "$ref", str) in self.definitions:
+                pending.append(self.target(option))
+            elif len(keywords) == 1 and keywords <= unions and part(option, min(keywords), list):
+                pending += option[min(keywords)][::-1]
+            else:
+                options.append(option)
+        return []
 
     def nodes(self) -> Iterator[Node]:
         """Yields each subschema once. The caller may change it before its children are read."""
@@ -102,6 +122,10 @@ class Schema:
 def part(node: Node, keyword: str, kind: type) -> Any:
     """Returns a keyword's value, or an empty ``kind`` if it is absent or of another type."""
     return node[keyword] if isinstance(node.get(keyword), kind) else kind()
+
+
+def types_of(node: Node) -> list[Any]:
+    return [node["type"]] if isinstance(node.get("type"), str) else part(node, "type", list)
 
 
 def _map_subschemas(node: Node, change: Callable[[Any], Any]) -> Node:

@@ -6,10 +6,8 @@ Objects that differ in a tag are told apart only if they have it, so the tag bec
 import itertools
 from typing import Any
 
-from jaxpaged.sampling.schema.references import HINTS, Node, Schema, part
+from jaxpaged.sampling.schema.references import HINTS, UNIONS, Node, Schema, part
 from jaxpaged.sampling.schema.values import NOTHING, Values, values_of
-
-_MOST_OPTIONS = 256  # Each pair is compared. A longer union is left to llguidance.
 
 # By an option's identity and the tags that it needs: the option, and the reference to its copy.
 _Copies = dict[tuple[int, frozenset[str]], tuple[Node, str]]
@@ -22,7 +20,8 @@ def rewrite_unions(schema: Schema) -> None:
 
 
 def _rewrite(schema: Schema, node: Node, copies: _Copies) -> None:
-    if "anyOf" in node or not (options := _options(schema, part(node, "oneOf", list))):
+    options = schema.options(part(node, "oneOf", list), lambda x: x.keys() - HINTS, {*UNIONS})
+    if "anyOf" in node or not options:
         return
     allowed = values_of(schema, {"type": node.get("type")})
     values = [values_of(schema, option).intersect(allowed) for option in options]
@@ -40,24 +39,6 @@ def _rewrite(schema: Schema, node: Node, copies: _Copies) -> None:
             required[index].add(preferred if preferred in telling else telling[0])
     del node["oneOf"]
     node["anyOf"] = [_requiring(schema, *x, copies) for x in zip(options, required, strict=True)]
-
-
-def _options(schema: Schema, listed: list[Any]) -> list[Any]:
-    """Returns a union's options, with references and inner unions expanded, or [] if too many."""
-    pending = listed[::-1]
-    options: list[Any] = []
-    for _ in range(2 * _MOST_OPTIONS):
-        if not pending:
-            return options
-        option = pending.pop()
-        keywords = option.keys() - HINTS if isinstance(option, dict) else set()
-        if keywords == {"$ref"} and part(option, "$ref", str) in schema.definitions:
-            pending.append(schema.target(option))
-        elif keywords in ({"oneOf"}, {"anyOf"}) and (within := part(option, min(keywords), list)):
-            pending += within[::-1]
-        else:
-            options.append(option)
-    return []
 
 
 def _tags(schema: Schema, option: Any) -> dict[str, Values]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxpaged.sampling.schema.references import Node, Schema, part
+from jaxpaged.sampling.schema.references import UNIONS, Node, Schema, part, types_of
 
 _TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _TYPES |= {list: "array", dict: "object"}
@@ -40,8 +40,7 @@ ANYTHING, NOTHING = Values(frozenset(_TYPES.values())), Values()
 def values_of(schema: Schema, node: Any) -> Values:
     def own(node: Node) -> Values:
         found = ANYTHING
-        named = [node["type"]] if isinstance(node.get("type"), str) else part(node, "type", list)
-        names = {"number" if x == "integer" else str(x) for x in named}
+        names = {"number" if x == "integer" else str(x) for x in types_of(node)}
         if names and names <= ANYTHING.open_types:
             found = Values(frozenset(names | {"null"} if node.get("nullable") is True else names))
         if "const" in node:
@@ -53,12 +52,12 @@ def values_of(schema: Schema, node: Any) -> Values:
     return _combined(schema, node, own)
 
 
-def values_of_property(schema: Schema, node: Any, name: str) -> Values:
+def values_of_property(schema: Schema, name: str) -> Values:
     def own(node: Node) -> Values:
         other = True if "patternProperties" in node else node.get("additionalProperties", True)
         return values_of(schema, part(node, "properties", dict).get(name, other))
 
-    return _combined(schema, node, own)
+    return _combined(schema, schema.root, own)
 
 
 def _combined(schema: Schema, root: Any, own: Callable[[Node], Values]) -> Values:
@@ -73,7 +72,7 @@ def _combined(schema: Schema, root: Any, own: Callable[[Node], Values]) -> Value
             found = own(node)
             for other in (schema.target(node), *part(node, "allOf", list)):
                 found = found.intersect(visit(other))
-            for options in filter(None, (part(node, x, list) for x in ("anyOf", "oneOf"))):
+            for options in filter(None, (part(node, x, list) for x in UNIONS)):
                 found = found.intersect(_union([*map(visit, options)]))
             known[id(node)] = found
         return known[id(node)]
