@@ -117,7 +117,7 @@ def sample(
         draws = draws._replace(sample=jnp.broadcast_to(validate.int32s("samples", samples), rows))
     biases = {i: Penalties(p) for i, (p, _) in enumerate(each) if p.logit_bias or p.suppress_tokens}
     for bias in biases.values():
-        validate.in_vocabulary("logit_bias or suppress_tokens", np.array(bias.ids), logits.shape[1])
+        validate.in_vocabulary("logit_bias or suppress_tokens", bias.ids, logits.shape[1])
     biased = penalise(copy(logits), biases) if biases else logits
     tokens = _drawn_or_none(draw(biased, draws, logits))
     if not validate.is_traced(tokens) and (failed := np.flatnonzero(np.asarray(tokens) < 0)).size:

@@ -37,8 +37,7 @@ def penalise(logits: Logits, tables: Mapping[int, Penalties]) -> Logits:
         for row, table in tables.items():
             listed = table.ids[chunk]
             ids[row, : len(listed)] = listed
-            for term, values in zip(terms, table.terms, strict=True):
-                term[row, : len(listed)] = values[chunk]
+            terms[:, row, : len(listed)] = table.terms[:, chunk]
         logits = _penalise_chunk(logits, ids, terms)
     return logits
 

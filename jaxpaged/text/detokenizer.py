@@ -3,7 +3,6 @@
 import bisect
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -99,17 +98,19 @@ class Detokenizer:
         Without ``may_stop``, one that it completes is plain text. After a stop or ``close``,
         tokens add nothing.
         """
-        return self._open and self._feed(Piece(self._stream.push(token), may_stop))
+        return self._open and self._feed(self._stream.push(token), may_stop)
 
     def push_special(self, text: str, may_stop: bool = True) -> bool:
         """Adds a special token that stop strings match, but that the text leaves out."""
-        return self._open and self._feed(Piece(text, may_stop, is_special=True))
+        return self._open and self._feed(text, may_stop, is_special=True)
 
     def close(self) -> bool:
         """Ends the reply and makes all text final. Returns whether that completed a stop string."""
-        stopped = self._open and self._feed(Piece(self._stream.flush()))
+        stopped = self._open and self._feed(self._stream.flush(), may_stop=True)
         if self._open and self._splitter:
-            stopped = any(itertools.starmap(self._add, self._splitter.close()))
+            stopped = any(
+                self._add(*piece, is_answer) for piece, is_answer in self._splitter.close()
+            )
         self._end(self._held)
         return stopped
 
@@ -118,20 +119,21 @@ class Detokenizer:
         pieces, self._taken = self._final[self._taken :], len(self._final)
         return "".join(pieces)
 
-    def _feed(self, piece: Piece) -> bool:
-        if self._splitter:
-            return any(itertools.starmap(self._add, self._splitter.push(piece)))
-        return self._add(piece, is_answer=True)
+    def _feed(self, text: str, may_stop: bool, is_special: bool = False) -> bool:
+        if not self._splitter:
+            return self._add(text, may_stop, is_special, True)
+        labelled = self._splitter.push(Piece(text, may_stop, is_special))
+        return any(self._add(*piece, is_answer) for piece, is_answer in labelled)
 
-    def _add(self, piece: Piece, is_answer: bool) -> bool:
+    def _add(self, piece: str, may_stop: bool, is_special: bool, is_answer: bool) -> bool:
         stops = self._answer_stops if is_answer else self._reasoning_stops
-        text = self._held + piece.text
-        stop = stops.find(text, len(self._held)) if piece.may_stop else None
-        if piece.is_special:
+        text = self._held + piece
+        stop = stops.find(text, len(self._held)) if may_stop else None
+        if is_special:
             if stop is None and stops.find_partial(text) == len(text):
                 text = self._held  # No stop can use it, so it must not break up one in the text.
             start, end = self._held_at + len(self._held), self._held_at + len(text)
-            self._special.append(_Special(start, end, piece.text))
+            self._special.append(_Special(start, end, piece))
         if stop is not None:
             self._end(text[:stop])
             return True

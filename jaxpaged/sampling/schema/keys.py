@@ -15,7 +15,7 @@ def rewrite_property_names(schema: Schema, node: Node) -> None:
     options = schema.options([node["propertyNames"]], _keywords, unions={"anyOf"})
     if not options or not all(isinstance(x, dict | bool) for x in options):
         return
-    possible = [{} if x is True else x for x in options if x is not False]
+    possible: list[Node] = [{} if x is True else x for x in options if x is not False]
     rules = [{keyword: x[keyword] for keyword in _keywords(x)} for x in possible]
     if rules == [{}]:
         del node["propertyNames"]
