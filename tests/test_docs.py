@@ -51,7 +51,8 @@ def test_an_example_asserts_what_it_shows(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_excerpts_are_current(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], file
