@@ -1,4 +1,4 @@
-"""Checks on the host, before any launch. They read shapes and dtypes, never values."""
+"""Checks that raise ValueError before any launch. They read shapes and dtypes, never values."""
 
 import math
 from typing import get_args
@@ -8,18 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.fp8 import BYTES
+from pallas_kernels.formats.fp8 import BYTES, FP8
 from pallas_kernels.native import library
 from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
 from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 
-MAX_ELEMENTS = 2**31 - 1
-"""The most elements in one array: offsets into it are int32."""
-
+MAX_ELEMENTS = 2**31 - 1  # In one array, since offsets into it are int32.
 HEAD_DIMS = (32, 64, 128, 256, 512)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MIN_JAX = (0, 11, 2)
-NATIVE_DTYPES = ("float32", "bfloat16", "float16", "float8_e4m3fn")
+NATIVE_DTYPES = (*library.FLOATS, FP8.name)
 
 
 def check_extent(name: str, shape: tuple[int, ...]) -> None:
@@ -83,29 +81,19 @@ def check_supported(
         raise refuse(f"does not support page size {page_size}", f"choose one of {PAGE_SIZES}")
 
 
-def check_prep(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    k_pool: Array,
-    v_pool: Array,
-    rows: Rows,
-    rope: RopeTable | None,
-    norms: Norms,
-    rope_offset: Array | None,
-    backend: str,
-) -> None:
-    """Checks the operands of ``prep``."""
-    _check_batch(q, k_pool, v_pool, rows, backend)
+def check_new_tokens(q: Array, k: Array | None, v: Array | None, pool: Array, norms: Norms) -> None:
     tokens, _, dim = q.shape
     if k is None and v is not None:
         raise ValueError("v was given without k; pass both, k alone for K = V, or neither")
     for name, x in (("k", k), ("v", v)):
         if x is not None:
-            _check_array(name, x, (tokens, k_pool.shape[1], dim), q.dtype)
+            _check_array(name, x, (tokens, pool.shape[1], dim), q.dtype)
     for name, weight in (("norms.q", norms.q), ("norms.k", norms.k)):
         if weight is not None:
             _check_array(name, weight, (dim,))
+
+
+def check_rope(rope: RopeTable | None, rope_offset: Array | None, rows: Rows, dim: int) -> None:
     if rope_offset is not None:
         _check_array("rope_offset", rope_offset, rows.kv_lens.shape, jnp.int32)
     if rope is not None:
@@ -120,24 +108,19 @@ def check_prep(
 
 
 def check_attention(
-    q: Array,
-    k_pool: Array,
-    v_pool: Array,
+    pool: Array,
     rows: Rows,
     window: int | None,
     mode: str,
     shared: Shared | None,
     vacant: Array | None,
-    backend: str,
 ) -> None:
-    """Checks the operands of ``attention``."""
-    _check_batch(q, k_pool, v_pool, rows, backend)
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}; choose one of {get_args(Mode)}")
     if window is not None and not 1 <= window <= MAX_ELEMENTS:
         raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
     if vacant is not None:
-        _check_array("vacant", vacant, (len(rows.kv_lens), k_pool.shape[1]), jnp.int32)
+        _check_array("vacant", vacant, (len(rows.kv_lens), pool.shape[1]), jnp.int32)
     if shared is not None:
         if mode != "decode" or window is not None or rows.first_visible is not None:
             raise ValueError("shared pages need mode='decode', no window and no first_visible")
@@ -145,22 +128,7 @@ def check_attention(
             _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
 
 
-def check_sparse(rows: Rows, chosen: Array | None, mode: str) -> None:
-    """Checks what ``sparse_attention`` needs of its rows beyond what ``attention`` does."""
-    if mode == "prefix" or rows.first_visible is not None:
-        raise ValueError("sparse attention takes neither mode='prefix' nor first_visible")
-    if len(rows.page_indices) % len(rows.kv_lens):
-        raise ValueError(
-            f"rows.page_indices has {len(rows.page_indices)} entries for {len(rows.kv_lens)} rows; "
-            "pad every row to the same number"
-        )
-    if mode != "decode":
-        if chosen is None:
-            raise ValueError(f"chosen is None; in mode={mode!r} it must say which rows are sparse")
-        _check_array("chosen", chosen, rows.kv_lens.shape, bool)
-
-
-def _check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:
+def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:
     for name, x, rank, axes in (
         ("q", q, 3, "[tokens, heads, dim]"),
         ("k_pool", k_pool, 4, "[pages, kv_heads, page_size, dim]"),

@@ -1,33 +1,46 @@
-"""The records that every backend takes. Pools are ``[pages, kv_heads, page_size, dim]``."""
+"""The calls that every backend has, and the records that they take."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Literal, NamedTuple
 
+import jax
 from jax import Array
 
 Backend = Literal["pallas", "interpret", "native", "xla"]
 MOSAIC = ("pallas", "interpret")  # The backends that run the Pallas kernels.
+Mode = Literal["mixed", "decode", "invariant", "prefix"]  # See `api.attention`.
 
-Mode = Literal["mixed", "decode", "invariant", "prefix"]
-"""What attention may assume, and what it must promise.
+Pools = tuple[Array, Array]  # K and V, each [pages, kv_heads, page_size, dim].
+Prepared = tuple[Array, Pools, Array]  # Q, the pools, and which rows were refused.
+Attended = tuple[Array, Array, Array]  # The output, its log-sum-exp, and which rows were refused.
 
-``"decode"``: no row has more than one query. ``"mixed"``: rows have any number.
-``"invariant"``: as mixed, and a query's bits depend on nothing but its position and the keys that
-it sees, so one routine serves all rows and KV blocks are aligned to absolute positions.
-``"prefix"``: the queries come after their row's ``kv_lens`` keys, so each sees up to the last.
-"""
+
+class Kernels(NamedTuple):
+    """One backend's form of each function of ``api``, which shows how it is called."""
+
+    prep: Callable[..., Prepared]
+    attention: Callable[..., Attended]
+    best_pages: Callable[..., Array]
+    project: Callable[..., tuple[Array, ...]]
+    project_grouped: Callable[..., Array]
 
 
 class Rows(NamedTuple):
-    """A ragged batch, one request a row. Everything is int32.
-
-    Row ``r`` owns the packed tokens ``q_indptr[r]:q_indptr[r + 1]``, which are the last of its
-    ``kv_lens[r]`` positions, and the pages ``page_indices[page_indptr[r]:page_indptr[r + 1]]``.
-    Position ``t`` is in the row's page ``t // page_size - page_origin[r]``. A row may list more
-    pages than it uses; the spare ids are never read or checked. A row with no tokens idles, and is
-    never refused. Tokens from ``q_indptr[-1]`` on are padding.
+    """A ragged batch in CSR form, with a row for each request. Every array is int32.
 
     With pages of 16, a row that has released 2 pages and appends positions 40..42 has
-    ``kv_lens`` 43 and ``page_origin`` 2, and writes slots 8..10 of its first page.
+    ``kv_lens`` 43 and ``page_origin`` 2, and writes offsets 8..10 of its first page.
+
+    Attributes:
+        q_indptr: Row ``r`` owns the packed tokens ``q_indptr[r]:q_indptr[r + 1]``. A row with none
+            is never refused. Tokens from ``q_indptr[-1]`` on are padding.
+        kv_lens: Each row's length. Its tokens are its last positions.
+        page_indptr: Row ``r`` lists ``page_indices[page_indptr[r]:page_indptr[r + 1]]``.
+        page_indices: Page ids. Those that a row lists but does not use are never read.
+        page_origin: How many pages each row has released. No query sees their positions.
+        first_visible: Each query's first visible position, in place of the window. It must never
+            fall along a row.
     """
 
     q_indptr: Annotated[Array, "rows+1"]
@@ -35,15 +48,19 @@ class Rows(NamedTuple):
     page_indptr: Annotated[Array, "rows+1"]
     page_indices: Annotated[Array, "entries"]
     page_origin: Annotated[Array, "rows"] | None = None
-    # Each query's first visible position, in place of the window. Never falls along a row.
     first_visible: Annotated[Array, "tokens"] | None = None
 
 
 class Shared(NamedTuple):
-    """Rows with one ``leader`` have the same first ``pages`` pages, all before their queries."""
+    """Groups of rows that begin with the same pages, all of them before their queries.
+
+    Attributes:
+        leader: A row's number, which is equal within a group.
+        pages: How many first pages the row's group shares, or 0.
+    """
 
     leader: Annotated[Array, "rows"]
-    pages: Annotated[Array, "rows"]  # Equal within a group; 0 for a row that shares nothing.
+    pages: Annotated[Array, "rows"]
 
 
 class Bounds(NamedTuple):
@@ -53,19 +70,22 @@ class Bounds(NamedTuple):
     greatest: Annotated[Array, "pages kv_heads dim"]
 
 
-class Candidates(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Candidates:
     """The pages that each token of a sparse step may choose from."""
 
     page_indices: Annotated[Array, "entries"]  # The rows' lists of page ids, as in `Rows`.
     entry: Annotated[Array, "tokens"]  # Where the token's list begins.
     earlier: Annotated[Array, "tokens"]  # How many listed pages come before the token's own.
-    width: int  # The entries in each list.
+    width: int = dataclasses.field(metadata={"static": True})  # The entries in each list.
 
 
 class RopeTable(NamedTuple):
-    """Float32 cosines and sines by position.
+    """RoPE's angles. Dim ``i < pairs`` turns with dim ``i + dim // 2``, and no other dim turns.
 
-    Dim ``i < pairs`` turns with dim ``i + dim // 2``, and every other dim passes through.
+    Attributes:
+        cos, sin: The float32 cosine and sine for each position and pair.
     """
 
     cos: Annotated[Array, "positions pairs"]
@@ -73,9 +93,15 @@ class RopeTable(NamedTuple):
 
 
 class Norms(NamedTuple):
-    """RMS norms over each head, in float32, before RoPE. A weight is the final multiplier."""
+    """The RMS norms that ``prep`` applies to each head, before RoPE.
+
+    Attributes:
+        q, k: The final multiplier of each dim, or None for no norm.
+        v: Whether V gets a norm with no weight, as in Gemma 4.
+        eps: What is added to the mean square.
+    """
 
     q: Annotated[Array, "dim"] | None = None
     k: Annotated[Array, "dim"] | None = None
-    v: bool = False  # Gemma 4's weightless norm.
+    v: bool = False
     eps: float = 1e-6

@@ -8,11 +8,11 @@ from jax import Array, lax
 from pallas_kernels.operands import Rows
 
 NOWHERE = 2**31 - 1
-"""No page, or no slot. A write to this index is dropped, where -1 would wrap. Never multiply it."""
+"""An index of nothing. A write to it is dropped, where -1 would wrap. Never multiply it."""
 
 
 class Spans(NamedTuple):
-    """One value a row."""
+    """Where each row's tokens and pages lie."""
 
     first_token: Array
     size: Array  # 0 for a malformed row.
@@ -45,7 +45,7 @@ def spans(rows: Rows, tokens: int, page_size: int, causal: bool = True) -> Spans
 
 
 def owns_tokens(q_indptr: Array, tokens: int) -> Array:
-    """Whether each row's tokens are in order, in range, and not already an earlier row's."""
+    """Returns whether each row's tokens are in order, in range, and no earlier row's."""
     first, end = q_indptr[:-1], q_indptr[1:]
     ordered = _ordered(first, end, tokens)
     taken = lax.cummax(jnp.where(ordered & (first < end), end, 0))
@@ -53,7 +53,7 @@ def owns_tokens(q_indptr: Array, tokens: int) -> Array:
 
 
 def find_owners(first: Array, count: Array, size: int) -> tuple[Array, Array, Array]:
-    """For each index below ``size``: which range holds it, where in it, and whether any does."""
+    """Returns, for each index below ``size``, its range, its place there, and if it has one."""
     index = jnp.arange(size, dtype=jnp.int32)
     nth = index[:, None] - first
     owners = jnp.arange(len(first), dtype=jnp.int32)

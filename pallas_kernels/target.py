@@ -25,7 +25,7 @@ class Target(NamedTuple):
         return self.smem_bytes > 99 * 1024
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
-        """How many such blocks a core's shared memory holds. CUDA keeps 1 KiB more for each."""
+        """Returns how many such blocks fit in a core. CUDA keeps 1 KiB more for each."""
         return (self.smem_bytes + 1024) // (-(-shared_bytes // 128) * 128 + 1024)
 
 
@@ -48,14 +48,14 @@ def find_target(backend: str) -> Target | None:
 
 
 def nvidia_sm(device: Any) -> int | None:
-    """The compute capability, or None for any other maker's device."""
+    """Returns the compute capability, or None for any other maker's device."""
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return None
     return int(device.compute_capability.replace(".", ""))
 
 
 def why_unfit() -> str | None:
-    """Why no install would make the kernels run on the accelerator that JAX is using."""
+    """Returns why no install would make the kernels run on the accelerator that JAX is using."""
     device = jax.local_devices()[0]
     if device.platform == "cpu" or (sm := nvidia_sm(device) or 0) >= MIN_SM:
         return None

@@ -21,7 +21,7 @@ from experiments.benchmarks.gpu.sizes import FULL, GEMMA, Batch, Heads
 from experiments.tools import offline
 from jaxpaged.models.families import parse_config
 from pallas_kernels import Norms, RopeTable, Rows, prep
-from pallas_kernels.mosaic import decode, ops, prefill, tuning, work
+from pallas_kernels.mosaic import decode, ops, prefill, stream, tuning, work
 from pallas_kernels.target import Target
 
 H100 = Target(sm=90, cores=132)
@@ -58,7 +58,9 @@ def pieces(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, int]:
         plan = work.plan(rows, len(q), pool, None, "mixed")
         attend = decode.decode if kernel == "decode" else prefill.prefill
         with mock.patch.object(ops, "launch", side_effect=_zeros) as launch:
-            attend(H100, q, pool, pool, rows.page_indices, None, plan, plan.size > 0, 1.0)
+            attend(
+                H100, q, stream.Paged(pool, pool, rows.page_indices), None, plan, plan.size > 0, 1.0
+            )
         call = launch.call_args_list[0]
         tiles, outputs = call.args[-2], call.kwargs["out_type"]
         stored = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in outputs) // heads.kv

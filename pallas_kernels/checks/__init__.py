@@ -1,1 +1,1 @@
-"""Checks of the kernels' operands, and of their results against a reference."""
+"""Checks of the kernels' results against a reference."""

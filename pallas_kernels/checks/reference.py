@@ -1,4 +1,4 @@
-"""The definitions, in float64 NumPy on the host, for sound rows. They read only live slots."""
+"""The definitions, in float64 NumPy on the host, for sound rows. They read only live tokens."""
 
 from collections.abc import Iterator
 
@@ -19,10 +19,10 @@ def tokens_of(rows: Rows) -> Iterator[tuple[int, int, int]]:
 def locate(
     rows: Rows, row: int, positions: ArrayLike, page_size: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the pages and slots of a row's positions."""
-    page, slot = np.divmod(positions, page_size)
+    """Returns the pages and offsets of a row's positions."""
+    page, offset = np.divmod(positions, page_size)
     entry = int(rows.page_indptr[row]) + page - _origin(rows, row)
-    return np.asarray(rows.page_indices)[entry], slot
+    return np.asarray(rows.page_indices)[entry], offset
 
 
 def prep(
@@ -44,7 +44,7 @@ def prep(
 
     def norm_rope(x: np.ndarray, weight: ArrayLike | None, position: int) -> np.ndarray:
         if weight is not None:
-            x = rms_norm(x) * _wide(weight)
+            x = rms_norm(x) * _float64(weight)
         real, imaginary = np.split(x, 2, axis=-1)
         z = real + 1j * imaginary
         if rope is not None:
@@ -52,16 +52,16 @@ def prep(
             z[:, : len(turn)] *= turn
         return np.concatenate([z.real, z.imag], axis=-1)
 
-    q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
+    q, k_pool, v_pool = _float64(q), _float64(k_pool), _float64(v_pool)
     new_q = np.zeros_like(q)
     for row, token, position in tokens_of(rows):
         rotation = position - (0 if rope_offset is None else int(np.asarray(rope_offset)[row]))
         new_q[token] = norm_rope(q[token], norms.q, rotation)
         if k is not None:
-            page, slot = locate(rows, row, position, k_pool.shape[2])
-            key, value = (_wide(np.asarray(x)[token]) for x in (k, k if v is None else v))
-            k_pool[page, :, slot] = norm_rope(key, norms.k, rotation)
-            v_pool[page, :, slot] = rms_norm(value) if norms.v else value
+            page, offset = locate(rows, row, position, k_pool.shape[2])
+            key, value = (_float64(np.asarray(x)[token]) for x in (k, k if v is None else v))
+            k_pool[page, :, offset] = norm_rope(key, norms.k, rotation)
+            v_pool[page, :, offset] = rms_norm(value) if norms.v else value
     return new_q, k_pool, v_pool
 
 
@@ -76,7 +76,7 @@ def attention(
     vacant: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the output and LSE of ``pallas_kernels.attention``, before rounding."""
-    q, k_pool, v_pool = _wide(q), _wide(k_pool), _wide(v_pool)
+    q, k_pool, v_pool = _float64(q), _float64(k_pool), _float64(v_pool)
     _, kv_heads, page_size, dim = k_pool.shape
     groups = q.reshape(len(q), kv_heads, -1, dim)
     out, lse = np.zeros_like(groups), np.full(groups.shape[:3], -np.inf)
@@ -89,11 +89,11 @@ def attention(
             first_held = _origin(rows, row) * page_size + max(empty, 0)
             visible = np.arange(max(first, first_held), position + 1)
             if len(visible):
-                pages, slots = locate(rows, row, visible, page_size)
-                scores = scale * groups[token, head] @ k_pool[pages, head, slots].T
+                pages, offsets = locate(rows, row, visible, page_size)
+                scores = scale * groups[token, head] @ k_pool[pages, head, offsets].T
                 lse[token, head] = np.logaddexp.reduce(scores, axis=-1)
                 weights = np.exp(scores - lse[token, head, :, None])
-                out[token, head] = weights @ v_pool[pages, head, slots]
+                out[token, head] = weights @ v_pool[pages, head, offsets]
     return out.reshape(q.shape), lse.reshape(q.shape[:2])
 
 
@@ -101,5 +101,5 @@ def _origin(rows: Rows, row: int) -> int:
     return 0 if rows.page_origin is None else int(rows.page_origin[row])
 
 
-def _wide(x: ArrayLike) -> np.ndarray:
+def _float64(x: ArrayLike) -> np.ndarray:
     return np.asarray(x).astype(np.float64)

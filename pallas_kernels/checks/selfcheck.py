@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from pallas_kernels import api, guards
+from pallas_kernels import api
 from pallas_kernels.checks import reference
 from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
 from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
@@ -46,9 +46,6 @@ def check_kernels(
 
     Safe to call while a ``jit`` is tracing. On an error from the driver, Mosaic aborts the process.
     """
-    guards.check_supported(
-        backend, head_dim=head_dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype
-    )
 
     def case(*requests: tuple[int, int]) -> Case:
         shape = q_heads, kv_heads, head_dim
@@ -119,14 +116,14 @@ def compare(name: str, got: ArrayLike, want: np.ndarray, *, rtol: float, atol: f
 
 
 def compare_rounded(name: str, got: ArrayLike, want: np.ndarray) -> None:
-    """For a float32 result that was rounded once: allows half a unit in the last place."""
+    """Compares a float32 result that was rounded once, to half a unit in the last place."""
     info = jnp.finfo(np.asarray(got).dtype)
     atol = float(info.smallest_subnormal) / 2 + 1e-5
     compare(name, got, want, rtol=float(info.eps) / 2, atol=atol)
 
 
 def compare_attention(name: str, got: Sequence[ArrayLike], want: Sequence[np.ndarray]) -> None:
-    """For values of unit scale. The weights and the output are each rounded once."""
+    """Compares attention over values near 1, whose weights and output are each rounded once."""
     eps = max(float(jnp.finfo(np.asarray(got[0]).dtype).eps), 1e-5)
     compare(f"{name}'s output", got[0], want[0], rtol=eps / 2, atol=eps)
     compare(f"{name}'s LSE", got[1], want[1], rtol=1e-5, atol=1e-4)
@@ -160,7 +157,7 @@ def _check_cascade(backend: Backend, case: Case) -> None:
 
 
 def _check_matmul(backend: Backend, dtype: DTypeLike) -> None:
-    """On a quantised matrix. Small integers make every sum exact, unless they are rounded."""
+    """Checks a quantised matrix. Small integers make every sum exact, unless they are rounded."""
     rng = np.random.default_rng(2)
     x, matrix = rng.integers(-8, 8, (3, 1024)), rng.integers(-128, 128, (72, 1024), np.int8)
     ones = np.ones((72, 32, 1), WORD).view(np.int8)
@@ -169,7 +166,7 @@ def _check_matmul(backend: Backend, dtype: DTypeLike) -> None:
     [got] = api.project(*jax.device_put(operands), backend=backend)
     want = x @ matrix.T
     atol = 5e-4 * want.std() if backend == "native" else 0  # It rounds the activations.
-    compare("the product", got, want, rtol=0, atol=atol)
+    compare("the matmul", got, want, rtol=0, atol=atol)
 
 
 def check_attention(

@@ -10,9 +10,8 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.operands import Rows, Shared
+from pallas_kernels.operands import Attended, Rows, Shared
 
-Attend = Callable[..., tuple[Array, Array, Array]]
 MIN_SHARED_PAGES = 8  # Fewer do not pay for the second pass.
 
 
@@ -36,9 +35,9 @@ def find_shared(pages: Annotated[Array, "rows width"], full: Annotated[Array, "r
 
 
 def cascade(
-    attend: Attend, q: Array, rows: Rows, shared: Shared, page_size: int, splits: int
-) -> tuple[Array, Array, Array]:
-    """``attend(q, rows, mode)`` is a backend's. The shared pages are cut into up to ``splits``.
+    attend: Callable, q: Array, rows: Rows, shared: Shared, page_size: int, splits: int
+) -> Attended:
+    """Decodes with ``attend(q, rows=, mode=)``, cutting the shared pages into up to ``splits``.
 
     Every member's row lists those pages, so the n-th member's row stands for the n-th split, and
     takes the queries of the whole group.
@@ -49,7 +48,8 @@ def cascade(
     member = (jnp.diff(rows.q_indptr) == 1) & (shared.pages > 0)
     pages = jnp.where(member, shared.pages, 0)
     origin = 0 if rows.page_origin is None else rows.page_origin
-    own = attend(q, rows._replace(first_visible=((origin + pages) * page_size)[row_of]), "decode")
+    own_rows = rows._replace(first_visible=((origin + pages) * page_size)[row_of])
+    own = attend(q, rows=own_rows, mode="decode")
 
     together = (shared.leader[:, None] == shared.leader) & member & member[:, None]
     rank, members = jnp.tril(together, -1).sum(axis=1), together.sum(axis=1)
@@ -73,19 +73,19 @@ def cascade(
         rows.page_indices,
         first_visible=spread(split * span[:, None] * page_size),
     )
-    out, lse, unread = attend(q[spread(rows.q_indptr[:-1, None])], prefix_rows, "prefix")
+    out, lse, refused = attend(q[spread(rows.q_indptr[:-1, None])], rows=prefix_rows, mode="prefix")
 
     used_by_token = used[row_of] & (token < rows.q_indptr[-1])[:, None]
     parts = out.at[place[row_of]].get(mode="clip"), lse.at[place[row_of]].get(mode="clip")
-    out, lse = merge(
+    out, lse = _merge(
         jnp.concatenate([own[0][:, None], parts[0]], axis=1),
         jnp.concatenate([own[1][:, None], parts[1]], axis=1),
         jnp.pad(used_by_token, ((0, 0), (1, 0)), constant_values=True),
     )
-    return out.astype(q.dtype), lse, own[2] | (used & unread[server]).any(axis=1)
+    return out.astype(q.dtype), lse, own[2] | (used & refused[server]).any(axis=1)
 
 
-def merge(
+def _merge(
     out: Annotated[Array, "rows parts heads dim"],
     lse: Annotated[Array, "rows parts heads"],
     used: Annotated[Array, "rows parts"],

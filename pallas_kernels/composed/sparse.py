@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels import guards
-from pallas_kernels.operands import Candidates, Mode, Rows
+from pallas_kernels.operands import Attended, Candidates, Mode, Rows
 from pallas_kernels.ragged import NOWHERE, find_owners, spans
 
 _BLOCK = 16  # Tokens that choose and read their pages together, outside decode.
@@ -26,7 +25,7 @@ class _Tokens(NamedTuple):
 
 
 def sparse_attention(
-    attend: Callable[..., tuple[Array, Array, Array]],
+    attend: Callable[..., Attended],
     choose: Callable[[Array, Candidates], Annotated[Array, "tokens kv_heads count"]],
     q: Annotated[Array, "tokens heads dim"],
     choosers: Annotated[Array, "tokens any_heads dim"],
@@ -51,8 +50,15 @@ def sparse_attention(
         The output, and which rows were refused: those that ``attention`` refuses, and a chosen
         one whose list is out of place.
     """
-    guards.check_sparse(rows, chosen, mode)
-    width, shape = len(rows.page_indices) // len(rows.kv_lens), jax.tree.leaves(pool)[0].shape
+    if mode == "prefix" or rows.first_visible is not None:
+        raise ValueError("sparse attention takes neither mode='prefix' nor first_visible")
+    width, spare = divmod(len(rows.page_indices), len(rows.kv_lens))
+    if spare:
+        raise ValueError(
+            f"rows.page_indices has {len(rows.page_indices)} entries for {len(rows.kv_lens)} rows; "
+            "pad every row to the same number"
+        )
+    shape = jax.tree.leaves(pool)[0].shape
 
     def read(q: Array, choosers: Array, tokens: _Tokens) -> Array:
         earlier = jnp.maximum(tokens.length - 1, 0) // shape[2]
@@ -64,10 +70,13 @@ def sparse_attention(
     if mode == "decode":
         return read(q, choosers, tokens), refused
 
-    assert chosen is not None
+    if chosen is None:
+        raise ValueError(f"chosen is None; in mode={mode!r} it must say which rows are sparse")
+    if chosen.shape != rows.kv_lens.shape or chosen.dtype != bool:
+        raise ValueError(f"chosen has shape {chosen.shape} in {chosen.dtype}; give a bool a row")
     # A row with no keys is refused at no cost, and its tokens stay where they are.
     others = rows._replace(kv_lens=jnp.where(chosen, 0, rows.kv_lens))
-    out, _, unread = attend(q, pool, others, mode=mode)
+    out, _, dense_refused = attend(q, pool, others, mode=mode)
     wanted = chosen[row] & (tokens.length > 0)
     # Invariant bits need one shape. Otherwise a block has room for a token of every row.
     size = _BLOCK if mode == "invariant" else min(max(_BLOCK, len(chosen)), len(q))
@@ -80,13 +89,13 @@ def sparse_attention(
         return out.at[block].set(read(*own), mode="drop")
 
     out = lax.fori_loop(0, -(-wanted.sum() // size), read_block, out)
-    return out, jnp.where(chosen, refused, unread)
+    return out, jnp.where(chosen, refused, dense_refused)
 
 
 def _locate(
     rows: Rows, tokens: int, pool_shape: tuple[int, ...], mode: Mode
 ) -> tuple[_Tokens, Array, Array]:
-    """Also returns each token's row, and the refusals. The layers of a step share all this."""
+    """Returns where the tokens stand, each one's row, and which rows are refused."""
     pages, _, page_size, *_ = pool_shape
     span = spans(rows, tokens, page_size)
     listed = rows.page_indices.reshape(len(rows.kv_lens), -1)
@@ -103,7 +112,7 @@ def _locate(
 def _by_head(
     q: Array, pool: Any, page_indices: Array, tokens: _Tokens, best: Array
 ) -> tuple[Array, Any, Rows]:
-    """The operands of ``attention``, in which every KV head of a page is a page of its own."""
+    """Returns operands of ``attention`` in which each KV head of a page is a page of its own."""
     size, kv_heads, count = best.shape
     num_pages, _, page_size, *_ = jax.tree.leaves(pool)[0].shape
     page = page_indices.at[tokens.entry[:, None, None] + best].get(mode="clip")

@@ -30,12 +30,12 @@ class BlockType(enum.Enum):
         self.number, self.weights, self.nbytes = number, weights, nbytes
 
     def words_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of ``Quantised.words``, for a matrix of that shape."""
+        """Returns the shape of ``Quantised.words`` for a matrix of ``shape``."""
         return (*shape[:-1], shape[-1] // self.weights, self.nbytes // WORD.itemsize)
 
 
 # Blocks are bits and not numbers. But `jax.grad` refuses an integer leaf before any code of ours
-# runs, in words that name no remedy. Under a float type, a product can say what to do.
+# runs, in words that name no remedy. Under a float type, a matmul can say what to do.
 WORD = np.dtype(np.float16)
 
 # What the four bits of the IQ4 types stand for.
@@ -79,10 +79,9 @@ Matrix = Array | Quantised
 
 
 def is_quantised(x: object) -> bool:
-    """For ``is_leaf``."""
     return isinstance(x, Quantised)
 
 
 def array_of(matrix: Any) -> Any:
-    """The array that holds it. Its leading axes are the matrix's, with blocks for columns."""
+    """Returns the array that holds a matrix. It has the same leading axes."""
     return matrix.words if isinstance(matrix, Quantised) else matrix

@@ -1,4 +1,4 @@
-"""fp8 pools held as bytes, since XLA on a CPU widens a whole fp8 array to touch any of it."""
+"""fp8 pools held as bytes, since XLA on a CPU upcasts a whole fp8 array to touch any of it."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,12 +9,12 @@ BYTES = jnp.dtype(jnp.uint8)
 
 
 def from_pool(x: Array) -> Array:
-    """The numbers in what was read from a pool."""
+    """Returns the numbers in what was read from a pool."""
     return lax.bitcast_convert_type(x, FP8) if x.dtype == BYTES else x
 
 
 def to_pool(x: Array, dtype: DTypeLike) -> Array:
-    """``x`` as a pool of ``dtype`` stores it."""
+    """Returns ``x`` as a pool of ``dtype`` stores it."""
     if dtype not in (FP8, BYTES):
         return x.astype(dtype)
     largest = float(jnp.finfo(FP8).max)  # There is no infinity, so an overflow would give NaN.

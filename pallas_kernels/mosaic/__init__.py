@@ -1,1 +1,1 @@
-"""The Mosaic GPU kernels. Only ``target`` may be imported before JAX 0.11.2."""
+"""The Mosaic GPU kernels. They need JAX 0.11.2 or later."""

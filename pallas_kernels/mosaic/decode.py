@@ -13,6 +13,7 @@ from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.merge import merge
 from pallas_kernels.mosaic.ops import Layout, Ref
+from pallas_kernels.mosaic.stream import Paged
 from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
 from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
@@ -21,7 +22,7 @@ _M = 16  # The smallest mma tile. It holds query heads that share a KV head.
 
 
 class _Splits(NamedTuple):
-    """One value a split. An unused split has ``lo >= hi``."""
+    """The keys of each split. An unused split has ``lo >= hi``."""
 
     token: Array
     entry: Array
@@ -30,31 +31,23 @@ class _Splits(NamedTuple):
 
 
 def decode(
-    target: Target,
-    q: Array,
-    k_pool: Array,
-    v_pool: Array,
-    page_indices: Array,
-    vacant: Array | None,
-    work: Work,
-    chosen: Array,
-    scale: float,
+    target: Target, q: Array, kv: Paged, vacant: Array | None, work: Work, mask: Array, scale: float
 ) -> tuple[Array, Array]:
-    """Returns the output and LSE by token: 0 and -inf outside the ``chosen`` rows."""
+    """Returns the output and LSE by token: 0 and -inf for the rows outside ``mask``."""
     tokens, q_heads, dim = q.shape
-    kv_heads = k_pool.shape[1]
+    kv_heads = kv.k.shape[1]
     group = q_heads // kv_heads
     parts = pl.cdiv(group, _M)
-    blocks = tuning.blocks("decode", target, dim, k_pool.dtype != q.dtype)
+    blocks = tuning.blocks("decode", target, dim, kv.k.dtype != q.dtype)
     scratch = (
         ops.tiled_smem((_M, dim), q.dtype),
         ops.tiled_smem((_M, blocks.keys), q.dtype),
-        stream.buffers(target, blocks, k_pool, q.dtype),
+        stream.buffers(target, blocks, kv.k, q.dtype),
     )
     per_core = tuning.decode_blocks_per_core(target, dim, ops.shared_bytes(scratch))
     budget = max(target.cores * per_core // (kv_heads * parts), 1)
     most = min(budget, tuning.MAX_SPLITS)
-    splits, row, first, count = _split(work, chosen, budget, most, blocks.keys)
+    splits, row, first, count = _split(work, mask, budget, most, blocks.keys)
 
     shape = (len(splits.lo), q_heads)
     check_extent("decode's partial output", (*shape, dim))
@@ -62,9 +55,7 @@ def decode(
         target,
         functools.partial(_kernel, target, scale),
         q,
-        k_pool,
-        v_pool,
-        page_indices,
+        kv,
         splits,
         None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
         grid={"part": parts, "head": kv_heads, "split": len(splits.lo)},
@@ -75,7 +66,7 @@ def decode(
         ),
         scratch_types=scratch,
     )
-    if tokens <= len(chosen):
+    if tokens <= len(mask):
         count = jnp.where(work.live, count[work.row], 0)
         return merge(target, out, lse, first[work.row], count, most, q.dtype)
     # Most tokens are prefill's, and do not deserve thread blocks of their own.
@@ -85,7 +76,7 @@ def decode(
 
 
 def _split(
-    work: Work, chosen: Array, budget: int, most: int, keys: int
+    work: Work, mask: Array, budget: int, most: int, keys: int
 ) -> tuple[_Splits, Array, Array, Array]:
     """Cuts all rows into about ``budget`` equal splits, so a long row gets more, up to ``most``.
 
@@ -93,7 +84,7 @@ def _split(
     """
     lo, hi = take(work.lo, work.first_token), take(work.hi, work.first_token)
     first = lo // keys
-    steps = jnp.where(chosen & (lo < hi), (hi - 1) // keys - first + 1, 0)
+    steps = jnp.where(mask & (lo < hi), (hi - 1) // keys - first + 1, 0)
     share = jnp.maximum(-(-steps.sum(dtype=jnp.int32) // budget), tuning.MIN_SPLIT_BLOCKS)
     # Rounding up gives each row up to one split over its share, and a split over the budget waits
     # for a whole other one. So take the shortest span, up to twice the share, that stays within it.
@@ -102,7 +93,7 @@ def _split(
     count = counts[(counts.sum(axis=1) <= budget).argmax()]
     span = -(-steps // jnp.maximum(count, 1))
     count = -(-steps // jnp.maximum(span, 1))
-    offset, rows = pack(count), min(len(work.row), len(chosen))
+    offset, rows = pack(count), min(len(work.row), len(mask))
     row, nth, live = find_owners(offset, count, min(budget + rows - 1, most * rows))
     start = (first[row] + nth * span[row]) * keys
     splits = _Splits(
@@ -118,9 +109,7 @@ def _kernel(
     target: Target,
     scale: float,
     q: Ref,
-    k_pool: Ref,
-    v_pool: Ref,
-    page_indices: Ref,
+    kv: Paged,
     splits: _Splits,
     vacancy: Vacancy | None,
     out_ref: Ref,
@@ -130,7 +119,7 @@ def _kernel(
     kv_smem: stream.Buffers,
 ) -> None:
     split, head, part = map(lax.axis_index, ("split", "head", "part"))
-    (_, q_heads, dim), kv_heads = q.shape, k_pool.shape[1]
+    (_, q_heads, dim), kv_heads = q.shape, kv.k.shape[1]
     group = q_heads // kv_heads
     heads = pl.cdiv(group, pl.cdiv(group, _M))
     # If the parts do not divide the group, the last starts early, and stores only its new heads.
@@ -162,7 +151,7 @@ def _kernel(
 
     @pl.when(lo < hi)
     def attend() -> None:
-        blocks = stream.Stream(target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi)
+        blocks = stream.Stream(target, kv, kv_smem, entry, head, lo, hi)
         blocks.fill()
         q_smem[...] = _load_rows(q.at[token, own], layout)
         state = blocks.run(stream.Fold(score, weigh, add), softmax.start(_M, dim, layout))

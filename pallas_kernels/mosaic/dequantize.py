@@ -1,6 +1,6 @@
 """Dequantizes blocks from shared memory into registers, to the values of ``xla/dequantize.py``.
 
-A *piece* is eight neighbouring weights of a block, of which each of four lanes widens two.
+A *piece* is eight neighbouring weights of a block, of which each of four lanes takes two.
 """
 
 import functools
@@ -25,7 +25,7 @@ _MANTISSA = 23  # Bits, in float32.
 def pieces(
     target: Target, kind: BlockType, words: Ref, first: Array | int, weights: int
 ) -> Iterator[Pair]:
-    """The first ``weights`` of each of 64 rows, whose blocks start at word ``first``."""
+    """Yields the first ``weights`` of each of 64 rows, whose blocks start at word ``first``."""
     for nth in range(weights // kind.weights):
         block = _Block(target, words, first, nth * kind.nbytes)
         yield from _DECODERS[kind](block)
@@ -50,22 +50,22 @@ class _Block:
         self.target, self._spread, self._shared = target, spread, shared
 
     def codes(self, at: int) -> Lanes:
-        """Eight bytes, two in each lane."""
+        """Loads eight bytes, two in each lane."""
         return _bits(self._spread(at))
 
     def word(self, at: int) -> Lanes:
-        """Two bytes, the same in every lane."""
+        """Loads two bytes, the same in every lane."""
         return _bits(self._shared(at))
 
     def byte(self, at: int) -> Lanes:
-        """The same in every lane. The bits above it may be the next byte's."""
+        """Loads a byte into every lane. The bits above it may be the next byte's."""
         return self.word(at - 1) >> 8 if at % 2 else self.word(at)
 
     def half(self, at: int) -> Lanes:
         return self._shared(at).astype(jnp.float32)
 
     def number(self, word: Lanes, shift: int, bits: int, zero: int = 0) -> Lanes:
-        """Those bits less ``zero``, as float32. Eight bits are signed.
+        """Returns those bits less ``zero``, as float32. Eight bits are signed.
 
         A GPU converts integers slowly. Left where they are, in the mantissa of the power of two
         whose bit ``shift`` is worth one, they need only a subtraction.
@@ -84,12 +84,12 @@ class _Block:
         zero: int = 0,
         minimum: Lanes | None = None,
     ) -> Pair:
-        """The weights whose codes are at ``shift`` in each of two bytes."""
+        """Returns the weights whose codes are at ``shift`` in each of two bytes."""
         even, odd = (self.number(codes, at, bits, zero) * scale for at in (shift, shift + 8))
         return (even, odd) if minimum is None else (even - minimum, odd - minimum)
 
     def joined(self, low: Lanes, shift: int, bits: int, top: Lanes, top_shift: int) -> Lanes:
-        """In each of two bytes, ``bits`` bits from ``shift`` below those from ``top_shift`` on."""
+        """Puts ``bits`` bits of ``low`` below bits of ``top``, in each of two bytes."""
         low = low >> shift if shift else low
         top = top >> top_shift - bits if top_shift > bits else top << bits - top_shift
         mask = 0x101 * ((1 << bits) - 1)
@@ -119,7 +119,7 @@ def _q5(block: _Block, has_minimum: bool) -> Iterator[Pair]:
     first, zero = (4, 0) if has_minimum else (2, 16)
     lane = ops.iota(lanes.SHAPE, 1, LAYOUT)
     for piece in range(4):
-        # A piece's fifth bits are one byte. The product copies the odd weight's to the next byte.
+        # A piece's fifth bits are one byte. Multiplying copies the odd weight's to the next byte.
         top = (block.byte(first + piece) >> 2 * lane & 3) * 0x81
         codes = block.joined(block.codes(first + 4 + piece % 2 * 8), piece // 2 * 4, 4, top, 0)
         yield block.scaled(codes, 0, 5, scale, zero, minimum)
@@ -147,7 +147,7 @@ def _q3_k(block: _Block) -> Iterator[Pair]:
 
 
 def _six_bit_scales(block: _Block) -> Iterator[Pair]:
-    """Each group's scale and minimum. The first four lend their top bits to the others."""
+    """Yields each group's scale and minimum. The first four lend their top bits to the others."""
     factors = block.half(0), block.half(2)
 
     def two(group: int, which: int) -> Pair:
@@ -189,7 +189,7 @@ def _q6_k(block: _Block) -> Iterator[Pair]:
 
 
 def _levels(block: _Block, first: int, scale: Lanes) -> Iterator[Pair]:
-    """The 32 weights whose nibbles, from byte ``first`` on, choose among the IQ4 levels."""
+    """Yields the 32 weights whose nibbles, from byte ``first`` on, choose among the IQ4 levels."""
     pick = functools.partial(lanes.pick_bytes, block.target)
     sizes = bytes(map(abs, IQ4_LEVELS))
     table = [int.from_bytes(sizes[at : at + 4], "little") for at in range(0, 16, 4)]

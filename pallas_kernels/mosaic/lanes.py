@@ -1,7 +1,7 @@
 """Arrays in which the four lanes that share a row of a ``wgmma`` operand hold one column each.
 
 A lane's place in that operand is two neighbouring columns of every eight. In quantised blocks
-those two weights come from one 16-bit word, so a lane can widen its own with no shuffle.
+those two weights come from one 16-bit word, so a lane can dequantize its own with no shuffle.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ Lanes = Annotated[Array, "64 4"]
 
 
 def logic(target: Target, function: Callable[[Any, Any, Any], Any], *three: Lanes | int) -> Lanes:
-    """A bitwise function in one instruction. The compiler would spend one on each constant."""
+    """Computes a bitwise function in one instruction, where the compiler would spend several."""
     if target.interpreted:
         return function(*three)
     truth_table = function(0xF0, 0xCC, 0xAA) & 0xFF
@@ -52,7 +52,7 @@ def pick_bytes(target: Target, low: Lanes | int, high: Lanes | int, choice: Lane
 
 
 def interleave(target: Target, pairs: Sequence[tuple[Lanes, Lanes]]) -> Array:
-    """Eight float32 columns for each pair of the even and the odd ones. No value changes lane."""
+    """Joins each pair of even and odd columns into eight. No value changes lane."""
     shape = ROWS, 2 * LANES * len(pairs)
     if target.interpreted:
         return jnp.stack([jnp.stack(pair, axis=2) for pair in pairs], axis=1).reshape(shape)
@@ -76,7 +76,7 @@ def interleave(target: Target, pairs: Sequence[tuple[Lanes, Lanes]]) -> Array:
 
 
 def _instruction(ptx: str, *operands: Lanes | int) -> Lanes:
-    """PTX on int32, whose result is ``$0``."""
+    """Runs PTX on int32, whose result is ``$0``."""
 
     def one(*registers: Any) -> Any:
         scalars = [vector.extract(x, [], [0]) for x in registers]

@@ -1,7 +1,7 @@
-"""The product of a few tokens and quantised matrices, on sm_90.
+"""The matmul of a few tokens and quantised matrices, on sm_90.
 
 A thread block streams a *tile* of 64 rows through shared memory, a *slice* of their columns at a
-time, and widens them in registers. Matrices of one type share a launch. If their tiles
+time, and dequantizes them in registers. Matrices of one type share a launch. If their tiles
 are too few to fill the card, the columns are split too, and XLA adds the splits up.
 """
 
@@ -27,7 +27,7 @@ MAX_TOKENS = 128  # More would leave no shared memory for two slices of them.
 _TOKENS = 8  # wgmma takes a multiple of this.
 _ALIGN = 8  # Words. TMA starts and strides only at multiples of 16 bytes.
 _SLICE = 256  # Columns, which are whole blocks of every type.
-_WIDENED_AT_ONCE = 128  # Columns, which take 32 registers.
+_STRIP = 128  # Columns that are dequantized at once, which take 32 registers.
 
 
 class _Cut(NamedTuple):
@@ -54,7 +54,7 @@ class _Cut(NamedTuple):
 
 
 def takes(target: Target, x: Array, matrix: Matrix) -> bool:
-    """Whether the kernel can make this product."""
+    """Returns whether the kernel can do this matmul."""
     if target.sm != 90 or x.ndim != 2 or x.dtype not in (jnp.bfloat16, jnp.float16):
         return False
     if not isinstance(matrix, Quantised):
@@ -72,13 +72,13 @@ def takes(target: Target, x: Array, matrix: Matrix) -> bool:
 
 @functools.partial(jax.jit, static_argnames="target")
 def project(target: Target, x: Array, matrices: tuple[Quantised, ...]) -> tuple[Array, ...]:
-    """See ``pallas_kernels.api.project``. The kernel ``takes`` each of the matrices."""
+    """Multiplies ``x`` by matrices that the kernel ``takes``."""
     cuts = [_Cut.of(matrix) for matrix in matrices]
-    products: dict[int, Array] = {}
+    results: dict[int, Array] = {}
     for cut in dict.fromkeys(cuts):
         alike = [index for index, other in enumerate(cuts) if other == cut]
-        products |= zip(alike, _launch(target, cut, x, [matrices[i] for i in alike]), strict=True)
-    return tuple(products[index] for index in range(len(matrices)))
+        results |= zip(alike, _launch(target, cut, x, [matrices[i] for i in alike]), strict=True)
+    return tuple(results[index] for index in range(len(matrices)))
 
 
 def _launch(target: Target, cut: _Cut, x: Array, matrices: Sequence[Quantised]) -> list[Array]:
@@ -104,11 +104,11 @@ def _launch(target: Target, cut: _Cut, x: Array, matrices: Sequence[Quantised]) 
         x,
         wide,
         grid={"split": splits, "tile": tiles},
-        kernel_name="streamed_product",
+        kernel_name="streamed_matmul",
         out_type=jax.ShapeDtypeStruct((splits, padded, tiles * ROWS), jnp.float32),
         scratch_types=scratch(stages),
     )
-    # Unlike a reduction, these additions fuse into whatever reads the product.
+    # Unlike a reduction, these additions fuse into whatever reads the matmul.
     total = functools.reduce(jnp.add, (out[split, :tokens] for split in range(splits)))
     total = total.reshape(tokens, bands[-1], cut.phases, ROWS).swapaxes(2, 3)
     return [
@@ -117,11 +117,11 @@ def _launch(target: Target, cut: _Cut, x: Array, matrices: Sequence[Quantised]) 
     ]
 
 
-def _without_repeats(product: Array, rows: int, band: int) -> Array:
-    """If bands do not divide the rows, the last starts early."""
+def _without_repeats(out: Array, rows: int, band: int) -> Array:
+    """Drops the rows that the last band repeats, if bands do not divide the rows."""
     if (rest := rows % band) == 0:
-        return product
-    return jnp.concatenate([product[:, : rows - rest], product[:, -rest:]], axis=1)
+        return out
+    return jnp.concatenate([out[:, : rows - rest], out[:, -rest:]], axis=1)
 
 
 def _kernel(
@@ -142,7 +142,7 @@ def _kernel(
     steps = lax.div((split + 1) * cut.slices, splits) - first
 
     def locate(step: Array) -> tuple[Array, Array | int]:
-        """The word at which a step's copy starts, and how early that is."""
+        """Returns the word at which a step's copy starts, and how early that is."""
         word = (phase * cut.slices + first + step) * cut.words
         if cut.copied == cut.words:
             return word, 0
@@ -150,28 +150,28 @@ def _kernel(
         return start, word - start
 
     def fetch(step: Array) -> None:
-        slot, words = lax.rem(step, stages), pl.ds(locate(step)[0], cut.copied)
-        copy = functools.partial(ops.copy, target, barrier=landed.at[slot], cluster=None)
+        stage, words = lax.rem(step, stages), pl.ds(locate(step)[0], cut.copied)
+        copy = functools.partial(ops.copy, target, barrier=landed.at[stage], cluster=None)
         for matrix, (lo, hi) in zip(matrices, itertools.pairwise(bands), strict=True):
             row = jnp.minimum((band - lo) * ROWS, matrix.shape[0] - ROWS)
             source = matrix.at[pl.ds(row, ROWS), words]
-            pl.when((band >= lo) & (band < hi))(functools.partial(copy, source, w_smem.at[slot]))
+            pl.when((band >= lo) & (band < hi))(functools.partial(copy, source, w_smem.at[stage]))
         # Pallas refuses a static slice past the last token, which TMA fills with zeros.
         rows, columns = pl.ds(0 * step, tokens), pl.ds((first + step) * _SLICE, _SLICE)
-        copy(x.at[rows, columns], x_smem.at[slot])
+        copy(x.at[rows, columns], x_smem.at[stage])
 
     def multiply(step: Array, acc: Array) -> Array:
-        slot = lax.rem(step, stages)
-        plgpu.barrier_wait(landed.at[slot])
-        pieces = dequantize.pieces(target, cut.kind, w_smem.at[slot], locate(step)[1], _SLICE)
-        for at in range(0, _SLICE, _WIDENED_AT_ONCE):
-            weights = lanes.interleave(target, [*itertools.islice(pieces, _WIDENED_AT_ONCE // 8)])
-            inputs = x_smem.at[slot, :, pl.ds(at, _WIDENED_AT_ONCE)].transpose((1, 0))
+        stage = lax.rem(step, stages)
+        plgpu.barrier_wait(landed.at[stage])
+        pieces = dequantize.pieces(target, cut.kind, w_smem.at[stage], locate(step)[1], _SLICE)
+        for at in range(0, _SLICE, _STRIP):
+            weights = lanes.interleave(target, [*itertools.islice(pieces, _STRIP // 8)])
+            inputs = x_smem.at[stage, :, pl.ds(at, _STRIP)].transpose((1, 0))
             acc = ops.wgmma(target, acc, weights.astype(x.dtype), inputs)
 
         @pl.when(step + stages < steps)
         def _() -> None:
-            ops.fence(target)  # Finish reading the slot before it is refilled.
+            ops.fence(target)  # Finish reading the stage before it is refilled.
             fetch(step + stages)
 
         return acc

@@ -19,7 +19,7 @@ _BATCH = 16  # Splits whose loads are in flight together.
 def merge(
     target: Target, out: Array, lse: Array, first: Array, count: Array, most: int, dtype: DTypeLike
 ) -> tuple[Array, Array]:
-    """Result ``i`` combines the ``count[i] <= most`` splits from ``first[i]``.
+    """Combines the ``count[i] <= most`` splits from ``first[i]`` into result ``i``.
 
     ``out`` is [splits, heads, dim] and ``lse`` is [splits, heads]. No split gives 0 and -inf.
     """

@@ -44,7 +44,7 @@ def launch(
 
 
 def _fail_on_race() -> None:
-    """JAX 0.11 only prints races, and each launch discards the findings of the last."""
+    """Raises if the last launch had a race, which JAX 0.11 only prints."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     if gpu_callbacks.get_races().races_found:
@@ -52,7 +52,7 @@ def _fail_on_race() -> None:
 
 
 def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike, max_swizzle: int = 128) -> Any:
-    """Shared memory in the tiled, swizzled form that matmul operands need."""
+    """Describes shared memory in the tiled, swizzled form that matmul operands need."""
     size = jnp.dtype(dtype).itemsize
     swizzle = min(max_swizzle, shape[-1] * size)
     transforms = (
@@ -63,7 +63,7 @@ def tiled_smem(shape: tuple[int, ...], dtype: DTypeLike, max_swizzle: int = 128)
 
 
 def shared_bytes(scratch: Any) -> int:
-    """The shared memory that a launch with this scratch asks for."""
+    """Returns the shared memory that a launch with this scratch asks for."""
 
     def size(x: Any) -> int:
         if isinstance(x, plgpu.Barrier):
@@ -111,13 +111,13 @@ def store_transposed(target: Target, ref: Ref, value: Array) -> None:
 
 
 def load_as(ref: Ref, layout: Layout, dtype: DTypeLike) -> Array:
-    """Reads tiled shared memory, widening fp8, which has no direct cast to bfloat16."""
+    """Reads tiled shared memory, upcasting fp8, which has no direct cast to bfloat16."""
     value = plgpu.load(ref, layout=layout)
     return value if ref.dtype == dtype else value.astype(jnp.float32).astype(dtype)
 
 
 def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
-    """``acc + a @ b`` from shared memory, on any card."""
+    """Returns ``acc + a @ b`` from shared memory, on any card."""
     dtype, depth = a.dtype, a.shape[1]
     # Loaded whole beside a large accumulator, the operands spill.
     step = depth if target.interpreted or m_warps == 1 else min(depth, 128 // b.dtype.itemsize)
@@ -130,7 +130,7 @@ def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
 
 
 def wgmma(target: Target, acc: Array, a: Array | Ref, b: Ref) -> Array:
-    """``acc + a @ b`` on sm_90. ``a`` may be in registers."""
+    """Returns ``acc + a @ b`` on sm_90. ``a`` may be in registers."""
     # The interpreter's own wgmma rounds differently from row to row, and needs JAX 0.12.
     if target.interpreted and (target.one_warpgroup or jax.__version_info__ < (0, 12)):
         return _dot(acc, a[...], b[...])
@@ -170,7 +170,7 @@ def wait_for_copies(target: Target, newer: int) -> None:
 
 
 def opaque_zero(position: Array) -> Array:
-    """A 0 that the compiler takes to vary with a ``position``, which is never negative.
+    """Returns a 0 that the compiler takes to vary with a ``position``, which is never negative.
 
     In an index, it keeps the addresses that follow from it inside their loop. Hoisted, each would
     hold a register throughout, and spill.

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
+from pallas_kernels.mosaic.stream import Paged
 from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
 from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
@@ -55,7 +56,7 @@ def _choose_team(target: Target, dim: int, fp8: bool) -> _Team:
 
 
 class _Tiles(NamedTuple):
-    """One value a tile. Some line sees each of ``lo:hi``, and all see ``inner_lo:inner_hi``."""
+    """Each tile's keys. Some line sees each of ``lo:hi``, and all see ``inner_lo:inner_hi``."""
 
     line: Array
     entry: Array
@@ -66,27 +67,19 @@ class _Tiles(NamedTuple):
 
 
 def prefill(
-    target: Target,
-    q: Array,
-    k_pool: Array,
-    v_pool: Array,
-    page_indices: Array,
-    vacant: Array | None,
-    work: Work,
-    chosen: Array,
-    scale: float,
+    target: Target, q: Array, kv: Paged, vacant: Array | None, work: Work, mask: Array, scale: float
 ) -> tuple[Array, Array]:
-    """Returns the output and LSE by token: 0 and -inf outside the ``chosen`` rows."""
+    """Returns the output and LSE by token: 0 and -inf for the rows outside ``mask``."""
     tokens, q_heads, dim = q.shape
-    kv_heads, fp8 = k_pool.shape[1], k_pool.dtype != q.dtype
+    kv_heads, fp8 = kv.k.shape[1], kv.k.dtype != q.dtype
     group = q_heads // kv_heads
     blocks = tuning.blocks("prefill", target, dim, fp8)
     team = _choose_team(target, dim, fp8)
     size, warpgroups, each = team.size, team.workers + team.fetcher, (team.workers, team.lines)
-    tiles, row, first_tile = _cut(work, chosen, group, size)
+    tiles, row, first_tile = _cut(work, mask, group, size)
 
     def by_line(x: Array) -> Array:
-        """[..., tokens * group, ...], with room for the last tile to read past the end."""
+        """Repeats a token's value for its lines, with room for the last tile to overrun."""
         return jnp.pad(jnp.repeat(x, group), (0, size))
 
     lines = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
@@ -97,9 +90,7 @@ def prefill(
         functools.partial(_kernel, target, team, scale),
         jnp.pad(lines, ((0, 0), (0, size), (0, 0))),
         (by_line(work.lo), by_line(work.hi)),
-        k_pool,
-        v_pool,
-        page_indices,
+        kv,
         tiles,
         None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
         grid={"head": kv_heads, "tile": len(tiles.line)},
@@ -112,15 +103,7 @@ def prefill(
             ops.tiled_smem((*each, dim // 2 if team.halves else dim), q.dtype),
             None if team.wgmma else ops.tiled_smem((*each, blocks.keys), q.dtype),
             ops.tiled_smem((*each, blocks.keys), jnp.float32) if team.halves else None,
-            stream.buffers(
-                target,
-                blocks,
-                k_pool,
-                q.dtype,
-                wgmma=team.wgmma,
-                warpgroups=warpgroups,
-                paired=team.paired,
-            ),
+            stream.buffers(target, blocks, kv.k, q.dtype, team.wgmma, warpgroups, team.paired),
         ),
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
         **({"cluster": (2,), "cluster_names": (stream.PAIR,)} if team.paired else {}),
@@ -130,19 +113,19 @@ def prefill(
     head = jnp.arange(q_heads)
     line = (jnp.arange(tokens) - work.first_token[work.row])[:, None] * group + head % group
     index = first_tile[work.row, None] + line // size, head // group, line % size
-    seen = (work.live & chosen[work.row] & (work.lo < work.hi))[:, None]
+    seen = (work.live & mask[work.row] & (work.lo < work.hi))[:, None]
     return (
         jnp.where(seen[..., None], take(out, index), 0),
         jnp.where(seen, take(lse, index), -jnp.inf),
     )
 
 
-def _cut(work: Work, chosen: Array, group: int, size: int) -> tuple[_Tiles, Array, Array]:
+def _cut(work: Work, mask: Array, group: int, size: int) -> tuple[_Tiles, Array, Array]:
     """Returns the tiles (the unused have ``lo >= hi``), their rows, and each row's first tile."""
     tokens = len(work.row)
-    count = jnp.where(chosen, -(-work.size * group // size), 0)
+    count = jnp.where(mask, -(-work.size * group // size), 0)
     first_tile = pack(count)
-    most = (tokens * group + min(tokens, len(chosen)) * (size - 1)) // size
+    most = (tokens * group + min(tokens, len(mask)) * (size - 1)) // size
     row, nth, live = find_owners(first_tile, count, most)
     line = work.first_token[row] * group + nth * size
     first = line // group
@@ -164,9 +147,7 @@ def _kernel(
     scale: float,
     q: Ref,
     bounds: tuple[Ref, Ref],
-    k_pool: Ref,
-    v_pool: Ref,
-    page_indices: Ref,
+    kv: Paged,
     tiles: _Tiles,
     vacancy: Vacancy | None,
     out_ref: Ref,
@@ -186,10 +167,7 @@ def _kernel(
         lo = jnp.maximum(lo, jnp.minimum(first_held, hi - 1))
 
     def open_stream() -> stream.Stream:
-        entry = tiles.entry[tile]
-        return stream.Stream(
-            target, k_pool, v_pool, page_indices, kv_smem, entry, head, lo, hi, team.paired
-        )
+        return stream.Stream(target, kv, kv_smem, tiles.entry[tile], head, lo, hi, team.paired)
 
     def matmul(acc: Array, a: Array | Ref, b: Ref) -> Array:
         return ops.wgmma(target, acc, a, b) if team.wgmma else ops.mma(target, acc, a, b, warps)
@@ -210,7 +188,7 @@ def _kernel(
         if first_held is not None:
             inner_lo = jnp.maximum(inner_lo, first_held)
 
-        def mask(start: Array, scores: Array) -> Array:
+        def mask_scores(start: Array, scores: Array) -> Array:
             line_lo, line_hi = (
                 ops.spread(ops.load(ref.at[lines], layout.reduce(1)) - start, 0, scores, layout)
                 for ref in bounds
@@ -241,7 +219,7 @@ def _kernel(
                 scores = add_other_half(lax.div(start, keys), scores)
             scores *= scale * softmax.LOG2E
             edge = (start < inner_lo) | (start + keys > inner_hi)
-            scores = lax.cond(edge, lambda: mask(start, scores), lambda: scores)
+            scores = lax.cond(edge, lambda: mask_scores(start, scores), lambda: scores)
             weights, state = softmax.weigh(target, scores, state, layout)
             if p_smem is None:
                 return weights.astype(q.dtype), state

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic import ops, tuning
 from pallas_kernels.mosaic.ops import Layout, Ref
 from pallas_kernels.mosaic.work import take
-from pallas_kernels.operands import RopeTable, Rows
+from pallas_kernels.operands import Pools, Prepared, RopeTable, Rows
 from pallas_kernels.ragged import find_owners, owns_tokens
 from pallas_kernels.target import Target
 
@@ -48,17 +48,15 @@ def prep(
     q: Array,
     k: Array | None,
     v: Array | None,
-    k_pool: Array,
-    v_pool: Array,
+    pools: Pools,
     rows: Rows,
     rope: RopeTable | None,
+    rope_offset: Array | None,
     q_norm: Array | None,
     k_norm: Array | None,
     v_norm: bool,
     eps: float,
-    rope_offset: Array | None = None,
-) -> tuple[Array, Array, Array, Array]:
-    """See ``pallas_kernels.prep``."""
+) -> Prepared:
     tokens, _, dim = q.shape
     first, end = rows.q_indptr[:-1], rows.q_indptr[1:]
     count = jnp.where(owns_tokens(rows.q_indptr, tokens), end - first, 0)
@@ -70,8 +68,8 @@ def prep(
     rows = rows._replace(page_indices=listed, first_visible=None)
     inputs = _Inputs(q, k, v, q_norm, k_norm, angles, jnp.where(owned, row, -1), rows, rope_offset)
     # A ref, frozen afterwards, is what lets XLA update a donated pool in place.
-    pools = None if k is None else (jax.new_ref(k_pool), jax.new_ref(v_pool))
-    judge = functools.partial(_judge, k_pool.shape, entries, rope and len(rope.cos))
+    refs = None if k is None else (jax.new_ref(pools[0]), jax.new_ref(pools[1]))
+    check_row = functools.partial(_check_row, pools[0].shape, entries, rope and len(rope.cos))
     per_block = tuning.prep_tokens(target, tokens)
 
     def kernel(inputs: _Inputs, q_out: Ref, sound_out: Ref) -> None:
@@ -82,11 +80,11 @@ def prep(
             row = lax.cond(
                 index == row.number,
                 lambda: row,
-                lambda: judge(inputs.rows, inputs.rope_offset, index, token, sound_out),
+                lambda: check_row(inputs.rows, inputs.rope_offset, index, token, sound_out),
             )
             lax.cond(
                 row.sound == 1,
-                lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, pools),
+                lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, refs),
                 lambda: _clear(q_out.at[token]),
             )
             return row
@@ -106,10 +104,10 @@ def prep(
             jax.ShapeDtypeStruct(count.shape, jnp.int32),
         ),
     )
-    if pools is not None:
-        k_pool, v_pool = map(jax.freeze, pools)
+    if refs is not None:
+        pools = jax.freeze(refs[0]), jax.freeze(refs[1])
     # A row whose token bounds are bad owns no token, so the kernel never acts for it.
-    return q, k_pool, v_pool, jnp.where(count > 0, sound == 0, first != end)
+    return q, pools, jnp.where(count > 0, sound == 0, first != end)
 
 
 def _look_up(rope: RopeTable, positions: Array, dim: int) -> Array:
@@ -119,7 +117,7 @@ def _look_up(rope: RopeTable, positions: Array, dim: int) -> Array:
     return jnp.concatenate([cos, jnp.pad(take(rope.sin, positions), still)], axis=1)
 
 
-def _judge(
+def _check_row(
     pool_shape: tuple[int, ...],
     entries: int,
     positions: int | None,
@@ -211,11 +209,11 @@ def _prepare(
     position = token + row.shift
     page = inputs.rows.page_indices[row.entry + lax.div(position, page_size)]
     for heads, layout in _pieces(kv_heads, dim):
-        slot = (page, heads, lax.rem(position, page_size))
+        place = (page, heads, lax.rem(position, page_size))
         k = read(inputs.k, heads, layout)
         v = k if inputs.v is None else read(inputs.v, heads, layout)
-        _write(pools[0].at[slot], norm_rope(k, weights[1], layout))
-        _write(pools[1].at[slot], rms_norm(v, layout) if v_norm else v)
+        _write(pools[0].at[place], norm_rope(k, weights[1], layout))
+        _write(pools[1].at[place], rms_norm(v, layout) if v_norm else v)
 
 
 def _clear(q_out: Ref) -> None:

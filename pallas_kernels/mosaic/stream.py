@@ -22,6 +22,14 @@ PAIR = "pair"  # The axis of a cluster of two thread blocks that read the same k
 _K, _V = _BOTH = 0, 1
 
 
+class Paged(NamedTuple):
+    """A layer's pools, and the rows' lists of page ids."""
+
+    k: Ref
+    v: Ref
+    page_indices: Ref
+
+
 class Fold(NamedTuple):
     """What a kernel does with a block, in order. It must mask the scores, but not V."""
 
@@ -33,8 +41,8 @@ class Fold(NamedTuple):
 class Buffers(NamedTuple):
     k: Ref
     v: Ref
-    wide_k: Ref | None  # One block of an fp8 pool, in the queries' dtype.
-    wide_v: Ref | None
+    upcast_k: Ref | None  # One block of an fp8 pool, in the queries' dtype.
+    upcast_v: Ref | None
     # TMA's barriers: one set for K and V, or with `freed` one each. cp.async has none.
     landed: tuple[Ref, ...]
     met: Ref | None  # Only when two warpgroups share the blocks,
@@ -46,14 +54,13 @@ def buffers(
     blocks: Blocks,
     pool: Array,
     dtype: DTypeLike,
-    *,
     wgmma: bool = False,
     warpgroups: int = 1,
     paired: bool = False,
 ) -> Buffers:
-    """The scratch that a ``Stream`` takes."""
+    """Returns the scratch that a ``Stream`` takes."""
     (keys, stages), (page_size, dim) = blocks, pool.shape[2:]
-    piece, widen, tma = min(keys, page_size), pool.dtype != dtype, target.sm >= 90
+    piece, upcast, tma = min(keys, page_size), pool.dtype != dtype, target.sm >= 90
     # cp.async needs a piece to cover four tiles, one for each warp.
     swizzle = 128 if tma else min(128, dim * pool.dtype.itemsize * piece // 32)
     # wgmma contracts whole swizzle spans, so V's span cannot exceed the block.
@@ -65,13 +72,13 @@ def buffers(
     has_fetcher, copies = warpgroups > 2, keys // piece
     landed = (barriers(copies, stages),) * 2 if has_fetcher else (barriers(2 * copies, stages),)
     freed = barriers(2, stages)
-    if paired:  # A copy lands in both thread blocks, so both must have finished with its slot.
+    if paired:  # A copy lands in both thread blocks, so both must have finished with its stage.
         freed = plgpu.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=2, num_barriers=stages)
     return Buffers(
         k=ops.tiled_smem((stages, keys, dim), pool.dtype, swizzle),
         v=ops.tiled_smem((stages, keys, dim), pool.dtype, min(swizzle, v_swizzle)),
-        wide_k=ops.tiled_smem((keys, dim), dtype) if widen and wgmma else None,
-        wide_v=ops.tiled_smem((keys, dim), dtype, v_swizzle) if widen else None,
+        upcast_k=ops.tiled_smem((keys, dim), dtype) if upcast and wgmma else None,
+        upcast_v=ops.tiled_smem((keys, dim), dtype, v_swizzle) if upcast else None,
         landed=landed if tma else (),
         met=barriers(2, 1) if warpgroups > 1 else None,
         freed=(freed, freed) if has_fetcher else (),
@@ -83,9 +90,7 @@ class Stream:
     """Positions ``[lo, hi)`` of one row and KV head, in blocks aligned to their size."""
 
     target: Target
-    k_pool: Ref
-    v_pool: Ref
-    page_indices: Ref
+    kv: Paged
     smem: Buffers
     entry: Array  # Where position 0's page is, or would be, in `page_indices`.
     head: Array
@@ -104,7 +109,7 @@ class Stream:
     def run(self, fold: Fold, state: State, leader: Array | bool = True) -> State:
         """Folds every block, and fetches those that ``fill`` did not."""
         stages, steps = self.smem.k.shape[0], self._steps()
-        wide_k, wide_v = self.smem.wide_k, self.smem.wide_v
+        upcast_k, upcast_v = self.smem.upcast_k, self.smem.upcast_v
 
         def step(i: Array, state: State) -> State:
             pages = self._pages(i + stages)  # They arrive during the fold.
@@ -112,18 +117,18 @@ class Stream:
 
             @pl.when(leader)
             def _() -> None:
-                if wide_k is not None:  # mma widens K in registers instead.
-                    self._rewrite(k, wide_k)
-                if wide_v is not None:
-                    self._rewrite(v, wide_v, start)
+                if upcast_k is not None:  # mma upcasts K in registers instead.
+                    self._rewrite(k, upcast_k)
+                if upcast_v is not None:
+                    self._rewrite(v, upcast_v, start)
                 else:
                     pl.when(self._is_edge(start))(lambda: self._rewrite(v, v, start))
 
             self.meet()
-            scores = fold.score(start, k if wide_k is None else wide_k)
+            scores = fold.score(start, k if upcast_k is None else upcast_k)
             weights, state = fold.weigh(start, scores, state)
-            state = fold.add(weights, v if wide_v is None else wide_v, state)
-            ops.fence(self.target)  # Finish reading the slot before it is refilled.
+            state = fold.add(weights, v if upcast_v is None else upcast_v, state)
+            ops.fence(self.target)  # Finish reading the stage before it is refilled.
             self.meet()
             pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages, pages))
             return state
@@ -133,7 +138,7 @@ class Stream:
     def produce(self) -> None:
         """Fetches every block for two other warpgroups, which ``consume`` them.
 
-        K and V each come as soon as their own slot is free, so even one stage overlaps the fold.
+        K and V each come as soon as their own stage is free, so even one stage overlaps the fold.
         """
         stages, steps = self.smem.k.shape[0], self._steps()
 
@@ -205,13 +210,13 @@ class Stream:
         return (start < self.lo) | (start + self.smem.k.shape[1] > self.hi)
 
     def _pages(self, i: Array) -> list[Array]:
-        """The page of each piece of a block.
+        """Returns the page of each piece of a block.
 
         Outside ``[lo, hi)`` that is the nearest page, as a barrier needs a fixed count of copies.
         """
-        keys, page_size, start = self.smem.k.shape[1], self.k_pool.shape[2], self._start(i)
+        keys, page_size, start = self.smem.k.shape[1], self.kv.k.shape[2], self._start(i)
         inside = (jnp.clip(start + at, self.lo, self.hi - 1) for at in range(0, keys, page_size))
-        return [self.page_indices[self.entry + lax.div(at, page_size)] for at in inside]
+        return [self.kv.page_indices[self.entry + lax.div(at, page_size)] for at in inside]
 
     def _fetch(self, i: Array, pages: list[Array]) -> None:
         for piece, page in enumerate(pages):
@@ -219,11 +224,11 @@ class Stream:
                 self._copy(i, which, piece, page)
 
     def _copy(self, i: Array, which: int, piece: int, page: Array) -> None:
-        pool, smem = (self.k_pool, self.smem.k) if which == _K else (self.v_pool, self.smem.v)
+        pool, smem = (self.kv.k, self.smem.k) if which == _K else (self.kv.v, self.smem.v)
         (pages, _, page_size, _), landed = pool.shape, self.smem.landed
         size = min(smem.shape[1], page_size)
-        slots = pl.ds(lax.rem(self._start(i), page_size) if size < page_size else 0, size)
-        src = pool.at[jnp.clip(page, 0, pages - 1), self.head, slots]
+        offsets = pl.ds(lax.rem(self._start(i), page_size) if size < page_size else 0, size)
+        src = pool.at[jnp.clip(page, 0, pages - 1), self.head, offsets]
         dst = self._at(smem, i).at[pl.ds(piece * size, size)]
         barrier = self._at(landed[which % len(landed)], i) if landed else None
         ops.copy(self.target, src, dst, barrier, PAIR if self.paired else None)
@@ -234,7 +239,7 @@ class Stream:
             plgpu.barrier_wait(self._at(self.smem.landed[_K], i))
         else:  # cp.async counts the copies still in flight, and the tail has fewer of them.
             stages, keys, _ = self.smem.k.shape
-            newer = (stages - 1) * 2 * max(keys // self.k_pool.shape[2], 1)
+            newer = (stages - 1) * 2 * max(keys // self.kv.k.shape[2], 1)
             lax.cond(
                 i + stages <= steps,
                 lambda: ops.wait_for_copies(self.target, newer),
@@ -243,7 +248,7 @@ class Stream:
         return self._start(i), self._at(self.smem.k, i), self._at(self.smem.v, i)
 
     def _rewrite(self, src: Ref, dst: Ref, start: Array | None = None) -> None:
-        """Copies a block, widened. Given ``start``, zeroes it outside ``[lo, hi)``.
+        """Copies a block, upcast. Given ``start``, zeroes it outside ``[lo, hi)``.
 
         A weight of 0 does not cancel a stale NaN in V.
         """

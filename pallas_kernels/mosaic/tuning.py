@@ -22,9 +22,9 @@ class Blocks(NamedTuple):
 
 MIN_SPLIT_BLOCKS = 4  # A shorter split would not pay for its partial result.
 MAX_SPLITS = 256  # Of one row, which are merged in turn.
-MIN_SPLIT_SLICES = 2  # Likewise for the product.
-PRODUCT_BLOCKS_PER_CORE = 4  # While one widens, the others multiply or wait.
-PRODUCT_MAX_STAGES = 4
+MIN_SPLIT_SLICES = 2  # The same limit, for a matmul's splits.
+MATMUL_BLOCKS_PER_CORE = 4  # While one dequantizes, the others multiply or wait.
+MATMUL_MAX_STAGES = 4
 
 
 def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
@@ -41,19 +41,19 @@ def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
 
 
 def decode_blocks_per_core(target: Target, dim: int, shared_bytes: int) -> int:
-    """Thread blocks that a core runs at once."""
+    """Returns how many thread blocks a core runs at once."""
     by_registers = 4 if dim <= 64 else 3  # At up to 128 a thread, or 168.
     return min(max(target.blocks_that_fit(shared_bytes), 1), by_registers)
 
 
 def matmul_stages(target: Target, shared_bytes: Callable[[int], int]) -> tuple[int, int]:
-    """Slices in flight and thread blocks in a core, given the memory for a number of slices."""
-    for stages in range(PRODUCT_MAX_STAGES, 1, -1):
-        if (fit := target.blocks_that_fit(shared_bytes(stages))) >= PRODUCT_BLOCKS_PER_CORE:
+    """Returns the slices in flight, and the thread blocks in a core."""
+    for stages in range(MATMUL_MAX_STAGES, 1, -1):
+        if (fit := target.blocks_that_fit(shared_bytes(stages))) >= MATMUL_BLOCKS_PER_CORE:
             break
-    return stages, min(fit, PRODUCT_BLOCKS_PER_CORE)
+    return stages, min(fit, MATMUL_BLOCKS_PER_CORE)
 
 
 def prep_tokens(target: Target, tokens: int) -> int:
-    """Tokens per thread block: more share a row's checks, but only once the card is full."""
+    """Returns a thread block's tokens: several share a row's checks once the card is full."""
     return min(max(tokens // (8 * target.cores), 1), 8)

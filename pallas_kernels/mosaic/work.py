@@ -15,12 +15,12 @@ _ALIGN = 256  # A multiple of every page and block size.
 
 
 class Work(NamedTuple):
-    """Positions count from a multiple of 256 near the row's origin, so that none overflows."""
+    """A step's plan. Positions count from near their row's origin, so that none overflows."""
 
     first_token: Array  # [rows]
     size: Array  # [rows], its queries; 0 if refused.
     entry: Array  # [rows], where position 0's page would be in `page_indices`.
-    oldest: Array  # [rows], the position of its first listed slot.
+    oldest: Array  # [rows], the position of its first listed token.
     refused: Array  # [rows]
     row: Array  # [tokens]
     live: Array  # [tokens], false for padding and for refused rows.
@@ -29,16 +29,16 @@ class Work(NamedTuple):
 
 
 class Vacancy(NamedTuple):
-    """A layer's vacant slots. A kernel looks them up itself, so the layers still share a plan."""
+    """A layer's vacant tokens. A kernel looks them up itself, so the layers still share a plan."""
 
-    slots: Array  # [rows, kv_heads]
+    counts: Array  # [rows, kv_heads]
     row: Array  # [pieces]: of each split or tile.
     oldest: Array  # [pieces]
 
     def first_held(self, piece: Array, head: Array, hi: Array) -> Array:
-        """In a kernel: the first position that is not vacant, or ``hi`` if that is less."""
+        """Returns the first position that is not vacant, or ``hi`` if that is less."""
         oldest = self.oldest[piece]
-        return oldest + jnp.clip(self.slots[self.row[piece], head], 0, hi - oldest)
+        return oldest + jnp.clip(self.counts[self.row[piece], head], 0, hi - oldest)
 
 
 def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -> Work:
@@ -76,7 +76,7 @@ def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -
 
 
 def pack(count: Array) -> Array:
-    """Where ranges of these sizes start, laid end to end."""
+    """Returns where ranges of these sizes start, laid end to end."""
     return jnp.cumsum(count, dtype=jnp.int32) - count
 
 

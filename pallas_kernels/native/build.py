@@ -30,14 +30,14 @@ class BuildError(Exception):
 
 
 def instruction_sets(machine: str = platform.machine()) -> dict[str, tuple[str, ...]]:
-    """Each one's compiler flags, slowest first. On arm64 the baseline has NEON."""
+    """Returns each set's compiler flags, slowest first. On arm64 the baseline has NEON."""
     return _X86_64 if machine.lower() in ("x86_64", "amd64") else {"baseline": ()}
 
 
 def compile_library(
     output: Path, headers: Path | str, flags: Sequence[str] = (), compiler: str | None = None
 ) -> None:
-    """``headers`` is XLA's include folder. The compiler is by default ``$CXX``, or ``c++``."""
+    """Builds one library, by default with ``$CXX`` or ``c++``. ``headers`` are XLA's."""
     compiler = compiler or os.environ.get("CXX") or "c++"
     command = [*shlex.split(compiler), *_FLAGS.split(), *flags, "-isystem", str(headers)]
     command += ["-shared", "-pthread", str(SOURCE), "-o", str(output)]

@@ -7,6 +7,7 @@ import jax
 
 from pallas_kernels.native import build
 
+FLOATS = "float32", "bfloat16", "float16"  # What the matmuls read. Attention also reads fp8.
 _KERNELS = "prep", "attention", "best_pages", "product", "grouped_product"
 
 # `with assume("avx2")` overrides the choice. It is part of jit's cache key.
@@ -14,7 +15,7 @@ assume = jax.make_user_context(None)
 
 
 def why_missing() -> str | None:
-    """The cause and the remedy, if the kernels cannot run here."""
+    """Returns the cause and the remedy, if the kernels cannot run here."""
     if jax.default_backend() != "cpu":
         return f"runs on a CPU, and JAX is using a {jax.default_backend().upper()}"
     remedy = "install GCC or Clang, and then install jaxpaged again"
@@ -29,7 +30,7 @@ def why_missing() -> str | None:
 
 @functools.cache
 def instruction_sets() -> list[str]:
-    """Those that this CPU runs, slowest first."""
+    """Returns the instruction sets that this CPU runs, slowest first."""
     return list(build.instruction_sets())[: _open("baseline").paged_instruction_sets()]
 
 
@@ -38,12 +39,12 @@ def instruction_set() -> str:
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether the products take bfloat16 activations as they are, beside bfloat16 matrices."""
+    """Returns whether the matmuls take bfloat16 activations beside bfloat16 matrices."""
     return bool(_open(instruction_set()).paged_multiplies_bfloat16())
 
 
 def target(kernel: str) -> str:
-    """The name by which XLA knows a kernel."""
+    """Returns the name by which XLA knows a kernel."""
     return _register(instruction_set())[kernel]
 
 

@@ -1,18 +1,21 @@
-"""The operations in plain JAX, for whatever the compiled kernels do not take."""
+"""The operations in plain JAX, which run on any device and define what the others compute."""
 
-from pallas_kernels.xla.attend import attention, attention_in_any_format, prefix_splits
-from pallas_kernels.xla.grouped import project_grouped
-from pallas_kernels.xla.matmul import project
+from functools import partial
+
+from pallas_kernels.operands import Kernels
+from pallas_kernels.xla.attend import attention, attention_in_any_format
+from pallas_kernels.xla.matmul import project, project_grouped
 from pallas_kernels.xla.prepare import prep, prep_in_any_format
 from pallas_kernels.xla.select import best_pages
 
-__all__ = [
-    "attention",
-    "attention_in_any_format",
-    "best_pages",
-    "prefix_splits",
-    "prep",
-    "prep_in_any_format",
-    "project",
-    "project_grouped",
-]
+__all__ = ["attention_in_any_format", "kernels", "prep_in_any_format"]
+
+
+def kernels(on_cpu: bool) -> Kernels:
+    return Kernels(
+        prep=prep,
+        attention=attention,
+        best_pages=best_pages,
+        project=partial(project, on_cpu=on_cpu),
+        project_grouped=partial(project_grouped, on_cpu=on_cpu),
+    )

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.composed.cascade import cascade
 from pallas_kernels.formats.fp8 import from_pool
-from pallas_kernels.operands import Mode, Rows
+from pallas_kernels.operands import Attended, Mode, Pools, Rows, Shared
 from pallas_kernels.ragged import NOWHERE, Spans, spans
 
 _FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
@@ -40,20 +41,25 @@ _PREFILL = _Tiling(queries=128, tiles=1, keys=128)
 _INVARIANT = _Tiling(queries=8, tiles=1, keys=128)
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "window", "mode"))
 def attention(
-    q: Array, k_pool: Array, v_pool: Array, rows: Rows, vacant: Array | None, **options: Any
-) -> tuple[Array, Array, Array]:
-    """See ``pallas_kernels.attention``."""
-    return attention_in_any_format(_decode_floats, q, (k_pool, v_pool), rows, vacant, **options)
+    q: Array, pools: Pools, rows: Rows, vacant: Array | None, shared: Shared | None, **options: Any
+) -> Attended:
+    options |= {"pool": pools, "vacant": vacant}
+    attend = functools.partial(attention_in_any_format, _decode_floats, **options)
+    if shared is None:
+        return attend(q, rows=rows)
+    # Tiles run one after another here, so cutting a shared prefix gains nothing.
+    return cascade(attend, q, rows, shared, pools[0].shape[2], splits=1)
 
 
-def _decode_floats(pages: tuple[Array, Array]) -> tuple[Array, Array]:
+def _decode_floats(pages: Pools) -> Pools:
     return from_pool(pages[0]), from_pool(pages[1])
 
 
 @functools.partial(jax.jit, static_argnames=("decode_pages", "scale", "window", "mode"))
 def attention_in_any_format(
-    decode_pages: Callable[[Any], tuple[Array, Array]],
+    decode_pages: Callable[[Any], Pools],
     q: Array,
     pool: Any,
     rows: Rows,
@@ -62,7 +68,7 @@ def attention_in_any_format(
     scale: float,
     window: int | None,
     mode: Mode,
-) -> tuple[Array, Array, Array]:
+) -> Attended:
     """Runs ``attention`` over a pytree of arrays ``[pages, kv_heads, page_size, ...]``.
 
     ``decode_pages`` turns a few of its pages at a time into keys and values.
@@ -89,11 +95,6 @@ def attention_in_any_format(
         )
         result = _sweep(attend, tiles, count, result)
     return result
-
-
-def prefix_splits(q: Array) -> int:
-    """Tiles run one after another here, so cutting a shared prefix gains nothing."""
-    return 1
 
 
 def _cut(
@@ -137,10 +138,8 @@ def _cut(
     return tiles, -(-ends[-1] // tiling.tiles)
 
 
-def _sweep(
-    attend: functools.partial, rounds: _Tiles, count: Array, result: tuple[Array, Array, Array]
-) -> tuple[Array, Array, Array]:
-    def run(index: Array | int, result: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+def _sweep(attend: functools.partial, rounds: _Tiles, count: Array, result: Attended) -> Attended:
+    def run(index: Array | int, result: Attended) -> Attended:
         tiles = jax.tree.map(lambda x: x[index], rounds)
         out, lse, bad = attend(tiles)
         return (
@@ -153,7 +152,7 @@ def _sweep(
 
 
 def _attend(
-    decode_pages: Callable[[Any], tuple[Array, Array]],
+    decode_pages: Callable[[Any], Pools],
     q: Array,
     pool: Any,
     page_indices: Array,
@@ -161,15 +160,15 @@ def _attend(
     *,
     scale: float,
     keys: int,
-) -> tuple[Array, Array, Array]:
-    """Online softmax over blocks of keys that are aligned to absolute positions."""
+) -> Attended:
+    """Runs an online softmax over blocks of keys that are aligned to absolute positions."""
     (num_pages, kv_heads, page_size, *_), dim = jax.tree.leaves(pool)[0].shape, q.shape[2]
     batch, queries = tiles.token.shape
     group = q.shape[1] // kv_heads
     block_pages = max(keys // page_size, 1)
     keys = block_pages * page_size
 
-    # A KV head's query heads share the M axis of both products: [batch, kv_heads, M, dim].
+    # A KV head's query heads share the M axis of both matmuls: [batch, kv_heads, M, dim].
     q = q.at[tiles.token].get(mode="clip").reshape(batch, queries, kv_heads, group, dim)
     q = q.swapaxes(1, 2).reshape(batch, kv_heads, queries * group, dim)
     query_lo, query_hi = (

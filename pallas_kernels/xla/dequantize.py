@@ -11,7 +11,7 @@ from pallas_kernels.formats.blocks import IQ4_LEVELS, BlockType, Matrix, Quantis
 
 
 def dequantize(matrix: Matrix, dtype: DTypeLike) -> Array:
-    """The matrix in ``dtype``. In float32 that is exact."""
+    """Returns the matrix in ``dtype``. In float32 that is exact."""
     return (_values(matrix) if isinstance(matrix, Quantised) else matrix).astype(dtype)
 
 
@@ -26,14 +26,14 @@ def _half(blocks: Array, at: int) -> Array:
 
 
 def _fields(packed: Array, bits: int, run: int) -> Array:
-    """Each ``run`` bytes hold several runs of values of ``bits`` bits, lowest bits first."""
+    """Unpacks values of ``bits`` bits: of each ``run`` bytes, first the lowest bits of all."""
     shifts = jnp.arange(0, 8, bits, dtype=jnp.uint8)[:, None]
     values = packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1
     return values.reshape(len(packed), -1).astype(jnp.int32)
 
 
 def _scaled(codes: Array, scales: Array, minima: Array | None = None) -> Array:
-    """Equal groups of codes, one for each scale."""
+    """Cuts the codes into equal groups, and gives each its scale."""
     values = codes.reshape(*scales.shape, -1) * scales[..., None]
     return values if minima is None else values - minima[..., None]
 

@@ -9,26 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.formats.fp8 import to_pool
-from pallas_kernels.operands import Norms, RopeTable, Rows
+from pallas_kernels.operands import Prepared, RopeTable, Rows
 from pallas_kernels.ragged import NOWHERE, spans
 
 
-def prep(
-    q: Array,
-    k: Array | None,
-    v: Array | None,
-    k_pool: Array,
-    v_pool: Array,
-    rows: Rows,
-    *,
-    rope: RopeTable | None,
-    norms: Norms,
-    rope_offset: Array | None,
-) -> tuple[Array, Array, Array, Array]:
-    """See ``pallas_kernels.prep``."""
-    operands = q, k, v, (k_pool, v_pool), rows, rope, rope_offset, *norms
-    q, (k_pool, v_pool), refused = prep_in_any_format(_encoder(k_pool.dtype), *operands)
-    return q, k_pool, v_pool, refused
+def prep(q: Array, k: Any, v: Any, pools: Any, *operands: Any, **options: Any) -> Prepared:
+    return prep_in_any_format(_encoder(pools[0].dtype), q, k, v, pools, *operands, **options)
 
 
 @functools.cache  # So that `jit` sees one function for each dtype.
@@ -84,9 +70,9 @@ def prep_in_any_format(
 
     v = (k if v is None else v).astype(jnp.float32)
     head = jnp.where(live, page, 0)[:, None] * kv_heads + jnp.arange(kv_heads)
-    slot = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
+    index = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
     new = encode(norm_rope(k, k_norm), _rms_norm(v, eps) if v_norm else v)
-    return q, jax.tree.map(lambda old, x: _write(old, slot, x), pool, new), refused
+    return q, jax.tree.map(lambda old, x: _write(old, index, x), pool, new), refused
 
 
 def _rms_norm(x: Array, eps: float) -> Array:
@@ -101,7 +87,7 @@ def _rotate(x: Array, rope: RopeTable, position: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
-def _write(pool: Array, slot: Array, values: Array) -> Array:
+def _write(pool: Array, index: Array, values: Array) -> Array:
     # One index into the leading axis: for any other form XLA transposes the whole pool.
     flat = pool.reshape(-1, *pool.shape[3:])
-    return flat.at[slot].set(values, mode="drop").reshape(pool.shape)
+    return flat.at[index].set(values, mode="drop").reshape(pool.shape)

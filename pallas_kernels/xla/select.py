@@ -7,38 +7,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.formats.fp8 import from_pool
-from pallas_kernels.operands import Bounds
+from pallas_kernels.operands import Bounds, Candidates, Mode
 from pallas_kernels.ragged import NOWHERE
 
 _CHUNK = 128  # Pages that are ranked together.
 
 
-@functools.partial(jax.jit, static_argnames=("count", "width", "at_once"))
+@functools.partial(jax.jit, static_argnames=("count", "mode", "on_gpu"))
 def best_pages(
-    q: Array,
-    bounds: Bounds,
-    page_indices: Array,
-    entry: Array,
-    earlier: Array,
-    *,
-    count: int,
-    width: int,
-    at_once: bool = False,
+    q: Array, bounds: Bounds, lists: Candidates, count: int, mode: Mode, on_gpu: bool = False
 ) -> Array:
-    """For each token and KV head, ``count`` places in the token's list of pages, in order.
-
-    The list begins at ``entry``, and has fewer than ``width`` pages that are ``earlier`` than the
-    token's own. The best ``count - 1`` of those come first, and its own fills the rest.
-    ``at_once`` ranks all ``width`` with no loop.
-    """
-    tokens, _, dim = q.shape
-    kv_heads, chunk = bounds.least.shape[1], width if at_once else min(width, _CHUNK)
+    (tokens, _, dim), kv_heads = q.shape, bounds.least.shape[1]
+    # A loop would make a GPU's host wait in every layer of every decode step.
+    chunk = lists.width if on_gpu and mode == "decode" else min(lists.width, _CHUNK)
     q = q.reshape(tokens, 1, kv_heads, -1, dim).astype(jnp.float32)
-    earlier = earlier[:, None, None]
+    earlier = lists.earlier[:, None, None]
 
     def rank(step: Array | int, best: tuple[Array, Array]) -> tuple[Array, Array]:
         nth = step * chunk + jnp.arange(chunk, dtype=jnp.int32)
-        page = page_indices.at[entry[:, None] + nth].get(mode="clip")
+        page = lists.page_indices.at[lists.entry[:, None] + nth].get(mode="clip")
         page = jnp.clip(page, 0, len(bounds.least) - 1)
         least, greatest = (from_pool(x[page]).astype(jnp.float32)[..., None, :] for x in bounds)
         bound = (jnp.maximum(q, 0) * greatest + jnp.minimum(q, 0) * least).sum(axis=-1)
@@ -50,7 +37,7 @@ def best_pages(
 
     shape = tokens, kv_heads, count - 1
     best = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, NOWHERE, jnp.int32)
-    if count > 1 and chunk == width:
+    if count > 1 and chunk == lists.width:
         best = rank(0, best)
     elif count > 1:
         best = lax.fori_loop(0, -(-earlier.max() // chunk), rank, best)

@@ -10,7 +10,7 @@ from pallas_kernels import api
 from pallas_kernels.formats.blocks import BlockType, Quantised
 from pallas_kernels.native import library
 from pallas_kernels.xla.dequantize import dequantize
-from pallas_kernels.xla.grouped import deal
+from pallas_kernels.xla.matmul import deal
 from tests.kernels.backends import ON_GPU
 from tests.kernels.products import assert_product, assert_rounded_product, noise, random_blocks
 

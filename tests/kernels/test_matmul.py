@@ -27,7 +27,7 @@ def draw(kind, rows, depth, dtype=BF16, seed=0):
 
 def launches(x, matrices):
     traced = jax.make_jaxpr(lambda *both: api.project(*both, backend=KERNELS))(x, matrices)
-    return str(traced).count("name=streamed_product")
+    return str(traced).count("name=streamed_matmul")
 
 
 def check(x, drawn, expected_launches=1):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, Shared, api, attention, native, prep, xla
+from pallas_kernels import Norms, RopeTable, Rows, Shared, api, attention, prep
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, compare_rounded, make_case
 from pallas_kernels.native import library
-from pallas_kernels.operands import Bounds
+from pallas_kernels.operands import Bounds, Candidates
 from tests.kernels.backends import ON_GPU, slow
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
@@ -239,25 +239,25 @@ def test_wild_sharing_vacancy_and_first_visible_read_only_what_rows_list(each_se
 @pytest.mark.parametrize("dtype", [F32, slow(F16), slow(FP8)])
 def test_the_best_pages_of_random_lists_are_xla_s(each_set, dtype):
     """Small integers make every sum exact, and many ties."""
-    rng, options = np.random.default_rng(3), {"count": 6, "width": 300}
+    rng, options = np.random.default_rng(3), {"count": 6, "mode": "mixed"}
     for _ in range(20):
         q = np.float32(rng.integers(-2, 3, (5, 10, 18)))
         bounds = Bounds(*np.sort(rng.integers(-2, 3, (2, 40, 2, 18)), axis=0).astype(dtype))
         bounds.least[rng.integers(40, size=20), 0, 17] = np.nan
         ids = rng.choice(np.int32([*range(40), -1, 40, INT_MAX, INT_MIN]), 600)
         earlier = rng.choice(np.int32([0, 4, 5, 6, 7, 128, 129, 299]), 5)
-        operands = q, bounds, ids, 600 - earlier - rng.choice(np.int32([0, 301]), 5), earlier
-        want = xla.best_pages(*operands, **options)
-        np.testing.assert_array_equal(native.best_pages(*operands, **options), want)
+        lists = Candidates(ids, 600 - earlier - rng.choice(np.int32([0, 301]), 5), earlier, 300)
+        want = api.best_pages(q, bounds, lists, **options, backend="xla")
+        got = api.best_pages(q, bounds, lists, **options, backend="native")
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.parametrize(("entry", "earlier"), [(-1, 2), (0, -1), (3, 2), (INT_MAX, INT_MAX)])
 def test_the_library_checks_each_token_s_list_itself(entry, earlier):
-    lists = map(np.int32, ([0] * 4, [entry], [earlier]))
+    lists = Candidates(*map(np.int32, ([0] * 4, [entry], [earlier])), width=4)
+    q, bounds = noise(1, 1, 2), Bounds(*noise(2, 1, 1, 2))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside page_indices"):
-        best = native.best_pages(
-            noise(1, 1, 2), Bounds(*noise(2, 1, 1, 2)), *lists, count=2, width=4
-        )
+        best = api.best_pages(q, bounds, lists, count=2, mode="mixed", backend="native")
         best.block_until_ready()
 
 

@@ -70,7 +70,7 @@ def test_names_a_cascade_that_drops_the_shared_pages(monkeypatch):
 def test_names_a_product_that_drops_a_slice(monkeypatch):
     project = api.project
     monkeypatch.setattr(api, "project", lambda x, *a, **k: project(x.at[:, 768:].set(0), *a, **k))
-    with pytest.raises(KernelMismatchError, match="the product differs"):
+    with pytest.raises(KernelMismatchError, match="the matmul differs"):
         check_kernels("xla", **LAYER)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 IDLE, OTHER = "idle", "XLA's kernels"
-_OURS = re.compile(r"paged_[a-z]+|streamed_product")
+_OURS = re.compile(r"paged_[a-z]+|streamed_matmul")
 
 
 class Span(NamedTuple):
