@@ -15,6 +15,7 @@ from experiments.ablations.subject import CHUNK, Subject
 from experiments.ablations.tasks import LOSS, TASKS, example
 from experiments.methods import METHODS, policy_named
 from experiments.timing import MODEL
+from jaxpaged.cache.compression.frozen import freeze_compression
 
 
 class Document:
@@ -66,13 +67,13 @@ def measure(
 
 
 def identify(subject: Subject, settings: Settings) -> str | None:
-    """What a score of one's own computes, with any arrays and helpers that it reads."""
+    """Returns a digest of what a user's own score computes, with the arrays that it reads."""
     if settings["score"] in METHODS:
         return None
     spec = subject.model.kv_spec
     policy = policy_named(str(settings["score"]), int(settings["budget"]), len(spec.layers))
-    [scorer] = policy.rule(spec).scorers.values()
-    return scorer.digest()[:16]
+    [(score, _)] = freeze_compression(policy, spec, page_size=1, sizes=[CHUNK]).programs.values()
+    return score.digest()[:16]
 
 
 ABLATION = Ablation(

@@ -16,7 +16,7 @@ _ONLY_DRAWING = ("plots.py", "tradeoff.py")
 
 
 def digest(measure: Any) -> str:
-    """Of the library, the ablations, and the file or the notebook's cell that has `measure`."""
+    """Hashes the library, the ablations, and the file or notebook cell that has `measure`."""
     own = linecache.getlines(inspect.getfile(getattr(measure, "func", measure)))
     return hashlib.sha256(_checkout() + "".join(own).encode()).hexdigest()[:16]
 

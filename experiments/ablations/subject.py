@@ -51,7 +51,7 @@ class Subject:
         return jp.load_model(self.name, overrides=overrides)
 
     def fingerprint(self) -> str:
-        """Of what the model computes, and of how it reads text."""
+        """Identifies what the model computes, and how it reads text."""
         with contextlib.closing(self.llm(CHUNK, copy_weights=False)) as llm:
             return f"{llm.fingerprint[:16]} {llm.tokenizer}"
 
@@ -60,7 +60,7 @@ class Subject:
         return any(layer.window for layer in self.model.kv_spec.layers)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """A model with no tokenizer reads bytes."""
+        """Returns ids, or bytes if the model has no tokenizer."""
         if tokenizer := self.model.text.tokenizer:
             return tokenizer.encode(text, add_special_tokens)
         return [byte % self.model.kv_spec.vocab_size for byte in text.encode()]

@@ -1,7 +1,5 @@
 """Peak host memory of ``load_model``, against 1.15 times the loaded weights plus 1 GiB.
 
-    python -m experiments.benchmarks.loading
-
 Each load runs in a process of its own, on random weights in a temporary folder. It needs Linux,
 5 GB of disk and 7 GB of memory, and exits with 1 if a load is over its budget.
 """

@@ -105,7 +105,7 @@ class NoCache:
 
 
 def floor() -> None:
-    """The model with no attention, cache, sampling or engine, which is its matrix products."""
+    """The model with no attention, cache, sampling or engine, which is its matmuls."""
     model, llm = jp.load_model(MODEL, weights="stored"), jp.LLM(MODEL, prefix_cache=False)
     leaves, tree = jax.tree.flatten(model)
 

@@ -1,4 +1,4 @@
-"""Random inputs for attention and products, drawn on the device."""
+"""Random inputs for attention and matmuls, drawn on the device."""
 
 import functools
 from typing import Annotated, NamedTuple

@@ -9,7 +9,7 @@ from experiments.benchmarks.gpu.sizes import Batch, Heads, Sizes
 
 
 def least_flops(heads: Heads, batch: Batch) -> int:
-    """The two products, for only the keys that each query sees."""
+    """Counts the two matmuls, for the keys that each query sees."""
     pairs = sum(range(batch.length - batch.new + 1, batch.length + 1))
     return 4 * batch.seqs * pairs * heads.q * heads.dim
 

@@ -16,7 +16,7 @@ from experiments.benchmarks.gpu.sizes import Sizes
 from experiments.timing import Timer, compare, timed
 
 OURS, YARDSTICK = "ours", "yardstick"
-# A unit for quantised weights. Past 1, they save time over any product on 16-bit ones.
+# A unit for quantised weights. Past 1, they save time over any matmul on 16-bit ones.
 AS_IF_16_BITS = "of copy bandwidth, counting 16 bits a weight"
 
 

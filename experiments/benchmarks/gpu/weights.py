@@ -1,4 +1,4 @@
-"""The products of one decoder layer, on 16-bit and on quantised weights."""
+"""The matmuls of one decoder layer, on 16-bit and on quantised weights."""
 
 import functools
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def run(sizes: Sizes) -> Iterator[Result]:
         ]
         floats = [[dequantize(matrix, jnp.bfloat16) for matrix in group] for group in groups]
         for tokens in sizes.model_seqs:
-            job = f"a layer's products, {kind.name if kind else 'bfloat16'}, {tokens} tokens"
+            job = f"a layer's matmuls, {kind.name if kind else 'bfloat16'}, {tokens} tokens"
             x = jax.random.normal(jax.random.key(0), (tokens, layer[0][0][1]))
             want, timers = chain("xla", x, floats), {YARDSTICK: floor}
             for name, backend in {OURS: sizes.backend, "our XLA": "xla"}.items():
