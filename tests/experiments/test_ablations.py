@@ -15,6 +15,7 @@ from experiments.ablations.measures import stops
 from experiments.ablations.plots import Panel, draw
 from experiments.ablations.subject import Subject
 from tests.cli.test_outputs import double_a_weight
+from tests.kernels.backends import long
 from tests.support import DATA
 
 GRID = {"size": [1, 2, 3], "kind": ["a"]}
@@ -127,6 +128,10 @@ def test_other_weights_or_code_at_the_same_path_run_again(squares, tmp_path, mon
         assert (main(squares.ablation, argv=argv), len(squares.calls)) == (0, calls)
 
 
+def test_each_pattern_of_the_digest_finds_source_files():
+    assert all(any(sources.CHECKOUT.glob(pattern)) for pattern in sources._MEASURING)
+
+
 def test_a_plot_has_a_line_for_each_setting_off_its_axis():
     rows = [
         {"settings": x, "results": {"area": x["size"] ** 2, "t": [0, 1], "v": [5, x["size"]]}}
@@ -171,30 +176,56 @@ def test_the_command_refuses_bad_flags_and_reports_failed_runs(squares, capsys):
     assert squares.calls == [5, 6]
 
 
-@pytest.mark.slow
-def test_the_small_forms(tmp_path):
-    assert main(*ABLATIONS, argv=["--small", "--out", str(tmp_path)]) == 0
-    assert {path.stem for path in tmp_path.glob("*.png")} == {x.name for x in ABLATIONS}
+def test_the_command_runs_several_ablations(squares):
+    argv = ["--model", str(DATA / "llama"), "--out", str(squares.out)]
+    assert main(squares.ablation, dataclasses.replace(squares.ablation, name="b"), argv=argv) == 0
+    assert {path.stem for path in squares.out.glob("*.png")} == {"squares", "b"}
 
-    def results(name):
-        return [row["results"] for row in records.read(tmp_path / f"{name}.jsonl")]
 
-    [released] = results("release")
+def check_release(released):
     assert (released["release_pages"][-1], released["keep_all_pages"][-1]) == (8, 40)
     assert released["largest_logit_gap"] < 1e-3
 
-    narrow, narrow_fp8, wide, _ = results("layout")
+
+def check_layout(narrow, narrow_fp8, wide, _):
     assert 2 * narrow_fp8["mib"] == narrow["mib"] < wide["mib"]
 
-    whole, *lossy = results("policy")
+
+def check_policy(whole, *lossy):
     assert whole["pages"] == list(range(4, 41, 4))
     assert [x["pages"] for x in lossy] == [[4] * 10] * 2
     assert all(x["loss"] != whole["loss"] for x in lossy)
-    assert results("policy_cost")[0]["resident_tokens"] == 64
 
-    tight, roomy, *_ = results("compression")
+
+def check_policy_cost(cost):
+    assert cost["resident_tokens"] == 64
+
+
+def check_compression(tight, roomy, *_):
     assert tight["unseen_mib"] < roomy["unseen_mib"] < roomy["unseen_full_mib"]
     assert len({tight["full"], tight["unseen"], tight["seen"], roomy["unseen"]}) == 4
 
-    reused, _ = results("reuse")
+
+def check_reuse(reused, _):
     assert reused["cached_tokens"] == reused["depth"]
+
+
+CHECKS = {
+    "release": check_release,
+    "layout": check_layout,
+    "policy": check_policy,
+    "policy_cost": check_policy_cost,
+    "compression": check_compression,
+    "reuse": check_reuse,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "ablation", [x if x is release.ABLATION else long(x) for x in ABLATIONS], ids=lambda x: x.name
+)
+def test_the_small_form(ablation, tmp_path):
+    assert main(ablation, argv=["--small", "--out", str(tmp_path)]) == 0
+    assert [path.stem for path in tmp_path.glob("*.png")] == [ablation.name]
+    rows = records.read(tmp_path / f"{ablation.name}.jsonl")
+    CHECKS[ablation.name](*(row["results"] for row in rows))

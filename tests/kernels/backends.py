@@ -19,3 +19,11 @@ SLOW_ON_KERNELS = [*GENERAL, pytest.param(KERNELS, marks=pytest.mark.slow)]
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def long(*values, **options):
+    """A case that CI leaves out, since it runs a twin."""
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.long], **options)
+
+
+LONG_ON_KERNELS = [*GENERAL, long(KERNELS)]

@@ -31,9 +31,12 @@ class Program(NamedTuple):
     donate: Sequence[int] = ()  # The arguments whose pools must be updated in place.
 
 
-def assert_builds(sm: int, factory: Callable[..., Program], *cases: dict[str, Any]) -> None:
-    """Asserts that ``factory(**case)`` spills no register and copies no pool, for each case."""
-    run_alone(_check_all, sm, factory.__code__.co_filename, factory.__name__, cases or [{}])
+def assert_builds(sm: int, factory: Callable[..., Program], *cases: dict[str, Any]) -> list[Any]:
+    """Asserts that ``factory(**case)`` spills no register and copies no pool, for each case.
+
+    Returns the places where each case makes the host wait.
+    """
+    return run_alone(_check_all, sm, factory.__code__.co_filename, factory.__name__, cases or [{}])
 
 
 def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,7 +59,7 @@ def _bytes(array: Any) -> int:
     return math.prod(array.shape) * np.dtype(array.dtype).itemsize
 
 
-def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> None:
+def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> list[str]:
     from experiments.tools import offline
 
     with offline.targeting(sm):
@@ -77,12 +80,12 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> No
     assert build.temp_bytes < smallest_kv, f"{case} has a pool's worth of scratch"
     donated = sum(map(_bytes, _pools([args[i] for i in donate])))
     assert build.aliased_bytes >= donated, f"{case} does not update its pools in place"
+    return build.schedule.host_waits
 
 
-def _check_all(sm: int, path: str, name: str, cases: Sequence[dict[str, Any]]) -> None:
+def _check_all(sm: int, path: str, name: str, cases: Sequence[dict[str, Any]]) -> list[Any]:
     factory = runpy.run_path(path)[name]
-    for case in cases:
-        _check(sm, factory, case)
+    return [_check(sm, factory, case) for case in cases]
 
 
 if __name__ == "__main__":

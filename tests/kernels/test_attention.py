@@ -1,4 +1,4 @@
-"""Attention against the reference and closed forms. Every slot that it must ignore holds NaN."""
+"""Attention against the reference and closed forms. Every token that it must ignore holds NaN."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,7 @@ from pallas_kernels import Rows, attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, make_case
 from pallas_kernels.target import Target, assume
-from tests.kernels.backends import BACKENDS, SLOW_ON_KERNELS, slow
+from tests.kernels.backends import BACKENDS, SLOW_ON_KERNELS, long
 
 BF16, FP8 = jnp.bfloat16, jnp.float8_e4m3fn
 # Decode and prefill, each alone.
@@ -50,8 +50,8 @@ FIVE = [(70, 1), (3, 45), (9, 0), (0, 1), (130, 6)]
     ("requests", "group", "window"),
     [
         ([(150, 9), (33, 1)], 16, 24),
-        slow(FIVE, 3, None),
-        slow([(32, 64)], 1, 24),
+        long(FIVE, 3, None),
+        long([(32, 64)], 1, 24),
     ],
 )
 def test_each_row_of_a_batch_equals_that_row_alone(backend, requests, group, window):
@@ -70,10 +70,10 @@ def test_each_row_of_a_batch_equals_that_row_alone(backend, requests, group, win
     ("dim", "q_heads", "kv_heads", "page_size", "window", "dtype", "kv_dtype"),
     [
         (64, 40, 2, 32, None, jnp.float16, None),
-        (128, 10, 2, 128, 200, BF16, None),
-        (256, 4, 2, 64, 150, BF16, None),
+        long(128, 10, 2, 128, 200, BF16, None),
+        long(256, 4, 2, 64, 150, BF16, None),
         (512, 16, 1, 16, None, BF16, None),
-        (256, 2, 1, 16, 90, BF16, FP8),
+        long(256, 2, 1, 16, 90, BF16, FP8),
     ],
 )
 def test_matches_the_reference(backend, dim, q_heads, kv_heads, page_size, window, dtype, kv_dtype):
@@ -84,7 +84,7 @@ def test_matches_the_reference(backend, dim, q_heads, kv_heads, page_size, windo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sm", "dim", "kv_dtype"), [(80, 64, BF16), (89, 512, FP8), (100, 128, BF16)]
+    ("sm", "dim", "kv_dtype"), [(80, 64, BF16), (89, 512, FP8), long(100, 128, BF16)]
 )
 def test_the_code_for_other_cards(sm, dim, kv_dtype):
     with assume(Target(sm, cores=2)):
@@ -134,10 +134,10 @@ def test_invariant_bits_ignore_chunking_origin_and_neighbours(backend):
 def test_float16_scores_beyond_its_range_stay_finite(backend, mode):
     q, k, v, rows = case = make_case([(20, 1)], 1, 1, 32, dtype=jnp.float16)
     q[:], k[:] = 100, 50
-    page, slot = reference.locate(rows, 0, 11, 16)
-    k[page, :, slot] = 60  # Scores 192,000 against 160,000, so it takes all the weight.
+    page, offset = reference.locate(rows, 0, 11, 16)
+    k[page, :, offset] = 60  # Scores 192,000 against 160,000, so it takes all the weight.
     out, lse, _ = run(backend, case, mode=mode, scale=1.0)
-    np.testing.assert_array_equal(out[0], v[page, :, slot])
+    np.testing.assert_array_equal(out[0], v[page, :, offset])
     np.testing.assert_allclose(lse, 192_000, rtol=1e-6)
 
 
@@ -153,8 +153,8 @@ def two_rows(*requests):
     k, v = np.full((2, 14, 1, 16, 32), np.nan, BF16)
     for row in np.flatnonzero(new):
         seen = np.arange(max(cached[row] - WINDOW + 1, 0), rows.kv_lens[row])
-        page, slot = reference.locate(rows, row, seen, 16)
-        k[page, :, slot], v[page, :, slot] = 0, 1
+        page, offset = reference.locate(rows, row, seen, 16)
+        k[page, :, offset], v[page, :, offset] = 0, 1
     return make_case([(0, 40)], 1, 1, 32)._replace(k_pool=k, v_pool=v, rows=rows)
 
 
@@ -172,7 +172,7 @@ def test_the_window_has_exactly_its_keys(backend, mode):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mode", KERNEL_MODES)
 def test_stale_nan_changes_nothing(backend, mode):
-    """Position 30 sees 7..30: neither 0..6 nor the unwritten slot 31."""
+    """Position 30 sees 7..30: neither 0..6 nor the unwritten offset 31."""
     case = two_rows((30, 1), (0, 0))
     clean = case._replace(k_pool=np.zeros_like(case.k_pool), v_pool=np.ones_like(case.v_pool))
     out = check(backend, case, WINDOW, mode)[0]
@@ -180,7 +180,7 @@ def test_stale_nan_changes_nothing(backend, mode):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("mode", ["invariant", slow("mixed")])
+@pytest.mark.parametrize("mode", ["invariant", long("mixed")])
 def test_nothing_to_attend_to_gives_no_nan(backend, mode):
     """Page 2 is read for position 64 and wholly masked for 99; padding has no keys at all."""
     out, lse, refused = run(backend, two_rows((0, 0), (64, 36)), WINDOW, mode)

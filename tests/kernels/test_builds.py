@@ -10,7 +10,8 @@ from jaxpaged.cache import sparse
 from jaxpaged.cache.pools.floats import FloatFormat
 from jaxpaged.cache.protocols import KeysValues
 from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, prep
-from tests.kernels.builds import POOL_PAGES, Program, assert_builds, run_alone
+from tests.kernels.backends import long
+from tests.kernels.builds import POOL_PAGES, Program, assert_builds
 
 FP8 = "float8_e4m3fn"
 LLAMA_SMALL = {"dim": 64, "q_heads": 9, "kv_heads": 3}
@@ -20,6 +21,7 @@ OTHERS = [
     {"dim": 32, "q_heads": 20, "kv_heads": 1, "dtype": "float16"},
     {"dim": 128, "q_heads": 32, "kv_heads": 8, "page_size": 128},
 ]
+GEMMA = [GEMMA_SLIDING, GEMMA_GLOBAL]
 
 
 def layers(
@@ -65,21 +67,26 @@ def test_lowering_needs_no_cuda_plugin():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [80, 90])
-def test_every_head_dim_builds(sm):
-    assert_builds(sm, layers, LLAMA_SMALL, GEMMA_SLIDING, GEMMA_GLOBAL, *OTHERS)
+@pytest.mark.parametrize(
+    ("sm", "shapes"),
+    [(90, GEMMA), long(90, [LLAMA_SMALL, *OTHERS]), long(80, [LLAMA_SMALL, *GEMMA, *OTHERS])],
+)
+def test_every_head_dim_builds(sm, shapes):
+    assert_builds(sm, layers, *shapes)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [89, 90])
+@pytest.mark.parametrize("sm", [long(89), 90])
 def test_fp8_pools_build(sm):
     assert_builds(sm, layers, {**GEMMA_GLOBAL, "kv_dtype": FP8})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [80, 90])
-def test_rope_offsets_and_vacant_slots_build(sm):
-    shapes = LLAMA_SMALL, GEMMA_SLIDING, GEMMA_GLOBAL, *OTHERS
+@pytest.mark.parametrize(
+    ("sm", "shapes"),
+    [(90, [LLAMA_SMALL]), long(90, [*GEMMA, *OTHERS]), long(80, [LLAMA_SMALL, *GEMMA, *OTHERS])],
+)
+def test_rope_offsets_and_vacant_tokens_build(sm, shapes):
     assert_builds(sm, layers, *({**shape, "compressed": True} for shape in shapes))
 
 
@@ -94,7 +101,7 @@ def forks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [80, 90])
+@pytest.mark.parametrize("sm", [long(80), 90])
 def test_cascade_builds(sm):
     assert_builds(sm, forks)
 
@@ -113,18 +120,12 @@ def quest(mode="decode", **shape):
 
 
 @pytest.mark.slow
-def test_sparse_attention_builds():
-    assert_builds(90, quest, LLAMA_SMALL, {**GEMMA_GLOBAL, "mode": "mixed", "kv_dtype": FP8})
-
-
-def host_waits_of_sparse_decode():
-    fn, args, donate = quest(**LLAMA_SMALL)
-    return offline.compile_for(90, fn, *args, donate=donate).schedule.host_waits
-
-
-@pytest.mark.slow
-def test_sparse_decode_never_makes_the_host_wait():
-    assert run_alone(host_waits_of_sparse_decode) == []
+@pytest.mark.parametrize(
+    "case", [LLAMA_SMALL, long({**GEMMA_GLOBAL, "mode": "mixed", "kv_dtype": FP8})]
+)
+def test_sparse_attention_builds_and_its_decode_never_makes_the_host_wait(case):
+    [host_waits] = assert_builds(90, quest, case)
+    assert host_waits == [] or case.get("mode") == "mixed"
 
 
 def undonated():

@@ -1,4 +1,4 @@
-"""What the compiled kernels cost: launches, products, copies and shared memory."""
+"""What the compiled kernels cost: launches, matmuls, copies and shared memory."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import pytest
 
 from experiments.tools import offline
 from pallas_kernels import attention, prep
+from tests.kernels.backends import long
 from tests.kernels.builds import run_alone
 from tests.kernels.test_builds import GEMMA_GLOBAL, GEMMA_SLIDING, layers
 
@@ -54,9 +55,9 @@ def prefill_at_512(sm):
 
 
 @pytest.mark.parametrize(
-    ("sm", "workers", "lines", "keys"), [(90, 2, 64, 32), (80, 2, 64, 16), (89, 1, 32, 16)]
+    ("sm", "workers", "lines", "keys"), [(90, 2, 64, 32), long(80, 2, 64, 16), long(89, 1, 32, 16)]
 )
-def test_prefill_at_head_dim_512_computes_each_product_once(sm, workers, lines, keys):
+def test_prefill_at_head_dim_512_computes_each_matmul_once(sm, workers, lines, keys):
     flops, copies = run_alone(prefill_at_512, sm)
     assert workers * flops == 2 * 2 * lines * keys * 512  # QK and PV.
     if sm == 90:  # And two thread blocks share each copy.

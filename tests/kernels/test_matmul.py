@@ -1,4 +1,4 @@
-"""The Pallas product of a few tokens, against the gguf package and float64."""
+"""The Pallas matmul of a few tokens, against the gguf package and float64."""
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,14 @@ import pytest
 from experiments.tools import offline
 from pallas_kernels import api
 from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
-from tests.kernels.backends import KERNELS, slow
+from tests.kernels.backends import KERNELS, long, slow
 from tests.kernels.builds import run_alone
 from tests.kernels.test_blocks import noise, random_blocks
 
 BF16 = jnp.bfloat16
 spec = jax.ShapeDtypeStruct
+# Each is dequantized by another test here, or by the same function as its twin.
+COVERED = BlockType.Q4_0, BlockType.Q5_0, BlockType.Q8_0, BlockType.Q4_K, BlockType.IQ4_NL
 
 
 def draw(kind, rows, depth, dtype=BF16, seed=0):
@@ -41,7 +43,9 @@ def check(x, drawn, expected_launches=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", BlockType, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [long(x) if x in COVERED else x for x in BlockType], ids=lambda kind: kind.name
+)
 def test_every_weight_is_the_one_that_gguf_gives(kind):
     """In some types, these rows are no multiple of 16 bytes."""
     matrix, values = draw(kind, 256, 512)
@@ -55,10 +59,10 @@ def test_every_weight_is_the_one_that_gguf_gives(kind):
     ("kind", "tokens", "rows", "depth", "dtype"),
     [
         (BlockType.Q4_0, 3, 72, 1024, BF16),
-        slow(BlockType.Q5_K, 20, 256, 4096, jnp.float16),
-        slow(BlockType.Q8_0, 1, 320, 2304, BF16),
+        long(BlockType.Q5_K, 20, 256, 4096, jnp.float16),
+        long(BlockType.Q8_0, 1, 320, 2304, BF16),
         slow(BlockType.IQ4_NL, 9, 65, 1280, jnp.float16),
-        slow(BlockType.Q4_K, 32, 64, 3840, BF16),
+        long(BlockType.Q4_K, 32, 64, 3840, BF16),
         slow(BlockType.Q6_K, 2, 136, 3072, BF16),
     ],
 )

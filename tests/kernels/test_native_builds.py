@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from pallas_kernels.native import build, library
-from tests.kernels.backends import ON_GPU
+from tests.kernels.backends import ON_GPU, long
 from tests.kernels.builds import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU, reason="these kernels are for a CPU")]
@@ -21,8 +21,11 @@ build.FOLDER = pathlib.Path(sys.argv[1])
 library.instruction_sets = lambda: [x.stem for x in build.FOLDER.glob("*.so")]
 sys.exit(pytest.main(sys.argv[2:]))
 """
-PRODUCTS = "native", "blocks", "integer_products"
-OTHER_KERNELS = "attention", "prep", "cascade", "vacant", "sparse"
+MATMULS = [f"tests/kernels/test_{x}.py" for x in ("native", "blocks", "integer_products")]
+OTHER_KERNELS = [f"tests/kernels/test_{x}.py" for x in ("attention", "prep", "cascade", "vacant")]
+OTHER_KERNELS += ["tests/methods/test_quest.py"]
+SETS = list(build.instruction_sets())
+IN_CI = "avx2", SETS[-1]
 
 
 def runtime(name):
@@ -38,9 +41,9 @@ def flags_for(name):
     return [*macros, f"-I{Path(__file__).with_name('emulated')}", "-Wno-psabi"]
 
 
-@pytest.mark.parametrize("name", build.instruction_sets())
+@pytest.mark.parametrize("name", [x if x in IN_CI else long(x) for x in SETS])
 def test_the_sanitizers_find_nothing(name, tmp_path):
-    """In every set's products, and in all the kernels of the set that this CPU uses."""
+    """Checks every set's matmuls, and all the kernels of the widest set that CI runs natively."""
     own = f"sanitized-{name}"
     flags = [*flags_for(name), *SANITIZE]
     build.compile_library(tmp_path / f"{own}.so", jax.ffi.include_dir(), flags, "g++")
@@ -49,11 +52,10 @@ def test_the_sanitizers_find_nothing(name, tmp_path):
         "LD_PRELOAD": f"{runtime('libasan.so')} {runtime('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",
     }
-    if name == library.instruction_set():
-        names, chosen = PRODUCTS + OTHER_KERNELS, "native or sanitized"
+    if name == [x for x in library.instruction_sets() if x in (SETS[0], *IN_CI)][-1]:
+        files, chosen = MATMULS + OTHER_KERNELS, "native or sanitized"
     else:
-        names, chosen = PRODUCTS, "sanitized and (product or bfloat16_act or own_library)"
-    files = [f"tests/kernels/test_{name}.py" for name in names]
+        files, chosen = MATMULS, "sanitized and (product or bfloat16_act or own_library)"
     command = [sys.executable, "-c", RUN_TESTS, tmp_path, *files, "-k", chosen, "-xsv"]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:6000]

@@ -19,13 +19,13 @@ from pallas_kernels.checks.selfcheck import (
 )
 from pallas_kernels.mosaic import ops
 from pallas_kernels.target import INTERPRETED
-from tests.kernels.backends import SLOW_ON_KERNELS
+from tests.kernels.backends import LONG_ON_KERNELS, SLOW_ON_KERNELS
 
 LAYER = {"q_heads": 2, "kv_heads": 1, "head_dim": 32, "window": 24, "page_size": 16}
 LAYER |= {"dtype": jnp.bfloat16, "kv_dtype": jnp.bfloat16}
 
 
-@pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
+@pytest.mark.parametrize("backend", LONG_ON_KERNELS)
 def test_passes_while_a_jit_is_tracing(backend):
     jax.jit(lambda: check_kernels(backend, **LAYER)).trace()
 

@@ -1,4 +1,4 @@
-"""Slots that hold nothing for a KV head. They hold large values here, which any weight shows."""
+"""Places that a KV head has vacated. They hold large values here, which any weight shows."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 from pallas_kernels import Rows, Shared, attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, make_case
-from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS
+from tests.kernels.backends import GENERAL, LONG_ON_KERNELS, SLOW_ON_KERNELS
 
 
 def case_for(backend, requests, window=None):
@@ -17,9 +17,9 @@ def case_for(backend, requests, window=None):
 
 def vacate(case, vacant):
     for (row, head), count in np.ndenumerate(vacant):
-        page, slot = np.divmod(np.arange(count), 16)
+        page, offset = np.divmod(np.arange(count), 16)
         page = case.rows.page_indices[case.rows.page_indptr[row] + page]
-        case.k_pool[page, head, slot], case.v_pool[page, head, slot] = 30, 1e4
+        case.k_pool[page, head, offset], case.v_pool[page, head, offset] = 30, 1e4
     return np.int32(vacant)
 
 
@@ -37,10 +37,10 @@ def test_each_head_of_each_row_has_its_own_edge(backend):
     check(backend, case, vacate(case, [[5, 150], [0, 0], [33, 0]]))
 
 
-@pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
+@pytest.mark.parametrize("backend", LONG_ON_KERNELS)
 @pytest.mark.parametrize("mode", ["decode", "invariant"])
 def test_they_count_from_the_origin_and_the_later_edge_wins(backend, mode):
-    """The windows begin at slots 13 and 5 of their rows' first pages."""
+    """The windows begin at offsets 13 and 5 of their rows' first pages."""
     case = case_for(backend, [(1500, 1), (1300, 1 if mode == "decode" else 40)], 1200)
     vacant = vacate(case, [[3, 1100], [20, 700]])
     check(backend, case, vacant, 1200, mode=mode)
@@ -48,7 +48,7 @@ def test_they_count_from_the_origin_and_the_later_edge_wins(backend, mode):
     check(backend, case._replace(rows=case.rows._replace(first_visible=edges)), vacant, mode=mode)
 
 
-@pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
+@pytest.mark.parametrize("backend", LONG_ON_KERNELS)
 def test_they_may_end_before_or_after_the_shared_pages(backend):
     case = case_for(backend, [(700, 1), (720, 1), (30, 1), (690, 1)])
     ids, starts = case.rows.page_indices, case.rows.page_indptr

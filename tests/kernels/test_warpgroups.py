@@ -10,6 +10,7 @@ from pallas_kernels import attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, make_case
 from pallas_kernels.target import Target, assume
+from tests.kernels.backends import long
 from tests.kernels.builds import ROOT
 
 
@@ -17,11 +18,11 @@ from tests.kernels.builds import ROOT
 @pytest.mark.parametrize(
     "case",
     [
-        "90 256 bfloat16",
+        long("90 256 bfloat16"),
         "90 512 bfloat16 32 2",
-        "90 512 bfloat16 64 1",
-        "90 512 float8_e4m3fn",
-        "80 256 bfloat16",
+        long("90 512 bfloat16 64 1"),
+        long("90 512 float8_e4m3fn"),
+        long("80 256 bfloat16"),
         "80 512 bfloat16",
     ],
 )
