@@ -67,12 +67,12 @@ def measure(
 
 
 def identify(subject: Subject, settings: Settings) -> str | None:
-    """Returns a digest of what a user's own score computes, with the arrays that it reads."""
+    """Hashes what a user's own score computes, with the arrays that it reads."""
     if settings["score"] in METHODS:
         return None
     spec = subject.model.kv_spec
     policy = policy_named(str(settings["score"]), int(settings["budget"]), len(spec.layers))
-    [(score, _)] = freeze_compression(policy, spec, page_size=1, sizes=[CHUNK]).programs.values()
+    [(score, _)] = freeze_compression(policy, spec, 1, [CHUNK]).programs.values()
     return score.digest()[:16]
 
 

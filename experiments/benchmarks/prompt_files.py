@@ -1,7 +1,5 @@
 """Time and peak memory of reading a prompt file, at the usual size and at ten times that.
 
-    python -m experiments.benchmarks.prompt_files
-
 It needs no model. It exits with 1 if ten times the prompts cost over twenty times as much.
 """
 

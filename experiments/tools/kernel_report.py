@@ -1,6 +1,6 @@
-"""With no card: what each kernel uses on sm_90, at the benchmark's sizes, as a Markdown table.
+"""Prints what each kernel uses on sm_90 at the benchmark's sizes, with no card.
 
-It needs the ``cubin`` extra. Run with ``JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1``.
+It needs the ``cubin`` extra, and ``JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1``.
 """
 
 import math
@@ -113,13 +113,8 @@ def prep_cost(heads: Heads) -> Cost:
 def row(kernel: str, heads: Heads) -> str:
     cost = prep_cost(heads) if kernel == "prep" else attention_cost(kernel, heads)
     build, around = cost.build, xla_bytes(cost.build.hlo)
-    cells = [
-        kernel,
-        heads.dim,
-        build.registers,
-        f"{build.smem_bytes / 1024:.0f}",
-        build.spill_bytes,
-    ]
+    shared_kib = f"{build.smem_bytes / 1024:.0f}"
+    cells = [kernel, heads.dim, build.registers, shared_kib, build.spill_bytes]
     cells += [f"{x / 1e6:,.0f}" for x in (cost.bytes, around, cost.least_bytes)]
     cells += [f"{(cost.bytes + around) / cost.least_bytes:.2f}"]
     if cost.flops:

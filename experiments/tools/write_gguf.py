@@ -2,8 +2,8 @@
 
     python -m experiments.tools.write_gguf FOLDER FILE [F32|F16|Q8_0|...]
 
-It serves the tests and benchmarks, and shares no code with the loader. The format has no place
-for Gemma 3's ``query_pre_attn_scalar``, Qwen3-MoE's ``norm_topk_prob`` or SmolLM3's layer lists.
+It shares no code with the loader, which it tests. The format has no place for Gemma 3's
+``query_pre_attn_scalar``, Qwen3-MoE's ``norm_topk_prob`` or SmolLM3's layer lists.
 """
 
 import json
