@@ -106,7 +106,7 @@ def _project(x: Array, matrices: tuple[Matrix, ...]) -> tuple[Array, ...]:
     if not _can_multiply(x, *matrices):
         return _XLA.project(x, matrices)
     results = [_Shape((len(x), len(matrix)), jnp.float32) for matrix in matrices]
-    run = jax.ffi.ffi_call(target("product"), results)
+    run = jax.ffi.ffi_call(target("matmul"), results)
     kinds = np.array([_kind(matrix) for matrix in matrices])
     return tuple(run(_activations(x, *matrices), *map(array_of, matrices), kinds=kinds))
 
@@ -116,7 +116,7 @@ def _project_grouped(x: Array, matrices: Matrix, chosen: Array) -> Array:
     if not _can_multiply(x, matrices):
         return _XLA.project_grouped(x, matrices, chosen)
     result = _Shape((len(x), matrices.shape[1]), jnp.float32)
-    run = jax.ffi.ffi_call(target("grouped_product"), result)
+    run = jax.ffi.ffi_call(target("grouped_matmul"), result)
     return run(_activations(x, matrices), array_of(matrices), chosen, kind=_kind(matrices))
 
 

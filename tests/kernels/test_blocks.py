@@ -109,8 +109,8 @@ def test_xla_computes_under_twice_the_rows_that_were_chosen(tokens):
 def test_the_library_checks_blocks_itself(name, depth, shape, dtype, kind, message):
     x, words, result = noise(2, depth), np.zeros(shape, dtype), jax.ShapeDtypeStruct((2, 4), "f")
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"a matrix {message}"):
-        call = jax.ffi.ffi_call(library.target("product"), result)
+        call = jax.ffi.ffi_call(library.target("matmul"), result)
         call(x, words, kinds=np.int32([kind])).block_until_ready()
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"a matrix {message}"):
-        call = jax.ffi.ffi_call(library.target("grouped_product"), result)
+        call = jax.ffi.ffi_call(library.target("grouped_matmul"), result)
         call(x, words[None], np.int32([0, 0]), kind=np.int32(kind)).block_until_ready()

@@ -35,7 +35,7 @@ def project(x, *matrices):
 
 def test_each_instruction_set_runs_its_own_library(each_set):
     lowered = jax.jit(lambda x: api.project(x, [x], backend="native")).lower(noise(2, 2))
-    assert f"paged_product_{each_set}" in lowered.as_text()
+    assert f"paged_matmul_{each_set}" in lowered.as_text()
 
 
 @pytest.mark.parametrize(
@@ -275,7 +275,7 @@ def test_the_library_checks_each_token_s_list_itself(entry, earlier):
     ],
 )
 def test_the_library_checks_operands_itself(operands, result, message):
-    call = jax.ffi.ffi_call(library.target("product"), jax.ShapeDtypeStruct(result, F32))
+    call = jax.ffi.ffi_call(library.target("matmul"), jax.ShapeDtypeStruct(result, F32))
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         call(*operands, kinds=np.zeros(len(operands) - 1, np.int32)).block_until_ready()
 

@@ -70,5 +70,5 @@ def test_clang_compiles_them_for_arm64(tmp_path):
     build.compile_library(output, jax.ffi.include_dir(), [*flags, "-c", "-g0"], compiler)
     elf = output.read_bytes()
     assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # The machine is AArch64.
-    kernels = "prep", "attention", "best_pages", "product", "grouped_product"
+    kernels = "prep", "attention", "best_pages", "matmul", "grouped_matmul"
     assert all(f"paged_{name}".encode() in elf for name in kernels)

@@ -1,4 +1,4 @@
-// The number formats of weights, activations and pools. They are widened to float32.
+// The number formats of weights, activations and pools. They are upcast to float32.
 #pragma once
 
 #ifdef __AVX2__
@@ -54,7 +54,7 @@ INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// GCC splits a portable widening in two, at three times the cost.
+// GCC splits a portable upcast in two, at three times the cost.
 #if defined(__AVX512F__)
 INLINE Bits extend(Shorts x) { return (Bits)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE Bits extend(Bytes x) { return (Bits)_mm512_cvtepu8_epi32((__m128i)x); }
@@ -75,7 +75,7 @@ struct Small {
 
   static INLINE Bits magnitude(Bits x) { return x & ((1 << kSign) - 1); }
 
-  static INLINE Vec widen_finite(Bits x) {
+  static INLINE Vec upcast_finite(Bits x) {
     const Bits size = magnitude(x);
     const Bits subnormal = (Bits)(__builtin_convertvector((Ints)size, Vec) * kLeast);
     const Bits wide = size < (1u << Mantissa) ? subnormal : (size << kShift) + kRebias;
@@ -117,13 +117,13 @@ INLINE Vec load(const Float16* from) {
   using Halves = __fp16 __attribute__((vector_size(2 * kLanes)));
   return __builtin_convertvector(read<Halves>(from), Vec);
 #else
-  const Bits x = extend(read<Shorts>(from)), wide = (Bits)Small<5, 10>::widen_finite(x);
+  const Bits x = extend(read<Shorts>(from)), wide = (Bits)Small<5, 10>::upcast_finite(x);
   return (Vec)(Small<5, 10>::magnitude(x) >= 0x7c00 ? wide | 0x7f800000 : wide);
 #endif
 }
 
 INLINE Vec load(const Float8* from) {
-  const Bits x = extend(read<Bytes>(from)), wide = (Bits)Small<4, 3>::widen_finite(x);
+  const Bits x = extend(read<Bytes>(from)), wide = (Bits)Small<4, 3>::upcast_finite(x);
   return (Vec)(Small<4, 3>::magnitude(x) == 0x7f ? wide | 0x7f800000 : wide);
 }
 
@@ -152,7 +152,7 @@ INLINE Vec load_part(const T* from, int64_t count) {
 
 // Writes whole vectors, so `to` gets zeros up to the next multiple of kLanes.
 template <typename T>
-INLINE void widen(const T* from, int64_t count, float* to) {
+INLINE void upcast(const T* from, int64_t count, float* to) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
   if (i < count) store(to + i, load_part(from + i, count - i));
@@ -187,7 +187,7 @@ struct Numbers {
   }
 
   void get(int64_t offset, int64_t count, float* to) const {
-    visit([&](auto* x) { widen(x + offset, count, to); });
+    visit([&](auto* x) { upcast(x + offset, count, to); });
   }
 
   void set(int64_t offset, int64_t count, const float* from) const {

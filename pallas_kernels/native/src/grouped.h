@@ -1,14 +1,14 @@
-// The product of each row with the one matrix that it chose. No other matrix is read.
+// The matmul of each row with the one matrix that it chose. No other matrix is read.
 #pragma once
 
 #include <vector>
 
-#include "product.h"
+#include "matmul.h"
 
 namespace paged {
 
-inline void grouped_product(ffi::ThreadPool threads, Buffer x_in, Buffer matrices, Buffer chosen_in,
-                            int32_t kind, Output result) {
+inline void grouped_matmul(ffi::ThreadPool threads, Buffer x_in, Buffer matrices, Buffer chosen_in,
+                           int32_t kind, Output result) {
   const Activations x(x_in);
   const int64_t rows = x.rows, width = x.width;
   const int64_t count = extent("a matrix", matrices, 0), outputs = extent("a matrix", matrices, 1);
@@ -30,7 +30,7 @@ inline void grouped_product(ffi::ThreadPool threads, Buffer x_in, Buffer matrice
   thread_local Scratch scratch;
   const int64_t size = order.size();
   float *sorted_x = scratch.floats(size * (width + outputs)), *sorted_y = sorted_x + size * width;
-  std::vector<Products> groups;
+  std::vector<Matmuls> groups;
   for (int64_t i = 0; i < size; ++i) {
     std::copy_n(x.data + order[i] * width, width, sorted_x + i * width);
     if (i == 0 || chosen[order[i]] != chosen[order[i - 1]]) {

@@ -2,8 +2,8 @@
 
 #include "attention.h"
 #include "grouped.h"
+#include "matmul.h"
 #include "prep.h"
-#include "product.h"
 #include "select.h"
 
 namespace {
@@ -49,10 +49,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_best_pages, reporting_errors<best_pages>,
                               taking<6>().Ret<Buffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    paged_product, reporting_errors<product>,
+    paged_matmul, reporting_errors<matmul>,
     taking<1>().RemainingArgs().Attr<ffi::Span<const int32_t>>("kinds").RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_grouped_product, reporting_errors<grouped_product>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_grouped_matmul, reporting_errors<grouped_matmul>,
                               taking<3>().Attr<int32_t>("kind").Ret<Buffer>());
 
 // How many of build.py's instruction sets this CPU runs. Only the baseline build is safe to ask.
@@ -68,7 +68,7 @@ extern "C" int paged_instruction_sets() {
 #endif
 }
 
-// Whether this build's products take bfloat16 activations as they are.
+// Whether this build's matmuls take bfloat16 activations as they are.
 extern "C" int paged_multiplies_bfloat16() { return kMultipliesBFloat16; }
 
 #pragma GCC visibility pop

@@ -1,4 +1,4 @@
-// A matrix of weights in any form, and the part of a product that one task computes.
+// A matrix of weights in any form, and the part of a matmul that one task computes.
 #pragma once
 
 #include <numeric>

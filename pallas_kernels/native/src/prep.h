@@ -97,13 +97,13 @@ inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in,
     }
     for (int64_t head = 0; head < kv_heads; ++head) {
       const int64_t at = (token * kv_heads + head) * dim;
-      const int64_t slot = rows.locate(row->entry, head, position);
+      const int64_t index = rows.locate(row->entry, head, position);
       k.get(at, dim, x);
       norm_and_turn(k_weight);
-      pools.keys.set(slot, dim, x);
+      pools.keys.set(index, dim, x);
       v.get(at, dim, x);
       if (v_norm) rms_norm(x, dim, nullptr, eps);
-      pools.values.set(slot, dim, x);
+      pools.values.set(index, dim, x);
     }
   });
 }

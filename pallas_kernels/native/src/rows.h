@@ -12,8 +12,8 @@ namespace paged {
 struct PoolShape {
   int64_t pages, heads, page_size, dim;
 
-  int64_t offset(int64_t page, int64_t head, int64_t slot) const {
-    return ((page * heads + head) * page_size + slot) * dim;
+  int64_t index(int64_t page, int64_t head, int64_t offset) const {
+    return ((page * heads + head) * page_size + offset) * dim;
   }
 };
 
@@ -82,7 +82,7 @@ class Rows {
   // Where a position that has passed `in_pool` is, in either pool.
   int64_t locate(int64_t entry, int64_t head, int64_t position) const {
     const int64_t page = page_indices_[entry + position / pool_.page_size];
-    return pool_.offset(page, head, position % pool_.page_size);
+    return pool_.index(page, head, position % pool_.page_size);
   }
 
   const int64_t count;

@@ -25,7 +25,7 @@ struct Block {
   int64_t offsets[kMostKeys];
 };
 
-// Positions [lo, hi), in blocks that are aligned to absolute positions. No slot outside that range
+// Positions [lo, hi), in blocks that are aligned to absolute positions. No token outside that range
 // is read, so whatever it holds stays out of the result.
 struct Blocks {
   const Rows& rows;
@@ -146,7 +146,7 @@ void attend_one_query(const Blocks& blocks, const T* keys, const T* values, Line
 // Copies a block to `to`, as [count, pitch] in float32.
 inline void gather(Numbers pool, const Block& block, int64_t dim, int64_t pitch, float* to) {
   pool.visit([&](const auto* data) {
-    for (int64_t i = 0; i < block.count; ++i) widen(data + block.offsets[i], dim, to + i * pitch);
+    for (int64_t i = 0; i < block.count; ++i) upcast(data + block.offsets[i], dim, to + i * pitch);
   });
 }
 

@@ -1,4 +1,4 @@
-// The two register tiles behind every float product here, of weights and of attention alike.
+// The two register tiles behind every float matmul here, of weights and of attention alike.
 // In both, a result's bits depend on its own row and column alone.
 #pragma once
 

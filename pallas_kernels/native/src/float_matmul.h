@@ -1,4 +1,4 @@
-// The product of activations with plain numbers, which are widened as they are read.
+// The matmul of activations with plain numbers, which are upcast as they are read.
 //
 // Its two methods add in different orders. So the shapes must choose between them, and never the
 // values: at one shape, a row's bits then do not depend on the others.
@@ -33,7 +33,7 @@ struct FewRows {
   }
 
   static void pack(const float* x, int64_t, int64_t depth, int64_t m, float* packed) {
-    widen(x + m * depth, depth, packed + packed_floats(m, depth));
+    upcast(x + m * depth, depth, packed + packed_floats(m, depth));
   }
 
   static void run(const float* packed, int64_t rows, const Strip& strip) {
@@ -80,7 +80,7 @@ struct FewRows {
   }
 };
 
-// Widens a panel of weights once for a whole block of rows, which lie in the lanes.
+// Upcasts a panel of weights once for a whole block of rows, which lie in the lanes.
 template <typename Lanes>
 struct ManyRows {
   // So much of x stays in the L2 cache. It is packed as [tiles, depth, kPackedRows].
@@ -114,7 +114,7 @@ struct ManyRows {
       for (int64_t n = 0; n < w.rows; n += kPanel) {
         with_numbers<Lanes>(w, [&](auto* numbers) {
           for (int64_t i = 0; i < kPanel; ++i) {
-            widen(numbers + std::min(n + i, w.rows - 1) * depth + k, part, panel + i * kPitch);
+            upcast(numbers + std::min(n + i, w.rows - 1) * depth + k, part, panel + i * kPitch);
           }
         });
         for (int64_t m = 0; m < rows; m += kPackedRows) {

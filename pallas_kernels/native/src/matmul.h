@@ -4,14 +4,14 @@
 #include <map>
 #include <vector>
 
-#include "float_product.h"
-#include "integer_product.h"
+#include "float_matmul.h"
+#include "integer_matmul.h"
 #include "team.h"
 
 namespace paged {
 
 // Rows of activations, and the matrices that multiply them.
-struct Products {
+struct Matmuls {
   const float* x;
   int64_t rows;
   std::vector<Strip> wholes;
@@ -30,7 +30,7 @@ inline int64_t distinct_rows(const float* x, int64_t rows, int64_t depth) {
 //   pack(x, rows, depth, m, packed)     puts its kPackedRows rows from row m into that form
 //   run(packed, rows, strip)            multiplies it by up to kStripRows rows of weights
 template <typename Method>
-void multiply(ffi::ThreadPool& threads, const std::vector<Products>& all, int64_t depth,
+void multiply(ffi::ThreadPool& threads, const std::vector<Matmuls>& all, int64_t depth,
               Method method) {
   struct Packing {
     const float* x;
@@ -44,7 +44,7 @@ void multiply(ffi::ThreadPool& threads, const std::vector<Products>& all, int64_
   std::vector<Task> tasks;
   std::vector<int64_t> distinct;
   int64_t size = 0, work = 0;
-  for (const Products& each : all) {
+  for (const Matmuls& each : all) {
     distinct.push_back(distinct_rows(each.x, each.rows, depth));
     for (int64_t m = 0; m < distinct.back(); m += Method::kBlockRows) {
       const int64_t rows = std::min(Method::kBlockRows, distinct.back() - m);
@@ -80,7 +80,7 @@ void multiply(ffi::ThreadPool& threads, const std::vector<Products>& all, int64_
   }
 }
 
-// The activations of a product. Where the CPU multiplies bfloat16 itself, they may come in that.
+// The activations of a matmul. Where the CPU multiplies bfloat16 itself, they may come in that.
 // Each two then count as one lane's worth, in the activations and in the matrices alike.
 struct Activations {
   explicit Activations(Buffer x)
@@ -106,7 +106,7 @@ struct Activations {
 };
 
 // Chooses the method for matrices of one `weight_bound`. `rows` must follow from the shapes alone.
-inline void multiply_alike(ffi::ThreadPool& threads, const std::vector<Products>& all,
+inline void multiply_alike(ffi::ThreadPool& threads, const std::vector<Matmuls>& all,
                            const Activations& x, int weight_bound, int64_t rows) {
   if (weight_bound) return multiply(threads, all, x.width, InIntegers{weight_bound});
   auto with_lanes = [&](auto lanes) {
@@ -120,8 +120,8 @@ inline void multiply_alike(ffi::ThreadPool& threads, const std::vector<Products>
   with_lanes(Floats{});
 }
 
-inline void product(ffi::ThreadPool threads, Buffer x_in, ffi::RemainingArgs matrices,
-                    ffi::Span<const int32_t> kinds, ffi::RemainingRets results) {
+inline void matmul(ffi::ThreadPool threads, Buffer x_in, ffi::RemainingArgs matrices,
+                   ffi::Span<const int32_t> kinds, ffi::RemainingRets results) {
   const Activations x(x_in);
   require(matrices.size() == results.size(), "each matrix", "needs one result");
   require(matrices.size() == kinds.size(), "each matrix", "needs one kind");

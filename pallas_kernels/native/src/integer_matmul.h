@@ -1,4 +1,4 @@
-// The product of rounded activations with quantised weights, in integer instructions.
+// The matmul of rounded activations with quantised weights, in integer instructions.
 //
 // Each lane has a row of weights, and each pair of activations is broadcast to all of them. A block
 // sums exactly in 32 bits, and floats enter once a block. One row of activations takes the weights
