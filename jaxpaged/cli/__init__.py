@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import jaxpaged as jp
-from jaxpaged import CheckpointError, OutOfPages
 from jaxpaged.cli import interrupts
 
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
@@ -21,16 +20,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with interrupts.exiting_at_once():
+    """Runs the command, and returns its exit status."""
+    with interrupts.exit_at_once():
         parser = make_parser()
     try:
-        with interrupts.undisguised():
+        with interrupts.raise_as_interrupt():
             return _run(parser, argv)
     except BrokenPipeError:
         # Or Python would try the unwritten text again as it exits, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE
-    except (CheckpointError, OutOfPages, OSError, RuntimeError, TypeError, ValueError) as error:
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
         print("jaxpaged:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -42,12 +42,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     parser = _Parser(prog="jaxpaged", description="Paged attention for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {
-        "generate": generate,
-        "serve": serve,
-        "eval": evaluate,
-        "plan": plan,
-    }.items():
+    modules = {"generate": generate, "serve": serve, "eval": evaluate, "plan": plan}
+    for name, module in modules.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=module.run)
@@ -70,7 +66,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
 
 
 def _use_compilation_cache() -> None:
-    """Compiling takes longer than most answers, so later runs reuse it."""
+    """Keeps compiled programs for later runs, since compiling takes longer than most answers."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:

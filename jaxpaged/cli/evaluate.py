@@ -1,76 +1,62 @@
 """Runs tasks of EleutherAI's lm-evaluation-harness."""
 
-import argparse
-import contextlib
 import difflib
 import json
 import math
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from jaxpaged import validate
-from jaxpaged.cli import destination, extras, flags, interrupts, output
+from jaxpaged.cli import flags, interrupts, output_file
 
-# Each is the harness's keyword of that name. One that is not given keeps the harness's default.
-_HARNESS: dict[str, dict[str, Any]] = {
-    "num_fewshot": {"type": int, "help": "examples before each question"},
-    "limit": {"type": float, "help": "documents of each task, or below 1 a share of them"},
-    "apply_chat_template": {"action": "store_true", "help": "ask as a conversation"},
-    "fewshot_as_multiturn": {
-        "action": argparse.BooleanOptionalAction,
-        "help": "in a conversation, a turn for each example, as by default",
-    },
-    "system_instruction": {"help": "a text that goes first"},
-    "gen_kwargs": {"help": "changes to generation, such as temperature=0.7,do_sample=True"},
-    "confirm_run_unsafe_code": {"action": "store_true", "help": "let a task run what is generated"},
+# Each of these is the keyword of that name in the harness's `simple_evaluate`.
+_HARNESS: flags.Flags = {
+    "num_fewshot": {"type": int, "help": "The examples before each question."},
+    "limit": {"type": float, "help": "The documents of each task, or below 1 a share of them."},
+    "apply_chat_template": {"action": "store_true", "help": "Asks as a conversation."},
+    "fewshot_as_multiturn": {"action": BooleanOptionalAction, "help": "A turn for each example."},
+    "system_instruction": {"help": "A text that goes first."},
+    "gen_kwargs": {"help": "Changes to generation, such as temperature=0.7,do_sample=True."},
+    "confirm_run_unsafe_code": {"action": "store_true", "help": "Lets a task run generated code."},
+}
+# Each of these is a keyword of `JaxPagedLM`.
+_MODEL: flags.Flags = {
+    "add_bos_token": {"action": BooleanOptionalAction, "help": "By default, as the tokenizer."},
+    "chat_template_kwargs": flags.CHAT["chat_template_kwargs"],
 }
 _SEEDS = ("random_seed", "numpy_random_seed", "fewshot_random_seed")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tasks", required=True, help="names or patterns, with commas between")
-    parser.add_argument("--include-path", type=Path, help="a folder with tasks of your own")
-    parser.add_argument("--output", type=Path, help="write the results and settings here, as JSON")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier --output")
-    parser.add_argument(
-        "--metadata",
-        type=flags.json_object,
-        default={},
-        help='for the tasks, such as {"max_seq_lengths": [4096]}',
-    )
-    parser.add_argument("--log-samples", action="store_true", help="add each answer to --output")
-    parser.add_argument("--seed", type=int, help="for the choice of examples, and for sampling")
-    parser.add_argument(
-        "--add-bos-token",
-        action=argparse.BooleanOptionalAction,
-        default=argparse.SUPPRESS,
-        help="by default, as the tokenizer does",
-    )
-    for name, options in _HARNESS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **options)
-    flags.add(parser, "conversations", ["chat_template_kwargs"])
+def configure(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tasks", required=True, help="Names or patterns, with commas between.")
+    add("--include-path", type=Path, help="A folder with tasks of your own.")
+    add("--output", type=Path, help="Writes the results and settings here, as JSON.")
+    add("--overwrite", action="store_true", help="Replaces an earlier --output.")
+    add("--metadata", type=flags.json_object, default={}, help="A JSON object for the tasks.")
+    add("--log-samples", action="store_true", help="Adds each answer to --output.")
+    add("--seed", type=int, help="Seeds the choice of examples, and sampling.")
+    flags.add(parser, "harness", _HARNESS | _MODEL)
     flags.add_engine(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: Namespace) -> None:
     _check_flags(arguments)
-    with destination.claim(path) if (path := arguments.output) else contextlib.nullcontext():
-        if path and not arguments.overwrite:
-            destination.check_empty(path, can_resume=False)
+    path, remedy = arguments.output, "replace it with --overwrite"
+    with output_file.locked(path, not arguments.overwrite, remedy) if path else nullcontext():
         _evaluate(arguments)
 
 
-def _evaluate(arguments: argparse.Namespace) -> None:
-    with extras.needing("eval"), interrupts.exiting_at_once():
+def _evaluate(arguments: Namespace) -> None:
+    with flags.needs_extra("eval"), interrupts.exit_at_once():
         from lm_eval import simple_evaluate, utils
 
         from jaxpaged.lm_eval import JaxPagedLM, check_rolling
 
-    # As the harness's command gives its tasks: some size their data by the model's tokenizer.
+    # The harness's own command does this too, since some tasks size their data by the tokenizer.
     metadata = {"pretrained": arguments.model, **flags.given(arguments, ["revision"])}
     if "max_len" in arguments:
         metadata["max_length"] = arguments.max_len
@@ -78,19 +64,16 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     manager, names = _find_tasks(arguments.tasks, arguments.include_path, metadata)
     loaded = [_load_task(manager, name) for name in names]
     llm = flags.load(arguments)
-    for each in loaded:  # Now, and not after the other tasks have run.
-        for name, task in each["tasks"].items():
+    tasks = []
+    for each in loaded:
+        tasks += [*each["groups"].values()][:1] or each["tasks"].values()  # One group holds all.
+        for name, task in each["tasks"].items():  # Refuse now, and not after other tasks have run.
             if task.get_config("output_type") == "loglikelihood_rolling":
                 check_rolling(llm, f"the perplexity task {name}")
     seeds = {} if arguments.seed is None else dict.fromkeys(_SEEDS, arguments.seed)
     results = simple_evaluate(
-        model=JaxPagedLM(
-            llm, **flags.given(arguments, ["chat_template_kwargs", "progress", "add_bos_token"])
-        ),
-        # The first group holds all the rest.
-        tasks=[
-            x for each in loaded for x in [*each["groups"].values()][:1] or each["tasks"].values()
-        ],
+        model=JaxPagedLM(llm, **flags.given(arguments, [*_MODEL, "progress"])),
+        tasks=tasks,
         task_manager=manager,
         log_samples=arguments.log_samples,
         **seeds,
@@ -101,14 +84,15 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     try:
         if arguments.output:
             text = json.dumps(results, indent=2, default=utils.handle_non_serializable)
-            _replace(arguments.output, text + "\n")
+            with output_file.replacing(arguments.output, output_file.ELSEWHERE) as file:
+                file.write(f"{text}\n".encode())
     finally:
         print(utils.make_table(results))
         if results.get("groups"):
             print(utils.make_table(results, "groups"))
 
 
-def _check_flags(arguments: argparse.Namespace) -> None:
+def _check_flags(arguments: Namespace) -> None:
     if arguments.include_path and not arguments.include_path.is_dir():
         raise ValueError(f"--include-path {arguments.include_path} must be a folder of tasks")
     if "chat_template_kwargs" in arguments and "apply_chat_template" not in arguments:
@@ -118,23 +102,21 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     validate.integer("--num-fewshot", getattr(arguments, "num_fewshot", 0), least=0)
     validate.integer("--seed", arguments.seed or 0, 0, 2**32 - 1)
     if path := arguments.output:
-        output.check_path(path, None)
+        output_file.check_path(path)
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise ValueError(f"--output {path} must be an ordinary file that you may write")
-        with _beside(path):
-            pass
     elif arguments.log_samples or arguments.overwrite:
         raise ValueError("--log-samples and --overwrite are for the JSON: give --output too")
 
 
 def _find_tasks(text: str, folder: Path | None, metadata: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The harness's index of tasks, and the names in it that were asked for."""
+    """Returns the harness's index of tasks, and the names in it that were asked for."""
     from lm_eval.tasks import TaskManager
 
     if not (patterns := text.replace(",", " ").split()):
         raise ValueError("--tasks is empty: name one, such as hellaswag")
     manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
-    if not set(patterns) <= set(manager.all_subtasks):  # Its own are thousands of files to read.
+    if not set(patterns) <= set(manager.all_subtasks):  # Its own tasks are slow to list.
         manager = TaskManager(include_path=folder, metadata=metadata)
     for pattern in patterns:
         if not manager.match_tasks([pattern]):
@@ -152,24 +134,3 @@ def _load_task(manager: Any, name: str) -> Any:
         return manager.load([name])
     except Exception as error:  # A task is a program, and may fail in any way.
         raise ValueError(f"cannot load the task {name}: {type(error).__name__}: {error}") from None
-
-
-def _replace(path: Path, text: str) -> None:
-    """In one step, so that a failure leaves an earlier file whole."""
-    with _beside(path) as copy:
-        with copy.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, copy)
-        copy.replace(path.resolve())
-
-
-@contextlib.contextmanager
-def _beside(path: Path) -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent, prefix=".") as folder:
-            yield Path(folder, path.name)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}. Choose another --output") from None

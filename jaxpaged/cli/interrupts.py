@@ -4,8 +4,9 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
+
+from jaxpaged.interrupts import hears_interrupts
 
 
 def report() -> int:
@@ -13,16 +14,13 @@ def report() -> int:
     return 128 + signal.SIGINT
 
 
-def exiting_at_once() -> contextlib.AbstractContextManager[None]:
-    """For imports, which leave nothing to clean up.
-
-    A C extension that meets an exception as it loads may swallow it, replace it or abort.
-    """
+def exit_at_once() -> contextlib.AbstractContextManager[None]:
+    """Exits on Ctrl-C with no exception, which a C extension might swallow as it is imported."""
     return _on_interrupt(lambda: os._exit(report()))
 
 
 @contextlib.contextmanager
-def undisguised() -> Iterator[None]:
+def raise_as_interrupt() -> Iterator[None]:
     """Raises ``KeyboardInterrupt`` where a library has turned one into an error of its own."""
     interrupted = False
 
@@ -42,9 +40,9 @@ def undisguised() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_interrupt(action: Callable[[], None]) -> Iterator[None]:
-    """Changes nothing where the signal is ignored, or is somebody else's to handle."""
+    """Calls ``action`` on Ctrl-C, unless the signal is ignored or has another handler."""
     is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if not is_default or threading.current_thread() is not threading.main_thread():
+    if not is_default or not hears_interrupts():
         yield
         return
     signal.signal(signal.SIGINT, lambda *_: action())

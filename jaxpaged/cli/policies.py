@@ -13,11 +13,10 @@ _SHORT = {"keep-window": "KeepWindow()", "keep-all": "KeepAll()"}
 _METHOD_MODULES = ("jaxpaged.methods.", jp.KeepAll.__module__)
 _OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
 _EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
-HELP = "Write it as in Python, such as 'TopTokens(256, SnapKV())' or 'Quest(64)', or module:name."
 
 
 def parse(text: str) -> Any:
-    """A class that is named with no brackets is made with its defaults."""
+    """Returns the policy. A class that is named with no brackets is made with its defaults."""
     own: dict[str, str] = {}
 
     def stand_in(match: re.Match[str]) -> str:
@@ -28,19 +27,19 @@ def parse(text: str) -> Any:
         tree = ast.parse(_OWN.sub(stand_in, _SHORT.get(text, text)).strip(), mode="eval")
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text!r:.80} is not a policy, such as {_EXAMPLE}") from None
-    return _value(tree.body, own)
+    return _evaluate(tree.body, own)
 
 
-def _value(node: ast.expr, own: dict[str, str]) -> Any:
+def _evaluate(node: ast.expr, own: dict[str, str]) -> Any:
     match node:
         case ast.Call(func=function, args=arguments, keywords=keywords):
-            named = {str(x.arg): _value(x.value, own) for x in keywords}
-            return _named(function, own)(*(_value(x, own) for x in arguments), **named)
+            named = {str(x.arg): _evaluate(x.value, own) for x in keywords}
+            return _look_up(function, own)(*(_evaluate(x, own) for x in arguments), **named)
         case ast.Name() | ast.Attribute():
-            found = _named(node, own)
+            found = _look_up(node, own)
             return found() if isinstance(found, type) else found
         case ast.Dict(keys=keys, values=values):
-            return {_literal(k): _value(x, own) for k, x in zip(keys, values, strict=True)}
+            return {_literal(k): _evaluate(x, own) for k, x in zip(keys, values, strict=True)}
         case _:
             return _literal(node)
 
@@ -52,12 +51,17 @@ def _literal(node: Any) -> Any:
         raise ValueError(f"write numbers, strings, lists and names, as in {_EXAMPLE}") from None
 
 
-def _named(node: ast.expr, own: dict[str, str]) -> Any:
+def _look_up(node: ast.expr, own: dict[str, str]) -> Any:
     name = ast.unparse(node).removeprefix("jp.").removeprefix("scores.")
     if name in own:
-        return _imported(own[name])
-    public = {x: getattr(module, x) for module in (jp, jp.scores) for x in module.__all__}
-    built_in = {name: x for name, x in public.items() if _is_method(x)}
+        return _import(own[name])
+    built_in = {
+        export: found
+        for module in (jp, jp.scores)
+        for export in module.__all__
+        if isinstance(found := getattr(module, export), type)
+        and found.__module__.startswith(_METHOD_MODULES)
+    }
     if name not in built_in:
         raise ValueError(
             f"{name!r:.80} is not module:name, or one of {', '.join([*_SHORT, *built_in])}"
@@ -65,12 +69,7 @@ def _named(node: ast.expr, own: dict[str, str]) -> Any:
     return built_in[name]
 
 
-def _is_method(thing: Any) -> bool:
-    """Returns whether a public name is the class of a policy, a method or a score."""
-    return isinstance(thing, type) and thing.__module__.startswith(_METHOD_MODULES)
-
-
-def _imported(name: str) -> Any:
+def _import(name: str) -> Any:
     if os.getcwd() not in sys.path:  # As `python -m` would have it, but behind what is installed.
         sys.path.append(os.getcwd())
     try:

@@ -1,61 +1,56 @@
-"""Goes on from an earlier output. Its whole lines are never changed or dropped."""
+"""Goes on from an earlier output, whose whole lines are never changed or dropped."""
 
 import collections
 import hashlib
 import json
-import os
-import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxpaged.cli.jobs import Job
-from jaxpaged.cli.output import naming
-from jaxpaged.cli.run_settings import Run
+from jaxpaged import LLM
+from jaxpaged.cli.output_file import RESUME, replacing, write_errors
+from jaxpaged.cli.prompts import Request, record_errors
+from jaxpaged.cli.run_settings import RunSettings
 from jaxpaged.warning import warn
 
-_ASKED = ("prompt", "messages", "tools", "body")
 _LINE_START = b'{"index": '
-_REMEDY = "resume with the same input and flags, or choose another --output"
 
 
 class _Answer(NamedTuple):
+    """What is kept of one line of the output. Answers sort in the input's order."""
+
     prompt: int
     sample: int
     line: int
-    offset: int
-    end: int
+    span: tuple[int, int]  # The line's bytes are [start, end).
     digest: bytes  # Of what was asked.
-    tokens: int  # Of the reply.
-    settings: str | None  # As JSON, which most lines share.
+    reply_length: int
+    settings: str  # As JSON text, which most lines share. It is empty if the line has none.
 
 
-class Earlier:
-    """What an output answers already. With no path, nothing."""
+class EarlierOutput:
+    """The answers that an output file has already. With no path, there are none."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path, self._end = path, 0
+        self._path, self._end, self._without_settings = path, 0, 0
         self._answers: dict[int, list[_Answer]] = collections.defaultdict(list)
         for answer in _read(path) if path else ():
             self._answers[answer.prompt].append(answer)
-            self._end = answer.end
+            self._end = answer.span[1]
+            self._without_settings += not answer.settings
 
-    def samples(self, job: Job) -> set[int]:
-        return {answer.sample for answer in self._answers.get(job.index, ())}
+    def missing_samples(self, request: Request) -> set[int]:
+        return set(request.samples) - {x.sample for x in self._answers.get(request.index, ())}
 
-    def leaves(self, job: Job) -> bool:
-        return len(self._answers.get(job.index, ())) < len(job.samples)
-
-    def check(self, job: Job) -> None:
-        if not (answers := self._answers.get(job.index)):
-            return
-        digest, seen = _digest(job.record.asked), set()
+    def check_prompt(self, request: Request) -> None:
+        """Raises unless the answers at a request's index are distinct samples of that request."""
+        answers, seen = self._answers.get(request.index, ()), set()
+        digest = answers and _digest(request.record.asked)
         for answer in answers:
             if answer.digest != digest:
-                raise self._refusal(answer, f"answers another prompt than {job.record.where}")
-            if answer.sample not in job.samples:
+                raise self._refusal(answer, f"answers another prompt than {request.record.where}")
+            if answer.sample not in request.samples:
                 raise self._refusal(answer, f"has sample {answer.sample}, which is not asked for")
             if answer.sample in seen:
                 raise self._refusal(answer, f"has sample {answer.sample} of its prompt again")
@@ -66,95 +61,79 @@ class Earlier:
             if not 0 <= index < prompts:
                 raise self._refusal(answers[0], f"has index {index}, for {prompts:,} prompts")
 
-    def check_settings(
-        self, run: Run, jobs: Iterable[Job], prompt_length: Callable[[Job], int]
-    ) -> None:
-        """Refuses an answer that was given under other settings than this run's."""
-        unchecked = 0
-        for job in jobs:
-            answers = self._answers.get(job.index, ())
-            recorded = [(x, json.loads(x.settings)) for x in answers if x.settings]
-            unchecked += len(answers) - len(recorded)
-            length = prompt_length(job) if recorded else 0
-            for answer, settings in recorded:
-                if found := run.differences(settings, length + answer.tokens):
-                    raise self._refusal(answer, f"is from another run, as {'; '.join(found)}")
-        if unchecked:
-            warn(
-                f"{self._path} has {unchecked:,} answers with no settings to compare: all are kept"
-            )
+    def check_settings(self, request: Request, llm: LLM, settings: RunSettings) -> None:
+        """Raises if a request was answered under other settings than this run's."""
+        if not (answers := [x for x in self._answers.get(request.index, ()) if x.settings]):
+            return
+        prompt = request.prompt
+        with record_errors(request.record):  # Unlike `check`, `encode` takes any length.
+            ids = prompt if isinstance(prompt[0], int) else llm.encode(prompt, **request.chat)
+        for answer in answers:
+            earlier = json.loads(answer.settings)
+            if found := settings.differences(earlier, len(ids) + answer.reply_length):
+                raise self._refusal(answer, f"is from another run, as {'; '.join(found)}")
 
-    def end_last_line(self) -> None:
-        """Drops a line that was cut short, and ends one that lacks only its end."""
+    def prepare_to_append(self) -> None:
+        """Drops a last line that was cut short, or ends one that lacks only its new line."""
         if self._path is None:
             return
-        with naming(self._path), self._path.open("r+b") as file:
+        if count := self._without_settings:
+            warn(f"{self._path} has {count:,} answers with no settings to compare: all are kept")
+        with write_errors(self._path, RESUME), self._path.open("r+b") as file:
             file.truncate(self._end)
             file.seek(max(self._end - 1, 0))
             if file.read(1) not in (b"", b"\n"):
                 file.write(b"\n")
 
     def restore_order(self) -> None:
-        """Replaces the output by a sorted copy, in one step, if its lines are out of order."""
-        if self._path is None:
-            return
-        offsets = [answer.offset for answer in sorted(_read(self._path))]
-        if offsets == sorted(offsets):
-            return
-        path = self._path.resolve()
-        with naming(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-            copy = Path(folder, path.name)
-            with path.open("rb") as source, copy.open("wb") as file:
-                for offset in offsets:
-                    source.seek(offset)
-                    file.write(source.readline())
-                file.flush()
-                os.fsync(file.fileno())
-            shutil.copymode(path, copy)
-            copy.replace(path)
+        """Replaces the output by a sorted copy, if its lines are out of order."""
+        starts = [answer.span[0] for answer in sorted(_read(self._path))] if self._path else []
+        if self._path and starts != sorted(starts):
+            with replacing(self._path, RESUME) as copy, self._path.open("rb") as source:
+                for start in starts:
+                    source.seek(start)
+                    copy.write(source.readline())
 
     def _refusal(self, answer: _Answer, cause: str) -> ValueError:
-        return ValueError(f"{self._path}, line {answer.line} {cause}: {_REMEDY}")
+        remedy = "resume with the same input and flags, or choose another --output"
+        return ValueError(f"{self._path}, line {answer.line} {cause}: {remedy}")
 
 
 def _read(path: Path) -> Iterator[_Answer]:
     end = 0
     with path.open("rb") as file:
         for number, text in enumerate(file, start=1):
-            offset, end = end, end + len(text)
-            if line := _parse(text):
-                settings = sys.intern(json.dumps(line["settings"])) if "settings" in line else None
-                reply = _digest(line), len(line.get("token_ids", ())), settings
-                yield _Answer(line["index"], line["sample"], number, offset, end, *reply)
-            elif text.strip() and not _is_cut_short(text):
+            start, end = end, end + len(text)
+            try:
+                line = json.loads(text)
+            except (ValueError, RecursionError):
+                line, is_ours = None, _LINE_START.startswith(text[: len(_LINE_START)])
+                if not text.strip() or (is_ours and not text.endswith(b"\n")):
+                    continue  # It is blank, or was cut short.
+            if not _is_result(line):
                 raise ValueError(
                     f"{path}, line {number} is not a result of this command: "
                     "delete that line, or choose another --output"
                 )
+            yield _Answer(
+                prompt=line["index"],
+                sample=line["sample"],
+                line=number,
+                span=(start, end),
+                digest=_digest(line),
+                reply_length=len(line.get("token_ids", ())),
+                settings=sys.intern(json.dumps(line["settings"])) if "settings" in line else "",
+            )
 
 
-def _parse(text: bytes) -> dict[str, Any] | None:
-    try:
-        line = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(line, dict) or "finish_reason" not in line:
-        return None
-    kinds = {"index": int, "sample": int, "token_ids": list, "settings": dict}
-    given: dict[str, Any] = {"token_ids": [], "settings": {}} | line
-    return line if all(isinstance(given.get(name), x) for name, x in kinds.items()) else None
-
-
-def _is_cut_short(text: bytes) -> bool:
-    if text.endswith(b"\n") or not _LINE_START.startswith(text[: len(_LINE_START)]):
-        return False
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return True
-    return False  # It is whole, and somebody else's.
+def _is_result(line: Any) -> bool:
+    match line:
+        case {"index": int(), "sample": int(), "finish_reason": _}:
+            ids, settings = line.get("token_ids", []), line.get("settings", {})
+            return isinstance(ids, list) and isinstance(settings, dict)
+    return False
 
 
 def _digest(fields: dict[str, Any]) -> bytes:
-    asked = json.dumps([fields.get(name) for name in _ASKED], sort_keys=True)
-    return hashlib.blake2b(asked.encode(), digest_size=16).digest()
+    asked = [fields.get(name) for name in ("prompt", "messages", "tools", "body")]
+    return hashlib.blake2b(json.dumps(asked, sort_keys=True).encode(), digest_size=16).digest()

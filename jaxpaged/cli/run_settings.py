@@ -1,22 +1,19 @@
-"""What decides a run's answers. Each line of an output holds it, so that a resume can compare.
+"""The settings that decide a run's answers. Each output line has them, for a resume to compare.
 
-As in `LLM.identity`, each value must mean the same for ever, and defaults are left out.
+As in ``LLM.identity``, a value must keep its meaning in every release, and defaults are left out.
 """
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from jaxpaged import LLM, SamplingParams
-
-Settings = dict[str, Any]
+from jaxpaged.cli.flags import spelled
 
 _LONGEST = 128  # Characters of JSON. A longer value is written as its digest.
 _WHICH_SAMPLES = ("n", "first_sample")  # A sample is the same whatever others are drawn.
-# For a difference that has no flag of its name.
-_IN_WORDS = {
+_WITHOUT_FLAG = {
     "model": "the model (its weights, --adapter, --weights or --overrides)",
     "tokenizer": "the tokenizer",
     "template": "the chat template",
@@ -25,45 +22,34 @@ _IN_WORDS = {
 }
 
 
-class Run:
-    def __init__(
-        self, llm: LLM, raw: bool, sampling: Mapping[str, Any], chat: Mapping[str, Any]
-    ) -> None:
-        """The last three are the flags."""
-        self._settings, self._longest = _settings(llm, raw, sampling, chat), llm.settings["max_len"]
+class RunSettings:
+    """The settings of a model under the flags ``raw``, ``sampling`` and ``chat``."""
 
-    def of_reply(self, length: int) -> Settings:
-        """``length`` counts the prompt too. Only a reply that reaches the limit depends on it."""
-        return self._settings | ({"max_len": self._longest} if length >= self._longest else {})
+    def __init__(self, llm: LLM, raw: bool, sampling: dict[str, Any], chat: dict[str, Any]) -> None:
+        settings = llm.identity | {name: x for name, x in {"raw": raw, **chat}.items() if x}
+        defaults = vars(SamplingParams())
+        for name, value in vars(llm.default_params(**sampling)).items():
+            if name not in _WHICH_SAMPLES and value not in (defaults[name], (), {}):
+                settings[name] = value
+        self._settings = {name: _stored(value) for name, value in settings.items()}
+        self._max_len = llm.settings["max_len"]
 
-    def differences(self, earlier: Settings, length: int) -> list[str]:
-        """From the settings of a reply of that length, in words."""
-        now, found = self.of_reply(length), []
-        for name in earlier | now:
-            if (before := earlier.get(name)) != (after := now.get(name)):
-                what = _IN_WORDS.get(name, f"--{name.replace('_', '-')}")
-                found.append(f"{what} was {_shown(before)} and is {_shown(after)}")
-        return found
+    def for_length(self, length: int) -> dict[str, Any]:
+        """Returns those of a prompt and reply. ``max_len`` counts only if they reach it."""
+        return self._settings | ({"max_len": self._max_len} if length >= self._max_len else {})
 
-
-def _settings(
-    llm: LLM, raw: bool, sampling: Mapping[str, Any], chat: Mapping[str, Any]
-) -> Settings:
-    given = {name: value for name, value in {"raw": raw, **chat}.items() if value}
-    settings = llm.identity | given | _sampling(llm.default_params(**sampling))
-    return {name: _short(value) for name, value in settings.items()}
+    def differences(self, earlier: dict[str, Any], length: int) -> list[str]:
+        """Describes each setting that differs from an earlier reply's."""
+        now = self.for_length(length)
+        return [
+            f"{_WITHOUT_FLAG.get(name, spelled(name))} was {_shown(before)} and is {_shown(after)}"
+            for name in earlier | now
+            if (before := earlier.get(name)) != (after := now.get(name))
+        ]
 
 
-def _sampling(params: SamplingParams) -> Settings:
-    plain = SamplingParams()
-    names = (x.name for x in dataclasses.fields(params) if x.name not in _WHICH_SAMPLES)
-    values = {x: getattr(params, x) for x in names if getattr(params, x) != getattr(plain, x)}
-    # An empty list is no other than none.
-    return {name: value for name, value in values.items() if value not in ((), {})}
-
-
-def _short(value: Any) -> Any:
-    """As it comes back from JSON."""
+def _stored(value: Any) -> Any:
+    """Returns a value as it will be read back from JSON, or its digest if it is long."""
     text = json.dumps(dict(sorted(value.items())) if isinstance(value, Mapping) else value)
     if len(text) <= _LONGEST:
         return json.loads(text)

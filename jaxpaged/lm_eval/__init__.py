@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lm_eval import utils
 from lm_eval.api.instance import Instance
@@ -14,22 +14,17 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from tqdm import tqdm
 
-from jaxpaged import validate
+from jaxpaged import LLM, CompletionOutput, SamplingParams, validate
 from jaxpaged.api.inputs import Question
-from jaxpaged.api.llm import LLM
-from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.lm_eval.arguments import read_arguments
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.text.chat import Chat
 from jaxpaged.text.messages import ChatOptions, Messages
 from jaxpaged.text.tokenizer import is_special, read_rendered, render
 from jaxpaged.warning import warn
 
-if TYPE_CHECKING:
-    from jaxpaged.text.chat import Chat
-
 __all__ = ["JaxPagedLM"]
 
-# The texts, which a rolling window lacks, then the ids of the context and of the continuation.
+# A pair's texts (None for a rolling window), then the ids of the context and of the continuation.
 _Pair = tuple[tuple[str, str] | None, list[int], list[int]]
 
 _CACHE_OWNER = "jaxpaged"  # The key of the settings in the harness's cache.
@@ -40,7 +35,18 @@ _CHANGES_NOTHING = {"num_beams": 1, "num_return_sequences": 1}
 
 @register_model("jaxpaged")
 class JaxPagedLM(TemplateLM):
-    """Answers the harness's requests with an ``LLM``. See docs/evaluation.md."""
+    """Answers lm-evaluation-harness's requests with an ``LLM``, under that engine's policy.
+
+    Pass it as ``model`` to ``lm_eval.simple_evaluate``. It makes its own batches.
+
+    Args:
+        llm: The engine, which must have a tokenizer. Its ``max_len`` is the ``max_length``.
+        chat_template_kwargs: The template's variables, such as ``{"enable_thinking": False}``.
+        progress: Shows a bar for each kind of request.
+        add_bos_token: Whether a text starts with the BOS. By default the tokenizer decides.
+        prefix_token_id: The token that stands for an empty context; by default the BOS or the EOS.
+        think_end_token: The text or id that ends reasoning. Only what follows it is the answer.
+    """
 
     def __init__(
         self,
@@ -66,14 +72,14 @@ class JaxPagedLM(TemplateLM):
         if prefix_token_id is not None:
             llm.check([validate.integer("prefix_token_id", prefix_token_id, least=0)])
         if isinstance(think_end_token, int) or str(think_end_token).isdigit():
-            think_end_token = self._spelled([int(str(think_end_token))])
+            think_end_token = self._decode_verbatim([int(str(think_end_token))])
         self._think_end = validate.instance("think_end_token", think_end_token, str | None, "text")
 
     @classmethod
     def create_from_arg_obj(
         cls, arg_dict: dict[str, Any], additional_config: Any = None
     ) -> "JaxPagedLM":
-        """From the harness's usual arguments and ``LLM``'s keywords. It makes its own batches."""
+        """Loads a model from the harness's usual ``model_args`` and ``LLM``'s keywords."""
         model, engine, wrapper = read_arguments(arg_dict)
         return cls(LLM(model, **engine), **wrapper)
 
@@ -82,7 +88,7 @@ class JaxPagedLM(TemplateLM):
         return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string))
 
     def get_model_info(self) -> dict[str, Any]:
-        """The harness adds this to its results' ``config``."""
+        """Returns the settings, which the harness adds to its results' ``config``."""
         return {
             "settings": self.llm.settings,
             "chat_template_kwargs": dict(self._variables),
@@ -91,7 +97,7 @@ class JaxPagedLM(TemplateLM):
         }
 
     def set_cache_hook(self, cache_hook: Any) -> None:
-        """The harness's cache knows a request only by its text, so it is tied to one model."""
+        """Ties the harness's cache to this model, since it knows a request only by its text."""
         if cache_hook.dbdict is not None:
             given = {"add_bos_token": self._adds_bos, "prefix_token_id": self._prefix}
             given |= {"think_end_token": self._think_end, "max_length": self.max_length}
@@ -110,7 +116,7 @@ class JaxPagedLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """What stands for an empty context."""
+        """The token that stands for an empty context."""
         bos = self.tokenizer.bos_token_id if self._prefix is None else self._prefix
         if bos is None and self.eot_token_id is None:
             raise ValueError("the harness needs a tokenizer with a bos_token or an eos_token")
@@ -118,7 +124,7 @@ class JaxPagedLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness caches rendered requests by it, so it covers all that renders them."""
+        """A digest of all that renders a request, by which the harness caches renderings."""
         return utils.hash_string(json.dumps([repr(self.tokenizer), self._variables]))[:16]
 
     def tok_encode(
@@ -126,7 +132,7 @@ class JaxPagedLM(TemplateLM):
     ) -> list[int]:
         if add_special_tokens is not None:
             return self.tokenizer.encode(string, add_special_tokens)
-        has_prefix = string.startswith(self._spelled([self.prefix_token_id]))
+        has_prefix = string.startswith(self._decode_verbatim([self.prefix_token_id]))
         ids = self.tokenizer.encode(string, self._adds_bos is not False and not has_prefix)
         bos = self.tokenizer.bos_token_id
         return [bos, *ids] if self._adds_bos and bos is not None and ids[:1] != [bos] else ids
@@ -148,7 +154,7 @@ class JaxPagedLM(TemplateLM):
     def loglikelihood(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        pairs = [(request.args, *self._tokenised(*request.args)) for request in requests]
+        pairs = [(request.args, *self._encode_texts(*request.args)) for request in requests]
         return self._loglikelihood_tokens(pairs, disable_tqdm)
 
     def loglikelihood_rolling(
@@ -163,15 +169,15 @@ class JaxPagedLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        jobs = [self._generation(*request.args) for request in requests]
-        texts = [""] * len(jobs)
-        # Only the engine's own formats of reasoning keep its stops off the reasoning.
+        prepared = [self._prepare_generation(*request.args) for request in requests]
+        texts = [""] * len(prepared)
+        # The engine does not know `think_end_token`, so its stops would act on the reasoning.
         asked: Any = [
-            (x, replace(params, stop=()) if self._think_end else params) for x, params in jobs
+            (x, replace(params, stop=()) if self._think_end else params) for x, params in prepared
         ]
-        with self._bar("Generating", len(jobs), disable_tqdm) as bar:
+        with self._progress_bar("Generating", len(prepared), disable_tqdm) as bar:
             for index, result in self.llm.generate_each(asked):
-                question, params = jobs[index]
+                question, params = prepared[index]
                 text = self._answer(question.chat, result.outputs[0])
                 texts[index] = postprocess_generated_text(text, list(params.stop), None)
                 self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
@@ -185,7 +191,7 @@ class JaxPagedLM(TemplateLM):
         contexts = [self._left_truncated(x, self.max_length + 1, len(y)) for _, x, y in requests]
         continuations = [continuation for _, _, continuation in requests]
         answers = {index: (0.0, True) for index, ids in enumerate(continuations) if not ids}
-        with self._bar("Scoring", len(requests) - len(answers), disable_tqdm) as bar:
+        with self._progress_bar("Scoring", len(requests) - len(answers), disable_tqdm) as bar:
             for batch in _batches(contexts, continuations):
                 results = self.llm.loglikelihood(
                     [contexts[index] for index in batch], [continuations[index] for index in batch]
@@ -204,9 +210,9 @@ class JaxPagedLM(TemplateLM):
         )
         return [(None, context, new) for context, new in map(utils.make_disjoint_window, windows)]
 
-    def _tokenised(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """As the harness cuts a pair, unless that leaves no token on one side of the seam."""
-        if (chat := self._chat(context)) and chat.is_reasoning:
+    def _encode_texts(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Splits a pair's tokens as the harness does, but leaves neither side without a token."""
+        if (chat := self._reasoning_chat(context)) and chat.is_reasoning:
             context += chat.reasoning_ending  # What is scored is the answer.
         if not context:
             ids, prefix = self.tok_encode(continuation, False), self.prefix_token_id
@@ -217,31 +223,33 @@ class JaxPagedLM(TemplateLM):
             after = self.tokenizer.encode_continuation(following)
         return before or [self.prefix_token_id], after
 
-    def _chat(self, prompt: str) -> "Chat | None":
-        """For a model that may reason. The harness gives its prompts as text, templated or not."""
+    def _reasoning_chat(self, prompt: str) -> Chat | None:
+        """Reads a prompt's text as a rendered chat, or returns None if the model cannot reason."""
         if self.tokenizer.chat_template is None:
             return None
         chat = read_rendered(self.tokenizer, prompt, ChatOptions(variables=self._variables))
         return chat if chat.format.reasoning else None
 
-    def _answer(self, chat: "Chat | None", reply: CompletionOutput) -> str:
-        """What follows the reasoning."""
+    def _answer(self, chat: Chat | None, reply: CompletionOutput) -> str:
+        """Returns the text that follows any reasoning."""
         ids, marker, form = reply.token_ids, self._think_end, chat and chat.format.reasoning
         if marker and is_special(self.tokenizer, marker):  # Which the decoded text would lack.
-            ends = [i + 1 for i, token in enumerate(ids) if self._spelled([token]) == marker]
+            ends = [
+                i + 1 for i, token in enumerate(ids) if self._decode_verbatim([token]) == marker
+            ]
             return self.tokenizer.decode(ids[max(ends, default=0) :]).lstrip()
         if marker:
             return self.tokenizer.decode(ids).rpartition(marker)[2].lstrip()
-        if chat and form and (chat.is_reasoning or form.is_named_in(self._spelled(ids))):
+        if chat and form and (chat.is_reasoning or form.is_named_in(self._decode_verbatim(ids))):
             return (reply.message or {})["content"]
         # Not `.text`: the harness decodes a reply alone, which can drop its first space.
         return self.tokenizer.decode(ids)
 
-    def _spelled(self, ids: list[int]) -> str:
+    def _decode_verbatim(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False)
 
     def _check_pools_cut_nothing(self, length: int, most: int) -> None:
-        """A score must not depend on how much memory a machine happens to have."""
+        """Raises if only small pools would cut a request, so that no score depends on memory."""
         if length > most and self.llm.settings["pools_limit_max_len"]:
             raise ValueError(
                 f"a request has {length:,} tokens, but the pools hold {self.max_length:,}: raise "
@@ -259,7 +267,9 @@ class JaxPagedLM(TemplateLM):
             warn(f"some contexts lose their start, to fit max_len ({self.max_length:,})")
         return context[following - most :]
 
-    def _generation(self, text: str, asked: dict[str, Any]) -> tuple[Question, SamplingParams]:
+    def _prepare_generation(
+        self, text: str, asked: dict[str, Any]
+    ) -> tuple[Question, SamplingParams]:
         given: dict[str, Any] = dict(normalize_gen_kwargs(asked))
         until, max_tokens = given.pop("until"), given.pop("max_gen_toks")
         ids = self.tok_encode(text) or [self.prefix_token_id]
@@ -271,15 +281,16 @@ class JaxPagedLM(TemplateLM):
             stop=[x for x in until if x],
             stop_token_ids=[] if self.eot_token_id is None else [self.eot_token_id],
             seed=random.getrandbits(64),  # The harness seeds this, and its repeats must differ.
-            **_sampling(given),
+            **_sampling_keywords(given),
         )
-        return Question(self.llm.check(ids, params), self._chat(text)), params
+        return Question(self.llm.check(ids, params), self._reasoning_chat(text)), params
 
-    def _bar(self, label: str, total: int, is_off: bool) -> tqdm:
+    def _progress_bar(self, label: str, total: int, is_off: bool) -> tqdm:
         return tqdm(desc=label, total=total, unit="request", disable=is_off or self._is_quiet)
 
 
 def check_rolling(llm: LLM, what: str) -> None:
+    """Raises if the policy would not affect a rolling score, which ``what`` names."""
     if llm.settings["acts_after_prompt"]:
         raise ValueError(
             f"this policy acts only after a prompt, so {what} has no score under it: "
@@ -287,8 +298,8 @@ def check_rolling(llm: LLM, what: str) -> None:
         )
 
 
-def _sampling(given: dict[str, Any]) -> dict[str, Any]:
-    """``SamplingParams``' keywords for those of transformers."""
+def _sampling_keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """Converts transformers' generation keywords to those of ``SamplingParams``."""
     samples = given.pop("do_sample")
     kept = {k: x for k, x in given.items() if x is not None and x != _CHANGES_NOTHING.get(k)}
     if unknown := sorted(kept.keys() - set(_SAMPLING)):
@@ -303,7 +314,7 @@ def _sampling(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _batches(contexts: list[list[int]], continuations: list[list[int]]) -> Iterator[list[int]]:
-    """Indices. Equal contexts stay in one batch, and those that start alike are neighbours."""
+    """Yields batches of indices. Equal contexts share a batch, and similar ones are adjacent."""
     batch: list[int] = []
     tokens = 0
     order = sorted((i for i, ids in enumerate(continuations) if ids), key=contexts.__getitem__)

@@ -1,13 +1,13 @@
-"""lm-evaluation-harness's ``model_args``, as its transformers and vLLM backends spell them."""
+"""Reads the harness's ``model_args``, as its transformers and vLLM backends spell them."""
 
-import inspect
+import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxpaged.api.llm import LLM
+from jaxpaged import EngineConfig
 
-_OF_THE_WRAPPER = ("add_bos_token", "prefix_token_id", "think_end_token", "chat_template_kwargs")
+_LM_KEYWORDS = ("add_bos_token", "prefix_token_id", "think_end_token", "chat_template_kwargs")
 _RENAMED = {
     "max_length": "max_len",
     "max_model_len": "max_len",
@@ -34,13 +34,8 @@ _UNSET: dict[str, list[Any]] = {
 _DTYPES = {"half": "float16", "float": "float32"}
 
 
-class Arguments(NamedTuple):
-    model: Any
-    engine: dict[str, Any]  # `LLM`'s keywords.
-    wrapper: dict[str, Any]  # `JaxPagedLM`'s.
-
-
-def read_arguments(given: Mapping[str, Any]) -> Arguments:
+def read_arguments(given: Mapping[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Returns the model, the keywords of ``LLM``, and the keywords of ``JaxPagedLM``."""
     options: dict[str, Any] = {}
     for spelling, value in given.items():
         name = _RENAMED.get(spelling, spelling)
@@ -59,12 +54,12 @@ def read_arguments(given: Mapping[str, Any]) -> Arguments:
     if (thinks := options.pop("enable_thinking", None)) is not None:
         variables = options.get("chat_template_kwargs", {})
         options["chat_template_kwargs"] = {**variables, "enable_thinking": thinks}
-    wrapper = {name: options.pop(name) for name in _OF_THE_WRAPPER if name in options}
-    known = inspect.signature(LLM).parameters.keys() - {"model"}
+    wrapper = {name: options.pop(name) for name in _LM_KEYWORDS if name in options}
+    known = {field.name for field in dataclasses.fields(EngineConfig)}
     if unknown := sorted(options.keys() - known):
-        others = {"pretrained", "gguf_file", "enable_thinking", *_OF_THE_WRAPPER, *_RENAMED}
+        others = {"pretrained", "gguf_file", "enable_thinking", *_LM_KEYWORDS, *_RENAMED}
         raise ValueError(
             f"jaxpaged cannot take {', '.join(unknown)} in model_args: "
             f"it takes {', '.join(sorted(known | others))}"
         )
-    return Arguments(model, options, wrapper)
+    return model, options, wrapper

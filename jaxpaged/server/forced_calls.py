@@ -13,9 +13,11 @@ from jaxpaged.text.messages import Json
 def calls_schema(tools: list[Any], parallel: bool) -> Json:
     """Returns the schema of a call, ``{"name": ..., "arguments": ...}``, or of a list of them."""
     calls, parts = [], Subschemas()
-    for name, parameters in _functions(tools).items():
+    for index, tool in enumerate(tools):
+        function, what = function_of(f"tool {index}", tool), f"the parameters of tool {index}"
+        parameters = validate.instance(what, function.get("parameters") or {}, dict, "a schema")
         arguments = parts.add({"properties": {}} | parameters) | {"type": "object"}
-        properties = {"name": {"const": name}, "arguments": arguments}
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
         closed = {"required": list(properties), "additionalProperties": False}
         calls.append({"type": "object", "properties": properties, **closed})
     parts.definitions["call"], call = {"anyOf": calls}, {"$ref": "#/$defs/call"}
@@ -38,13 +40,3 @@ def _call(name: str, arguments: Json) -> Json:
     function = {"name": name, "arguments": text}
     # Mistral's templates take only ids of nine letters or digits.
     return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
-
-
-def _functions(tools: list[Any]) -> dict[str, Json]:
-    """Returns the schema of each function's parameters, by the function's name."""
-    functions = {}
-    for index, tool in enumerate(tools):
-        function = function_of(f"tool {index}", tool)
-        what, parameters = f"the parameters of tool {index}", function.get("parameters") or {}
-        functions[function["name"]] = validate.instance(what, parameters, dict, "a schema")
-    return functions

@@ -4,7 +4,6 @@ uvicorn runs in a thread of its own. So the main thread can load the model and h
 ``/health`` already answers.
 """
 
-import errno
 import gc
 import signal
 import socket
@@ -12,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 
@@ -19,11 +19,11 @@ from jaxpaged.api.llm import LLM
 from jaxpaged.server.access import Access
 from jaxpaged.server.app import make_app
 from jaxpaged.server.errors import ApiError
-from jaxpaged.server.limits import SEND_BUFFER, Limits
-from jaxpaged.server.service import Service
+from jaxpaged.server.service import Limits, Service
 
 _GRACE_SECONDS = 1.0  # The time to tell the clients whose replies were cut off.
 _POLL_SECONDS = 0.1
+_SEND_BUFFER = 2**17  # The bytes that the system holds for a connection. Linux doubles it.
 
 
 def listen(host: str, port: int, access: Access) -> socket.socket:
@@ -34,14 +34,11 @@ def listen(host: str, port: int, access: Access) -> socket.socket:
         access.check_address(str(address[0]))
         listener = socket.create_server(address, family=family)
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            remedy = "stop what has it, or choose another with --port"
-            raise OSError(f"port {port} is in use on {host}: {remedy}") from None
         remedy = "choose another --host or --port"
         raise OSError(f"cannot listen on port {port} of {host} ({error}): {remedy}") from None
     # Each connection inherits these options.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     return listener
 
 
@@ -57,16 +54,8 @@ def serve(
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     app = make_app(access)
-    config = uvicorn.Config(
-        app,
-        loop="asyncio",
-        http="h11",
-        ws="none",
-        lifespan="off",
-        log_level="warning",
-        access_log=False,
-    )
-    server = uvicorn.Server(config)
+    only_http: dict[str, Any] = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off"}
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", **only_http))
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     _log(f"listening on {url}, and loading the model")

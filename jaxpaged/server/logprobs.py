@@ -86,12 +86,10 @@ class CompletionLogprobs:
             self._offset = min(self._offset, len(text))
         self._offset = len(text)
 
-    def add_reply(self, output: CompletionOutput) -> None:
+    def format(self, output: CompletionOutput) -> Json:
+        """Returns OpenAI's four parallel lists for any unsent prompt, and then these tokens."""
         for token, logprob, top in _steps(output):
             self._add(token, logprob, top, self._reply.push(token))
-
-    def take(self) -> Json:
-        """Returns what was added since the last call, as OpenAI's four parallel lists."""
         rows, self._rows = self._rows, []
         return {name: [row[index] for row in rows] for index, name in enumerate(_COLUMNS)}
 

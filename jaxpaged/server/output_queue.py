@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from jaxpaged.api.llm import LLM
-from jaxpaged.api.outputs import RequestOutput
+from jaxpaged import LLM, RequestOutput
 from jaxpaged.server.errors import ApiError
 from jaxpaged.server.metrics import Metrics
 from jaxpaged.server.preprocessing import PreparedRequest
@@ -62,9 +61,8 @@ class OutputQueue:
         self._latest: dict[int, float] = {}  # When each prompt last had an update.
         self._ready = asyncio.Event()
         self._futures: list[Future[RequestOutput]] = []
-        self._results: dict[int, RequestOutput] = {}
         self._error: BaseException | None = None
-        self._deltas: collections.deque[tuple[int, RequestOutput, int]] = collections.deque()
+        self._deltas: collections.deque[Delta] = collections.deque()
         self._tokens_added = self._tokens_taken = 0
 
     def submit(self, llm: LLM, request: PreparedRequest, client: str) -> None:
@@ -76,7 +74,7 @@ class OutputQueue:
             on_update = functools.partial(self._on_update, index, request.body.stream)
             future = llm.submit(prompt, request.params, on_update=on_update, **shared)
             self._futures.append(future)
-            future.add_done_callback(functools.partial(self._on_done, index))
+            future.add_done_callback(self._on_done)
             if self._error is not None:
                 future.cancel()
                 raise self._error
@@ -100,19 +98,16 @@ class OutputQueue:
         """Waits for new deltas and returns them, with the results once every prompt has ended."""
         await self._ready.wait()
         self._ready.clear()
+        # This is read first, so that no delta or error can come after it.
+        is_done = all(future.done() for future in self._futures)
         if self._error is not None:
             raise self._error
-        count, deltas = len(self._futures), []
-        is_done = len(self._results) == count  # Read first, so that no delta comes after it.
-        while self._deltas:
-            index, delta, tokens = self._deltas.popleft()
-            deltas.append((index, delta))
-            self._tokens_taken += tokens
-        return deltas, [self._results[index] for index in range(count)] if is_done else None
+        deltas = [self._deltas.popleft() for _ in range(len(self._deltas))]
+        self._tokens_taken += sum(_count_tokens(delta) for _, delta in deltas)
+        return deltas, [future.result() for future in self._futures] if is_done else None
 
     def _on_update(self, index: int, streams: bool, delta: RequestOutput) -> None:
-        metrics, now = self._metrics, time.perf_counter()
-        tokens = sum([len(output.token_ids) for output in delta.outputs])
+        metrics, now, tokens = self._metrics, time.perf_counter(), _count_tokens(delta)
         if index not in self._latest:
             metrics.prompt_tokens.inc(len(delta.prompt_token_ids))
             metrics.prefix_hits.inc(delta.num_cached_tokens)
@@ -128,13 +123,14 @@ class OutputQueue:
             behind = f"the reader fell over {self._max_unsent:,} tokens behind"
             raise ApiError(408, f"{behind}: read faster, or raise --max-unsent")
         self._tokens_added += tokens
-        self._deltas.append((index, delta, tokens))
+        self._deltas.append((index, delta))
         self._waker.set_soon(self._ready)
 
-    def _on_done(self, index: int, future: Future[RequestOutput]) -> None:
-        if future.cancelled():
-            return
-        if (error := future.exception()) is not None:
-            return self.fail(error)
-        self._results[index] = future.result()
+    def _on_done(self, future: Future[RequestOutput]) -> None:
+        if not future.cancelled() and (error := future.exception()) is not None:
+            self.fail(error)
         self._waker.set_soon(self._ready)
+
+
+def _count_tokens(delta: RequestOutput) -> int:
+    return sum([len(output.token_ids) for output in delta.outputs])

@@ -5,14 +5,13 @@ import hashlib
 import json
 from typing import Any
 
-from jaxpaged import validate
-from jaxpaged.api.llm import LLM
+from jaxpaged import LLM, validate
 from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.server import protocol
 from jaxpaged.server.forced_calls import calls_schema
-from jaxpaged.server.limits import MAX_LOGPROBS
 from jaxpaged.text.messages import Json, is_conversation
 
+MAX_LOGPROBS = 20  # As in OpenAI's API.
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 
 
@@ -40,7 +39,7 @@ def prepare_chat(llm: LLM, fields: Json, max_choices: int) -> PreparedRequest:
         raise ValueError('messages must be a list like [{"role": "user", "content": "Hi"}]')
     sampling = _sampling_keywords(body, num_prompts=1, max_choices=max_choices)
     sampling["parallel_tool_calls"] = body.parallel_tool_calls
-    if forced := body.select_tools().forced:
+    if forced := body.forced_tools():
         for name in (*CONSTRAINTS, "stop"):  # They are for an answer, and there will be none.
             sampling.pop(name, None)
         is_named = isinstance(body.tool_choice, protocol.NamedToolChoice)

@@ -5,7 +5,7 @@ A null field counts as absent. A field that could change the reply is either app
 """
 
 import reprlib
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AliasPath, BeforeValidator, Field, model_validator
@@ -91,13 +91,6 @@ class AllowedToolsChoice(_Object):
     tools: list[Any] = Field(validation_alias=AliasPath("allowed_tools", "tools"))
 
 
-class ToolSelection(NamedTuple):
-    """What ``tool_choice`` makes of a request's ``tools``."""
-
-    shown: list[Any]  # The model sees these.
-    forced: list[Any]  # The reply must call one of these. If there are none, the reply is free.
-
-
 class RequestBody(_Object):
     """The body of a request, which refuses a field that it does not know."""
 
@@ -147,17 +140,6 @@ class _SamplingFields(RequestBody):
     logit_bias: Json | None = None
     prompt_logprobs: int | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _translate_special_values(cls, fields: Json) -> Json:
-        if fields.get("stop") == "":
-            fields = fields | {"stop": ()}
-        if fields.get("top_k") == -1:
-            fields = fields | {"top_k": 0}
-        if fields.get("top_p") == 0:  # OpenAI's always keeps the likeliest token.
-            fields = fields | {"top_p": 1.0, "top_k": 1}
-        return fields
-
 
 class GenerationRequest(_SamplingFields):
     """What chats and completions share, which is also a batch line's body without its prompt."""
@@ -185,6 +167,12 @@ class GenerationRequest(_SamplingFields):
         """Returns the keywords of ``SamplingParams`` that the request sets."""
         given = self.model_fields_set & _SamplingFields.model_fields.keys()
         keywords = {name: getattr(self, name) for name in given}
+        if self.stop == "":
+            keywords["stop"] = ()
+        if self.top_k == -1:
+            keywords["top_k"] = 0
+        if self.top_p == 0:  # OpenAI's always keeps the likeliest token.
+            keywords |= {"top_p": 1.0, "top_k": 1}
         if self.seed is not None:  # OpenAI's is signed.
             keywords["seed"] = self.seed % 2**64
         if self.logit_bias is not None:
@@ -204,11 +192,11 @@ class GenerationRequest(_SamplingFields):
 
     def chat_keywords(self, may_force_calls: bool = False) -> Json:
         """Returns the keywords of ``LLM.chat`` that the request sets."""
-        selection, keywords, variables = self.select_tools(), Json(), self.chat_template_kwargs
-        if selection.forced and not may_force_calls:
+        keywords, variables = Json(), self.chat_template_kwargs
+        if self.forced_tools() and not may_force_calls:
             raise ValueError("tool_choice can force a call only in the server's chats: use auto")
         if self.tools is not None or self.tool_choice == "none":
-            keywords["tools"] = selection.shown or None
+            keywords["tools"] = self.shown_tools() or None
         if effort := self.reasoning_effort:  # Most templates have only a switch.
             switch = {"enable_thinking": effort != "none"}
             variables = switch | variables | {"reasoning_effort": effort}
@@ -220,21 +208,25 @@ class GenerationRequest(_SamplingFields):
             keywords["continue_final_message"] = self.continue_final_message
         return keywords
 
-    def select_tools(self) -> ToolSelection:
-        """Returns the tools that the model sees, and those that it is forced to call."""
+    def shown_tools(self) -> list[Any]:
+        """Returns the tools that the model sees."""
         if (choice := self.tool_choice) == "none":
-            return ToolSelection(shown=[], forced=[])
+            return []
         tools = validate.sequence("tools", [] if self.tools is None else self.tools)
         if choice != "auto" and not tools:
             raise ValueError("this tool_choice needs tools: give some, or leave it out")
-        if isinstance(choice, str):
-            return ToolSelection(shown=tools, forced=tools if choice == "required" else [])
+        return _find_tools(tools, choice.tools) if isinstance(choice, AllowedToolsChoice) else tools
+
+    def forced_tools(self) -> list[Any]:
+        """Returns the tools of which the reply must call one. With none, the reply is free."""
+        shown, choice = self.shown_tools(), self.tool_choice
         if isinstance(choice, NamedToolChoice):
-            return ToolSelection(shown=tools, forced=_find_tools(tools, [choice.model_extra]))
-        allowed = _find_tools(tools, choice.tools)
-        if choice.mode == "required" and not allowed:
+            return _find_tools(shown, [choice.model_extra])
+        if (choice if isinstance(choice, str) else choice.mode) != "required":
+            return []
+        if not shown:
             raise ValueError("tool_choice.allowed_tools requires a call, but lists no tools")
-        return ToolSelection(shown=allowed, forced=allowed if choice.mode == "required" else [])
+        return shown
 
     def _constraint(self) -> Json:
         """Returns the one constraint that the request gives, if any, as a keyword."""
@@ -295,7 +287,7 @@ class TokenizeRequest(RequestBody):
     with_pieces: bool = False
 
 
-class TokenizeCompletionRequest(TokenizeRequest):
+class TokenizeTextRequest(TokenizeRequest):
     """The body of ``/tokenize`` for a text, with vLLM's two fields and then llama.cpp's."""
 
     prompt: str | None = None

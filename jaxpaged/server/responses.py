@@ -76,10 +76,8 @@ class _TextChoice:
                 self._logprobs.add_prompt(first, echo)
 
     def part(self, output: CompletionOutput) -> Json | None:
-        text, self._echo, logprobs = self._echo + (output.text or ""), "", None
-        if self._logprobs:
-            self._logprobs.add_reply(output)
-            logprobs = self._logprobs.take()
+        text, self._echo = self._echo + (output.text or ""), ""
+        logprobs = self._logprobs and self._logprobs.format(output)
         if not (text or logprobs or output.finish_reason):
             return None
         return {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}

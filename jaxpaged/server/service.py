@@ -6,16 +6,15 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from jaxpaged import validate
-from jaxpaged.api.llm import LLM
+from jaxpaged import LLM, validate
 from jaxpaged.server.access import CLIENT
 from jaxpaged.server.errors import CLIENT_GONE, ApiError, to_api_error
-from jaxpaged.server.limits import BODY_SECONDS, STALL_SECONDS, Limits
 from jaxpaged.server.logprobs import LogprobsFormatter
 from jaxpaged.server.metrics import Metrics
 from jaxpaged.server.output_queue import LoopWaker, OutputQueue
@@ -24,8 +23,20 @@ from jaxpaged.server.responses import ResponseBuilder, event
 from jaxpaged.server.tokenization import Tokenization
 from jaxpaged.text.messages import Json
 
+BODY_SECONDS = 60  # How long a client may take to send a body.
+STALL_SECONDS = 600  # How long a stream's reader may take nothing.
+
 Prepare = Callable[[LLM, Json, int], PreparedRequest]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class Limits(NamedTuple):
+    """The limits that flags set."""
+
+    max_body: int  # Bytes of a request.
+    max_queue: int  # Requests under way.
+    max_choices: int  # A request's n times its prompts.
+    max_unsent: int  # Tokens that wait for a stream's reader.
 
 
 class Service:
@@ -120,9 +131,8 @@ class Service:
             while (results := (await outputs.get())[1]) is None:
                 pass
             text = await asyncio.to_thread(builder.whole, results)
-            await Response(text, media_type="application/json")(
-                request.scope, request.receive, send
-            )
+            response = Response(text, media_type="application/json")
+            await response(request.scope, request.receive, send)
             return 200
         finally:
             watcher.cancel()

@@ -2,15 +2,12 @@
 
 from jaxpaged.api.llm import LLM
 from jaxpaged.errors import TooLong
-from jaxpaged.server.limits import MAX_TOKENIZED
 from jaxpaged.server.logprobs import LogprobsFormatter
-from jaxpaged.server.protocol import (
-    DetokenizeRequest,
-    TokenizeChatRequest,
-    TokenizeCompletionRequest,
-)
+from jaxpaged.server.protocol import DetokenizeRequest, TokenizeChatRequest, TokenizeTextRequest
 from jaxpaged.text.messages import ChatOptions, Json
 from jaxpaged.text.tokenizer import count_past, encode_rendered, render
+
+MAX_TOKENIZED = 2**20  # The tokens that either route handles, unless max_len is more.
 
 
 class Tokenization:
@@ -24,9 +21,9 @@ class Tokenization:
     def tokenize(self, fields: Json) -> Json:
         if sum(fields.get(name) is not None for name in ("prompt", "messages", "content")) != 1:
             raise ValueError("this route needs just one of prompt, messages, content")
-        body: TokenizeChatRequest | TokenizeCompletionRequest
+        body: TokenizeChatRequest | TokenizeTextRequest
         if fields.get("messages") is None:
-            ids = self._encode_text(body := TokenizeCompletionRequest.parse(fields))
+            ids = self._encode_text(body := TokenizeTextRequest.parse(fields))
         else:
             ids = self._encode_chat(body := TokenizeChatRequest.parse(fields))
         self._check_count(len(ids))
@@ -45,7 +42,7 @@ class Tokenization:
         text = self._tokenizer.decode(ids, skip_special_tokens=False)
         return {"prompt": text, "content": text}
 
-    def _encode_text(self, body: TokenizeCompletionRequest) -> list[int]:
+    def _encode_text(self, body: TokenizeTextRequest) -> list[int]:
         if not body.parse_special:
             raise ValueError("parse_special=false is not supported: leave it out")
         text = body.content if body.prompt is None else body.prompt

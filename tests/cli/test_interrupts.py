@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from jaxpaged.cli import doctor, main
+import jaxpaged as jp
+from jaxpaged.cli import main
 
 HOOK = """
 import runpy, signal, sys
@@ -58,12 +59,13 @@ def handler(request):
     indirect=["handler"],
 )
 def test_later_as_another_error(monkeypatch, capsys, disguise, handler, expected):
-    def run(arguments):
+    def doctor():
         try:
             signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:
             raise disguise("initialization failed") from None
+        return True
 
-    monkeypatch.setattr(doctor, "run", run)
+    monkeypatch.setattr(jp, "doctor", doctor)
     assert (main(["doctor"]), capsys.readouterr().err) == expected
     assert signal.getsignal(signal.SIGINT) is handler

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxpaged as jp
 from jaxpaged.cli import flags, main, resume
-from jaxpaged.cli.run_settings import Run
+from jaxpaged.cli.run_settings import RunSettings
 from tests.cli.test_generate import SIZES
 from tests.support import LETTERS, engine, with_letters
 
@@ -118,7 +118,7 @@ def test_a_second_command_is_refused_until_the_first_has_sorted(command, out, mo
     first, second = (whole := out.read_bytes()).splitlines(keepends=True)
     out.write_bytes(second)
     Path("link").symlink_to(out)
-    restore_order, statuses = resume.Earlier.restore_order, []
+    restore_order, statuses = resume.EarlierOutput.restore_order, []
 
     def beside_others(earlier):
         monkeypatch.setattr(resume.Earlier, "restore_order", restore_order)
@@ -199,8 +199,8 @@ def test_an_output_with_no_settings_resumes_whole(command, out, half):
 
 
 def differences(earlier, now, length=5):
-    before, after = (Run(engine(**options), False, {}, {}) for options in (earlier, now))
-    return [x.split(" was ")[0] for x in after.differences(before.of_reply(length), length)]
+    before, after = (RunSettings(engine(**options), False, {}, {}) for options in (earlier, now))
+    return [x.split(" was ")[0] for x in after.differences(before.for_length(length), length)]
 
 
 def test_the_engines_settings_count_if_they_change_an_answer():
@@ -217,7 +217,7 @@ def test_a_policy_of_ones_own_counts_by_what_it_computes():
     def run(retention, now):
         nonlocal period
         period = now
-        return Run(engine(retention=retention), False, {}, {}).of_reply(5)
+        return RunSettings(engine(retention=retention), False, {}, {}).for_length(5)
 
     period = 0
     by_page = jp.TopPages(4, lambda pages: pages.starts % period)

@@ -71,9 +71,9 @@ def test_plan_says_what_would_help(tmp_path, capsys):
         assert main(["plan", str(tmp_path), *flags.split()]) == 0
         assert re.search(advice, capsys.readouterr().out)
     for flags, cause in [
-        ("--gpu-memory lots", "--gpu-memory is 'lots'"),
-        ("--gpu-memory 80GiB --memory-share 95", "--memory-share must be from 0 to 1"),
-        ("--memory-share 0.9", "--gpu-memory: give that too"),
+        ("--gpu-memory lots", "gpu_memory is 'lots'"),
+        ("--gpu-memory 80GiB --memory-share 95", "memory_share must be from 0 to 1"),
+        ("--memory-share 0.9", "gpu_memory: give that too"),
     ]:
         assert main(["plan", str(tmp_path), *flags.split()]) == 1
         assert cause in capsys.readouterr().err

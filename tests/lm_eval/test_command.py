@@ -70,7 +70,7 @@ def test_a_failure_leaves_an_earlier_output(checkpoint, tmp_path, monkeypatch, c
         (["--include-path", "missing"], "must be a folder"),
         (["--output", "missing/out.json"], "a folder that exists"),
         (["--output", "pipe"], "an ordinary file"),
-        (["--output", "dangling"], "cannot write dangling"),
+        (["--output", "dangling"], "a folder that exists"),
         (["--output", "broken.yaml"], "--overwrite"),
         (["--log-samples"], "give --output"),
         (["--limit", "0"], "--limit must be"),

@@ -22,14 +22,14 @@ def test_a_port_in_use_is_one_line_before_any_model_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--model", "./none", "--port", str(taken.getsockname()[1])]) == 1
     [line] = capsys.readouterr().err.splitlines()
-    assert "is in use" in line and "--port" in line
+    assert "already in use" in line and "--port" in line
 
 
 @pytest.mark.slow
 def test_batch_files_need_no_extra_and_serving_without_it_is_one_line():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn']));"
-        "import jaxpaged.cli.jobs; exit(jaxpaged.cli.main(['serve']))"
+        "import jaxpaged.cli.prompts; exit(jaxpaged.cli.main(['serve']))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     [line] = result.stderr.splitlines()

@@ -15,7 +15,7 @@ _NOT_TEXT = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow")
 
 
 def read_prompts(path: Path, field: str | None = None, hold_out: bool = True) -> Iterator[Record]:
-    """``field`` names the one that holds the prompt, where the usual names will not do.
+    """Yields each record. ``field`` names the prompt's field, in place of the usual names.
 
     With ``hold_out``, a dataset's conversation stops before the answer that ends it.
     """

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxpaged.cli.prompt_file.json_files import parse_json
+from jaxpaged.cli.prompt_file.json_files import parse_cell
 from jaxpaged.cli.prompt_file.turns import from_history, to_messages, to_tools
 
 # The first rank that a record has holds its prompt, and two fields of that rank are ambiguous.
@@ -22,13 +22,13 @@ _BESIDE = (*_SYSTEM, "history", "tools")  # What the model is to see, wherever a
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """``asked`` has ``prompt`` or ``messages``, and perhaps ``tools`` or a batch's ``body``."""
+    """One prompt of a file."""
 
-    where: str
-    asked: dict[str, Any]
+    where: str  # The file and the line.
+    asked: dict[str, Any]  # `prompt` or `messages`, and any `tools` or a batch line's `body`.
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     reference: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Turns held out.
-    wraps_prompt: bool = False  # Whether ``messages`` are a text "prompt" and what stood beside it.
+    wraps_prompt: bool = False  # Whether a "system" or a "history" made messages of a "prompt".
 
 
 def plain_name(name: str) -> str:
@@ -55,11 +55,11 @@ def to_record(where: str, row: dict[str, Any], field: str | None, hold_out: bool
     if tools := fields.take(("tools",)):
         asked["tools"] = to_tools(where, tools)
     wraps_prompt = name == "prompt" and isinstance(given, str) and "messages" in asked
-    return Record(where, asked, fields.rest, reference[::-1], wraps_prompt)
+    return Record(where, asked, fields.rest, reference=reference[::-1], wraps_prompt=wraps_prompt)
 
 
 def check_neighbours(*rows: tuple[str, dict[str, Any]]) -> None:
-    """Refuses a record that is its neighbour less the prompt, so that no other field stands in."""
+    """Raises if a row has all of its neighbour's fields but the prompt's."""
     (where, fewer), (_, more) = sorted(rows, key=lambda row: len(row[1]))
     if len(more) == len(fewer) + 1 and len(missing := more.keys() - fewer.keys()) == 1:
         names = set(map(plain_name, more))
@@ -72,7 +72,7 @@ def check_neighbours(*rows: tuple[str, dict[str, Any]]) -> None:
 
 
 class _Fields:
-    """Finds names in any letter case, and keeps what has not been taken."""
+    """A row's fields, found in any letter case. ``rest`` has those that were not taken."""
 
     def __init__(self, where: str, row: dict[str, Any]) -> None:
         self.where, self.rest = where, dict(row)
@@ -82,7 +82,7 @@ class _Fields:
         return [x for x in names if x in self._keys and self.rest.get(self._keys[x])]
 
     def take(self, names: tuple[str, ...]) -> Any:
-        """The one of these that is not empty, if there is one."""
+        """Removes and returns the one of these fields that is not empty, or returns None."""
         if len(found := self.filled(names)) > 1:
             raise ValueError(f"{self.where} has both {_listed(found)}: keep one")
         return self.rest.pop(self._keys[found[0]]) if found else None
@@ -114,10 +114,9 @@ def _ranks(field: str | None) -> tuple[tuple[str, ...], ...]:
 
 
 def _checked(where: str, name: str, value: Any) -> Any:
-    """Text, ids or messages."""
+    """Returns a prompt as text, ids or messages, and raises if it is none of them."""
     must_be_turns = name in _CONVERSATIONS
-    if must_be_turns and isinstance(value, str) and value.lstrip().startswith("["):
-        value = parse_json(f'{where}: "{name}"', value)  # As a table's cell holds it.
+    value = parse_cell(f'{where}: "{name}"', value) if must_be_turns else value
     if _is_conversation(value):
         return to_messages(where, value)
     is_ids = isinstance(value, list) and all(isinstance(x, int) for x in value)
@@ -130,7 +129,7 @@ def _checked(where: str, name: str, value: Any) -> Any:
 
 
 def _with_passage(fields: _Fields, name: str, value: Any) -> Any:
-    """A dataset keeps the text that an instruction or a question is about in another field."""
+    """Joins an instruction or a question to the field with the text that it is about."""
     if isinstance(value, str) and name == "instruction":
         return _paragraphs(value, fields.take_text(("input", "context")))
     if isinstance(value, str) and name == "question":
@@ -167,7 +166,7 @@ def _batch_line(where: str, row: dict[str, Any]) -> Record:
     if len(given) != 1:
         raise ValueError(f'{where} needs just one of {_listed(list(_COMPLETE))} in its "body"')
     [(name, value)] = given.items()
-    return Record(where, _asked(_checked(where, name, value)) | {"body": body}, row)
+    return Record(where, _asked(_checked(where, name, value)) | {"body": body}, extra=row)
 
 
 def _asked(value: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A prompt file's text, a line at a time."""
+"""Reads a prompt file's text, a line at a time."""
 
 import functools
 import re
@@ -17,12 +17,12 @@ def at(path: Path, line: int) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    """Bad bytes are escaped, since a decoder's error would not say which line has them."""
+    """Opens UTF-8 text, and escapes bad bytes, since a decoder's error would name no line."""
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
 def read_lines(path: Path, longest: int = MAX_TEXT_LENGTH) -> Iterator[str]:
-    """Each ends in ``\\n``, whatever the file has, but perhaps the last."""
+    """Yields each line, with its end as ``\\n``. Raises if one is too long or is not UTF-8."""
     with open_text(path) as file:
         for number, line in enumerate(iter(functools.partial(file.readline, longest + 1), ""), 1):
             if _NOT_DECODED.search(line):

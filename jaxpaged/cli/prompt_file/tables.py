@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file, under its header's names."""
+"""Reads the rows of a CSV or TSV file, under its header's names."""
 
 import collections
 import contextlib
@@ -31,7 +31,7 @@ class _Header:
 
 
 def table_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """The header is the first row that has one of the ``wanted`` names."""
+    """Yields each row. The header is the first row that has one of the ``wanted`` names."""
     csv.field_size_limit(MAX_TEXT_LENGTH)
     header = _find_header(path, wanted)
     names = header.names
@@ -93,7 +93,7 @@ def _find_header(path: Path, wanted: Collection[str]) -> _Header:
 
 
 def _is_a_row(line: str, header: _Header) -> bool:
-    """Whether it fills as many cells as the header, which a title does not."""
+    """Returns whether a line fills as many cells as the header, which a title does not."""
     [cells] = csv.reader([line], delimiter=header.delimiter)
     return sum(bool(x.strip()) for x in cells) >= sum(map(bool, header.names))
 

@@ -1,8 +1,9 @@
-"""A dataset's turns and tools, in OpenAI's form."""
+"""Converts a dataset's turns and tools to OpenAI's form."""
 
+from pathlib import Path
 from typing import Any
 
-from jaxpaged.cli.prompt_file.json_files import parse_json
+from jaxpaged.cli.prompt_file.json_files import parse_cell, parse_json, read_document
 
 _ROLES = {
     "system": "system",
@@ -17,9 +18,8 @@ def to_messages(where: str, turns: list[Any]) -> list[dict[str, Any]]:
 
 
 def from_history(where: str, pairs: Any) -> list[dict[str, Any]]:
-    """Alpaca's earlier turns."""
-    if isinstance(pairs, str) and pairs.lstrip().startswith("["):
-        pairs = parse_json(f'{where}: "history"', pairs)  # As a table's cell holds it.
+    """Returns the messages of Alpaca's pairs of earlier turns."""
+    pairs = parse_cell(f'{where}: "history"', pairs)
     if not isinstance(pairs, list) or not all(isinstance(x, list) and len(x) == 2 for x in pairs):
         raise ValueError(
             f'{where} has a "history" that is not a list of [question, answer] pairs: '
@@ -30,12 +30,19 @@ def from_history(where: str, pairs: Any) -> list[dict[str, Any]]:
 
 
 def to_tools(where: str, tools: Any) -> list[Any]:
-    """Datasets often hold them as JSON text, and leave out the wrapper around each function."""
+    """Returns a list of tools, which may be JSON text and lack each function's wrapper."""
     if isinstance(tools, str):
         tools = parse_json(f'{where}: "tools"', tools)
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError(f'{where} has "tools" that are not a list of function schemas')
     return [x if "type" in x else {"type": "function", "function": x} for x in tools]
+
+
+def read_tools(text: str) -> list[Any]:
+    """Returns the tools of ``--tools``, which is JSON text or the path of a file."""
+    if text.lstrip().startswith(("[", "{")):
+        return to_tools("--tools", text)
+    return to_tools(text, read_document(Path(text)))
 
 
 def _message(where: str, turn: Any) -> dict[str, Any]:
