@@ -64,7 +64,7 @@ def _evaluate(arguments: Namespace) -> None:
     manager, names = _find_tasks(arguments.tasks, arguments.include_path, metadata)
     loaded = [_load_task(manager, name) for name in names]
     llm = flags.load(arguments)
-    tasks = []
+    tasks: list[Any] = []
     for each in loaded:
         tasks += [*each["groups"].values()][:1] or each["tasks"].values()  # One group holds all.
         for name, task in each["tasks"].items():  # Refuse now, and not after other tasks have run.

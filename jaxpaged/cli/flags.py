@@ -55,8 +55,8 @@ _SPECIAL: Flags = {
 
 def _flags_of(record: type) -> Flags:
     """Returns a flag for each field of a dataclass, with the help that its docstring gives."""
-    helps = dict(re.findall(r"\n +(\w+): (.+(?:\n {8}.+)*)", inspect.getdoc(record) or ""))
-    flags = {}
+    docstring, flags = (inspect.getdoc(record) or "").replace("``", ""), {}
+    helps = dict(re.findall(r"\n +(\w+): (.+(?:\n {8}.+)*)", docstring))
     for field in dataclasses.fields(record):
         kinds = {get_origin(x) or x for x in get_args(field.type) or [field.type]}
         parse = next((_PARSERS[x] for x in _PARSERS if x in kinds), int)
@@ -93,7 +93,7 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that ``load`` reads."""
     parser.add_argument("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     parser.add_argument("--devices", type=int, help="Splits the model over this many devices.")
-    add(parser, "engine", ENGINE)
+    add(parser, "engine (write a policy as in Python, or your own as module:name)", ENGINE)
 
 
 def load(arguments: argparse.Namespace, **defaults: Any) -> jp.LLM:

@@ -55,7 +55,7 @@ def serve(
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     app = make_app(access)
     only_http: dict[str, Any] = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off"}
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", **only_http))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, **only_http))
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     _log(f"listening on {url}, and loading the model")

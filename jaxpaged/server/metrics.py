@@ -1,12 +1,13 @@
 """The Prometheus metrics that ``/metrics`` reports."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxpaged.api.llm import LLM
+from jaxpaged import LLM
 
 _SECONDS = [x * 10.0**power for power in range(-3, 3) for x in (1, 2, 5)]
 
@@ -18,14 +19,11 @@ class Metrics(Collector):
         self._llm, self._under_way = llm, under_way
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"jaxpaged_{name}", about, labels, registry=registry)
-
-        def seconds(name: str, about: str) -> Histogram:
-            return Histogram(f"jaxpaged_{name}_seconds", about, buckets=_SECONDS, registry=registry)
-
-        self.requests = counter("requests", "Completion requests that have ended.", "status")
+        counter = functools.partial(Counter, namespace="jaxpaged", registry=registry)
+        seconds = functools.partial(
+            Histogram, namespace="jaxpaged", unit="seconds", buckets=_SECONDS, registry=registry
+        )
+        self.requests = counter("requests", "Completion requests that have ended.", ["status"])
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts.")
         self.prefix_hits = counter("prefix_hit_tokens", "Tokens of prompts that were cached.")
         self.generated = counter("generated_tokens", "Tokens of replies.")

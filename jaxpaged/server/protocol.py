@@ -280,14 +280,14 @@ class CompletionRequest(ServedRequest):
     reasoning_effort: Annotated[None, BeforeValidator(lambda _: None)] = None  # It is ignored.
 
 
-class TokenizeRequest(RequestBody):
+class _TokenizeFields(RequestBody):
     """The fields of ``/tokenize`` that choose what it returns beside the ids."""
 
     return_token_strs: bool = False
     with_pieces: bool = False
 
 
-class TokenizeTextRequest(TokenizeRequest):
+class TokenizeTextRequest(_TokenizeFields):
     """The body of ``/tokenize`` for a text, with vLLM's two fields and then llama.cpp's."""
 
     prompt: str | None = None
@@ -297,7 +297,7 @@ class TokenizeTextRequest(TokenizeRequest):
     parse_special: bool = True
 
 
-class TokenizeChatRequest(GenerationRequest, TokenizeRequest):
+class TokenizeChatRequest(GenerationRequest, _TokenizeFields):
     """The body of ``/tokenize`` for messages, which may be a whole chat request."""
 
     messages: Any

@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 
-from jaxpaged.api.outputs import CompletionOutput, RequestOutput
+from jaxpaged import CompletionOutput, RequestOutput
 from jaxpaged.server.forced_calls import read_calls
 from jaxpaged.server.logprobs import CompletionLogprobs, LogprobsFormatter
 from jaxpaged.server.output_queue import Delta
@@ -129,13 +129,13 @@ class ResponseBuilder:
         for index, outputs in enumerate(by_sample, prompt * self._request.params.n):
             output = outputs[0] if len(outputs) == 1 else _joined(outputs)
             if index not in self._choices:
-                self._choices[index] = self._choice(prompt, deltas[0])
+                self._choices[index] = self._new_choice(prompt, deltas[0])
             has_changed = output.token_ids or output.finish_reason
             if has_changed and (part := self._choices[index].part(output)):
                 parts.append({"index": index, **part})
         return parts
 
-    def _choice(self, prompt: int, first: RequestOutput) -> _ChatChoice | _TextChoice:
+    def _new_choice(self, prompt: int, first: RequestOutput) -> _ChatChoice | _TextChoice:
         request = self._request
         if self._is_chat:
             return _ChatChoice(request, self._formatter)

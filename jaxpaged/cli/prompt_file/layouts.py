@@ -45,17 +45,17 @@ def to_record(where: str, row: dict[str, Any], field: str | None, hold_out: bool
     fields = _Fields(where, row)
     name, given = fields.take_prompt(_ranks(field))
     value = _with_earlier_turns(fields, _with_passage(fields, name, given))
-    reference = []
+    reference: list[Any] = []
     if name not in _COMPLETE:
         while hold_out and _is_conversation(value) and value[-1]["role"] == "assistant":
-            reference.append(value.pop())
+            reference.insert(0, value.pop())
         if reference and all(message["role"] == "system" for message in value):
             raise ValueError(f"{where} has no turn before the assistant's answer")
     asked = _asked(value)
     if tools := fields.take(("tools",)):
         asked["tools"] = to_tools(where, tools)
     wraps_prompt = name == "prompt" and isinstance(given, str) and "messages" in asked
-    return Record(where, asked, fields.rest, reference=reference[::-1], wraps_prompt=wraps_prompt)
+    return Record(where, asked, extra=fields.rest, reference=reference, wraps_prompt=wraps_prompt)
 
 
 def check_neighbours(*rows: tuple[str, dict[str, Any]]) -> None:

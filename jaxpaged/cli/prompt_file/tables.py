@@ -3,11 +3,11 @@
 import collections
 import contextlib
 import csv
-import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxpaged.cli.prompt_file.layouts import plain_name
 from jaxpaged.cli.prompt_file.lines import FENCE, at, read_lines
@@ -22,8 +22,7 @@ _SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
 _QUOTING = 'put "quotes" around a cell that has a separator, a quote or a new line'
 
 
-@dataclasses.dataclass(frozen=True)
-class _Header:
+class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
@@ -106,5 +105,6 @@ def _as_header(number: int, line: str, delimiters: str, wanted: Collection[str])
             if any(plain_name(cell) in wanted for cell in cells):
                 spaced = line.count(f"{delimiter} ") >= len(cells) - 1 > 0
                 between = delimiter if len(cells) > 1 else _NO_DELIMITER
-                readings.append(_Header(number, between, [x.strip() for x in cells], spaced))
+                names = [cell.strip() for cell in cells]
+                readings.append(_Header(line=number, delimiter=between, names=names, spaced=spaced))
     return max(readings, key=lambda header: len(header.names), default=None)
