@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxpaged as jp
-from jaxpaged.cli import flags, main, resume
+from jaxpaged.cli import main, resume
 from jaxpaged.cli.run_settings import RunSettings
 from tests.cli.test_generate import SIZES
-from tests.support import LETTERS, engine, with_letters
+from tests.support import LETTERS, engine
 
 PROMPTS = [LETTERS[3] * 5, LETTERS[4] * 9]
 
@@ -24,29 +24,13 @@ def double_a_weight(folder):
     save_file(tensors | {name: tensors[name] * 2}, folder / "model.safetensors")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return with_letters(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def loaded():
-    """Each engine is built once, however many commands ask for it."""
-    return {}
-
-
 @pytest.fixture
-def command(model, loaded, tmp_path, monkeypatch):
-    def load(arguments, load=flags.load, **defaults):
-        key = repr([arguments.model, flags.given(arguments, flags.ENGINE)])
-        return loaded.get(key) or loaded.setdefault(key, load(arguments, **defaults))
-
+def command(model, shared_engines, tmp_path, monkeypatch):
     def run(*more, output="out.jsonl"):
         files = ["--input", "in.txt", *(["--output", output] if output else [])]
-        options = ["--model", str(model), "--temperature", "0", "--max-tokens", "3", "--ignore-eos"]
+        options = ["--model", model, "--temperature", "0", "--max-tokens", "3", "--ignore-eos"]
         return main(["generate", *files, *options, *SIZES, *more])
 
-    monkeypatch.setattr(flags, "load", load)
     monkeypatch.chdir(tmp_path)
     Path("in.txt").write_text("\n".join(PROMPTS), "utf-8")
     return run
@@ -121,13 +105,13 @@ def test_a_second_command_is_refused_until_the_first_has_sorted(command, out, mo
     restore_order, statuses = resume.EarlierOutput.restore_order, []
 
     def beside_others(earlier):
-        monkeypatch.setattr(resume.Earlier, "restore_order", restore_order)
+        monkeypatch.setattr(resume.EarlierOutput, "restore_order", restore_order)
         assert out.read_bytes() == second + first
         statuses.append(command("--resume"))
         restore_order(earlier)
         statuses.extend([command("--overwrite"), command("--resume", output="link")])
 
-    monkeypatch.setattr(resume.Earlier, "restore_order", beside_others)
+    monkeypatch.setattr(resume.EarlierOutput, "restore_order", beside_others)
     assert (command("--resume"), statuses, out.read_bytes()) == (0, [1] * 3, whole)
     assert capsys.readouterr().err.count("another command is writing") == 3
     Path(".out.jsonl.lock").touch()  # As a killed command leaves it.

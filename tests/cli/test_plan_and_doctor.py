@@ -63,7 +63,7 @@ def test_plan_shows_the_pools_that_an_llm_takes_here(capsys):
 def test_plan_says_what_would_help(tmp_path, capsys):
     shutil.copy(GEMMA4_CONFIGS["31b"], tmp_path / "config.json")
     for flags, advice in [
-        ("--gpu-memory 64GiB", "weights do not fit.*--devices.*'int8' takes.*MEM_FRACTION=0.95"),
+        ("--gpu-memory 64GiB", "weights do not fit.*more devices.*'int8' takes.*MEM_FRACTION=0.95"),
         ("--gpu-memory 80GiB --max-len 32768", "For 32,768 tokens.*MEM_FRACTION=0.95"),
         ("--gpu-memory 80GiB --kv-memory 9GiB", "short by.*lower kv_memory"),
         ("--gpu-memory 80GiB --kv-memory 1KiB", "refused.*raise kv_memory"),

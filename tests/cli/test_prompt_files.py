@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import io
 import json
@@ -5,7 +6,6 @@ import os
 import re
 import resource
 import signal
-import subprocess
 import sys
 import threading
 
@@ -17,13 +17,9 @@ from jaxpaged.cli import main
 from tests.cli.test_generate import SIZES
 from tests.support import LETTERS, SPECIAL, after_calls, fresh, ids, with_letters
 
+pytestmark = pytest.mark.usefixtures("shared_engines")
 PROMPTS = ["".join(LETTERS[x - 2] for x in ids(seed, 40 - 3 * seed)) for seed in range(11)]
 LINES = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS[:3]]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(with_letters(tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture
@@ -269,14 +265,13 @@ def test_a_stdout_that_is_not_utf8(model, tmp_path, monkeypatch):
     assert (json.loads(line)["text"], json.loads(line)["extra"]) == (LETTERS[0], {"id": "é🙂"})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [[PROMPTS[0]], ["--input", "in.txt", "--no-progress"]])
-def test_a_closed_pipe_is_quiet(model, tmp_path, arguments):
+def test_a_closed_pipe_is_quiet(model, tmp_path, monkeypatch, capsys, arguments):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
-    arguments = [x.replace("in.txt", str(tmp_path / "in.txt")) for x in arguments]
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "jaxpaged", "generate", "--model", model, *SIZES, *arguments]
-    result = subprocess.run([*command, "--max-tokens", "2"], stdout=writer, stderr=subprocess.PIPE)
-    os.close(writer)
-    assert (result.returncode, result.stderr) == (141, b"")
+    # Closing it flushes, as Python does when it exits, and that must not raise either.
+    with open(writer, "w", encoding="utf-8") as pipe, contextlib.redirect_stdout(pipe):
+        status = main(["generate", "--model", model, *SIZES, *arguments, "--max-tokens", "2"])
+    assert (status, capsys.readouterr().err) == (141, "")
