@@ -20,7 +20,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """Equal for two functions that do the same with their arguments and arrays."""
+    """A jaxpr, which is equal for two functions that do the same with their inputs."""
 
     digest: str
     outputs: Any  # Their tree.
@@ -31,7 +31,7 @@ class _Program:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
-    """Call it on arguments of the shapes that it was traced for.
+    """A function as a program and its arrays. Call it on the shapes that it was traced for.
 
     Its arrays are leaves, so under ``jit`` new values of them compile nothing.
     """
@@ -41,7 +41,7 @@ class Traced:
 
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> "Traced":
-        """``examples`` are pytrees of arrays, or of their shapes and dtypes."""
+        """Traces a function on ``examples``: pytrees of arrays, or of shapes and dtypes."""
         # Through a new function, of which JAX has no earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
         jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
@@ -61,23 +61,23 @@ class Traced:
 
     @jax.jit
     def run(self, *arguments: Any) -> Any:
-        """The call as one compiled program, which equal functions share."""
+        """Calls it as one compiled program, which equal functions share."""
         return self(*arguments)
 
     def digest(self) -> str:
-        """Of its program and its arrays."""
+        """Returns a digest of its program and its arrays."""
         return _digest(self.program.digest, self.arrays)
 
 
 def _copy(array: Any) -> Any:
-    """On the host, where no training step can donate it and any mesh can read it."""
+    """Copies an array to the host, where no training step can donate it and any mesh can read it."""
     if isinstance(array, jax.core.Tracer):
         return array
     return array.copy() if _is_key(array) else np.array(array)
 
 
 def _nested(jaxpr: Any) -> Iterator[Any]:
-    """It, and the programs of its loops, branches and inner ``jit`` calls."""
+    """Yields a jaxpr, and those of its loops, branches and inner ``jit`` calls."""
     yield jaxpr
     for equation in jaxpr.eqns:
         for value in equation.params.values():

@@ -35,7 +35,7 @@ INTERNAL = {
     | {"sparse", "summaries", "table"},
     "Quest": {"choose", "layers", "summarise"},
     "SamplingParams": {"constrained"},
-    "Tokenizer": {"has_text", "to_json"},
+    "Tokenizer": {"has_text"},
     "Tokens": {"replace"},
     "TopTokens": {"kept_range", "select"},
 }

@@ -94,7 +94,7 @@ class Inputs:
         self._suppressed = [x for x in suppressed if x < self.sizes.memory.spec.vocab_size]
         if self.text.tokenizer is not None:
             definition, vocab_size = (
-                self.text.tokenizer.to_json(),
+                self.text.tokenizer.definition,
                 self.sizes.memory.spec.vocab_size,
             )
             self._grammars = GrammarCompiler(definition, vocab_size, self.text.end_tokens)

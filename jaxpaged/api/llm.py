@@ -367,7 +367,7 @@ class LLM:
         """Returns the free pages, the sequences under way, and totals since the start."""
         with self._loop.paused() as engine:
             return Stats(
-                **engine.counters()._asdict(),
+                **engine.counters(),
                 total_pages=dict(engine.sizes.num_pages),
                 compiles=self._loop.compiler.count,
                 weight_bytes=sum(leaf.nbytes for leaf in engine.model.leaves),

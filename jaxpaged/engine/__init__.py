@@ -12,20 +12,3 @@ from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-
-__all__ = [
-    "Edit",
-    "Engine",
-    "EngineConfig",
-    "History",
-    "MemoryModel",
-    "Outcome",
-    "Request",
-    "Role",
-    "Sequence",
-    "Sizes",
-    "Snapshot",
-    "Unsaved",
-    "Update",
-    "settings_help",
-]

@@ -1,41 +1,15 @@
 """Which sequence is in which slot, and the cached prefixes, which give way."""
 
-from typing import Protocol
-
 from jaxpaged.engine.history import History
 from jaxpaged.engine.prefix_index import Match, PrefixIndex
+from jaxpaged.engine.runner.device_cache import DeviceCache
 from jaxpaged.engine.sequence import Sequence
-
-
-class Table(Protocol):
-    """The host's view of the page table, which has counts and no page ids."""
-
-    num_slots: int
-    page_size: int
-
-    def share(self, source: int, slot: int, length: int) -> None:
-        """Queues a fork, a truncation or, with a length of 0, a free."""
-
-    def flush(self) -> bool:
-        """Applies what is queued, and returns whether the counts may have changed."""
-
-    def free_pages(self, group: str) -> int:
-        """Returns a number of pages that are surely free."""
-
-    def may_copy_tail(self, group: str, slot: int, length: int) -> bool:
-        """Returns whether the next write may have to copy a shared, partly filled page."""
-
-    def floor(self, slot: int) -> int:
-        """Returns the shortest length, other than 0, that a slot can be truncated to."""
-
-    def unshared_pages(self, slot: int) -> dict[str, int]:
-        """Returns the pages that freeing a slot would give back."""
 
 
 class CacheManager:
     """Assigns slots. A cached prefix is an idle sequence, which is reused by a truncated fork."""
 
-    def __init__(self, table: Table, max_contexts: int, prefix_cache: bool) -> None:
+    def __init__(self, table: DeviceCache, max_contexts: int, prefix_cache: bool) -> None:
         self.table, self.max_contexts, self.prefix_cache = table, max_contexts, prefix_cache
         self.contexts: dict[Sequence, None] = {}  # Ordered, as several hosts must agree.
         self.by_slot: dict[int, Sequence] = {}

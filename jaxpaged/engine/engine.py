@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from jax.stages import Lowered
 
@@ -37,14 +37,6 @@ from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.sampler import Sampler
 
 Role = Literal["running", "context", "cached prefix"]
-
-
-class Counters(NamedTuple):
-    free_pages: dict[str, int]
-    prefill_tokens: int
-    preemptions: int
-    running: int
-    waiting: int
 
 
 @dataclasses.dataclass
@@ -272,13 +264,17 @@ class Engine:
             lambda: self._cache.free_slots[-1],
         )
 
-    def counters(self) -> Counters:
-        table = self._runner.cache
+    def counters(self) -> dict[str, Any]:
+        """Returns the free pages, the jobs under way and the totals so far, by name."""
+        table, scheduler = self._runner.cache, self._scheduler
         table.flush()
-        free = {group: table.free_pages(group) for group in self.sizes.num_pages}
-        scheduler = self._scheduler
-        queues = len(scheduler.running), len(scheduler.waiting)
-        return Counters(free, self._prefill_tokens, scheduler.preemptions, *queues)
+        return {
+            "free_pages": {group: table.free_pages(group) for group in self.sizes.num_pages},
+            "prefill_tokens": self._prefill_tokens,
+            "preemptions": scheduler.preemptions,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+        }
 
     def inspect(self) -> tuple[PageTable, dict[int, tuple[Role, Sequence]]]:
         """Returns the page table, and what is in each slot."""

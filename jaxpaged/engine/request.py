@@ -18,7 +18,7 @@ class Outcome(enum.Enum):
 
     CACHE = enum.auto()  # They are cached prefixes, which give way.
     OPEN = enum.auto()  # They are new contexts, once the request is committed.
-    REPLACE = enum.auto()  # The one sequence takes the place of the request's context, likewise.
+    REPLACE = enum.auto()  # The one sequence replaces the request's context, once committed.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

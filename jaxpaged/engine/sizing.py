@@ -93,9 +93,16 @@ class Sizes:
         """
         return self.config.max_contexts * (2 if self.memory.releases else 1) + 2 * self.max_seqs + 1
 
+    @functools.cached_property
+    def longest_step(self) -> int:
+        """The tokens of the largest compiled step, which bound what a row appends at once."""
+        return (
+            machine.current().deterministic_step if self.config.deterministic else self.chunk_size
+        )
+
     def edit_sizes(self, group: str) -> list[int]:
         """Returns the numbers of pages that edits are compiled for, in rising order."""
-        width = self.memory.row_width(group, self.max_len, self.chunk_size)
+        width = self.memory.row_width(group, self.max_len, self.longest_step)
         return [width] if self.memory.max_pages(group) else ladder(_FEWEST_EDITED_PAGES, 2, width)
 
     def working_bytes(self, weight_bytes: int) -> int:

@@ -152,10 +152,6 @@ class Tokenizer:
         is_shown = self.has_text if skip_special_tokens else self._is_known
         return TextStream(decode, is_shown, prompt_ids)
 
-    def to_json(self) -> str:
-        """Returns the text of a tokenizer.json, as other libraries take it."""
-        return self.definition
-
     def _is_known(self, token_id: int) -> bool:
         index = int(token_id)
         if not 0 <= index < 2**32:

@@ -23,7 +23,7 @@ def why_missing() -> str | None:
         return f"was not built, because {failure.read_text(encoding='utf-8')}: {remedy}"
     try:
         _register(instruction_set())
-    except OSError as error:
+    except (AttributeError, OSError) as error:  # A library from older sources lacks a symbol.
         return f"could not load its library ({error}): {remedy}"
     return None
 

@@ -23,7 +23,7 @@ def slow(*values):
 
 def long(*values, **options):
     """A case that CI leaves out, since it runs a twin."""
-    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.long], **options)
+    return pytest.param(*values, marks=pytest.mark.long, **options)
 
 
 LONG_ON_KERNELS = [*GENERAL, long(KERNELS)]

@@ -131,7 +131,7 @@ def test_requests_that_render_differently_are_cached_apart(checkpoint, model):
     tokenizer = model.tokenizer
     template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
     template += "{% for m in messages %}{{ m.content }}{% endfor %}"
-    strict = type(tokenizer)(tokenizer.to_json(), tokenizer.special_tokens, template)
+    strict = type(tokenizer)(tokenizer.definition, tokenizer.special_tokens, template)
     others = wrapped(checkpoint, None), wrapped(checkpoint, tokenizer=strict)
     assert len({x.tokenizer_name for x in (model, wrapped(checkpoint), *others)}) == 3
     assert model.chat_template(True) == local.TEMPLATE

@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import pytest
 
 from tests.kernels.backends import BACKEND, KERNELS
-from tests.methods.lookup import Lookup, layer
-from tests.methods.scenarios import QUEST, check_compression, check_quest
-from tests.support import engine
+from tests.methods import oracle
+from tests.methods.lookup import TOKENS, Lookup, layer
+from tests.methods.scenarios import QUEST, check_compression, check_quest, halve
+from tests.support import assert_logits, engine
 
 pytestmark = pytest.mark.slow
 FP8 = "float8_e4m3fn"
@@ -35,3 +36,12 @@ def test_it_equals_the_oracle(backend, kv_dtype, page_size, layers, atol, sparse
     if backend == KERNELS:
         how["query"] = jnp.bfloat16
     (check_quest if sparse else check_compression)(llm, model, atol, **how)
+
+
+def test_a_deterministic_engine_transforms_its_narrower_sliding_rows():
+    """Its steps are shorter than ``chunk_size``, and its rows are only as wide as they need."""
+    model = Lookup(layer(1, window=24))
+    context = engine(model, deterministic=True, chunk_size=128).context(TOKENS[:50])
+    context.transform(halve)
+    want = oracle.logits(TOKENS[:51], [(50, halve)], model)
+    assert_logits(context.extend(TOKENS[50:51]), want[50])

@@ -1,6 +1,7 @@
 """Quest against its definition in NumPy. Every slot and bound that it must ignore holds NaN."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare, make_case
 from pallas_kernels.operands import Bounds
 from pallas_kernels.ragged import NOWHERE
-from tests.kernels.backends import GENERAL, SLOW_ON_KERNELS, slow
+from tests.kernels.backends import GENERAL, KERNELS, SLOW_ON_KERNELS, long, slow
 
 F32, BF16, FP8 = jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn
 SCALE, PAGES = 0.2, 3
@@ -158,8 +159,14 @@ def test_long_lists_and_odd_sizes(backend, shape, page_size, pages, kv_dtype):
         np.testing.assert_array_equal(as_bytes, out)
 
 
-@pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
-@pytest.mark.parametrize("mode", ["decode", "mixed"])
+@pytest.mark.parametrize(
+    ("backend", "mode"),
+    [
+        *itertools.product(GENERAL, ["decode", "mixed"]),
+        slow(KERNELS, "decode"),
+        long(KERNELS, "mixed"),
+    ],
+)
 @pytest.mark.parametrize(
     ("field", "index", "value", "bad"),
     [

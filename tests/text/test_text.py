@@ -136,7 +136,7 @@ def test_decoding_skips_special_tokens_and_ids_past_the_vocabulary():
 
 
 def test_the_library_reads_the_json_of_a_tokenizer():
-    library = tokenizers.Tokenizer.from_str(PIECES.to_json())
+    library = tokenizers.Tokenizer.from_str(PIECES.definition)
     assert json.loads(library.to_str())["model"]["vocab"]["▁a"] == PIECES.encode(" a")[-1] == 260
 
 

@@ -33,20 +33,20 @@ class _Share(NamedTuple):
 
 
 class DeviceCache:
-    """The scheduler's ``Table``. Forks, truncations and frees are queued, and go in one call."""
+    """Holds the cache. Forks, truncations and frees are queued, and go in one call."""
 
-    def __init__(self, sizes: Sizes, backend: Backend, chunk_size: int, has_origins: bool) -> None:
+    def __init__(self, sizes: Sizes, backend: Backend, has_origins: bool) -> None:
         self.has_origins, self._sizes = has_origins, sizes
         self.page_size, self.num_slots = sizes.memory.page_size, sizes.slots
         self._create = functools.partial(
             empty_cache,
             PagedKV,
             sizes.memory,
-            freeze_policies(sizes.memory, sizes.max_len, chunk_size),
+            freeze_policies(sizes.memory, sizes.max_len, sizes.longest_step),
             num_pages=sizes.num_pages,
             max_seqs=sizes.slots,
             max_len=sizes.max_len,
-            chunk_size=chunk_size,
+            chunk_size=sizes.longest_step,
             backend=backend,
         )
         self.release()
@@ -92,6 +92,7 @@ class DeviceCache:
         return any(leaf.is_deleted() for leaf in jax.tree.leaves(self._kv))
 
     def share(self, source: int, slot: int, length: int) -> None:
+        """Queues a fork, a truncation or, with a length of 0, a free."""
         if slot not in self._queued and len(self._queued) == FLUSH_SIZES[-1]:
             self.flush()
         # One call reads every source before it writes, so a fork of a queued fork skips that one.
@@ -101,6 +102,7 @@ class DeviceCache:
             self._sources.add(origin)
 
     def flush(self, size: int | None = None) -> bool:
+        """Applies what is queued, and returns whether the counts may have changed."""
         if not (self._queued or size):
             return False
         queued, kv = self._queued, self.allocate()
@@ -114,14 +116,17 @@ class DeviceCache:
         return True
 
     def free_pages(self, group: str) -> int:
+        """Returns a number of pages that are surely free."""
         return int(self._host_counts().free[group])
 
     def may_copy_tail(self, group: str, slot: int, length: int) -> bool:
+        """Returns whether the next write may have to copy a shared, partly filled page."""
         if slot in self._queued or slot in self._sources:
             return length % self.page_size != 0
         return bool(self._host_counts().shares_tail[group][slot])
 
     def floor(self, slot: int) -> int:
+        """Returns the shortest length, other than 0, that a slot can be truncated to."""
         source, length = self._queued.get(slot, (slot, 1))
         return int(self._host_counts().floors[source]) if length else 0
 
@@ -137,6 +142,7 @@ class DeviceCache:
         return {x: 0 if slot is None else int(held[x][slot]) for x in self._sizes.num_pages}
 
     def unshared_pages(self, slot: int | None) -> dict[str, int]:
+        """Returns the pages that freeing a slot would give back."""
         return jax.tree.map(int, programs.unshared(self.kv.table, slot))
 
     def read(self, slot: int | None, layer: int) -> Resident:

@@ -52,7 +52,7 @@ class Runner:
         # Deterministic bits need one program for every step, whatever a context may come to need.
         fixed = self._deterministic and memory.is_compressible
         has_origins = fixed or memory.compression is not None
-        self.cache = DeviceCache(sizes, self.backend, self.shapes.tokens[-1], has_origins)
+        self.cache = DeviceCache(sizes, self.backend, has_origins)
         # Steps that are often observed always are, which saves compiling them twice.
         self.observes_decode = bool(schedule.reads and schedule.period)
         self.observes_mixed = bool(fixed or schedule.reads or schedule.keeps_queries_past)

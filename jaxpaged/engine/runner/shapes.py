@@ -31,7 +31,7 @@ class Shapes(NamedTuple):
         here = machine.current()
         if sizes.config.deterministic:
             # XLA orders its sums by shape, so only one shape for everything gives equal bits.
-            step = here.deterministic_step
+            step = sizes.longest_step
             return cls([step], [], [], [here.deterministic_head], step)
         if skips_padding := backend == "native":
             tokens = ladder(64, 8, sizes.chunk_size)
