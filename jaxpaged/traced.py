@@ -70,7 +70,7 @@ class Traced:
 
 
 def _copy(array: Any) -> Any:
-    """Copies an array to the host, where no training step can donate it and any mesh can read it."""
+    """Copies an array to the host, where no step can donate it and any mesh can read it."""
     if isinstance(array, jax.core.Tracer):
         return array
     return array.copy() if _is_key(array) else np.array(array)
