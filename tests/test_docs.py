@@ -30,7 +30,7 @@ EXAMPLES = {
 def small_twin(tmp_path_factory):
     """SmolLM2's tokenizer on one random layer, which compiles sooner."""
     model = jp.init_model(config_of("llama", vocab_size=49152, num_hidden_layers=1))
-    model.text = read_text_assets(Files(SMOLLM), {})
+    model.text = read_text_assets(Files(SMOLLM))
     jp.save_model(model, folder := tmp_path_factory.mktemp("twin"))
     return folder
 

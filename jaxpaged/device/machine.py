@@ -105,11 +105,9 @@ def for_platform(platform: str) -> Machine:
 
 def _for_card(record: Machine, device: Any) -> Machine:
     """Gives an old card XLA and float32, since models trained in bfloat16 overflow float16."""
-    if (sm := nvidia_sm(device)) is not None:
-        return (
-            record if sm >= MIN_SM else dataclasses.replace(record, backend="xla", dtype="float32")
-        )
-    is_old = getattr(device, "compute_capability", "").startswith(_AMD_WITHOUT_BFLOAT16)
+    if (sm := nvidia_sm(device)) is not None and sm >= MIN_SM:
+        return record
+    is_old = sm or getattr(device, "compute_capability", "").startswith(_AMD_WITHOUT_BFLOAT16)
     return dataclasses.replace(record, backend="xla", dtype="float32" if is_old else record.dtype)
 
 

@@ -14,14 +14,13 @@ from jaxpaged.device.forks import check_not_forked
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.checkpoint import SafetensorsCheckpoint
-from jaxpaged.io.hf.files import Files
+from jaxpaged.io.hf.files import Files, blaming
 from jaxpaged.io.hf.text import with_overrides
 from jaxpaged.io.lora.adapter import Adapter, adapter_inside, is_adapter
 from jaxpaged.io.lora.merge import MergedCheckpoint
-from jaxpaged.io.opened import Checkpoint
 from jaxpaged.io.saved.archive import MANIFEST, despite_savers
 from jaxpaged.io.saved.model import SavedModel
-from jaxpaged.io.tensors import load_decoder
+from jaxpaged.io.tensors import Checkpoint, load_decoder
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.weights.forms import WeightForm
@@ -64,9 +63,8 @@ def load_model(
     check_not_forked()
     dtype, form = resolve_dtype(dtype), WeightForm.named(weights)
     checkpoint = open_checkpoint(path, overrides=overrides, revision=revision, adapter=adapter)
-    config = checkpoint.config.on_mesh(mesh)
     text = with_overrides(checkpoint.text(), overrides or {})
-    return load_decoder(config, checkpoint.tensors(form), text, dtype, form)
+    return load_decoder(checkpoint, text, mesh, dtype, form)
 
 
 def load_config(path: Location, *, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
@@ -87,11 +85,12 @@ def open_checkpoint(
 
     Without ``download_gguf`` no weights are downloaded, and a GGUF must be in the cache already.
     """
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"overrides must be a dict of config values, not {overrides!r}")
-    if not isinstance(adapter, str | os.PathLike | None):
-        raise TypeError(f"adapter must be a folder or a hub id, not {type(adapter).__name__}")
-    _check_revision(path, revision)
+    validate.instance("overrides", overrides, Mapping | None, "a dict of config values")
+    validate.instance("adapter", adapter, str | os.PathLike | None, "a folder or a hub id")
+    if revision is not None and not validate.text("revision", revision):
+        raise ValueError("revision is empty: give a commit, a branch or a tag, or leave it out")
+    if revision and _is_local(path):
+        raise ValueError(f"revision is for the hub, but {path} is a local path: leave it out")
     overrides = overrides or {}
     lora = None if adapter is None else Adapter(Files(adapter))
     if lora:
@@ -102,18 +101,7 @@ def open_checkpoint(
             raise ValueError(f"{opened.name} is an adapter too: give adapter= beside a whole model")
         lora, opened = opened, _open_base(opened, overrides, download_gguf)
     lora = lora or adapter_inside(path)
-    return MergedCheckpoint(opened, lora, "num_hidden_layers" in overrides) if lora else opened
-
-
-def _check_revision(path: Location, revision: str | None) -> None:
-    if revision is None:
-        return
-    if not validate.text("revision", revision):
-        raise ValueError("revision is empty: give a commit, a branch or a tag, or leave it out")
-    if _is_local(path):
-        raise ValueError(
-            f"revision picks a commit on the hub, but {path} is a local path: leave it out"
-        )
+    return MergedCheckpoint(opened, lora, overrides) if lora else opened
 
 
 def _is_local(path: Location) -> bool:
@@ -130,16 +118,14 @@ def _open(
     if on_hub or (local.suffix.lower() == ".gguf" and not os.path.isdir(local)):
         if not on_hub and not os.path.isfile(local):
             raise CheckpointError(f"there is no file {local}: check the path, or download it first")
-        try:
-            from jaxpaged.io.gguf.checkpoint import GGUFCheckpoint
-        except ModuleNotFoundError as error:
-            raise CheckpointError(
-                f"reading {path} needs the {error.name} package: run pip install gguf"
-            ) from error
+        with blaming(f"cannot read {path}", "run pip install gguf", ModuleNotFoundError):
+            from jaxpaged.io.gguf.source import GGUFCheckpoint
         return GGUFCheckpoint(on_hub.fetch(revision, download_gguf) if on_hub else local, overrides)
     files = Files(path, revision)
     if is_adapter(files):
         return Adapter(files)
+    if files.hub:  # The search for an adapter has had the repository's files listed.
+        gguf_names.check_not_only_ggufs(files.name, files.hub.listing or [])
     return SafetensorsCheckpoint(files, overrides, download_gguf)
 
 

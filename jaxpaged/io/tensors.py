@@ -1,19 +1,21 @@
-"""Moves a model's weights from any source of tensors to the device, one at a time."""
+"""What each format of checkpoint provides, and how its weights reach the device."""
 
 import functools
 import math
-from typing import Protocol
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.sharding import Mesh
 
 from jaxpaged import activity
+from jaxpaged.device.memory import format_bytes, free_memory
 from jaxpaged.errors import CheckpointError
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder, parameter_shapes
-from jaxpaged.models.footprint import check_fits
+from jaxpaged.models.footprint import device_bytes, way_to_fit
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.encoding import Values, encode
 from jaxpaged.models.weights.forms import Encoding, Shape, WeightForm
@@ -22,17 +24,30 @@ from pallas_kernels.formats.blocks import Matrix
 
 _ALIGNMENT = 64  # bytes; XLA on a CPU adopts a buffer so aligned, and copies any other
 _ARENA = 2**25  # bytes
+# A layer's tensor, as the decoder or a GGUF names it, and whether it makes keys or values.
+_LAYER = re.compile(r"(?:layers|blk)\.(\d{1,9})\.(self_attn\.[kv]_|attn_(?:k|v|k_norm)\.weight$)?")
 
 
-class TensorSource(Protocol):
-    """Tensors under the decoder's parameter paths, such as ``layers.0.mlp.up_proj.weight``."""
+class Tensors(NamedTuple):
+    """Open weights, under the decoder's names, such as ``layers.0.mlp.up_proj.weight``."""
+
+    shapes: Mapping[str, Shape]
+    encodings: Mapping[str, Encoding]  # The narrowest that holds each tensor's values.
+    read: Callable[[str, slice], Values]  # Gives a range of the first axis, as blocks or floats.
+
+
+class Checkpoint(Protocol):
+    """An open checkpoint. Its config has been checked, and no weights have been read."""
 
     name: str
-    shapes: dict[str, Shape]
-    encodings: dict[str, Encoding]  # The narrowest that holds each tensor's values.
+    config: ModelConfig
 
-    def read(self, name: str, rows: slice) -> Values:
-        """Returns a range of the first axis, as quantised blocks or as floats."""
+    def encodings(self) -> Mapping[str, Encoding]:
+        """Returns how each parameter is stored, without downloading any weights."""
+
+    def text(self) -> TextAssets: ...
+
+    def tensors(self, form: WeightForm) -> Tensors: ...
 
 
 class _Arena:
@@ -53,35 +68,46 @@ class _Arena:
 
 
 def load_decoder(
-    config: ModelConfig, source: TensorSource, text: TextAssets, dtype: DTypeLike, form: WeightForm
+    checkpoint: Checkpoint, text: TextAssets, mesh: Mesh | None, dtype: np.dtype, form: WeightForm
 ) -> Decoder:
     """Checks every tensor's shape and that the model fits in memory, and then loads it."""
+    config, stored = checkpoint.config.on_mesh(mesh), checkpoint.tensors(form)
     shapes, mesh, arena = parameter_shapes(config), config.kv_spec.mesh, _Arena()
+    remedy = "check that the config, any overrides and the weights describe one model"
     for name, shape in shapes.items():
-        _check(source, name, shape)
-    check_fits(source.name, config, source.encodings, dtype, form)
+        if name not in stored.shapes:
+            raise CheckpointError(f"{checkpoint.name} has no tensor {name}: {remedy}")
+        if stored.shapes[name] != shape:
+            raise CheckpointError(
+                f"tensor {name} of {checkpoint.name} has shape {stored.shapes[name]}, "
+                f"but the config implies {shape}: {remedy}"
+            )
+    needed, free = device_bytes(config, stored.encodings, dtype, form), free_memory(mesh)
+    if needed > free:
+        raise ValueError(
+            f"{checkpoint.name} takes {format_bytes(needed)} with weights={form.value!r}, but only "
+            f"{format_bytes(free)} is free: {way_to_fit(config, stored.encodings, dtype, free)}"
+        )
+
+    def fetch(name: str, shape: Shape) -> Matrix:
+        # A mesh copies some tensors, and a shared arena would keep the originals alive.
+        own = arena if mesh is None else _Arena()
+        encoding = form.encoding(name, shape, stored.encodings[name], dtype)
+        values = encode(functools.partial(stored.read, name), shape, encoding, own.empty)
+        task.advance(values.size)
+        # Without this wait, copies on the host would queue up.
+        return jax.block_until_ready(place_weight(name, values, mesh))
+
     total = sum(map(math.prod, shapes.values()))
     with activity.doing("loading", total=total, unit="weight") as task:
-
-        def fetch(name: str, shape: Shape) -> Matrix:
-            # A mesh copies some tensors, and a shared arena would keep the originals alive.
-            own = arena if mesh is None else _Arena()
-            encoding = form.encoding(name, shape, source.encodings[name], dtype)
-            values = encode(functools.partial(source.read, name), shape, encoding, own.empty)
-            task.advance(values.size)
-            # Waits, or host copies would queue up.
-            return jax.block_until_ready(place_weight(name, values, mesh))
-
-        widens_to = None if form is WeightForm.FLOAT else jnp.dtype(dtype).name
-        return Decoder(config, Weights(fetch, form=form, dtype=widens_to), text)
+        return Decoder(config, Weights(fetch, form=form, dtype=dtype.name), text)
 
 
-def _check(source: TensorSource, name: str, shape: Shape) -> None:
-    remedy = "check that the config, any overrides and the weights describe one model"
-    if name not in source.shapes:
-        raise CheckpointError(f"{source.name} has no tensor {name}: {remedy}")
-    if source.shapes[name] != shape:
-        raise CheckpointError(
-            f"tensor {name} of {source.name} has shape {source.shapes[name]}, "
-            f"but the config implies {shape}: {remedy}"
-        )
+def may_be_unused(name: str, config: ModelConfig, overrides: Mapping[str, object]) -> bool:
+    """Returns whether a file may have this tensor although the model has no such parameter."""
+    if not (layer := _LAYER.match(name)):
+        return False
+    if (index := int(layer[1])) >= len(config.layers):
+        return "num_hidden_layers" in overrides
+    # Published files keep the K and V weights of layers that borrow another's cache.
+    return layer[2] is not None and config.layers[index].donor is not None

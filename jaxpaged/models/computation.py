@@ -13,7 +13,6 @@ from jax import Array
 from jaxpaged.cache.reference.uncached import Uncached
 from jaxpaged.models.decoder import Decoder, parameter_shapes
 from jaxpaged.models.forward import Model
-from jaxpaged.models.weights.forms import WeightForm
 from jaxpaged.models.weights.sources import Weights, named_weights, with_weights
 from jaxpaged.traced import Traced
 from pallas_kernels.formats.blocks import is_quantised
@@ -33,8 +32,7 @@ def as_built(model: Any) -> Decoder | None:
     weights = named_weights(model)
     if weights.keys() != parameter_shapes(model.config).keys():
         return None
-    dtype = None if model.form is WeightForm.FLOAT else model.dtype.name
-    source = Weights(lambda name, _: weights[name], form=model.form, dtype=dtype)
+    source = Weights(lambda name, _: weights[name], form=model.form, dtype=model.dtype.name)
     return Decoder(model.config, source, model.text)
 
 

@@ -22,7 +22,7 @@ from jaxpaged.models.layers import MLP, Embedding, Hidden, Linear, Norm
 from jaxpaged.models.mixers.attention import Attention
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.forms import Shape, WeightForm
-from jaxpaged.models.weights.layout import split_project
+from jaxpaged.models.weights.linear import project
 from jaxpaged.models.weights.sources import Weights, random_weights
 
 
@@ -144,7 +144,7 @@ class Decoder(nnx.Module):
         """Applies the head to hidden states. The logits are float32 for any dtype."""
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         if self.lm_head is None or type(head) is Linear:
-            [logits] = split_project(hidden, (head.weight[...],), head.mesh, head.axis)
+            [logits] = project(hidden, (head.weight[...],), head.mesh, head.axis)
         else:  # A user has wrapped or replaced it.
             logits = head(hidden).astype(jnp.float32)
         logits = replicated(logits, self.kv_spec.mesh)

@@ -29,7 +29,7 @@ class Router(nnx.Module):
     def __call__(self, x: Hidden) -> tuple[Choices, Choices]:
         """Returns each token's experts, and their float32 shares of its output."""
         x = rms_norm(x, self.eps).astype(x.dtype) * self.scale[...] * x.shape[-1] ** -0.5
-        [scores] = project(x, self.proj.weight[...])
+        [scores] = project(x, (self.proj.weight[...],))
         logits, chosen = lax.top_k(scores, self.used)
         return chosen, jax.nn.softmax(logits) * self.per_expert_scale[...][chosen]
 

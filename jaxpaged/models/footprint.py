@@ -1,15 +1,16 @@
 """The memory that a model's weights take in each form, known before any is read."""
 
+import math
 from collections.abc import Mapping
 
 from jax.typing import DTypeLike
 
-from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
+from jaxpaged.device.memory import format_bytes, memory_advice
 from jaxpaged.device.sharding import devices
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
-from jaxpaged.models.weights.forms import Encoding, WeightForm, array_shape, size_in_bytes
-from jaxpaged.models.weights.layout import split_axis
+from jaxpaged.models.weights.forms import Encoding, WeightForm, array_layout
+from jaxpaged.models.weights.sources import split_axis
 
 
 def device_bytes(
@@ -18,25 +19,10 @@ def device_bytes(
     """Returns the bytes on each device, for parameters that are stored as ``stored``."""
     mesh, total = config.kv_spec.mesh, 0
     for name, shape in parameter_shapes(config).items():
-        encoding = form.encoding(name, shape, stored[name], dtype)
-        is_split = split_axis(name, array_shape(shape, encoding), mesh) is not None
-        total += size_in_bytes(shape, encoding) // (devices(mesh) if is_split else 1)
+        held, element = array_layout(shape, form.encoding(name, shape, stored[name], dtype))
+        parts = 1 if split_axis(name, held, mesh) is None else devices(mesh)
+        total += math.prod(held) * element.itemsize // parts
     return total
-
-
-def check_fits(
-    name: str,
-    config: ModelConfig,
-    stored: Mapping[str, Encoding],
-    dtype: DTypeLike,
-    form: WeightForm,
-) -> None:
-    free = free_memory(config.kv_spec.mesh)
-    if (needed := device_bytes(config, stored, dtype, form)) > free:
-        raise ValueError(
-            f"{name} takes {format_bytes(needed)} with weights={form.value!r}, but only "
-            f"{format_bytes(free)} is free: {way_to_fit(config, stored, dtype, free)}"
-        )
 
 
 def way_to_fit(

@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.weights.layout import split_look_up, split_project
+from jaxpaged.models.weights.forms import WeightForm
+from jaxpaged.models.weights.linear import look_up, project
 from jaxpaged.models.weights.sources import Weights
 
 Hidden = Annotated[Array, "tokens hidden"]
@@ -43,7 +44,7 @@ def apply_each(layers: Sequence[Callable[[Hidden], Array]], x: Hidden) -> list[A
 
 def _project(layers: Sequence[Linear], x: Hidden) -> list[Array]:
     matrices = tuple(layer.weight[...] for layer in layers)
-    products = split_project(x, matrices, layers[0].mesh, layers[0].axis)
+    products = project(x, matrices, layers[0].mesh, layers[0].axis)
     return [
         (y if layer.bias is None else y + layer.bias[...]).astype(x.dtype)
         for layer, y in zip(layers, products, strict=True)
@@ -57,11 +58,11 @@ class Embedding(nnx.Module):
         self.weight = weights.param("weight", vocab_size, width)
         self.mesh, self.axis = weights.mesh, weights.axis("weight", vocab_size, width)
         self.scale = scale
-        self.widens_to = weights.dtype  # The dtype of its rows, or None under the float form.
+        self.widens_to = None if weights.form is WeightForm.FLOAT else weights.dtype  # Of its rows.
 
     def __call__(self, tokens: Annotated[Array, "tokens"]) -> Annotated[Array, "tokens width"]:
         dtype = self.widens_to or self.weight.dtype
-        rows = split_look_up(tokens, self.weight[...], dtype, self.mesh, self.axis)
+        rows = look_up(tokens, self.weight[...], dtype, self.mesh, self.axis)
         # Gemma was trained with the scale rounded to the model's dtype.
         return rows * jnp.asarray(self.scale, rows.dtype)
 

@@ -1,7 +1,6 @@
 """Changes the mesh or the form of a module's weights, and keeps a user's changes to it."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,8 +13,7 @@ from jaxpaged.models.decoder import Decoder
 from jaxpaged.models.experts import Experts
 from jaxpaged.models.layers import Embedding, Linear
 from jaxpaged.models.weights.forms import WeightForm
-from jaxpaged.models.weights.layout import split_axis
-from jaxpaged.models.weights.sources import place_weight, with_weights
+from jaxpaged.models.weights.sources import place_weight, split_axis, with_weights
 
 MatrixLayer = Linear | Embedding | Experts
 
@@ -40,7 +38,7 @@ def on_mesh(model: Any, mesh: Mesh | None) -> Any:
 
     moved = with_weights(model, move)
     moved.config = nnx.static(config)
-    for prefix, layer in _matrix_layers(moved):
+    for prefix, layer in _modules(moved, MatrixLayer):
         name = layer.MATRICES[0]
         layer.mesh = mesh
         layer.axis = split_axis(prefix + name, getattr(layer, name).shape, mesh)
@@ -49,29 +47,22 @@ def on_mesh(model: Any, mesh: Mesh | None) -> Any:
 
 def set_form(model: Any, form: WeightForm, dtype: np.dtype) -> None:
     """Tells the built-in modules within ``model`` what form their matrices have been given."""
-    for node in _modules(model).values():
-        if isinstance(node, Decoder):
-            node.form = form
-        elif isinstance(node, Embedding):
-            node.widens_to = None if form is WeightForm.FLOAT else dtype.name
+    for decoder in decoders_in(model):
+        decoder.form = form
+    for _, embedding in _modules(model, Embedding):
+        embedding.widens_to = None if form is WeightForm.FLOAT else dtype.name
 
 
 def matrix_names(model: Any) -> set[str]:
     """Returns the matrices that built-in layers read, which may have any encoding."""
-    return {prefix + name for prefix, layer in _matrix_layers(model) for name in layer.MATRICES}
+    return {prefix + name for prefix, x in _modules(model, MatrixLayer) for name in x.MATRICES}
 
 
 def decoders_in(model: Any) -> list[Decoder]:
-    return [node for node in _modules(model).values() if isinstance(node, Decoder)]
+    return [decoder for _, decoder in _modules(model, Decoder)]
 
 
-def _matrix_layers(model: Any) -> Iterator[tuple[str, MatrixLayer]]:
-    return ((name, x) for name, x in _modules(model).items() if isinstance(x, MatrixLayer))
-
-
-def _modules(model: Any) -> dict[str, nnx.Module]:
-    return {
-        "".join(f"{part}." for part in path): node
-        for path, node in nnx.iter_graph(model)
-        if isinstance(node, nnx.Module)
-    }
+def _modules(model: Any, kind: Any) -> list[tuple[str, Any]]:
+    """Returns the modules of one kind, each after the prefix of its weights' names."""
+    found = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, kind))
+    return [("".join(f"{part}." for part in path), node) for path, node in found]

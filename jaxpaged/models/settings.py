@@ -7,8 +7,7 @@ from typing import Any
 from jaxpaged import validate
 
 # The most that a config may claim. Each is far above any published model.
-MAX_LAYERS = 1024
-MAX_HEADS = 1024
+MAX_COUNT = 1024  # of layers, heads or experts
 MAX_HEAD_DIM = 4096
 MAX_WIDTH = 2**20
 MAX_VOCAB = 2**24
@@ -61,8 +60,13 @@ class Settings:
 
         return self.get(key, None, check_items)
 
-    def size(self, key: str, default: int | None = None, *, most: int, least: int = 1) -> int:
+    def size(
+        self, key: str, default: int | None = None, least: int = 1, most: int = MAX_WIDTH
+    ) -> int:
         return self.get(key, default, validate.integer, least, most)
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        return self.size(key, default, least, MAX_COUNT)
 
     def number(self, key: str, default: float | None = None) -> float:
         return self.get(key, default, validate.positive)

@@ -164,7 +164,7 @@ def zeros(*shape):
         ({"tensors": {f"{KEY}.lora_B.weight": None}}, "q_proj has only its factor A"),
         ({"tensors": {f"{KEY}.lora_magnitude_vector": zeros(64)}}, "lora_magnitude_vector"),
         ({"tensors": {f"{KEY}.lora_A.weight": zeros(2, 48)}}, r"q_proj.weight has shape \(\d+, 48"),
-        ({"tensors": {f"{KEY}.lora_A.weight": np.zeros((2, 64), np.int8)}}, "is I8"),
+        ({"tensors": {f"{KEY}.lora_A.weight": np.zeros((2, 64), np.int8)}}, "quantised as I8"),
         ({"tensors": {"base_model.model.score.weight": zeros(2, 64)}}, "score.weight"),
         ({"tensors": {"base_model.model.model.embed_tokens.weight": zeros(9, 64)}}, "no lm_head"),
     ],

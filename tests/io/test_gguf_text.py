@@ -5,8 +5,7 @@ from gguf import TokenType
 
 from experiments.tools.write_gguf import convert
 from jaxpaged.io.checkpoint import load_model, open_checkpoint
-from jaxpaged.io.gguf.text import read_gguf_text
-from jaxpaged.io.gguf.vocabulary import PRE_TOKENIZERS
+from jaxpaged.io.gguf.text import PRE_TOKENIZERS, read_gguf_text
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.text import read_text_assets
 from tests.io.gguf_helpers import TEXTS, written
@@ -126,7 +125,7 @@ def test_a_tokenizer_that_cannot_be_built_is_refused_by_name(tmp_path, metadata,
 @pytest.mark.hub
 def test_smollm2s_tokenizer_agrees_with_its_tokenizer_json():
     files = Files(SMOLLM)
-    original = read_text_assets(files, {}).tokenizer
+    original = read_text_assets(files).tokenizer
     metadata, _ = convert(files.require("tokenizer.json").parent)
     built = read_gguf_text(metadata).tokenizer
     for text in [*TEXTS, "".join(TEXTS), "<|im_start|>user\n hi<|im_end|>"]:

@@ -9,14 +9,7 @@ from typing import Any
 from jaxpaged import validate
 from jaxpaged.io.gguf.file import GGUFFile
 from jaxpaged.models.families.common import FULL, SLIDING
-from jaxpaged.models.settings import (
-    MAX_HEAD_DIM,
-    MAX_HEADS,
-    MAX_LAYERS,
-    MAX_POSITIONS,
-    MAX_WIDTH,
-    Settings,
-)
+from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_POSITIONS, Settings
 
 ROPE_DIVISORS = "rope_freqs.weight"
 
@@ -45,15 +38,15 @@ def config_values(file: GGUFFile) -> Config:
     s = Settings(file.metadata).under(f"{name}.")
     if "token_embd.weight" not in file.tensors:
         raise ValueError("there is no tensor token_embd.weight")
-    hidden = s.size("embedding_length", most=MAX_WIDTH)
-    heads = s.size("attention.head_count", most=MAX_HEADS)
+    hidden = s.size("embedding_length")
+    heads = s.count("attention.head_count")
     s.default(**{"attention.key_length": hidden // heads, "attention.head_count_kv": heads})
     common = {
         "model_type": name,
         "vocab_size": file.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden,
         "intermediate_size": s.values.get("feed_forward_length"),
-        "num_hidden_layers": _depth(s),
+        "num_hidden_layers": s.count("block_count"),
         "num_attention_heads": heads,
         "num_key_value_heads": s.values["attention.head_count_kv"],
         "head_dim": _head_dim(s),
@@ -95,9 +88,9 @@ def _qwen(s: Settings, file: GGUFFile) -> Config:
 def _qwen3_moe(s: Settings, file: GGUFFile) -> Config:
     return _qwen(s, file) | {
         "model_type": "qwen3_moe",
-        "num_experts": s.size("expert_count", most=MAX_HEADS),
-        "num_experts_per_tok": s.size("expert_used_count", most=MAX_HEADS),
-        "moe_intermediate_size": s.size("expert_feed_forward_length", most=MAX_WIDTH),
+        "num_experts": s.count("expert_count"),
+        "num_experts_per_tok": s.count("expert_used_count"),
+        "moe_intermediate_size": s.size("expert_feed_forward_length"),
         "norm_topk_prob": True,  # The format holds neither this, nor any dense layer.
     }
 
@@ -105,7 +98,7 @@ def _qwen3_moe(s: Settings, file: GGUFFile) -> Config:
 def _gemma3(s: Settings, file: GGUFFile) -> Config:
     # The format does not hold the query scale, which only the 27B model takes from its width.
     scalar = _head_dim(s)
-    if _depth(s) == _GEMMA3_27B_LAYERS:
+    if s.count("block_count") == _GEMMA3_27B_LAYERS:
         scalar = s.values["embedding_length"] // s.values["attention.head_count"]
     return _gemma(s, _rope(s, file, 1e6)) | {
         "model_type": "gemma3_text",
@@ -147,8 +140,8 @@ def _gemma(s: Settings, global_rope: Config) -> Config:
     if isinstance(s.values.get(key), list):
         slides = _by_layer(s, key)
     else:
-        period = s.size(key, 6, most=MAX_LAYERS)
-        slides = [(index + 1) % period != 0 for index in range(_depth(s))]
+        period = s.count(key, 6)
+        slides = [(index + 1) % period != 0 for index in range(s.count("block_count"))]
     sliding_rope = {"rope_theta": s.number("rope.freq_base_swa", 1e4)}
     if "extra_magnitude" in global_rope:  # It alone reaches the layers that slide.
         sliding_rope["extra_magnitude"] = global_rope["extra_magnitude"]
@@ -198,10 +191,6 @@ def _proportional(rope: Config) -> Config:
     }
 
 
-def _depth(s: Settings) -> int:
-    return s.size("block_count", most=MAX_LAYERS)
-
-
 def _head_dim(s: Settings, suffix: str = "") -> int:
     width = s.size(f"attention.key_length{suffix}", most=MAX_HEAD_DIM)
     for key in ("attention.value_length", "rope.dimension_count"):
@@ -215,8 +204,8 @@ def _head_dim(s: Settings, suffix: str = "") -> int:
 def _by_layer(s: Settings, key: str) -> list[Any]:
     """Returns a value for each layer, from a list of them or from one value for all."""
     if isinstance(s.values.get(key), list):
-        return s.get(key, None, validate.sequence, _depth(s))
-    return [s.size(key, most=MAX_WIDTH)] * _depth(s)
+        return s.get(key, None, validate.sequence, s.count("block_count"))
+    return [s.size(key)] * s.count("block_count")
 
 
 _ARCHITECTURES: dict[str, Callable[[Settings, GGUFFile], Config]] = {

@@ -7,20 +7,18 @@ tens of seconds for Gemma's vocabulary, and because it trusts the counts that a 
 import dataclasses
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import gguf
-import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from jaxpaged import validate
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.hf.files import check_readable, damaged
+from jaxpaged.io.hf.files import as_damage, blaming, check_readable
+from jaxpaged.io.hf.gguf_names import split_names
+from jaxpaged.io.hf.source import FLOATS
 from jaxpaged.models.settings import Settings
-from jaxpaged.models.weights.encoding import Values
 from jaxpaged.models.weights.forms import Encoding, Shape
 from pallas_kernels.formats.blocks import BlockType, Quantised
 
@@ -32,8 +30,7 @@ MAX_TENSORS = 2**16
 MAX_AXES = 4
 MAX_PARTS = 1024
 
-_PART = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.IGNORECASE)
-_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_UPGRADE = "upgrade the gguf package, or use another quantisation"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +52,12 @@ class Tensor:
         """Returns how it can be held, which is float32 if it has to be widened."""
         if len(self.shape) > 1 and self.type.name in BlockType.__members__:
             return BlockType[self.type.name]
-        return np.dtype(_FLOATS.get(self.type.name, np.float32))
+        return np.dtype(FLOATS.get(self.type.name, np.float32))
 
     @property
     def is_widened(self) -> bool:
         """Returns whether it is quantised in a type that no kernel reads."""
-        return self.type.name not in _FLOATS | BlockType.__members__
+        return self.type.name not in FLOATS | BlockType.__members__
 
 
 class GGUFFile:
@@ -69,10 +66,8 @@ class GGUFFile:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.metadata, self.tensors = _read_header(path)
-        try:
+        with as_damage(path):
             count = Settings(self.metadata).size("split.count", 1, least=0, most=MAX_PARTS)
-        except ValueError as error:
-            raise damaged(path, error) from error
         if count > 1:
             headers = [_read_header(part) for part in _parts(path, count)]
             self.metadata = headers[0][0]
@@ -81,38 +76,27 @@ class GGUFFile:
     def read(self, name: str, rows: slice = slice(None)) -> Any:
         """Returns a range of the first axis, as blocks if a kernel reads them, or as float32."""
         tensor = self.tensors[name]
-        if len(tensor.shape) == 1:  # It is one row, whose blocks cannot be cut.
-            return self._values(name, tensor.start, tensor.shape)[rows]
-        first, stop, _ = rows.indices(tensor.shape[0])
-        start = tensor.start + first * (tensor.size // tensor.shape[0])
-        return self._values(name, start, (stop - first, *tensor.shape[1:]))
-
-    def _values(self, name: str, start: int, shape: Shape) -> Values:
-        path, kind = self.tensors[name].path, self.tensors[name].type
-        stored = gguf.quant_shape_to_byte_shape(shape, kind)
-        try:
-            # Not mapped, or every page read would stay in this process.
-            data = np.fromfile(path, np.uint8, math.prod(stored), offset=start).reshape(stored)
-        except (OSError, ValueError) as error:
-            raise damaged(path, error) from error
-        if isinstance(encoding := self.tensors[name].encoding, BlockType):
+        path, kind, encoding = tensor.path, tensor.type, tensor.encoding
+        is_vector = len(tensor.shape) == 1  # It is read as one row, whose blocks cannot be cut.
+        count, *row = gguf.quant_shape_to_byte_shape((1,) * is_vector + tensor.shape, kind)
+        first, stop, _ = (slice(None) if is_vector else rows).indices(count)
+        size, offset = (stop - first) * math.prod(row), tensor.start + first * math.prod(row)
+        with as_damage(path, OSError):  # If it were mapped, every page would stay in this process.
+            data = np.fromfile(path, np.uint8, size, offset=offset).reshape(stop - first, *row)
+        if isinstance(encoding, BlockType):
             return Quantised.from_bytes(data, encoding)
-        try:
-            return gguf.dequantize(data, kind)
-        except NotImplementedError:
-            raise CheckpointError(
-                f"tensor {name} of {path} is stored as {kind.name}, which the gguf package "
-                "cannot dequantise: upgrade that package, or use another quantisation"
-            ) from None
+        problem = f"tensor {name} of {path} is stored as {kind.name}"
+        with blaming(problem, _UPGRADE, NotImplementedError):
+            values = gguf.dequantize(data, kind)
+        return values[0, rows] if is_vector else values
 
 
 def _parts(path: Path, count: int) -> list[Path]:
-    if not (match := _PART.fullmatch(path.name)):
+    parts = [path.with_name(name) for name in split_names(path.name)]
+    if len(parts) != count:
         raise CheckpointError(
             f"{path} is one of {count} parts: name them like model-00001-of-{count:05}.gguf"
         )
-    stem, suffix = match.groups()
-    parts = [path.with_name(f"{stem}-{i + 1:05}-of-{count:05}{suffix}") for i in range(count)]
     for part in parts:
         if not part.is_file():
             raise CheckpointError(f"{part} is missing: download all {count} parts to one folder")
@@ -121,13 +105,10 @@ def _parts(path: Path, count: int) -> list[Path]:
 
 def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     check_readable(path)
-    with path.open("rb") as file:
+    with as_damage(path), path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise damaged(path, "it does not start as a GGUF file does")
-        try:
-            return _Header(path, file).read()
-        except ValueError as error:
-            raise damaged(path, error) from error
+            raise ValueError("it does not start as a GGUF file does")
+        return _Header(path, file).read()
 
 
 class _Header:
@@ -149,9 +130,7 @@ class _Header:
         key_count = self._count(8, MAX_KEYS, "metadata keys")
         metadata = {self._string(): self._value() for _ in range(key_count)}
         tensors = {self._string(): self._tensor() for _ in range(tensor_count)}
-        alignment = Settings(metadata).size(
-            "general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT, most=validate.INT32_MAX
-        )
+        alignment = Settings(metadata).size("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         return metadata, self._placed(tensors, self.file.tell() + -self.file.tell() % alignment)
 
     def _placed(self, tensors: dict[str, Tensor], base: int) -> dict[str, Tensor]:
@@ -171,10 +150,7 @@ class _Header:
         if not shape or 0 in shape:
             raise ValueError(f"a tensor has the shape {shape}")
         if (kind := self._integer(4)) not in gguf.GGML_QUANT_SIZES:
-            raise CheckpointError(
-                f"{self.path} has a tensor of type {kind}, unknown to the gguf package: "
-                "upgrade that package, or use another quantisation"
-            )
+            raise CheckpointError(f"{self.path} has a tensor of unknown type {kind}: {_UPGRADE}")
         return Tensor(self.path, self._integer(8), shape, GGMLQuantizationType(kind))
 
     def _value(self) -> Any:

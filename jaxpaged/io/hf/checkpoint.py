@@ -1,17 +1,17 @@
 """Opens a checkpoint in the layout of transformers: config.json and safetensors."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.hf import gguf_names
-from jaxpaged.io.hf.files import Files
+from jaxpaged.io.hf.files import Files, blaming
 from jaxpaged.io.hf.source import HEAD, SafetensorsSource, index_lists_head, needs_download
 from jaxpaged.io.hf.text import read_text_assets
+from jaxpaged.io.tensors import Tensors
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.families import parse_config
@@ -27,12 +27,10 @@ class SafetensorsCheckpoint:
 
     def __init__(self, files: Files, overrides: Mapping[str, Any], may_download: bool) -> None:
         self.name, self._files = files.name, files
-        self._source: SafetensorsSource | None = None
         self._first_layers = "num_hidden_layers" in overrides
-        with self._offering_ggufs():
-            files.require("config.json")
-            self._raw = files.json("config.json")
-            self.config = self._parse_config(overrides)
+        files.require("config.json")
+        self._raw = files.json("config.json")
+        self.config = self._parse_config(overrides)
         if scheme := self._raw.get("quantization_config"):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
             raise CheckpointError(
@@ -56,34 +54,31 @@ class SafetensorsCheckpoint:
         return dict.fromkeys(parameter_shapes(self.config), dtype)
 
     def text(self) -> TextAssets:
-        return read_text_assets(self._files, {})
+        return read_text_assets(self._files)
 
-    def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> SafetensorsSource:
-        source = self._open_weights()
-        if self.config.tied_embeddings:
-            source.tie()
+    def tensors(self, form: WeightForm) -> Tensors:
+        tensors = self._source.tensors(self.config.tied_embeddings)
         depth = len(self.config.layers)
-        if f"layers.{depth}.input_layernorm.weight" in source.shapes and not self._first_layers:
+        if f"layers.{depth}.input_layernorm.weight" in tensors.shapes and not self._first_layers:
             raise CheckpointError(
                 f"{self.name} has weights for more layers than the {depth} of its config: "
                 "correct num_hidden_layers, or override it to run only the first layers"
             )
-        return source
+        return tensors
 
-    def _open_weights(self) -> SafetensorsSource:
-        with self._offering_ggufs():
-            self._source = self._source or SafetensorsSource(self._files)
-        return self._source
+    @functools.cached_property
+    def _source(self) -> SafetensorsSource:
+        return SafetensorsSource(self._files)
 
     def _has_head(self, may_download: bool) -> bool:
         if needs_download(self._files):
             if may_download:
-                return self._open_weights().has_own_head()
+                return self._source.has_own_head()
             # A multimodal model is tied by default, even one that was trained with its own head.
             is_default = "text_config" in self._raw and _TIED not in self._raw
             return is_default and index_lists_head(self._files)
         try:
-            source = self._open_weights()
+            source = self._source
         except CheckpointError:  # A config needs no weights, and `tensors` raises this again.
             return False
         return source.has_own_head()
@@ -92,23 +87,7 @@ class SafetensorsCheckpoint:
         try:
             return parse_config(self._raw, overrides)
         except ValueError:
-            # If the file is sound by itself, then the fault is the caller's.
-            try:
+            remedy = "correct the file or use a supported model"
+            with blaming(f"cannot run the config.json of {self.name}", remedy):
                 parse_config(self._raw)
-            except ValueError as error:
-                raise CheckpointError(
-                    f"cannot run {self.name}: in config.json, {error}; "
-                    "correct the file or use a supported model"
-                ) from None
-            raise
-
-    @contextlib.contextmanager
-    def _offering_ggufs(self) -> Iterator[None]:
-        """Replaces an error by a list of tags, if the repository has only GGUF files."""
-        try:
-            yield
-        except CheckpointError as error:
-            names = (self._files.hub and self._files.hub.listing) or []
-            if gguf_names.models(names) and not any(x.endswith(".safetensors") for x in names):
-                raise gguf_names.choice_needed(self.name, names) from error
-            raise
+            raise  # The file is sound by itself, so the fault is the caller's.

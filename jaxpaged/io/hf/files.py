@@ -1,8 +1,10 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -54,47 +56,40 @@ class Files:
         """Returns whether the file is in the folder or the cache, without asking the hub."""
         return self.hub.is_cached(name) if self.hub else os.path.isfile(self.folder / name)
 
-    def require(self, name: str) -> Path:
+    def require(self, name: str, remedy: str = "check the path, or download it again") -> Path:
         if path := self.find(name):
             return path
-        raise self.missing(f"no {name!r}", "check the path, or download the checkpoint again")
-
-    def missing(self, what: str, remedy: str) -> CheckpointError:
-        return CheckpointError(f"{self.name} has {what}: {remedy}")
+        raise CheckpointError(f"{self.name} has no {name!r}: {remedy}")
 
     def text(self, name: str) -> str | None:
         path = self.find(name)
-        try:
+        with blaming(f"{self.name}/{name} is not UTF-8", "download it again"):
             return path.read_text("utf-8-sig") if path else None
-        except UnicodeDecodeError as error:
-            raise damaged(path, "it is not UTF-8") from error
 
     def json(self, name: str) -> dict[str, Any]:
         """Returns the object in a JSON file, or an empty one if there is no such file."""
         text = self.text(name)
-        try:
-            value = {} if text is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise damaged(f"{self.name}/{name}", error) from error
-        if not isinstance(value, dict):
-            raise damaged(f"{self.name}/{name}", "it must hold a JSON object")
+        with as_damage(f"{self.name}/{name}"):
+            if not isinstance(value := {} if text is None else json.loads(text), dict):
+                raise ValueError("it must hold a JSON object")
         return value
 
 
 def check_readable(path: Path) -> None:
+    with blaming(f"cannot read {path}", "check its permissions", OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
+
+
+@contextlib.contextmanager
+def blaming(problem: str, remedy: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns a parser's ``ValueError``, or one of ``errors``, into a ``CheckpointError``."""
     try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise CheckpointError(
-            f"cannot read {path} ({error.strerror}): check its permissions"
-        ) from error
-    if start == _LFS_POINTER:
-        raise CheckpointError(
-            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
-        )
+        yield
+    except (ValueError, RecursionError, *errors) as error:
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"{problem} ({cause:.500}): {remedy}") from error
 
 
-def damaged(file: object, cause: object) -> CheckpointError:
-    cause = " ".join(str(cause).split())[:300]
-    return CheckpointError(f"{file} is damaged or truncated ({cause}): download it again")
+def as_damage(file: object, *errors: type[Exception]) -> contextlib.AbstractContextManager[None]:
+    return blaming(f"{file} is damaged or truncated", "download it again", *errors)

@@ -9,17 +9,13 @@ from jaxpaged.models.settings import Settings
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.warning import warn
 
-# For each key of generation_config.json: its name in SamplingParams, its check and its range.
-_APPLIED: dict[str, tuple[str, Callable[..., Any], float, float]] = {
-    "temperature": ("temperature", validate.number, 0, math.inf),
-    "top_k": ("top_k", validate.integer, -1, validate.INT32_MAX),
-    "top_p": ("top_p", validate.number, 0, 1),
-    "min_p": ("min_p", validate.number, 0, 1),
-    "max_new_tokens": ("max_tokens", validate.integer, 1, validate.INT32_MAX),
-    "min_new_tokens": ("min_tokens", validate.integer, 0, validate.INT32_MAX),
-    "repetition_penalty": ("repetition_penalty", validate.number, 1e-30, math.inf),
-    "presence_penalty": ("presence_penalty", validate.number, -2, 2),
-    "frequency_penalty": ("frequency_penalty", validate.number, -2, 2),
+# For each key of generation_config.json that applies, its name in SamplingParams.
+_APPLIED = {
+    **{key: key for key in ("temperature", "top_k", "top_p", "min_p")},
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    **{key: key for key in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "stop_strings": "stop",
 }
 # The keys that would change a reply in transformers, with the value at which each is off.
 _NOT_APPLIED: dict[str, Any] = {
@@ -33,7 +29,9 @@ _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("dola_layers", "watermarking_config")),
     "token_healing": False,
 }
-_ONLY_THE_BEST = 1e-7  # What a top_p of 0 means: the likeliest token has more than this.
+_OFF_IF_EMPTY = ("min_new_tokens", "stop_strings")
+# Values that SamplingParams spells otherwise. The likeliest token alone has over 1e-7.
+_RESPELLED = {"top_k": (-1, 0), "top_p": (0, 1e-7)}
 
 
 def sampling_defaults(
@@ -41,27 +39,27 @@ def sampling_defaults(
 ) -> dict[str, Any]:
     """Returns keywords of ``SamplingParams``, or raises ``ValueError`` naming the bad key."""
     s = Settings(generation)
-    defaults = {
-        name: s.get(key, None, check, least, most)
-        for key, (name, check, least, most) in _APPLIED.items()
-        if s.has(key)
-    }
-    if defaults.get("top_k") == -1:
-        defaults["top_k"] = 0
-    if defaults.get("top_p") == 0:
-        defaults["top_p"] = _ONLY_THE_BEST
+    given = [key for key in _APPLIED if (s.values.get(key) if key in _OFF_IF_EMPTY else s.has(key))]
+    defaults = {_APPLIED[key]: _checked(key, generation[key]) for key in given}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    if defaults.get("min_tokens") == 0:
-        del defaults["min_tokens"]
     if {"min_tokens", "max_tokens"} <= defaults.keys():  # As in transformers, the limit wins.
         defaults["min_tokens"] = min(defaults["min_tokens"], defaults["max_tokens"])
-    if generation.get("stop_strings"):
-        defaults["stop"] = s.get("stop_strings", None, _stops)
     unapplied = [x for x, off in _NOT_APPLIED.items() if generation.get(x) not in (None, [], off)]
     by_token, on_phrases = _token_rules(s, end_tokens)
     warn_unapplied(unapplied + on_phrases)
     return defaults | by_token
+
+
+def _checked(key: str, value: Any) -> Any:
+    """Returns the value of a key as ``SamplingParams`` checks it, in a form that JSON keeps."""
+    if key in _RESPELLED and value == _RESPELLED[key][0] and value is not False:
+        return _RESPELLED[key][1]
+    try:
+        params = SamplingParams(**{"max_tokens": validate.INT32_MAX, _APPLIED[key]: value})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{key} cannot be used: {error}") from None
+    return list(params.stop) if key == "stop_strings" else getattr(params, _APPLIED[key])
 
 
 def _token_rules(s: Settings, end_tokens: Collection[int]) -> tuple[dict[str, Any], list[str]]:
@@ -98,13 +96,6 @@ def _biased_phrase(name: str, pair: Any) -> tuple[list[int], float]:
     if bias != -math.inf:
         bias = validate.number(f"the bias in {name}", bias, -math.inf)
     return _phrase(name, ids), bias
-
-
-def _stops(name: str, stops: Any) -> list[str]:
-    try:
-        return list(SamplingParams(stop=stops).stop)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} cannot be used ({error})") from None
 
 
 def warn_unapplied(keys: Collection[str]) -> None:

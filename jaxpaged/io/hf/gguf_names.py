@@ -1,6 +1,5 @@
 """Finds a GGUF on the hub, by ``owner/repo:Q4_K_M`` or ``owner/repo/path/file.gguf``."""
 
-import contextlib
 import dataclasses
 import re
 import shlex
@@ -37,7 +36,7 @@ class HubGGUF:
         from jaxpaged.io.hf.hub import HubRepo  # huggingface_hub is slow to import
 
         repo = HubRepo(self.repo_id, revision)
-        parts = _parts(self.file or self._tagged_file(repo))
+        parts = split_names(self.file or self._tagged_file(repo))
         if not all(map(repo.is_cached, parts)):
             if not download:
                 pinned = ["--revision", revision] if revision else []
@@ -46,8 +45,7 @@ class HubGGUF:
                     f"{parts[0]} is not in the cache, and this reads no weights from the hub: run "
                     f"`{command}` first, or give the safetensors model with int8 or int4 weights"
                 )
-            with contextlib.suppress(CheckpointError):  # A mirror may have no list.
-                repo.list_files()  # The cached list keeps other tags from taking this file offline.
+            repo.try_listing()  # The cached list keeps other tags from taking this file offline.
         first, *_ = [self._require(repo, part) for part in parts]
         return first
 
@@ -56,11 +54,11 @@ class HubGGUF:
             names = repo.list_files()
         except CheckpointError:
             # No other file can beat an exact fit, so it stands without the hub's list.
-            cached = [x for x in models(repo.cached_names()) if not _MAY_BE_DRAFT.search(x)]
+            cached = [x for x in _models(repo.cached_names()) if not _MAY_BE_DRAFT.search(x)]
             if len(exact := self._fits(cached, exactly=True)) != 1:
                 raise
             return exact[0]
-        choices = models(names)
+        choices = _models(names)
         # Where every file has such a word, it is a part of the model's name.
         choices = [x for x in choices if not _MAY_BE_DRAFT.search(x)] or choices
         found = self._fits(choices, exactly=True) or self._fits(choices, exactly=False)
@@ -92,17 +90,13 @@ class HubGGUF:
         return bool((_words(suffix) | (_words(name) & _VARIANTS)) - asked)
 
     def _require(self, repo: "HubRepo", part: str) -> Path:
+        # A name that ends in .gguf may well be a mistyped local path.
+        here = f"there is no file {self.repo_id}/{self.file} here, and " if self.file else ""
         try:
-            path = repo.fetch(part)
+            if path := repo.fetch(part):
+                return path
         except CheckpointError as error:
-            if not self.file:
-                raise
-            # It may well be a mistyped local path.
-            raise CheckpointError(
-                f"there is no file {self.repo_id}/{self.file} here, and {error}"
-            ) from error
-        if path:
-            return path
+            raise CheckpointError(f"{here}{error}") from error
         offered = _on_offer(repo.listing or repo.cached_names())
         raise CheckpointError(f"{self.repo_id} has no file {part}: {offered}")
 
@@ -113,34 +107,36 @@ def parse(name: str) -> HubGGUF | None:
     return HubGGUF(match[1], match[2], match[3] and match[3][1:]) if match else None
 
 
-def models(names: Iterable[str]) -> list[str]:
+def _models(names: Iterable[str]) -> list[str]:
     """Returns the language models among a repository's files, each by its first part."""
     ggufs = (x for x in names if x.lower().endswith(".gguf") and not _NOT_A_MODEL.search(x))
     return sorted({_PART.sub("-00001", name) for name in ggufs})
 
 
-def choice_needed(repo_id: str, names: Iterable[str]) -> CheckpointError:
+def check_not_only_ggufs(repo_id: str, names: list[str]) -> None:
+    """Raises with the tags to choose from, if a repository's only weights are GGUF files."""
     find_tags = re.compile(rf"(?:{_DYNAMIC})?{_TAG.pattern}", re.I).findall
     choices = {
         f"{repo_id}:{tags[-1].upper()}" if (tags := find_tags(name)) else f"{repo_id}/{name}"
-        for name in models(names)
+        for name in _models(names)
     }
-    return CheckpointError(
-        f"{repo_id} holds only GGUF files: give one of {', '.join(sorted(choices))}"
-    )
+    if choices and not any(name.endswith(".safetensors") for name in names):
+        offered = ", ".join(sorted(choices))
+        raise CheckpointError(f"{repo_id} holds only GGUF files: give one of {offered}")
 
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[a-z\d]+", name.lower()))
 
 
-def _parts(name: str) -> list[str]:
+def split_names(name: str) -> list[str]:
+    """Returns the names of all the parts of a split GGUF, given that of any one."""
     if not (match := _PART.search(name)):
         return [name]
     return [_PART.sub(f"-{index + 1:05}", name) for index in range(int(match[1]))] or [name]
 
 
 def _on_offer(names: Iterable[str]) -> str:
-    if found := models(names):
+    if found := _models(names):
         return f"its GGUF files are {', '.join(found)}"
     return "check the name, since it lists no GGUF file"

@@ -16,7 +16,7 @@ with warnings.catch_warnings():
     # In a notebook the library's bars ask for ipywidgets, and we draw none of them.
     warnings.simplefilter("ignore", TqdmWarning)
     import huggingface_hub
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
 # A snapshot of no files is how the library is made to cache a listing, so it needs no warning.
@@ -36,6 +36,7 @@ class HubRepo:
         self.repo_id, self.revision = repo_id, revision
         self._snapshot: Path | None = None
         self.listing: list[str] | None = None  # Every file of the commit, once that is known.
+        self._has_tried_listing = False
         with self._explaining("read the cache"), contextlib.suppress(errors.EntryNotFoundError):
             self._open_snapshot(local_files_only=True)
 
@@ -49,13 +50,20 @@ class HubRepo:
 
     def list_files(self) -> list[str]:
         """Returns the name of every file. Unless the list is cached, this needs the hub's API."""
-        advice = f"check the connection and HF_HUB_OFFLINE, or give {self.repo_id}/FILE.gguf"
-        with self._explaining("list the files", advice):
-            if self.listing is None:
+        if self.listing is None:
+            advice = f"check the connection and HF_HUB_OFFLINE, or give {self.repo_id}/FILE.gguf"
+            with self._explaining("list the files", advice), _timeouts():
                 self._open_snapshot(local_files_only=False)
-            if self.listing is None:
-                raise OSError("the hub gave no list that could be cached")
+                if self.listing is None:
+                    raise OSError("the hub gave no list that could be cached")
         return self.listing
+
+    def try_listing(self) -> None:
+        """Has the list of files cached if the hub gives one, which a mirror may not."""
+        if not self._has_tried_listing:
+            self._has_tried_listing = True
+            with contextlib.suppress(CheckpointError):
+                self.list_files()
 
     def fetch(self, name: str) -> Path | None:
         """Returns the file's path in the cache, or None if the model has no such file."""
@@ -74,9 +82,7 @@ class HubRepo:
                 # A mirror's 404 lacks the hub's error code, so the library takes it for an outage.
                 status = _status(error) or _status(error.__cause__)
                 if status == 404:
-                    # The cached list then answers for every absent file, now and offline.
-                    with contextlib.suppress(CheckpointError):
-                        self.list_files()
+                    self.try_listing()  # The list answers for every absent file, offline too.
                     if name not in (self.listing or ()):
                         return False
                 raise self._no_answer(name, status, error.__cause__) from error
@@ -95,7 +101,7 @@ class HubRepo:
             revision=self.revision,
             allow_patterns=[],
             local_files_only=local_files_only,
-            tqdm_class=_HiddenBar,
+            tqdm_class=_reporting_to(activity.Task("unshown")),
         )
         self._pin(Path(folder))
         with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
@@ -103,16 +109,13 @@ class HubRepo:
             self.listing = [file.path for file in files]
 
     def _request(self, name: str, download: bool) -> None:
-        if not download:
-            huggingface_hub.hf_hub_download(
-                self.repo_id, name, revision=self.revision, dry_run=True
+        with _timeouts(), activity.doing(f"downloading {name}", unit="B") as task:
+            bar, revision = _reporting_to(task), self.revision
+            path: Any = huggingface_hub.hf_hub_download(
+                self.repo_id, name, revision=revision, tqdm_class=bar, dry_run=not download
             )
-            return
-        with activity.doing(f"downloading {name}", unit="B") as task:
-            path = huggingface_hub.hf_hub_download(
-                self.repo_id, name, revision=self.revision, tqdm_class=_reporting_to(task)
-            )
-        self._pin(Path(path).parents[len(PurePosixPath(name).parts) - 1])
+        if download:
+            self._pin(Path(path).parents[len(PurePosixPath(name).parts) - 1])
 
     def _pin(self, snapshot: Path) -> None:
         self._snapshot, self.revision = snapshot, snapshot.name  # It is named after its commit.
@@ -169,6 +172,22 @@ class HubRepo:
             raise CheckpointError(f"cannot {task} of {repo} ({cause}): {advice}") from error
 
 
+@contextlib.contextmanager
+def _timeouts() -> Iterator[None]:
+    """Gives the library's own timeout to the requests that it sends with none, as for a list."""
+
+    def limit(request: Any) -> None:
+        timeouts = request.extensions["timeout"]
+        timeouts |= {step: x or constants.HF_HUB_DOWNLOAD_TIMEOUT for step, x in timeouts.items()}
+
+    hooks = huggingface_hub.get_session().event_hooks["request"]
+    hooks.append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
+
+
 def _status(error: BaseException | None) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
@@ -177,17 +196,12 @@ def _one_line(error: object) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-class _HiddenBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
-
-
 def _reporting_to(task: activity.Task) -> type[tqdm]:
     """Returns a class of progress bar that reports to ``task``, and draws nothing."""
 
-    class Reporter(_HiddenBar):
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options)
+    class Reporter(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
             task.total = self.total
 
         def update(self, n: int = 1) -> None:

@@ -1,12 +1,12 @@
 """Mistral's tekken.json, written out as a tokenizer.json."""
 
 import base64
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.io import definitions
-from jaxpaged.io.definitions import MAX_TOKEN_LENGTH, Json
 from jaxpaged.models.settings import MAX_VOCAB, Settings
 
 ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
@@ -25,8 +25,8 @@ _UNPRINTABLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _SPELLING = {byte: 0x100 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
-def tekken_definition(contents: Mapping[str, Any]) -> Json:
-    """Returns a tokenizer.json, or raises ``ValueError`` naming the key at fault."""
+def tekken_definition(contents: Mapping[str, Any]) -> str:
+    """Returns the text of a tokenizer.json, or raises ``ValueError`` naming the key at fault."""
     s = Settings(contents)
     config = s.section("config")
     size = config.size("default_vocab_size", most=MAX_VOCAB)
@@ -38,13 +38,13 @@ def tekken_definition(contents: Mapping[str, Any]) -> Json:
     ids = {token: index for index, token in enumerate([*special, *pieces])}
     if len(ids) != size:
         raise ValueError(f"it has {len(ids)} different tokens, but default_vocab_size is {size}")
-    if max(map(len, pieces), default=0) > MAX_TOKEN_LENGTH:
-        raise ValueError(f"a token is longer than the limit, {MAX_TOKEN_LENGTH} bytes")
+    if max(map(len, pieces), default=0) > definitions.MAX_TOKEN_LENGTH:
+        raise ValueError(f"a token is longer than the limit, {definitions.MAX_TOKEN_LENGTH} bytes")
     if ROLES["bos_token"] not in special:
         raise ValueError(f"special_tokens lacks {ROLES['bos_token']}")
     split = definitions.split_by(config.get("pattern", None, validate.text))
     merges = definitions.merges_into(pieces, set(pieces))
-    return {
+    parts = {
         "version": "1.0",
         "added_tokens": [definitions.added_token(ids[x], x, special=True) for x in special],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": split},
@@ -52,6 +52,7 @@ def tekken_definition(contents: Mapping[str, Any]) -> Json:
         "post_processor": definitions.wrapping(ROLES["bos_token"], None, ids.__getitem__),
         "decoder": definitions.byte_level(use_regex=True),
     }
+    return json.dumps(parts, ensure_ascii=False)
 
 
 def _special_tokens(s: Settings, count: int) -> list[str]:

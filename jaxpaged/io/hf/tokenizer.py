@@ -1,22 +1,72 @@
 """Builds a ``Tokenizer`` from a checkpoint's files, or from an adapter's and its base's."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io import definitions
-from jaxpaged.io.definitions import Json
+from jaxpaged.io.definitions import MATCHING_FLAGS, Json
 from jaxpaged.io.hf import tekken
-from jaxpaged.io.hf.files import Files, damaged
-from jaxpaged.io.hf.slow_vocabulary import slow_vocabulary
-from jaxpaged.io.hf.templates import read_templates
-from jaxpaged.io.hf.token_table import TokenTable
-from jaxpaged.io.hf.tokenizer_config import TokenizerConfig
+from jaxpaged.io.hf.files import Files, as_damage, blaming
+from jaxpaged.io.hf.tokenizer_config import TokenizerConfig, read_templates, slow_vocabulary
 from jaxpaged.text.tokenizer import Tokenizer, contents_of
 
 _SAVE_IT = "save its tokenizer.json there, as a fast tokenizer's save_pretrained does"
+
+
+class TokenTable:
+    """The tokens of a tokenizer.json, to which the files beside it may add."""
+
+    def __init__(self, definition: str) -> None:
+        self.parts = parts = json.loads(definition)
+        try:
+            vocab = parts["model"]["vocab"]
+            if not isinstance(vocab, dict):  # A Unigram model lists pieces with their scores.
+                vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
+            self.added: dict[str, Json] = {x["content"]: x for x in parts.get("added_tokens") or ()}
+            self.ids: dict[str, int] = vocab | {k: x["id"] for k, x in self.added.items()}
+            self.tokens = {index: token for token, index in self.ids.items()}
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"not a tokenizer definition: {error!r}") from error
+        self._ordinary = vocab
+        self.is_changed = False
+
+    def add(self, index: int, token: Mapping[str, Any]) -> bool:
+        """Gives a token this id and its flags. Returns False if the id or the token is taken."""
+        content = token["content"]
+        is_next = index not in self.tokens and index - 1 in self.tokens
+        if not (self.ids[content] == index if content in self.ids else is_next):
+            return False
+        old = self.added.get(content)
+        flags = {x: token[x] for x in (*MATCHING_FLAGS, "special") if x in token}
+        new = (old or definitions.added_token(index, content, special=False)) | flags
+        if new != old:
+            self.added[content], self.ids[content], self.tokens[index] = new, index, content
+            self.is_changed = True
+        return True
+
+    def rename(self, index: int, content: str) -> None:
+        """Renames an added token, such as a reserved one, unless the new name is in use."""
+        old = self.tokens.get(index, "")
+        if old not in self.added or content in self.ids:
+            return
+        if old in self._ordinary:
+            self._ordinary[content] = self._ordinary.pop(old)
+        self.added[content] = self.added.pop(old) | {"content": content}
+        self.ids[content], self.tokens[index] = self.ids.pop(old), content
+        self.is_changed = True
+
+    def mark_special(self, tokens: list[str]) -> None:
+        """Marks those of these tokens that are ordinary as special, as transformers does."""
+        for token in tokens:
+            if token in self.ids and token not in self.added:
+                self.add(self.ids[token], {"content": token, "special": True})
+
+    def dump(self, changes: Json) -> str:
+        """Returns the text of the tokenizer.json, with these changes to its parts too."""
+        added = sorted(self.added.values(), key=lambda x: x["id"])
+        return json.dumps(self.parts | {"added_tokens": added} | changes, ensure_ascii=False)
 
 
 def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | None:
@@ -26,19 +76,18 @@ def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | N
         source, roles = "tekken.json", tekken.ROLES
         if not files.find(source):
             return None
-        with _as_damage(files, source):
-            definition = _dumped(tekken.tekken_definition(files.json(source)))
+        with as_damage(f"{files.name}/{source}"):
+            definition = tekken.tekken_definition(files.json(source))
     config = TokenizerConfig(files)
-    with _as_damage(files, source):
-        parts = json.loads(definition)
-        table = TokenTable(parts)
+    with as_damage(f"{files.name}/{source}"):
+        table = TokenTable(definition)
         # Where the config gives an id to another token than the definition, it is out of date.
         for index, token in config.listed_tokens().items():
             table.add(index, token)
-        _mark_special(table, config)
-        spaces = _configured_spaces(parts, config.values)
+        table.mark_special(config.special)
+        spaces = _configured_spaces(table, config)
         if table.is_changed or spaces:
-            definition = _dumped(table.to_json() | spaces)
+            definition = table.dump(spaces)
         return _build(files, definition, roles | config.roles, base)
 
 
@@ -47,7 +96,6 @@ def adapt_tokenizer(files: Files, base: Tokenizer | None) -> Tokenizer | None:
     if own := read_tokenizer(files, base):
         return own
     config = TokenizerConfig(files)
-    added, vocabulary = config.slow_tokens() | config.listed_tokens(), slow_vocabulary(files)
     if base is None:
         if config.roles.get("eos_token") or any(read_templates(files)):
             raise CheckpointError(
@@ -56,15 +104,15 @@ def adapt_tokenizer(files: Files, base: Tokenizer | None) -> Tokenizer | None:
             )
         return None
     definition = base.definition
+    added, vocabulary = config.slow_tokens() | config.listed_tokens(), slow_vocabulary(files)
     if config.values or config.special or added or vocabulary:
-        parts = json.loads(definition)
-        table = TokenTable(parts)
-        if problem := _apply_adapter_tokens(table, config, added, vocabulary):
-            raise CheckpointError(f"{files.name} has no tokenizer.json, and {problem}: {_SAVE_IT}")
-        changes = _configured_spaces(parts, config.values) | _configured_ends(base, table, config)
-        if table.is_changed or any(parts.get(key) != x for key, x in changes.items()):
-            definition = _dumped(table.to_json() | changes)
-    with _as_damage(files, "tokenizer_config.json"):
+        table = TokenTable(definition)
+        with blaming(f"{files.name} has no tokenizer.json", _SAVE_IT):
+            _apply_adapter_tokens(table, config, added, vocabulary)
+        changes = _configured_spaces(table, config) | _configured_ends(base, table, config)
+        if table.is_changed or any(table.parts.get(key) != x for key, x in changes.items()):
+            definition = table.dump(changes)
+    with as_damage(f"{files.name}/tokenizer_config.json"):
         return _build(files, definition, config.roles, base)
 
 
@@ -88,33 +136,25 @@ def _apply_adapter_tokens(
     config: TokenizerConfig,
     added: Mapping[int, Json],
     vocabulary: tuple[str, Mapping[str, int]] | None,
-) -> str | None:
-    """Puts an adapter's tokens into the base's table, or returns why their ids are unknown."""
+) -> None:
+    """Puts an adapter's tokens into the base's table, or raises if their ids are unknown."""
     for index, entry in sorted(added.items()):
         table.rename(index, entry["content"])
         if not table.add(index, entry):
-            return f"its token {entry['content']!r} cannot have the id {index} in the base's"
+            raise ValueError(f"{entry['content']!r} cannot have the id {index} in the base's")
     if vocabulary:
         name, ids = vocabulary
         # Added tokens are left out, since a reserved piece is often renamed as one.
         ordinary = {x: index for x, index in table.ids.items() if x not in table.added}
         taken = {x["id"] for x in table.added.values()}
         if {x: index for x, index in ids.items() if index not in taken} != ordinary:
-            return f"its {name} has other tokens than the base's"
+            raise ValueError(f"its {name} has other tokens than the base's")
     for token in config.special:
         # Nothing here pads, so that token's id does not matter.
         is_padding = [name for name, x in config.roles.items() if x == token] == ["pad_token"]
         if token not in table.ids and not is_padding:
-            return f"no file gives the id of its token {token!r}, which the base lacks"
-    _mark_special(table, config)
-    return None
-
-
-def _mark_special(table: TokenTable, config: TokenizerConfig) -> None:
-    """Marks each ordinary token that has a role as special, as transformers does."""
-    for token in config.special:
-        if token in table.ids and token not in table.added:
-            table.add(table.ids[token], {"content": token, "special": True})
+            raise ValueError(f"no file gives the id of its token {token!r}, which the base lacks")
+    table.mark_special(config.special)
 
 
 def _configured_ends(base: Tokenizer, table: TokenTable, config: TokenizerConfig) -> Json:
@@ -130,30 +170,18 @@ def _configured_ends(base: Tokenizer, table: TokenTable, config: TokenizerConfig
     return {"post_processor": definitions.wrapping(bos, eos, table.ids.__getitem__)}
 
 
-def _configured_spaces(parts: Json, config: Mapping[str, Any]) -> Json:
+def _configured_spaces(table: TokenTable, config: TokenizerConfig) -> Json:
     """Returns the changes that the config makes to the leading space of Llama's SentencePiece."""
-    kind = config.get("tokenizer_class")
+    kind = config.values.get("tokenizer_class")
     is_llama = kind in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if not (is_llama or (kind is None and config.get("legacy") is False)):
+    if not (is_llama or (kind is None and config.values.get("legacy") is False)):
         return {}
-    if "▁" not in repr([parts.get("normalizer"), parts.get("pre_tokenizer")]):
+    if "▁" not in repr([table.parts.get("normalizer"), table.parts.get("pre_tokenizer")]):
         return {}  # Some byte-level tokenizers name that class too.
     changes: Json = {}
-    scheme = "always" if config.get("legacy") else "first"
-    if config.get("add_prefix_space") is False:
+    scheme = "always" if config.values.get("legacy") else "first"
+    if config.values.get("add_prefix_space") is False:
         scheme = "never"
         changes["decoder"] = {"type": "Sequence", "decoders": definitions.sentencepiece_decoders()}
     metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     return changes | {"normalizer": None, "pre_tokenizer": metaspace}
-
-
-def _dumped(parts: Json) -> str:
-    return json.dumps(parts, ensure_ascii=False)
-
-
-@contextlib.contextmanager
-def _as_damage(files: Files, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError) as error:
-        raise damaged(f"{files.name}/{name}", error) from error

@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.hf.files import Files, damaged
-from jaxpaged.io.hf.source import FLOATS, named_twice, open_safetensors, unwrapped
-from jaxpaged.io.lora.base_name import are_different_models
-from jaxpaged.models.settings import MAX_WIDTH, Settings
+from jaxpaged.io.hf import source
+from jaxpaged.io.hf.files import Files, blaming
+from jaxpaged.io.hf.source import StoredTensor
+from jaxpaged.models.settings import Settings
 from jaxpaged.models.weights.forms import Shape
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_MODEL_WEIGHTS = source.SINGLE, source.INDEX
 _MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
 # Under these keys, and any `use_*` but rsLoRA's, an adapter is more than a product to add.
 _VARIANT = re.compile(
@@ -34,12 +34,15 @@ _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.\w+)?(?=\.(?:weight|bias)$)")
 _FROZEN_COPY = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
 _OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
 
-
-@dataclasses.dataclass(frozen=True)
-class StoredTensor:
-    key: str
-    shape: Shape
-    dtype: np.dtype
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
+_PACKAGINGS = (
+    r"gguf|hf|mlx|mtp|bnb|awq|gptq|hqq|exl\d|auto-?round|quanti[sz]ed|i1|imat(rix)?",
+    r"(ud-)?[it]?q\d[\w-]*|\d+-?bits?|\d+(\.\d+)?bpw|gs?(32|64|128)|b?fp?(16|32)|nf4",
+    r"(int[2-8]|(nv|mx)?fp[468]|w\d+a(fp)?\d+)([-_](dynamic|static|block|e\dm\d))*",
+)
+_PACKAGING = re.compile(rf"(?<![a-z\d])({'|'.join(_PACKAGINGS)})(?![a-z\d])")
+# A copy's name may have or lack these, whoever publishes it.
+_MAKERS = {"google", "huggingfacetb", "meta", "mistralai", "unsloth"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,12 @@ class LowRank:
     def shape(self) -> Shape:
         shape = self.b.shape[0], self.a.shape[1]
         return shape[::-1] if self.transposed else shape
+
+    def read(self, rows: slice) -> np.ndarray:
+        """Returns what it adds to these rows, in float32."""
+        a, b = (x.astype(np.float32) for x in source.read_tensors([self.a, self.b]))
+        left, right = (a.T, b.T) if self.transposed else (b, a)
+        return left[rows] * np.float32(self.scale) @ right
 
 
 def is_adapter(files: Files) -> bool:
@@ -83,22 +92,19 @@ class Adapter:
         self.name, self.files = files.name, files
         self.updates: dict[str, LowRank] = {}
         self.trained: dict[str, StoredTensor] = {}  # Whole tensors, as from modules_to_save.
-        self.frozen: dict[
-            str, StoredTensor
-        ] = {}  # Copies of the base's, which may have been resized.
-        if not files.find(CONFIG):
-            raise files.missing(f"no {CONFIG!r}", "give the folder or hub id of a PEFT LoRA")
+        self.frozen: dict[str, StoredTensor] = {}  # Copies of the base's, perhaps resized.
+        files.require(CONFIG, "give the folder or hub id of a PEFT LoRA")
         self._settings = s = Settings(files.json(CONFIG))
-        try:
+        with blaming(f"cannot use the {CONFIG} of {self.name}", "correct the file", re.error):
             self._check_kind()
             self.base, self.base_revision = s.text("base_model_name_or_path"), s.text("revision")
             self.keeps_ties = s.flag("ensure_weight_tying")
-            self._path = self._find_weights()
-            self._classify(self._list_tensors())
-        except (ValueError, re.error) as error:
-            raise CheckpointError(
-                f"in the {CONFIG} of {self.name}, {error}: correct the file"
-            ) from None
+            if not files.find(WEIGHTS) and files.has(pickle := "adapter_model.bin"):
+                raise CheckpointError(
+                    f"{self.name} has only {pickle}, a pickle, which could run code: "
+                    "save it again with safe_serialization=True"
+                )
+            self._classify(source.list_tensors(files.require(WEIGHTS)))
 
     def targets(self, name: str) -> bool:
         """Returns whether ``target_modules`` lists this parameter, with no exceptions."""
@@ -115,19 +121,14 @@ class Adapter:
         is_listed = isinstance(listed, list) and any(str(x).endswith(module) for x in listed)
         return is_listed or _TRAINED_COPY.search(self.trained[name].key) is not None
 
-    def read(self, tensor: StoredTensor, rows: slice = slice(None)) -> np.ndarray:
-        with open_safetensors(self._path) as file:
-            return file.get_slice(tensor.key)[rows]
-
-    def delta(self, update: LowRank, rows: slice) -> np.ndarray:
-        """Returns what ``update`` adds to these rows, in float32."""
-        a, b = (self.read(factor).astype(np.float32) for factor in (update.a, update.b))
-        left, right = (a.T, b.T) if update.transposed else (b, a)
-        return left[rows] * np.float32(update.scale) @ right
-
     def check_base_name(self, given: str) -> None:
-        """Raises if the hub id ``given`` names another model than the config's base does."""
-        if are_different_models(self.base or "", given):
+        """Raises if ``given`` differs from its base's id in more than owner and quantisation."""
+        # A local path never differs, since a copy may have any name.
+        names = map(_HUB_ID.fullmatch, (self.base or "", given))
+        ids = [x for x in names if x and not os.path.exists(x[0])]
+        # Those who publish a copy often put the first owner's name in it, or their own.
+        owners = {word for x in ids for word in _words(x[1]) if word.isalpha()}
+        if len({_words(x[2]) - owners - _MAKERS for x in ids}) > 1:
             raise CheckpointError(
                 f"{self.name} was trained on {self.base}, not {given}: use that base, "
                 "or to merge it into this one all the same, give this one's local path"
@@ -150,36 +151,16 @@ class Adapter:
                 f"a changed base: {_MERGE_IT}"
             )
 
-    def _find_weights(self) -> Path:
-        if path := self.files.find(WEIGHTS):
-            return path
-        if self.files.has(pickle := "adapter_model.bin"):
-            raise CheckpointError(
-                f"{self.name} has only {pickle}, a pickle, which could run code: "
-                "save it again with safe_serialization=True"
-            )
-        return self.files.require(WEIGHTS)
-
-    def _list_tensors(self) -> list[StoredTensor]:
-        tensors = []
-        with open_safetensors(self._path) as file:
-            for key in file.keys():  # noqa: SIM118  (it is not a dict)
-                tensor = file.get_slice(key)
-                if (kind := tensor.get_dtype()) not in FLOATS:
-                    raise CheckpointError(f"tensor {key} of {self.name} is {kind}: {_MERGE_IT}")
-                shape, dtype = tuple(tensor.get_shape()), np.dtype(FLOATS[kind])
-                tensors.append(StoredTensor(key=key, shape=shape, dtype=dtype))
-        return tensors
-
     def _classify(self, tensors: list[StoredTensor]) -> None:
         factors: dict[tuple[str, str], dict[str, StoredTensor]] = {}
         keys: dict[str, str] = {}
         for tensor in tensors:
-            key: Any = _KEY.match(unwrapped(tensor.key))
+            tensor.check_is_float()
+            key: Any = _KEY.match(source.unwrapped(tensor.key))
             path, name = key["path"], key["name"]
             unnamed = _TRAINED_COPY.sub(".modules_to_save", _FACTOR.sub(r".lora_\1\2", name))
             if (other := keys.setdefault(unnamed, tensor.key)) != tensor.key:
-                raise named_twice(self.name, other, tensor.key)
+                raise source.named_twice(self.name, other, tensor.key)
             if _OTHER_TOWER.match(name):
                 continue
             if factor := _FACTOR.search(name):
@@ -198,10 +179,11 @@ class Adapter:
 
     def _low_rank(self, module: str, pair: dict[str, StoredTensor]) -> LowRank:
         if len(pair) < 2:
-            raise damaged(self._path, f"{module} has only its factor {next(iter(pair))}")
+            cause = f"{module} has only its factor {min(pair)}"
+            raise CheckpointError(f"{self.name} is incomplete, as {cause}: save it again")
         a, b, s = pair["A"], pair["B"], self._settings
         ranks, key = self._setting_for(module, "rank_pattern", "r")
-        rank = ranks.size(key, 8, most=MAX_WIDTH)
+        rank = ranks.size(key, 8)
         alphas, key = self._setting_for(module, "alpha_pattern", "lora_alpha")
         alpha = alphas.get(key, 8, validate.number)
         if (a.shape[:-1], b.shape[1:]) != ((rank,), (rank,)):
@@ -216,3 +198,7 @@ class Adapter:
             if re.search(rf"(?:^|\.)(?:{pattern})$", module):
                 return section, pattern
         return self._settings, default
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(re.findall(r"[a-z]+|\d+(?:\.\d+)?", _PACKAGING.sub("", name.lower())))

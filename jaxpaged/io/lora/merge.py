@@ -1,19 +1,16 @@
 """A checkpoint with a LoRA merged in, a slab at a time as it is read."""
 
-import dataclasses
 import json
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.hf.source import HEAD, TABLE
+from jaxpaged.io.hf.source import HEAD, TABLE, StoredTensor, read_tensors
 from jaxpaged.io.hf.text import read_text_assets
-from jaxpaged.io.lora.adapter import Adapter, LowRank, StoredTensor
-from jaxpaged.io.opened import Checkpoint
-from jaxpaged.io.tensors import TensorSource
+from jaxpaged.io.lora.adapter import Adapter
+from jaxpaged.io.tensors import Checkpoint, Tensors, may_be_unused
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.families import parse_config
@@ -21,26 +18,11 @@ from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.encoding import Values, to_floats
 from jaxpaged.models.weights.forms import Encoding, WeightForm
 
-_LAYER = re.compile(r"layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
-
-
-@dataclasses.dataclass(frozen=True)
-class _MergeRule:
-    """How to make a parameter: the adapter's tensor or the base's name, and what to add."""
-
-    start: StoredTensor | str
-    update: LowRank | None
-
-    def encoding(self, base: Mapping[str, Encoding]) -> Encoding:
-        if self.update:
-            return np.dtype(np.float32)
-        return base[self.start] if isinstance(self.start, str) else self.start.dtype
-
 
 class MergedCheckpoint:
-    """A base with its adapter. With ``first_layers``, the adapter may have more layers."""
+    """The ``Checkpoint`` of a base with its adapter."""
 
-    def __init__(self, base: Checkpoint, adapter: Adapter, first_layers: bool) -> None:
+    def __init__(self, base: Checkpoint, adapter: Adapter, overrides: Mapping[str, Any]) -> None:
         self.name = f"{base.name} with {adapter.name}"
         self._base, self._adapter = base, adapter
         frozen, self._trained = adapter.frozen, adapter.trained
@@ -55,17 +37,21 @@ class MergedCheckpoint:
                 shared = self._own.get(TABLE) or self._own.get(HEAD)
             self._own = (dict.fromkeys((TABLE, HEAD), shared) if shared else {}) | self._own
         self.config = self._adapted(base.config)
-        self._rules = {name: self._rule(name) for name in parameter_shapes(self.config)}
-        self._check_names(first_layers)
+        # What each parameter starts from: a tensor of the adapter, or one of the base by its name.
+        in_base = {HEAD: TABLE} if base.config.tied_embeddings else {}
+        self._starts: dict[str, StoredTensor | str] = {
+            name: self._own.get(name) or in_base.get(name, name)
+            for name in parameter_shapes(self.config)
+        }
+        self._check_names(overrides)
         self._check_shapes()
 
     def encodings(self) -> dict[str, Encoding]:
-        base = self._base.encodings()
-        return {name: rule.encoding(base) for name, rule in self._rules.items()}
+        return self._encodings(self._base.encodings())
 
     def text(self) -> TextAssets:
         base = self._base.text()
-        text = read_text_assets(self._adapter.files, {}, base)
+        text = read_text_assets(self._adapter.files, base)
         if past := [x for x in text.end_tokens - base.end_tokens if x >= self.config.vocab_size]:
             raise CheckpointError(
                 f"{self._adapter.name} ends a reply with the token {min(past)}, but holds no "
@@ -74,10 +60,32 @@ class MergedCheckpoint:
             )
         return text
 
-    def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
-        untied = self._base.config.tied_embeddings and not self.config.tied_embeddings
-        base = self._base.tensors(form, {*reread, TABLE} if untied else reread)
-        return _MergedSource(self.name, base, self._adapter, self._rules)
+    def tensors(self, form: WeightForm) -> Tensors:
+        base = self._base.tensors(form)
+
+        def read(name: str, rows: slice) -> Values:
+            x = self._starts[name]
+            values = base.read(x, rows) if isinstance(x, str) else read_tensors([x], rows)[0]
+            if name not in self._adapter.updates:
+                return values
+            merged = self._adapter.updates[name].read(rows)
+            merged += to_floats(values).astype(np.float32, copy=False)
+            return merged
+
+        shapes, encodings = self._of_starts("shape", base.shapes), self._encodings(base.encodings)
+        return Tensors(shapes=shapes, encodings=encodings, read=read)
+
+    def _of_starts(self, field: str, base: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns each start's shape or dtype, and leaves out what the base's files lack."""
+        return {
+            name: base[x] if isinstance(x, str) else getattr(x, field)
+            for name, x in self._starts.items()
+            if not isinstance(x, str) or x in base
+        }
+
+    def _encodings(self, base: Mapping[str, Encoding]) -> dict[str, Encoding]:
+        merged = dict.fromkeys(self._adapter.updates, np.dtype(np.float32))
+        return self._of_starts("dtype", base) | merged
 
     def _adapted(self, config: ModelConfig) -> ModelConfig:
         changes: dict[str, Any] = {}
@@ -90,34 +98,24 @@ class MergedCheckpoint:
             changes["tie_word_embeddings"] = False
         return parse_config(json.loads(config.source or "{}"), changes) if changes else config
 
-    def _rule(self, name: str) -> _MergeRule:
-        in_base = TABLE if name == HEAD and self._base.config.tied_embeddings else name
-        return _MergeRule(self._own.get(name, in_base), self._adapter.updates.get(name))
-
-    def _check_names(self, first_layers: bool) -> None:
-        updates, layers = self._adapter.updates, self.config.layers
-        for name in sorted((self._own.keys() | updates.keys()) - self._rules.keys()):
-            if layer := _LAYER.match(name):
-                index = int(layer[1])
-                # A layer that borrows another's cache may still have had K and V weights.
-                is_spare = index < len(layers) and layer[2] and layers[index].donor is not None
-                if is_spare or (first_layers and index >= len(layers)):
-                    continue
-            if name != HEAD or (name in updates and TABLE not in updates):
+    def _check_names(self, overrides: Mapping[str, Any]) -> None:
+        updates, depth = self._adapter.updates, len(self.config.layers)
+        for name in sorted((self._own.keys() | updates.keys()) - self._starts.keys()):
+            is_tied_copy = name == HEAD and (HEAD not in updates or TABLE in updates)
+            if not is_tied_copy and not may_be_unused(name, self.config, overrides):
                 raise self._mismatch(f"it has a tensor for {name}, which that model lacks")
-        last = [name for name in self._rules if name.startswith(f"layers.{len(layers) - 1}.")]
+        last = [name for name in self._starts if name.startswith(f"layers.{depth - 1}.")]
         expected = list(filter(self._adapter.targets, last))
         if expected and not updates.keys() & last:
             raise self._mismatch(f"it targets {expected[0]}, but has nothing for that layer")
 
     def _check_shapes(self) -> None:
-        in_base = parameter_shapes(self._base.config)
+        found = self._of_starts("shape", parameter_shapes(self._base.config))
         for name, shape in parameter_shapes(self.config).items():
-            start, update = self._rules[name].start, self._rules[name].update
-            found = in_base[start] if isinstance(start, str) else start.shape
-            if found != shape and isinstance(start, str):
+            if found[name] != shape and name not in self._own:
                 raise self._mismatch(f"it resizes the vocabulary, but has no {name}")
-            for given in (found, update.shape if update else shape):
+            update = self._adapter.updates.get(name)
+            for given in (found[name], update.shape if update else shape):
                 if given != shape:
                     raise self._mismatch(f"its {name} has shape {given}, and the model's {shape}")
 
@@ -135,35 +133,3 @@ def _lone_copy(adapter: Adapter, vocab_size: int) -> str | None:
     if len(names) != 1 or adapter.trains_apart(names[0]):
         return None
     return names[0] if adapter.trained[names[0]].shape[:1] >= (vocab_size,) else None
-
-
-class _MergedSource:
-    """A ``TensorSource`` around the base's."""
-
-    def __init__(
-        self, name: str, base: TensorSource, adapter: Adapter, rules: Mapping[str, _MergeRule]
-    ) -> None:
-        self.name, self._base, self._adapter = name, base, adapter
-        # What the base's files lack is left out, for the loader to name.
-        self._rules = {
-            key: x
-            for key, x in rules.items()
-            if isinstance(x.start, StoredTensor) or x.start in base.shapes
-        }
-        self.shapes = {
-            key: base.shapes[x.start] if isinstance(x.start, str) else x.start.shape
-            for key, x in self._rules.items()
-        }
-        self.encodings = {key: x.encoding(base.encodings) for key, x in self._rules.items()}
-
-    def read(self, name: str, rows: slice) -> Values:
-        start, update = self._rules[name].start, self._rules[name].update
-        if isinstance(start, str):
-            values = self._base.read(start, rows)
-        else:
-            values = self._adapter.read(start, rows)
-        if update is None:
-            return values
-        merged = self._adapter.delta(update, rows)
-        merged += to_floats(values).astype(np.float32, copy=False)
-        return merged

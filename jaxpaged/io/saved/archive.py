@@ -127,10 +127,15 @@ def write_archive(
 
     If ``mesh`` spans hosts, they all call this. The first writes, and the others wait for it.
     """
-    with on_every_host(mesh, f"save {path}"):
+    from filelock import FileLock  # Slow to import.
+
+    folder = _resolved(path)
+    with on_every_host(mesh, f"save {path}"), _naming_the_cause(folder):
         if mesh is None or mesh.devices.flat[0].process_index == jax.process_index():
-            folder = _resolved(path)
-            with _naming_the_cause(folder), _locked(folder, kind):
+            _check_replaceable(folder, kind)  # Not even a lock goes into a folder that is not ours.
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder / _LOCK):
+                _check_replaceable(folder, kind)
                 _write(folder, kind, contents, arrays)
 
 
@@ -166,17 +171,6 @@ def _naming_the_cause(folder: Path) -> Iterator[None]:
             f"{os.strerror(code)}, so {folder} was not saved and any earlier save there is kept: "
             "free some space, or choose another path",
         ) from None
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, kind: str) -> Iterator[None]:
-    from filelock import FileLock  # Slow to import.
-
-    _check_replaceable(folder, kind)  # Not even a lock goes into a folder that is not ours.
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK):
-        _check_replaceable(folder, kind)
-        yield
 
 
 def _write(folder: Path, kind: str, contents: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:

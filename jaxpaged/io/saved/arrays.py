@@ -25,7 +25,21 @@ _STRAGGLER_SECONDS = 1
 
 def write_arrays(folder: Path, arrays: Mapping[str, Any]) -> None:
     with _ONE_SAVE, _plain_path(folder.parent) as parent, _checkpointer() as checkpointer:
-        _save(checkpointer, parent / folder.name, arrays)
+        report = sys.unraisablehook
+
+        def report_others(unraisable: Any) -> None:
+            # Once one of Orbax's writes has failed, each of the others raises this.
+            if str(unraisable.exc_value) != "Event loop is closed":
+                report(unraisable)
+
+        sys.unraisablehook = report_others
+        try:
+            checkpointer.save(parent / folder.name, dict(arrays))
+        except Exception:
+            time.sleep(_STRAGGLER_SECONDS)  # Orbax gives no way to wait for the other writes.
+            raise
+        finally:
+            sys.unraisablehook = report
     if not (folder / _INDEX).is_file():  # Orbax only logs that.
         raise ValueError("Orbax wrote no index of the arrays")
 
@@ -42,24 +56,6 @@ def read_arrays(folder: Path, names: list[str]) -> dict[str, np.ndarray]:
     on_host = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
     with _readable(folder) as path, _checkpointer() as checkpointer:
         return checkpointer.restore(path, restore_args=on_host)
-
-
-def _save(checkpointer: Any, path: Path, arrays: Mapping[str, Any]) -> None:
-    """Saves, and hides the noise of Orbax's other writes once one of them has failed."""
-    report = sys.unraisablehook
-
-    def report_others(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    sys.unraisablehook = report_others
-    try:
-        checkpointer.save(path, dict(arrays))
-    except Exception:
-        time.sleep(_STRAGGLER_SECONDS)  # It gives no way to wait for them.
-        raise
-    finally:
-        sys.unraisablehook = report
 
 
 @contextlib.contextmanager
@@ -80,16 +76,12 @@ def _checkpointer() -> Iterator[Any]:
         logger.removeFilter(is_not_a_traceback)
 
 
-@contextlib.contextmanager
-def _readable(folder: Path) -> Iterator[Path]:
-    """Yields a path that Orbax can read. Version 1 saves at odd paths may lack their index."""
+def _readable(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """Gives a path that Orbax can read. Version 1 saves at odd paths may lack their index."""
     if (folder / _INDEX).is_file():
-        with _plain_path(folder) as path:
-            yield path
-        return
+        return _plain_path(folder)
     store = next(folder.glob(_HOST_STORES), None) or _stray_store(folder)
-    with _links({x.name: x for x in (*folder.iterdir(), *store.iterdir())}) as path:
-        yield path
+    return _links({x.name: x for x in (*folder.iterdir(), *store.iterdir())})
 
 
 def _stray_store(folder: Path) -> Path:

@@ -95,9 +95,8 @@ def _checksum(rows: Matrix, first_row: int, dtype: np.dtype) -> Array:
     array = dequantize(rows, jnp.uint8 if dtype == jnp.bool else dtype)
     bits = lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
     for axis in range(bits.ndim):
-        index = lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + jnp.uint32(
-            0 if axis else first_row
-        )
+        first = jnp.uint32(0 if axis else first_row)
+        index = lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + first
         bits ^= index * jnp.uint32(0x9E3779B1)
         bits *= jnp.uint32(0x85EBCA6B)
         bits ^= bits >> 15

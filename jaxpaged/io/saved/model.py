@@ -2,25 +2,25 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
 from flax import nnx
-from jax import Array
 
 from jaxpaged.device.memory import host_memory
 from jaxpaged.device.sharding import to_host
 from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.source import TABLE
 from jaxpaged.io.saved.archive import damaged, open_archive, write_archive
-from jaxpaged.io.tensors import TensorSource
+from jaxpaged.io.tensors import Tensors
 from jaxpaged.models.computation import computes_as_built
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import Decoder, parameter_shapes
 from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.encoding import Values
-from jaxpaged.models.weights.forms import Encoding, Shape, WeightForm, encoding_of
+from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of
 from jaxpaged.models.weights.sources import Weights, named_weights
 from jaxpaged.text.tokenizer import Tokenizer, contents_of
 from pallas_kernels.formats.blocks import BlockType, Quantised, array_of, is_quantised
@@ -64,8 +64,8 @@ def save_model(model: Decoder, path: str | os.PathLike[str]) -> None:
 
 def _check_unmodified(model: Decoder) -> None:
     """Raises unless the config and the weights, which are all that is saved, give this model."""
-    dtype = None if model.form is WeightForm.FLOAT else model.dtype.name
-    blank = Weights(lambda _, shape: cast(Array, np.broadcast_to(0, shape)), dtype=dtype)
+    form, dtype = model.form, model.dtype.name
+    blank = Weights(lambda _, shape: cast(Any, np.broadcast_to(0, shape)), form=form, dtype=dtype)
     ours, plain = _description(model), _description(Decoder(model.config, blank))
     for name in sorted(plain, key=len) + sorted(ours.keys() - plain.keys()):
         if ours.get(name) != plain.get(name):
@@ -122,7 +122,7 @@ class SavedModel:
     def text(self) -> TextAssets:
         return self._text
 
-    def tensors(self, form: WeightForm, reread: Collection[str] = ()) -> TensorSource:
+    def tensors(self, form: WeightForm) -> Tensors:
         arrays: dict[str, Any] = self._archive.arrays(host_memory())
         try:
             for name, kind in self.blocks.items():
@@ -130,16 +130,13 @@ class SavedModel:
                 arrays[name] = Quantised.from_bytes(rows, kind)
         except (KeyError, ValueError) as error:
             raise damaged(self._archive.folder, error) from error
-        return _Source(self.name, arrays, reread)
+        shapes = {name: x.shape for name, x in arrays.items()}
+        encodings = {name: encoding_of(x) for name, x in arrays.items()}
 
+        def read(name: str, rows: slice) -> Values:
+            # An array is freed after its last rows, but an adapter may read a tied table twice.
+            is_shared = name == TABLE and self.config.tied_embeddings
+            is_done = rows.stop >= shapes[name][0] and not is_shared
+            return (arrays.pop(name) if is_done else arrays[name])[rows]
 
-class _Source:
-    def __init__(self, name: str, arrays: dict[str, Values], reread: Collection[str]) -> None:
-        self.name, self.arrays, self._reread = name, arrays, reread
-        self.shapes: dict[str, Shape] = {key: array.shape for key, array in arrays.items()}
-        self.encodings = {key: encoding_of(array) for key, array in arrays.items()}
-
-    def read(self, name: str, rows: slice) -> Values:
-        """Returns rows, and frees an array after its last ones, so none is held twice."""
-        last = rows.stop >= self.shapes[name][0] and name not in self._reread
-        return (self.arrays.pop(name) if last else self.arrays[name])[rows]
+        return Tensors(shapes=shapes, encodings=encodings, read=read)

@@ -7,15 +7,7 @@ from jaxpaged import validate
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.families.rope import make_rope
-from jaxpaged.models.settings import (
-    MAX_HEAD_DIM,
-    MAX_HEADS,
-    MAX_LAYERS,
-    MAX_POSITIONS,
-    MAX_VOCAB,
-    MAX_WIDTH,
-    Settings,
-)
+from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_POSITIONS, MAX_VOCAB, Settings
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -27,11 +19,11 @@ def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> Mod
             raise ValueError(f"{key} asks for bidirectional attention, but it must be causal")
     if "activation" not in fields:
         fields["activation"] = s.choice("hidden_act", ACTIVATIONS, "silu")
-    fields.setdefault("mlp_widths", (s.size("intermediate_size", most=MAX_WIDTH),) * len(layers))
+    fields.setdefault("mlp_widths", (s.size("intermediate_size"),) * len(layers))
     return ModelConfig(
         model_type=s.values["model_type"],
         kv_spec=KVSpec(tuple(layers), s.size("vocab_size", most=MAX_VOCAB), _positions(s)),
-        hidden_size=s.size("hidden_size", most=MAX_WIDTH),
+        hidden_size=s.size("hidden_size"),
         eps=s.number("rms_norm_eps", 1e-6),
         tied_embeddings=s.flag("tie_word_embeddings"),
         **fields,
@@ -53,13 +45,13 @@ def layer_spec(
     kind: str,
     find_rope: Callable[[Settings, str], tuple[Settings, float]] = _plain_rope,
 ) -> LayerSpec:
-    q_heads = s.size("num_attention_heads", most=MAX_HEADS)
-    kv_heads = s.size("num_key_value_heads", q_heads, most=MAX_HEADS)
+    q_heads = s.count("num_attention_heads")
+    kv_heads = s.count("num_key_value_heads", q_heads)
     if q_heads % kv_heads:
         raise ValueError(
             f"num_key_value_heads is {kv_heads}, but must divide num_attention_heads, {q_heads}"
         )
-    even_share = s.size("hidden_size", most=MAX_WIDTH) // q_heads
+    even_share = s.size("hidden_size") // q_heads
     head_dim = s.size("head_dim", even_share, most=MAX_HEAD_DIM)
     window = s.size("sliding_window", most=MAX_POSITIONS) if kind == SLIDING else None
     rope = make_rope(*find_rope(s, kind), head_dim, _positions(s))
@@ -68,7 +60,7 @@ def layer_spec(
 
 def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
     """Returns the config's ``layer_types``, or else what ``slides`` says of each index."""
-    depth = layer_count(s)
+    depth = s.count("num_hidden_layers")
     if s.overrides.keys() & {"sliding_window_pattern", "max_window_layers"}:
         s = s.changed({"layer_types": s.overrides.get("layer_types")})
     if not s.has("layer_types"):
@@ -79,8 +71,9 @@ def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
     return validate.sequence("layer_types", kinds, depth)
 
 
-def layer_count(s: Settings) -> int:
-    return s.size("num_hidden_layers", most=MAX_LAYERS)
+def uniform_layers(s: Settings, slides: bool = False) -> list[LayerSpec]:
+    """Returns the layers of a family in which all are alike."""
+    return [layer_spec(s, SLIDING if slides else FULL)] * s.count("num_hidden_layers")
 
 
 def with_scaling(s: Settings, rope: Settings) -> Settings:

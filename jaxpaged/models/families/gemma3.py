@@ -1,16 +1,29 @@
-"""Gemma 3, alone or as the text tower of a multimodal model."""
+"""Gemma 3, alone or as the text tower of a multimodal model, and what Gemma 4 keeps of it."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
-from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.families.common import layer_spec, layer_types
-from jaxpaged.models.families.gemma import DEFAULTS, gemma_config, gemma_rope
-from jaxpaged.models.settings import MAX_LAYERS, Settings
+from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.models.config import ACTIVATIONS, ModelConfig
+from jaxpaged.models.families import common
+from jaxpaged.models.families.common import FULL, SLIDING, layer_spec, layer_types, rope_theta
+from jaxpaged.models.settings import Settings
+
+DEFAULTS = {
+    "head_dim": 256,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
+}
 
 
 def gemma3(s: Settings) -> ModelConfig:
     s.default(**DEFAULTS, vocab_size=262208, num_hidden_layers=26, sliding_window=4096)
-    pattern = s.size("sliding_window_pattern", 6, most=MAX_LAYERS)
+    pattern = s.count("sliding_window_pattern", 6)
     kinds = layer_types(s, lambda i: (i + 1) % pattern != 0)
     return gemma_config(
         s,
@@ -23,3 +36,30 @@ def gemma3(s: Settings) -> ModelConfig:
 def gemma3_multimodal(s: Settings) -> ModelConfig:
     # transformers caps the logits of the text-only class alone.
     return dataclasses.replace(gemma3(s), logit_softcap=None)
+
+
+def gemma_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:
+    bias, cap = s.flag("attention_bias"), "final_logit_softcapping"
+    return common.model_config(
+        s,
+        layers,
+        activation=s.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        norm_in_float32=True,
+        sandwich_norms=True,
+        scaled_embeddings=True,
+        logit_softcap=s.number(cap) if s.has(cap) else None,
+        **fields,
+    )
+
+
+def gemma_rope(s: Settings, kind: str) -> tuple[Settings, float]:
+    by_kind = s.section("rope_parameters")
+    if by_kind.values.keys() - {SLIDING, FULL}:
+        raise ValueError(f"rope_parameters must have the keys {SLIDING} and {FULL}, and no others")
+    rope = by_kind.section(kind)
+    if kind == SLIDING:
+        return rope, rope_theta(s, rope, "rope_local_base_freq", 1e4)
+    return common.with_scaling(s, rope), rope_theta(s, rope, "rope_theta", 1e6)

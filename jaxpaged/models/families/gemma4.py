@@ -6,8 +6,8 @@ from typing import Any
 from jaxpaged.cache.spec import LayerSpec
 from jaxpaged.models.config import ExpertsConfig, ModelConfig
 from jaxpaged.models.families.common import FULL, SLIDING, layer_spec, layer_types
-from jaxpaged.models.families.gemma import DEFAULTS, gemma_config, gemma_rope
-from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH, Settings
+from jaxpaged.models.families.gemma3 import DEFAULTS, gemma_config, gemma_rope
+from jaxpaged.models.settings import MAX_HEAD_DIM, Settings
 
 
 def gemma4(s: Settings) -> ModelConfig:
@@ -15,13 +15,13 @@ def gemma4(s: Settings) -> ModelConfig:
     full = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
     s.default(rope_parameters={FULL: full, SLIDING: {}})
     layers = _layers(s)
-    width = s.size("intermediate_size", most=MAX_WIDTH)
+    width = s.size("intermediate_size")
     borrower_width = 2 * width if s.flag("use_double_wide_mlp") else width
     experts = None
     if s.flag("enable_moe_block"):
-        count = s.size("num_experts", most=MAX_HEADS)
+        count = s.count("num_experts")
         used = s.size("top_k_experts", most=count)
-        experts = ExpertsConfig(count, used, s.size("moe_intermediate_size", most=MAX_WIDTH))
+        experts = ExpertsConfig(count, used, s.size("moe_intermediate_size"))
     return gemma_config(
         s,
         layers,
@@ -30,7 +30,7 @@ def gemma4(s: Settings) -> ModelConfig:
         v_norm=True,
         global_k_is_v=s.flag("attention_k_eq_v"),
         layer_scalar=True,
-        per_layer_width=s.size("hidden_size_per_layer_input", 256, least=0, most=MAX_WIDTH),
+        per_layer_width=s.size("hidden_size_per_layer_input", 256, least=0),
         experts=experts,
     )
 
@@ -70,5 +70,5 @@ def _heads(s: Settings, index: int, kind: str) -> dict[str, Any]:
         changes["head_dim"] = s.size("global_head_dim", 512, most=MAX_HEAD_DIM)
     heads = "num_global_key_value_heads"
     if applies(heads) and s.has(heads) and s.flag("attention_k_eq_v"):
-        changes["num_key_value_heads"] = s.size(heads, most=MAX_HEADS)
+        changes["num_key_value_heads"] = s.count(heads)
     return changes

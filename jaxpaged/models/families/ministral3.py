@@ -2,14 +2,7 @@
 
 from jaxpaged import validate
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.families.common import (
-    FULL,
-    SLIDING,
-    layer_count,
-    layer_spec,
-    model_config,
-    with_scaling,
-)
+from jaxpaged.models.families.common import model_config, uniform_layers, with_scaling
 from jaxpaged.models.settings import MAX_POSITIONS, Settings
 
 _ROPE = {
@@ -28,7 +21,7 @@ def ministral3(s: Settings) -> ModelConfig:
     s.default(head_dim=128, rms_norm_eps=1e-5)
     if not s.has("rope_parameters") and not s.has("rope_scaling"):
         s.values["rope_parameters"] = _ROPE
-    layers = [layer_spec(s, SLIDING if s.has("sliding_window") else FULL)] * layer_count(s)
+    layers = uniform_layers(s, slides=s.has("sliding_window"))
     rope = with_scaling(s, s.section("rope_parameters"))
     if not (growth := rope.get("llama_4_scaling_beta", 0, validate.number)):
         return model_config(s, layers)

@@ -3,7 +3,7 @@
 from jaxpaged.cache.spec import LayerSpec
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.families.common import FULL, layer_spec, layer_types, model_config
-from jaxpaged.models.settings import MAX_LAYERS, Settings
+from jaxpaged.models.settings import Settings
 
 
 def qwen2(s: Settings) -> ModelConfig:
@@ -15,7 +15,7 @@ def qwen_layers(s: Settings) -> list[LayerSpec]:
     slides = s.has("sliding_window") and s.flag("use_sliding_window")
     if not slides and s.overrides.get("sliding_window"):
         raise ValueError("sliding_window needs use_sliding_window and max_window_layers set too")
-    first = s.size("max_window_layers", 28, least=0, most=MAX_LAYERS)
+    first = s.count("max_window_layers", 28, least=0)
     return [
         layer_spec(s, kind if slides else FULL) for kind in layer_types(s, lambda i: i >= first)
     ]

@@ -2,8 +2,8 @@
 
 from jaxpaged import validate
 from jaxpaged.models.config import ExpertsConfig, ModelConfig
-from jaxpaged.models.families.common import FULL, SLIDING, layer_count, layer_spec, model_config
-from jaxpaged.models.settings import MAX_HEADS, MAX_LAYERS, MAX_WIDTH, Settings
+from jaxpaged.models.families.common import model_config, uniform_layers
+from jaxpaged.models.settings import Settings
 
 
 def qwen3_moe(s: Settings) -> ModelConfig:
@@ -16,10 +16,10 @@ def qwen3_moe(s: Settings) -> ModelConfig:
     experts = None
     if expert_layers:
         used = s.size("num_experts_per_tok", 8, most=count)
-        experts = ExpertsConfig(count, used, s.size("moe_intermediate_size", 768, most=MAX_WIDTH))
+        experts = ExpertsConfig(count, used, s.size("moe_intermediate_size", 768))
     return model_config(
         s,
-        [layer_spec(s, SLIDING if slides else FULL)] * layer_count(s),
+        uniform_layers(s, slides),
         qk_norm=True,
         qkv_bias=bias,
         output_bias=bias,
@@ -34,10 +34,10 @@ def _expert_count(s: Settings) -> int:
     if s.has("num_experts") and "num_experts" in s.overrides:
         s.values["num_local_experts"] = None
     key = "num_local_experts" if s.has("num_local_experts") else "num_experts"
-    return s.size(key, 128, least=0, most=MAX_HEADS)
+    return s.count(key, 128, least=0)
 
 
 def _expert_layers(s: Settings) -> tuple[int, ...]:
-    step = s.size("decoder_sparse_step", 1, most=MAX_LAYERS)
+    step = s.count("decoder_sparse_step", 1)
     dense = s.each("mlp_only_layers", validate.integer, 0) if s.has("mlp_only_layers") else []
-    return tuple(i for i in range(step - 1, layer_count(s), step) if i not in dense)
+    return tuple(i for i in range(step - 1, s.count("num_hidden_layers"), step) if i not in dense)

@@ -4,14 +4,8 @@ import dataclasses
 
 from jaxpaged import validate
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.families.common import (
-    SLIDING,
-    layer_count,
-    layer_spec,
-    layer_types,
-    model_config,
-)
-from jaxpaged.models.settings import MAX_LAYERS, Settings
+from jaxpaged.models.families.common import SLIDING, layer_spec, layer_types, model_config
+from jaxpaged.models.settings import Settings
 
 
 def smollm3(s: Settings) -> ModelConfig:
@@ -39,7 +33,7 @@ def smollm3(s: Settings) -> ModelConfig:
 
 
 def _layers_without_rope(s: Settings) -> tuple[int, ...]:
-    depth, interval = layer_count(s), s.size("no_rope_layer_interval", 4, most=MAX_LAYERS)
+    depth, interval = s.count("num_hidden_layers"), s.count("no_rope_layer_interval", 4)
     if not s.has("no_rope_layers"):
         return tuple(range(interval - 1, depth, interval))
     # Despite its name, the list has a 1 for each layer that does have RoPE.

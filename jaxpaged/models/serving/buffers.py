@@ -30,13 +30,7 @@ def copy_weight(x: Any, encoding: Encoding, like: Any = None) -> Any:
         like = x if like is None else like
         x = encode(jax.tree.map(to_host, x).__getitem__, x.shape, encoding)
     target = array_of(x if like is None else like)
-
-    def put(array: Any) -> Array:
-        if isinstance(target, Array) and array.shape == target.shape:
-            return _copy_to(array, target)
-        return _place_near(to_host(array), target)
-
-    return jax.tree.map(put, x)
+    return jax.tree.map(lambda array: _copy_to(array, target), x)
 
 
 def can_hold(like: Any, new: Any, dtype: np.dtype) -> bool:
@@ -76,23 +70,17 @@ def needs_copy(cause: str) -> ValueError:
     )
 
 
-def _copy_to(new: Any, like: Array) -> Array:
-    if like.committed:
+def _copy_to(new: Any, like: Any) -> Array:
+    """Copies an array to the devices of ``like``, split as that is if they divide it."""
+    if not getattr(like, "committed", False):
+        pinned = getattr(new, "committed", False)  # Which `jit` would take for another signature.
+        return jax.device_put(np.array(to_host(new)) if pinned else new, may_alias=False)
+    if new.shape == like.shape or not isinstance(like.sharding, NamedSharding):
         across_hosts = not like.is_fully_addressable and not _same_place(new, like)
         return jax.device_put(to_host(new) if across_hosts else new, like.sharding, may_alias=False)
-    pinned = getattr(new, "committed", False)  # Which `jit` would take for another signature.
-    return jax.device_put(np.array(new) if pinned else new, may_alias=False)
-
-
-def _place_near(array: np.ndarray, like: Any) -> Array:
-    """Places an array on the devices of ``like``, split as that is if they divide it."""
-    if not getattr(like, "committed", False):
-        return jax.device_put(array)
-    if not isinstance(like.sharding, NamedSharding):
-        return jax.device_put(array, like.sharding)
     mesh: Any = like.sharding.mesh
-    axes = [i for i, x in enumerate(like.sharding.spec) if x and not array.shape[i] % devices(mesh)]
-    return place(array, mesh, axes[0] if axes else None)
+    axes = [i for i, x in enumerate(like.sharding.spec) if x and not new.shape[i] % devices(mesh)]
+    return place(to_host(new), mesh, axes[0] if axes else None)
 
 
 def _same_place(new: Any, like: Array) -> bool:

@@ -15,17 +15,12 @@ from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device.memory import format_bytes, free_memory
 from jaxpaged.device.sharding import devices
 from jaxpaged.models.relayout import matrix_names, on_mesh, set_form
-from jaxpaged.models.serving.buffers import (
-    can_hold,
-    copy_weight,
-    is_float_weight,
-    needs_copy,
-    share_weight,
-)
+from jaxpaged.models.serving import buffers
+from jaxpaged.models.serving.buffers import can_hold, copy_weight, is_float_weight, share_weight
 from jaxpaged.models.serving.flat_model import FlatModel
 from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of
 from jaxpaged.models.weights.sources import Leaf, leaves_of, with_weights
-from pallas_kernels.formats.blocks import Quantised
+from pallas_kernels.formats.blocks import BlockType, Quantised
 
 
 def snapshot(
@@ -68,63 +63,53 @@ def snapshot_like(model_or_state: Any, old: FlatModel, copy: bool = True) -> Fla
     all become float. A module that computes something else gets a snapshot of its own.
     """
     served = old.build()
+    current = _weights(served)
     if isinstance(model_or_state, nnx.State):
-        given = _weights_of_state(model_or_state, _weights(served), old.ties)
-        return _with_values(old, given, copy)
-    model = _checked_module(model_or_state, served, copy)
-    if _computes_alike(model, old):
+        return _with_values(old, _weights_of_state(model_or_state, current, old.ties), copy)
+    _check_module(model_or_state)
+    ours, theirs = ({k: x.shape for k, x in w.items()} for w in (current, _weights(model_or_state)))
+    for name in ours | theirs:
+        _check_shape(name, theirs.get(name), ours.get(name))
+    model = _laid_out(model_or_state, served.kv_spec.mesh, copy)
+    if any(getattr(model, x, None) != getattr(served, x, None) for x in ("kv_spec", "config")):
+        raise ValueError("this model's config differs from the engine's: create a new LLM for it")
+    # With the served weights, a module that computes the same is the served program.
+    twin = with_weights(model, lambda name, own: current.get(name, own))
+    set_form(twin, old.form, old.dtype)
+    if FlatModel.of(twin, old.dtype, old.form).program == old.program:
         return _with_values(old, _weights(model), copy)
     return snapshot(model, old.dtype, form=old.form, copy=copy)
 
 
-def _computes_alike(model: Any, old: FlatModel) -> bool:
-    """Returns whether ``model`` would be the served program, if it had the served weights."""
-    current = _weights(old.build())
-    twin = with_weights(model, lambda name, own: current.get(name, own))
-    set_form(twin, old.form, old.dtype)
-    return FlatModel.of(twin, old.dtype, old.form).program == old.program
-
-
 def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel:
-    served = old.build()
+    served, is_stored = old.build(), copy and old.form is WeightForm.STORED
     current = _weights(served)
-    if copy and old.form is WeightForm.STORED:
-        if not all(can_hold(current[name], new, old.dtype) for name, new in given.items()):
-            return _turned_to_float(old, given)
-        # Floats that equal the blocks need no quantising.
-        given = {k: x for k, x in given.items() if _is_alike(x, current[k])}
+    widens = is_stored and not all(can_hold(current[k], x, old.dtype) for k, x in given.items())
+    if widens:
+        _check_room(old, "the stored matrices cannot hold the new values, and as floats they take")
 
     def take(name: str, like: Any) -> Any:
-        if name not in given:
+        new = given.get(name, like)
+        held = old.dtype if widens and is_float_weight(like) else encoding_of(like)
+        if name not in given and held == encoding_of(like):
             return like
-        if copy:
-            return copy_weight(given[name], encoding_of(like), like)
-        return share_weight(name, given[name], encoding_of(like), "the engine", like)
+        if not copy:
+            return share_weight(name, new, held, "the engine", like)
+        if is_stored and isinstance(held, BlockType) and encoding_of(new) != held:
+            return like  # The new floats equal the blocks, so they need no quantising.
+        return copy_weight(new, held, like)
 
-    return dataclasses.replace(old, leaves=jax.tree.leaves(with_weights(served, take)))
+    updated = with_weights(served, take)
+    if not widens:
+        return dataclasses.replace(old, leaves=jax.tree.leaves(updated))
+    set_form(updated, WeightForm.FLOAT, old.dtype)
+    return dataclasses.replace(FlatModel.of(updated, old.dtype, WeightForm.FLOAT), ties=old.ties)
 
 
 def float_copy(served: FlatModel) -> Any:
     """Returns a float module of the served values, in buffers of its own."""
     _check_room(served, "a float copy of the model takes")
     return snapshot(served.build(), served.dtype).build()
-
-
-def _is_alike(new: Any, like: Any) -> bool:
-    return not isinstance(like, Quantised) or encoding_of(new) == like.kind
-
-
-def _turned_to_float(old: FlatModel, given: dict[str, Any]) -> FlatModel:
-    _check_room(old, "the stored matrices cannot hold the new values, and as floats they take")
-
-    def take(name: str, like: Any) -> Any:
-        held = old.dtype if is_float_weight(like) else like.dtype
-        if name not in given and encoding_of(like) == held:
-            return like
-        return copy_weight(given.get(name, like), held, like)
-
-    set_form(served := with_weights(old.build(), take), WeightForm.FLOAT, old.dtype)
-    return dataclasses.replace(FlatModel.of(served, old.dtype, WeightForm.FLOAT), ties=old.ties)
 
 
 def _check_room(served: FlatModel, what: str) -> None:
@@ -136,18 +121,6 @@ def _check_room(served: FlatModel, what: str) -> None:
             f"{what} {format_bytes(needed)}, but only {format_bytes(free)} is free: "
             "sleep() gives back the pools, and a mesh divides the weights"
         )
-
-
-def _checked_module(model: Any, served: Any, copy: bool) -> Any:
-    """Returns the model on the mesh of ``served``, or raises if their shapes or configs differ."""
-    _check_module(model)
-    ours, theirs = ({k: v.shape for k, v in _weights(x).items()} for x in (served, model))
-    for name in ours | theirs:
-        _check_shape(name, theirs.get(name), ours.get(name))
-    model = _laid_out(model, served.kv_spec.mesh, copy)
-    if any(getattr(model, x, None) != getattr(served, x, None) for x in ("kv_spec", "config")):
-        raise ValueError("this model's config differs from the engine's: create a new LLM for it")
-    return model
 
 
 def _weights_of_state(
@@ -189,7 +162,7 @@ def _ties(model: Any) -> tuple[tuple[str, ...], ...]:
 
 def _laid_out(model: Any, mesh: Mesh | None, copy: bool) -> Any:
     if not copy and dataclasses.replace(model.kv_spec, mesh=mesh) != model.kv_spec:
-        raise needs_copy("the model is not laid out for the engine's mesh")
+        raise buffers.needs_copy("the model is not laid out for the engine's mesh")
     return on_mesh(model, mesh)
 
 

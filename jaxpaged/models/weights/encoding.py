@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxpaged.models.weights.forms import Encoding, Shape, array_shape, encoding_of
+from jaxpaged.models.weights.forms import Encoding, Shape, array_layout, encoding_of
 from pallas_kernels.formats.blocks import IQ4_LEVELS, WORD, BlockType, Quantised, array_of
 from pallas_kernels.xla.dequantize import dequantize
 
@@ -30,8 +30,7 @@ def encode(
     empty: Callable[[Shape, np.dtype], np.ndarray] = np.empty,
 ) -> Values:
     """Returns a parameter in ``encoding``. ``read`` gives any range of its first axis."""
-    dtype = WORD if isinstance(encoding, BlockType) else encoding
-    array = empty(array_shape(shape, encoding), dtype)
+    array = empty(*array_layout(shape, encoding))
     for rows in slabs(shape):
         array[rows] = _converted(read(rows), encoding)
     return Quantised(array, encoding) if isinstance(encoding, BlockType) else array

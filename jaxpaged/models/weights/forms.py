@@ -1,7 +1,6 @@
 """The forms in which a model can hold its matrices."""
 
 import enum
-import math
 import re
 from typing import Any
 
@@ -63,12 +62,8 @@ def check_not_cast(parameter: Any) -> Any:
     return parameter
 
 
-def array_shape(shape: Shape, encoding: Encoding) -> Shape:
-    """Returns the shape of the array that holds a parameter in this encoding."""
-    return encoding.words_shape(shape) if isinstance(encoding, BlockType) else shape
-
-
-def size_in_bytes(shape: Shape, encoding: Encoding) -> int:
+def array_layout(shape: Shape, encoding: Encoding) -> tuple[Shape, np.dtype]:
+    """Returns the shape and dtype of the array that holds a parameter in this encoding."""
     if isinstance(encoding, BlockType):
-        return math.prod(shape) // encoding.weights * encoding.nbytes
-    return math.prod(shape) * encoding.itemsize
+        return encoding.words_shape(shape), WORD
+    return shape, encoding

@@ -3,13 +3,16 @@
 from typing import Annotated, Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxpaged.device.sharding import AXIS, along, devices, split
 from jaxpaged.models.weights.forms import check_not_cast
 from pallas_kernels import api
-from pallas_kernels.formats.blocks import Matrix, Quantised
+from pallas_kernels.formats.blocks import Matrix, Quantised, array_of
 from pallas_kernels.xla.dequantize import dequantize
 
 # A step multiplies on its cache's backend, `with matmul_backend(kv.backend)`. Everything else,
@@ -18,10 +21,24 @@ matmul_backend = jax.make_user_context("xla")
 
 
 def project(
-    x: Annotated[Array, "tokens in"], *matrices: Annotated[Matrix, "out in"]
+    x: Annotated[Array, "tokens in"],
+    matrices: tuple[Annotated[Matrix, "out in"], ...],
+    mesh: Mesh | None = None,
+    axis: int | None = None,
 ) -> tuple[Annotated[Array, "tokens out"], ...]:
-    """Returns ``x @ matrix.T`` for each matrix, in float32."""
-    return api.project(x, tuple(map(_checked, matrices)), backend=matmul_backend.value)
+    """Returns ``x @ matrix.T`` in float32, for matrices that the mesh splits along ``axis``."""
+    if axis is not None and any(array_of(m).shape[axis] % devices(mesh) for m in matrices):
+        axis = None  # A block cannot be cut, so such a matrix is replicated.
+
+    def part(x: Array, matrices: tuple[Matrix, ...]) -> tuple[Array, ...]:
+        products = api.project(x, tuple(map(_checked, matrices)), backend=matmul_backend.value)
+        return lax.psum(products, AXIS) if axis == 1 else products
+
+    if axis is None:
+        return part(x, matrices)
+    if axis == 0:
+        return split(part, mesh, (along(None), along(0)), along(1))(x, matrices)
+    return split(part, mesh, (along(1), along(1)), along(None))(x, matrices)
 
 
 def project_grouped(
@@ -34,9 +51,20 @@ def project_grouped(
 
 
 def look_up(
-    table: Annotated[Matrix, "vocab width"], rows: Any, dtype: DTypeLike
-) -> Annotated[Array, "rows width"]:
-    return dequantize(_checked(table)[rows], dtype)
+    tokens: Annotated[Array, "tokens"],
+    table: Annotated[Matrix, "vocab width"],
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    axis: int | None,
+) -> Annotated[Array, "tokens width"]:
+    def own_rows(tokens: Array, table: Matrix) -> Array:
+        owner, row = jnp.divmod(tokens, len(table))
+        is_here, rows = owner == lax.axis_index(AXIS), dequantize(_checked(table)[row], dtype)
+        return lax.psum(jnp.where(is_here[:, None], rows, 0), AXIS)
+
+    if axis is None:
+        return dequantize(_checked(table)[tokens], dtype)
+    return split(own_rows, mesh, (along(None), along(0)), along(None))(tokens, table)
 
 
 def _checked(matrix: Matrix) -> Matrix:

@@ -1,6 +1,7 @@
-"""Where a module under construction gets its parameters: a checkpoint, or a random draw."""
+"""A module's parameters by name: where they come from, and how a mesh splits them."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,11 +12,18 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxpaged.device.sharding import place
+from jaxpaged.device.sharding import devices, place
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.weights.forms import Shape, WeightForm, check_not_cast
-from jaxpaged.models.weights.layout import split_axis
 from pallas_kernels.formats.blocks import Matrix, Quantised, is_quantised
+
+# A block's first products split their outputs and its last its inputs, so it needs one sum.
+# Further names in a path are those of a user's wrappers.
+_AXES = {
+    r"((q|k|v|gate|up)_proj|embed_tokens(_per_layer)?|lm_head)(\.\w+)*\.weight": 0,
+    r"(o|down)_proj(\.\w+)*\.weight": 1,
+    r"experts(\.\w+)+": 0,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Weights:
     mesh: Mesh | None = None
     prefix: str = ""
     form: WeightForm = WeightForm.FLOAT
-    dtype: str | None = None  # Of the activations. Under the float form it is the weights'.
+    dtype: str | None = None  # Of the activations. The float form ignores it.
 
     def __truediv__(self, name: str | int) -> "Weights":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -46,6 +54,14 @@ class Leaf(NamedTuple):
     name: str  # Such as "layers.0.mlp.up_proj.weight".
     value: Any  # An array, or a `Quantised`.
     variable: nnx.Variable | None
+
+
+def split_axis(name: str, shape: Shape, mesh: Mesh | None) -> int | None:
+    """Returns the axis that the mesh splits, or None if the weight is replicated."""
+    for pattern, axis in _AXES.items():
+        if mesh is not None and re.search(rf"(^|\.){pattern}$", name):
+            return None if shape[axis] % devices(mesh) else axis
+    return None
 
 
 def place_weight(name: str, values: Any, mesh: Mesh | None) -> Any:
