@@ -32,9 +32,8 @@ def place(array: np.ndarray, mesh: Mesh | None, axis: int | None = None) -> Arra
     """Gives each device its part of a host array, and no device the whole."""
     if mesh is None:
         return jax.device_put(array, may_alias=True)
-    return jax.make_array_from_callback(
-        array.shape, NamedSharding(mesh, along(axis)), array.__getitem__
-    )
+    layout = NamedSharding(mesh, along(axis))
+    return jax.make_array_from_callback(array.shape, layout, array.__getitem__)
 
 
 def replicated(tree: T, mesh: Mesh | None) -> T:

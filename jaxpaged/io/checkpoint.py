@@ -130,16 +130,14 @@ def _open(
 
 
 def _open_base(adapter: Adapter, overrides: Mapping[str, Any], download_gguf: bool) -> Checkpoint:
-    remedy = f"load a base of your choice with adapter={adapter.name!r}"
+    name, remedy = adapter.name, f"load a base of your choice with adapter={adapter.name!r}"
     if not adapter.base:
-        raise CheckpointError(f"{adapter.name} has no base_model_name_or_path: {remedy}")
+        raise CheckpointError(f"{name} has no base_model_name_or_path: {remedy}")
     revision = None if _is_local(adapter.base) else adapter.base_revision
     try:
         base = _open(adapter.base, overrides, revision, download_gguf)
     except CheckpointError as error:
-        raise CheckpointError(
-            f"cannot open the base of {adapter.name}: {error}; or {remedy}"
-        ) from error
+        raise CheckpointError(f"cannot open the base of {name}: {error}; or {remedy}") from error
     if isinstance(base, Adapter):
-        raise CheckpointError(f"the base of {adapter.name} is the adapter {base.name}: {remedy}")
+        raise CheckpointError(f"the base of {name} is the adapter {base.name}: {remedy}")
     return base

@@ -50,11 +50,6 @@ def wrapping(bos: str | None, eos: str | None, id_of: Callable[[str], int]) -> J
     ends = {x: {"id": x, "ids": [id_of(x)], "tokens": [x]} for x in (bos, eos) if x}
     if not ends:
         return None
-    before, after = ([_piece("SpecialToken", x)] if x else [] for x in (bos, eos))
-    single = [*before, _piece("Sequence", "A"), *after]
-    pair = [*single, _piece("Sequence", "B")]
-    return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": ends}
-
-
-def _piece(kind: str, name: str) -> Json:
-    return {kind: {"id": name, "type_id": 0}}
+    pieces = [("SpecialToken", bos), ("Sequence", "A"), ("SpecialToken", eos), ("Sequence", "B")]
+    pair = [{kind: {"id": name, "type_id": 0}} for kind, name in pieces if name]
+    return {"type": "TemplateProcessing", "single": pair[:-1], "pair": pair, "special_tokens": ends}

@@ -56,8 +56,7 @@ class _Arena:
     A CPU reads every weight at every step, and from those it reads a sixth faster.
     """
 
-    def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+    _free = np.empty(0, np.uint8)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize

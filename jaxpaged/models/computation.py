@@ -62,10 +62,7 @@ def computes_as_built(model: Any) -> bool:
         return False
 
     def program(module: Any) -> Program:
-        def run(weights: dict[str, Any]) -> Any:
-            return sample_run(with_weights(module, weights.get))
-
-        return program_of(run, named_weights(plain))
+        return program_of(lambda x: sample_run(with_weights(module, x.get)), named_weights(plain))
 
     return not _has_patched_class(model) and program(model) == program(plain)
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import select
 import threading
 import urllib.parse
 
@@ -19,6 +20,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         server = self.server
         server.asked.append(path := urllib.parse.urlsplit(self.path).path)
         if server.refusal and path.endswith(server.failing):
+            if server.refusal == "stall":  # It waits for the client to leave, but not for ever.
+                select.select([self.connection], [], [], 5)
+                return b""
             headers = {"X-Error-Code": server.error_code} if server.error_code else {}
             return b"" if server.refusal == "hang up" else self.answer(server.refusal, headers)
         if path.startswith("/api") and not server.has_api:
@@ -63,7 +67,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 class Server(http.server.HTTPServer):
     is_mirror = False  # A mirror's 404 has no error code, so the library does not record it.
     has_api = True
-    refusal = None  # The answer to each path that ends in `failing`: a status, or "hang up".
+    refusal = None  # The answer to paths that end in `failing`: a status, "hang up" or "stall".
     failing = error_code = ""
 
     def __init__(self, root):

@@ -42,7 +42,7 @@ def test_the_header_is_read_as_the_package_reads_it(tmp_path):
     for key, value in ours.metadata.items():
         assert value == pytest.approx(theirs.fields[key].contents())
     places = {x.name: (x.data_offset, x.n_bytes) for x in theirs.tensors}
-    assert {name: (x.start, x.size) for name, x in ours.tensors.items()} == places
+    assert {name: (x.start, x.nbytes) for name, x in ours.tensors.items()} == places
 
 
 def test_an_upper_case_suffix(tmp_path):

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import time
+from unittest import mock
 
 import huggingface_hub
 import pytest
+from huggingface_hub import constants
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.io.hf import gguf_names
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.models.text import TextAssets
-from tests.io.hub_server import go_offline, serving
+from tests.io.hub_server import COMMITS, go_offline, serving
 from tests.io.test_adapter import adapter
 from tests.support import LETTERS, with_letters
 
@@ -135,3 +138,25 @@ def test_offline_an_exact_fit_needs_no_list_but_a_list_is_heeded(hub, monkeypatc
     go_offline(monkeypatch)
     with pytest.raises(CheckpointError, match="fits several files"):
         tagged("Q8_0")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """The library waits a moment for an answer, and not at all before it tries again."""
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=abs))
+
+
+@pytest.mark.parametrize("path", ["/revision/main", f"/tree/{COMMITS['main']}"])
+def test_a_list_that_never_comes_is_an_error(path, hub, impatient):
+    hub.failing, hub.refusal = path, "stall"
+    hooks = list(huggingface_hub.get_session().event_hooks["request"])
+    with pytest.raises(CheckpointError, match=r"cannot list the files.*timed out"):
+        tagged("Q4_K_M")
+    assert huggingface_hub.get_session().event_hooks["request"] == hooks
+
+
+def test_a_model_waits_only_once_for_a_list_that_it_can_do_without(hub, impatient):
+    hub.failing, hub.refusal = f"/tree/{COMMITS['main']}", "stall"
+    assert opened("some/model") == opened(hub.root / "some/model/main")
+    assert 1 <= sum("/tree/" in path for path in hub.asked) <= 6  # The library tries six times.

@@ -100,10 +100,8 @@ def _gemma3(s: Settings, file: GGUFFile) -> Config:
     scalar = _head_dim(s)
     if s.count("block_count") == _GEMMA3_27B_LAYERS:
         scalar = s.values["embedding_length"] // s.values["attention.head_count"]
-    return _gemma(s, _rope(s, file, 1e6)) | {
-        "model_type": "gemma3_text",
-        "query_pre_attn_scalar": scalar,
-    }
+    config = _gemma(s, _rope(s, file, 1e6))
+    return config | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
 
 
 def _gemma4(s: Settings, file: GGUFFile) -> Config:

@@ -43,8 +43,7 @@ class Tensor:
     type: GGMLQuantizationType
 
     @property
-    def size(self) -> int:
-        """Returns its size in bytes."""
+    def nbytes(self) -> int:
         return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.type))
 
     @property
@@ -53,11 +52,6 @@ class Tensor:
         if len(self.shape) > 1 and self.type.name in BlockType.__members__:
             return BlockType[self.type.name]
         return np.dtype(FLOATS.get(self.type.name, np.float32))
-
-    @property
-    def is_widened(self) -> bool:
-        """Returns whether it is quantised in a type that no kernel reads."""
-        return self.type.name not in FLOATS | BlockType.__members__
 
 
 class GGUFFile:
@@ -106,8 +100,6 @@ def _parts(path: Path, count: int) -> list[Path]:
 def _read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     check_readable(path)
     with as_damage(path), path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise ValueError("it does not start as a GGUF file does")
         return _Header(path, file).read()
 
 
@@ -117,10 +109,12 @@ class _Header:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self.file = path, file
         self.file_size = os.fstat(file.fileno()).st_size
-        self.bytes_left = min(self.file_size, MAX_HEADER_BYTES) - file.tell()
+        self.bytes_left = min(self.file_size, MAX_HEADER_BYTES)
         self.values_left = MAX_VALUES
 
     def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if self._bytes(4) != b"GGUF":
+            raise ValueError("it does not start as a GGUF file does")
         if (version := self._integer(4)) not in (2, 3):
             raise CheckpointError(
                 f"{self.path} has GGUF version {version}: "
@@ -140,7 +134,7 @@ class _Header:
             start = base + tensor.start
             if start < end:
                 raise ValueError(f"tensor {name} overlaps another")
-            if (end := start + tensor.size) > self.file_size:
+            if (end := start + tensor.nbytes) > self.file_size:
                 raise ValueError(f"tensor {name} ends at byte {end} of {self.file_size}")
             placed[name] = dataclasses.replace(tensor, start=start)
         return placed

@@ -15,6 +15,7 @@ from jaxpaged.io.gguf.config import ROPE_DIVISORS, config_values
 from jaxpaged.io.gguf.file import GGUFFile
 from jaxpaged.io.gguf.text import read_gguf_text
 from jaxpaged.io.hf.files import blaming
+from jaxpaged.io.hf.source import FLOATS
 from jaxpaged.io.tensors import Tensors, may_be_unused
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
@@ -62,7 +63,8 @@ class GGUFCheckpoint:
     def tensors(self, form: WeightForm) -> Tensors:
         shapes = {name: self._shape(*parts) for name, parts in self._parts.items()}
         stored = [[self._file.tensors[x] for x in parts] for parts in self._parts.values()]
-        widened = sorted({x.type.name for parts in stored for x in parts if x.is_widened})
+        types = {x.type.name for parts in stored for x in parts}
+        widened = sorted(types - {*FLOATS, *BlockType.__members__})  # No kernel reads these.
         if any(parts[0].encoding != parts[-1].encoding for parts in stored):
             widened.append("unmatched ffn_gate_exps and ffn_up_exps")
         if widened and form is WeightForm.STORED:

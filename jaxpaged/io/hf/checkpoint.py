@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, blaming
-from jaxpaged.io.hf.source import HEAD, SafetensorsSource, index_lists_head, needs_download
+from jaxpaged.io.hf.source import HEAD, INDEX, SafetensorsSource, needs_download, weight_map
 from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.io.tensors import Tensors
 from jaxpaged.models.config import ModelConfig
@@ -76,7 +76,8 @@ class SafetensorsCheckpoint:
                 return self._source.has_own_head()
             # A multimodal model is tied by default, even one that was trained with its own head.
             is_default = "text_config" in self._raw and _TIED not in self._raw
-            return is_default and index_lists_head(self._files)
+            listed = weight_map(self._files) if is_default and self._files.find(INDEX) else ()
+            return any(key.endswith(HEAD) for key in listed)
         try:
             source = self._source
         except CheckpointError:  # A config needs no weights, and `tensors` raises this again.

@@ -24,9 +24,7 @@ class Files:
         if self.name and os.path.isdir(self.folder):
             return
         if os.path.exists(self.name):
-            raise CheckpointError(
-                f"{self.name} is a file: give the folder that holds its config, or a .gguf model"
-            )
+            raise CheckpointError(f"{self.name} is a file: give a model's folder, or a .gguf file")
         if not _HUB_ID.fullmatch(self.name):
             raise CheckpointError(
                 f"there is no folder {self.name!r}: give a checkpoint folder, "
@@ -84,9 +82,10 @@ def check_readable(path: Path) -> None:
 @contextlib.contextmanager
 def blaming(problem: str, remedy: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns a parser's ``ValueError``, or one of ``errors``, into a ``CheckpointError``."""
+    caught = (ValueError, RecursionError, *errors)
     try:
         yield
-    except (ValueError, RecursionError, *errors) as error:
+    except caught as error:
         cause = " ".join(str(error).split())
         raise CheckpointError(f"{problem} ({cause:.500}): {remedy}") from error
 

@@ -46,9 +46,25 @@ def sampling_defaults(
     if {"min_tokens", "max_tokens"} <= defaults.keys():  # As in transformers, the limit wins.
         defaults["min_tokens"] = min(defaults["min_tokens"], defaults["max_tokens"])
     unapplied = [x for x, off in _NOT_APPLIED.items() if generation.get(x) not in (None, [], off)]
-    by_token, on_phrases = _token_rules(s, end_tokens)
-    warn_unapplied(unapplied + on_phrases)
-    return defaults | by_token
+
+    def listed(key: str, check: Callable[..., Any], *limits: Any) -> list[Any]:
+        return s.each(key, check, *limits) if s.values.get(key) else []
+
+    words, biased = listed("bad_words_ids", _phrase), listed("sequence_bias", _biased_phrase)
+    phrases = {"bad_words_ids": words, "sequence_bias": [ids for ids, _ in biased]}
+    warn_unapplied(unapplied + [k for k, x in phrases.items() if any(len(ids) > 1 for ids in x)])
+    biases = {ids[0]: bias for ids, bias in biased if len(ids) == 1}
+    banned = [
+        *listed("suppress_tokens", validate.integer, 0),
+        # As in transformers, a bad word cannot keep a reply from ending.
+        *(ids[0] for ids in words if len(ids) == 1 and ids[0] not in end_tokens),
+        *(token for token, bias in biases.items() if bias == -math.inf),
+    ]
+    if banned:
+        defaults["suppress_tokens"] = list(dict.fromkeys(banned))
+    if finite := {token: bias for token, bias in biases.items() if bias != -math.inf}:
+        defaults["logit_bias"] = finite
+    return defaults
 
 
 def _checked(key: str, value: Any) -> Any:
@@ -60,31 +76,6 @@ def _checked(key: str, value: Any) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{key} cannot be used: {error}") from None
     return list(params.stop) if key == "stop_strings" else getattr(params, _APPLIED[key])
-
-
-def _token_rules(s: Settings, end_tokens: Collection[int]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the bans and biases of single tokens, and the keys that have longer phrases."""
-
-    def listed(key: str, check: Callable[..., Any], *limits: Any) -> list[Any]:
-        return s.each(key, check, *limits) if s.values.get(key) else []
-
-    words, biased = listed("bad_words_ids", _phrase), listed("sequence_bias", _biased_phrase)
-    biases = {ids[0]: bias for ids, bias in biased if len(ids) == 1}
-    banned = [
-        *listed("suppress_tokens", validate.integer, 0),
-        # As in transformers, a bad word cannot keep a reply from ending.
-        *(ids[0] for ids in words if len(ids) == 1 and ids[0] not in end_tokens),
-        *(token for token, bias in biases.items() if bias == -math.inf),
-    ]
-    rules = {
-        "suppress_tokens": list(dict.fromkeys(banned)),
-        "logit_bias": {token: bias for token, bias in biases.items() if bias != -math.inf},
-    }
-    phrases = {"bad_words_ids": words, "sequence_bias": [ids for ids, _ in biased]}
-    return (
-        {name: rule for name, rule in rules.items() if rule},
-        [key for key, found in phrases.items() if any(len(ids) > 1 for ids in found)],
-    )
 
 
 def _phrase(name: str, ids: Any) -> list[int]:

@@ -1,11 +1,10 @@
 """Finds a GGUF on the hub, by ``owner/repo:Q4_K_M`` or ``owner/repo/path/file.gguf``."""
 
-import dataclasses
 import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxpaged.errors import CheckpointError
 
@@ -23,8 +22,7 @@ _DYNAMIC = r"(?<![a-z\d])UD[-_.]"  # Unsloth's UD-Q4_K_M has other weights than 
 _VARIANTS = {"ud", "i1", "imat", "imatrix", "qat"}  # So do these, wherever they stand in a name.
 
 
-@dataclasses.dataclass(frozen=True)
-class HubGGUF:
+class HubGGUF(NamedTuple):
     """A GGUF on the hub, named by either a tag or a file."""
 
     repo_id: str

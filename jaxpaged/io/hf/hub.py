@@ -16,7 +16,7 @@ with warnings.catch_warnings():
     # In a notebook the library's bars ask for ipywidgets, and we draw none of them.
     warnings.simplefilter("ignore", TqdmWarning)
     import huggingface_hub
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import tqdm
 
 # A snapshot of no files is how the library is made to cache a listing, so it needs no warning.
@@ -74,7 +74,10 @@ class HubRepo:
         with self._explaining(f"download {name}"):
             if self.is_cached(name):
                 return True
-            if self._is_known_absent(name):
+            if self.listing is not None and name not in self.listing:
+                return False
+            mark = try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+            if self.listing is None and mark is huggingface_hub._CACHED_NO_EXIST:
                 return False
             try:
                 self._request(name, download)
@@ -87,12 +90,6 @@ class HubRepo:
                         return False
                 raise self._no_answer(name, status, error.__cause__) from error
         return True
-
-    def _is_known_absent(self, name: str) -> bool:
-        if self.listing is not None:
-            return name not in self.listing
-        found = huggingface_hub.try_to_load_from_cache(self.repo_id, name, revision=self.revision)
-        return found is huggingface_hub._CACHED_NO_EXIST
 
     def _open_snapshot(self, local_files_only: bool) -> None:
         """Pins the commit and reads its cached list of files. It downloads none of them."""
@@ -127,16 +124,13 @@ class HubRepo:
         else:
             answer = f"cannot be reached ({_one_line(cause)})" if cause else "cannot be reached"
             remedy = "check the connection and HF_HUB_OFFLINE"
+        problem = f"the cached {self.repo_id} has no {name}"
         if self._snapshot is None:
-            return CheckpointError(
-                f"{self.repo_id} is neither a folder nor in the cache, and the hub {answer}: "
-                f"check the spelling, and then {remedy}"
-            )
-        if not status and self.listing is None:
+            problem = f"{self.repo_id} is neither a folder nor in the cache"
+            remedy = f"check the spelling, and then {remedy}"
+        elif not status and self.listing is None:
             remedy += f"; or to take the cache as it is, give the path {self._snapshot}"
-        return CheckpointError(
-            f"the cached {self.repo_id} has no {name}, and the hub {answer}: {remedy}"
-        )
+        return CheckpointError(f"{problem}, and the hub {answer}: {remedy}")
 
     @contextlib.contextmanager
     def _explaining(

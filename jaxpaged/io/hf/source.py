@@ -108,7 +108,7 @@ class SafetensorsSource:
         if head.shape != table.shape or len(head.shape) != 2 or 0 in head.shape:
             return True
         pairs = (np.array(read_tensors([head, table], x), np.float32) for x in slabs(head.shape))
-        return not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+        return not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
     def _add_stack(self, experts: str, count: int, stack: str) -> None:
         """Lists one tensor of all ``count`` experts, beside those of each."""
@@ -140,12 +140,7 @@ def named_twice(checkpoint: str, one: str, other: str) -> CheckpointError:
 def needs_download(files: Files) -> bool:
     if not files.hub or files.is_here(SINGLE):
         return False
-    return not files.is_here(INDEX) or not all(map(files.is_here, {*_weight_map(files).values()}))
-
-
-def index_lists_head(files: Files) -> bool:
-    """Returns whether the index of shards lists a head. It reads no weights."""
-    return files.find(INDEX) is not None and any(x.endswith(HEAD) for x in _weight_map(files))
+    return not files.is_here(INDEX) or not all(map(files.is_here, {*weight_map(files).values()}))
 
 
 def _shards(files: Files) -> list[Path]:
@@ -154,10 +149,10 @@ def _shards(files: Files) -> list[Path]:
         return [single]
     if not files.find(INDEX):
         raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}: download either")
-    return [files.require(name) for name in sorted({*_weight_map(files).values()})]
+    return [files.require(name) for name in sorted({*weight_map(files).values()})]
 
 
-def _weight_map(files: Files) -> dict[str, str]:
+def weight_map(files: Files) -> dict[str, str]:
     places = files.json(INDEX).get("weight_map")
     with as_damage(f"{files.name}/{INDEX}"):
         if not isinstance(places, dict) or not all(isinstance(x, str) for x in places.values()):

@@ -114,12 +114,15 @@ class Adapter:
             return False
         return any(name.endswith(f".{module}.weight") for module in listed)
 
-    def trains_apart(self, name: str) -> bool:
-        """Returns whether PEFT trained an untied copy of this parameter."""
-        listed = self._settings.values.get("modules_to_save")
-        module = name.removesuffix(".weight").rpartition(".")[2]
+    def tied_copy(self, vocab_size: int) -> str | None:
+        """Returns the name of the table or the head, if it holds both under only that name."""
+        names = [x for x in (source.TABLE, source.HEAD) if x in self.trained]
+        if len(names) != 1 or self.trained[names[0]].shape[:1] < (vocab_size,):
+            return None
+        # PEFT trains an untied copy of each module in `modules_to_save`.
+        listed, module = self._settings.values.get("modules_to_save"), names[0].partition(".")[0]
         is_listed = isinstance(listed, list) and any(str(x).endswith(module) for x in listed)
-        return is_listed or _TRAINED_COPY.search(self.trained[name].key) is not None
+        return None if is_listed or _TRAINED_COPY.search(self.trained[names[0]].key) else names[0]
 
     def check_base_name(self, given: str) -> None:
         """Raises if ``given`` differs from its base's id in more than owner and quantisation."""

@@ -25,20 +25,18 @@ class MergedCheckpoint:
     def __init__(self, base: Checkpoint, adapter: Adapter, overrides: Mapping[str, Any]) -> None:
         self.name = f"{base.name} with {adapter.name}"
         self._base, self._adapter = base, adapter
-        frozen, self._trained = adapter.frozen, adapter.trained
-        if base.config.tied_embeddings and (name := _lone_copy(adapter, base.config.vocab_size)):
+        frozen, self._trained, tied = adapter.frozen, adapter.trained, base.config.tied_embeddings
+        if tied and (name := adapter.tied_copy(base.config.vocab_size)):
             frozen = frozen | {name: adapter.trained[name]}
             self._trained = {key: x for key, x in adapter.trained.items() if key != name}
         self._own = frozen | self._trained
-        if base.config.tied_embeddings:
-            # The table and the head were one tensor, of which the adapter may hold a copy.
-            shared = frozen.get(TABLE) or frozen.get(HEAD)
-            if adapter.keeps_ties:
-                shared = self._own.get(TABLE) or self._own.get(HEAD)
-            self._own = (dict.fromkeys((TABLE, HEAD), shared) if shared else {}) | self._own
+        # The table and the head were one tensor, of which the adapter may hold a copy.
+        copies = self._own if adapter.keeps_ties else frozen
+        if tied and (shared := copies.get(TABLE) or copies.get(HEAD)):
+            self._own = dict.fromkeys((TABLE, HEAD), shared) | self._own
         self.config = self._adapted(base.config)
         # What each parameter starts from: a tensor of the adapter, or one of the base by its name.
-        in_base = {HEAD: TABLE} if base.config.tied_embeddings else {}
+        in_base = {HEAD: TABLE} if tied else {}
         self._starts: dict[str, StoredTensor | str] = {
             name: self._own.get(name) or in_base.get(name, name)
             for name in parameter_shapes(self.config)
@@ -125,11 +123,3 @@ class MergedCheckpoint:
             f"{adapter.name} is not a plain LoRA for {self._base.name}: {cause}; use the base "
             f"that it was trained on ({adapter.base or 'it names none'}), or merge it with peft"
         )
-
-
-def _lone_copy(adapter: Adapter, vocab_size: int) -> str | None:
-    """Returns the name of the table or the head, if a tied tensor was saved under just one."""
-    names = [x for x in (TABLE, HEAD) if x in adapter.trained]
-    if len(names) != 1 or adapter.trains_apart(names[0]):
-        return None
-    return names[0] if adapter.trained[names[0]].shape[:1] >= (vocab_size,) else None

@@ -97,9 +97,9 @@ def _stray_store(folder: Path) -> Path:
 def _plain_path(folder: Path) -> Iterator[Path]:
     if _is_plain(folder):
         yield folder
-        return
-    with _links({"save": folder}) as links:
-        yield links / "save"
+    else:
+        with _links({"save": folder}) as links:
+            yield links / "save"
 
 
 @contextlib.contextmanager

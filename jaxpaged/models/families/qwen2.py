@@ -16,6 +16,5 @@ def qwen_layers(s: Settings) -> list[LayerSpec]:
     if not slides and s.overrides.get("sliding_window"):
         raise ValueError("sliding_window needs use_sliding_window and max_window_layers set too")
     first = s.count("max_window_layers", 28, least=0)
-    return [
-        layer_spec(s, kind if slides else FULL) for kind in layer_types(s, lambda i: i >= first)
-    ]
+    kinds = layer_types(s, lambda i: i >= first)
+    return [layer_spec(s, kind if slides else FULL) for kind in kinds]

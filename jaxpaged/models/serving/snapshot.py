@@ -5,7 +5,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -19,7 +18,7 @@ from jaxpaged.models.serving import buffers
 from jaxpaged.models.serving.buffers import can_hold, copy_weight, is_float_weight, share_weight
 from jaxpaged.models.serving.flat_model import FlatModel
 from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of
-from jaxpaged.models.weights.sources import Leaf, leaves_of, with_weights
+from jaxpaged.models.weights.sources import leaves_of, with_weights
 from pallas_kernels.formats.blocks import BlockType, Quantised
 
 
@@ -108,13 +107,12 @@ def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel
 
 def float_copy(served: FlatModel) -> Any:
     """Returns a float module of the served values, in buffers of its own."""
-    _check_room(served, "a float copy of the model takes")
+    if served.form is not WeightForm.FLOAT:
+        _check_room(served, "a float copy of the model takes")
     return snapshot(served.build(), served.dtype).build()
 
 
 def _check_room(served: FlatModel, what: str) -> None:
-    if served.form is WeightForm.FLOAT:
-        return
     mesh = served.build().kv_spec.mesh
     if (needed := served.float_bytes() // devices(mesh)) > (free := free_memory(mesh)):
         raise ValueError(
@@ -144,12 +142,12 @@ def _weights_of_state(
 
 def _weights(tree: Any) -> dict[str, Any]:
     """Returns all weights by name but the random state, to which training may have added."""
-    return {x.name: x.value for x in leaves_of(tree) if not _is_random(x)}
-
-
-def _is_random(leaf: Leaf) -> bool:
-    is_key = isinstance(leaf.value, Array) and jnp.issubdtype(leaf.value.dtype, jax.dtypes.prng_key)
-    return is_key or isinstance(leaf.variable, nnx.RngState)
+    return {
+        name: x
+        for name, x, variable in leaves_of(tree)
+        if not isinstance(variable, nnx.RngState)
+        and not (isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+    }
 
 
 def _ties(model: Any) -> tuple[tuple[str, ...], ...]:
