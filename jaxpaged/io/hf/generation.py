@@ -1,6 +1,7 @@
 """A generation config as keywords of ``SamplingParams``."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -73,8 +74,8 @@ def _checked(key: str, value: Any) -> Any:
         return _RESPELLED[key][1]
     try:
         params = SamplingParams(**{"max_tokens": validate.INT32_MAX, _APPLIED[key]: value})
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{key} cannot be used: {error}") from None
+    except (TypeError, ValueError) as error:  # It starts with the field's name, and perhaps a hint.
+        raise ValueError(re.sub(r"^\w+( \(.*?\))?", key, str(error))) from None
     return list(params.stop) if key == "stop_strings" else getattr(params, _APPLIED[key])
 
 
