@@ -82,7 +82,7 @@ def check_readable(path: Path) -> None:
 @contextlib.contextmanager
 def blaming(problem: str, remedy: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns a parser's ``ValueError``, or one of ``errors``, into a ``CheckpointError``."""
-    caught = (ValueError, RecursionError, *errors)
+    caught: tuple[type[Exception], ...] = (ValueError, RecursionError, *errors)
     try:
         yield
     except caught as error:
