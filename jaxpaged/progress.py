@@ -26,6 +26,7 @@ _UNDER_CURSOR = "\x1bD\x1b[A" + _ERASE + "\x1b7\x1bD\r\x1b[?7l{}\x1b[?7h\x1b8"
 _calls: dict[int, tuple[list[Task], contextvars.Context]] = {}
 _lock = threading.RLock()
 _has_ticker = threading.Lock()  # It is taken once, to start the thread that draws for all calls.
+_has_calls = threading.Event()  # That thread sleeps while there are none.
 _shown = ""
 
 
@@ -48,7 +49,9 @@ class Progress:
         try:
             current.set(tasks)
             if self.show or (self.show is None and (_in_notebook() or _on_terminal())):
-                _calls[id(tasks)] = tasks, contextvars.copy_context()
+                with _lock:
+                    _calls[id(tasks)] = tasks, contextvars.copy_context()
+                    _has_calls.set()
                 if _has_ticker.acquire(blocking=False):
                     threading.Thread(target=_tick, name="jaxpaged-progress", daemon=True).start()
             yield
@@ -59,14 +62,15 @@ class Progress:
 
 
 def _tick() -> None:
-    while True:
+    while _has_calls.wait():
         time.sleep(_TICK)
         _redraw()
 
 
 def _redraw() -> None:
     with _lock:
-        calls = list(_calls.values())
+        if not (calls := list(_calls.values())):
+            _has_calls.clear()
         tasks, context = calls[0] if calls else ([], None)
         if context and time.monotonic() - tasks[0].began >= DELAY:
             # Threads share steps, so one that compiles holds up all.
@@ -96,6 +100,8 @@ def _write(bar: str) -> None:
     global _shown
     if _on_terminal() and os.environ.get("TERM") != "dumb":
         codes = _UNDER_CURSOR.format(bar) if bar else _ERASE
+    elif bar == _shown:  # A notebook or a log would keep each repeat.
+        return
     else:
         codes = "\r" + bar.ljust(len(_shown)) + ("" if bar else "\r")
     _shown = bar

@@ -13,6 +13,7 @@ import jax
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from safetensors.numpy import load_file
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 import jaxpaged as jp
@@ -156,7 +157,7 @@ def test_load_model_alone_shows_how_far_it_is(monkeypatch):
 
     def slow_read(source, name, rows):
         names.append(name)
-        if len(names) == len(source.shapes):
+        if len(names) == len(load_file(ROOT / "tests/data/llama/model.safetensors")):
             terminal.wait_for(r"loading: +[1-9]\d+%")
         return read(source, name, rows)
 

@@ -37,7 +37,7 @@ INTERNAL = {
     "SamplingParams": {"constrained"},
     "Tokenizer": {"has_text"},
     "Tokens": {"replace"},
-    "TopTokens": {"kept_range", "select"},
+    "TopTokens": {"kept_limits", "select"},
 }
 
 

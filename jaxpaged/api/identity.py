@@ -1,7 +1,8 @@
 """What decides an ``LLM``'s answers, as JSON values, for programs that store answers and resume.
 
 Outputs store these values, so each must keep its meaning. Those at their defaults are left out, so
-that a setting which a later release adds changes nothing.
+that a setting which a later release adds changes nothing. A user's own code counts as the program
+that it traces to, which another version of JAX or of this package may change.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from jaxpaged.cache.compression.frozen import freeze_compression
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import Compression
-from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
 from jaxpaged.engine import Engine
 from jaxpaged.models.text import TextAssets
@@ -63,7 +64,9 @@ def _lossy_methods(config: CacheConfig) -> Settings:
 
 def _compression(method: Compression, config: CacheConfig) -> str:
     """Describes a compression. A user's own score counts as the program that it traces to."""
-    if is_declared(method):
+    if is_registered(method):
         return repr(method)
-    [(score, _)] = freeze_compression(method, config.spec, 1, [_TRACED_TOKENS]).programs.values()
-    return digest(vars(method) | {"score": score.digest()})
+    [(score, select)] = freeze_compression(
+        method, config.spec, 1, [_TRACED_TOKENS]
+    ).programs.values()
+    return digest(vars(method) | {"score": score.digest(), "select": select.digest()})

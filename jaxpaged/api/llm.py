@@ -121,7 +121,7 @@ class LLM:
     def fingerprint(self) -> str:
         """A digest of what the model computes, weights included, wherever it was loaded from."""
         with self._loop.paused():
-            return digest(self._client.files.origin()["model"])
+            return digest(self._client.files.provenance()["model"])
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -350,10 +350,12 @@ class LLM:
         files = self._client.files
         with self._loop.paused() as engine:
             engine.contexts.check_room(1)
-            origin = files.origin()
-        snapshot = files.read(path, origin)
+            provenance = files.provenance()
+        snapshot = files.read(path, provenance)
         with self._loop.paused() as engine:
-            if files.origin() != origin:  # Another thread has updated the weights meanwhile.
+            if (
+                files.provenance() != provenance
+            ):  # Another thread has updated the weights meanwhile.
                 snapshot = snapshot._replace(pages=None)
             handle = Handle(self._loop, engine.load(snapshot, str(path)))
         try:
@@ -377,7 +379,7 @@ class LLM:
         """Compiles every shape now, so that nothing compiles later."""
         self._loop.work_through(self._engine.warmup())
         with self._loop.paused():
-            self._client.files.origin()
+            self._client.files.provenance()
 
     def clear_cache(self) -> None:
         """Drops the cached prefixes. Open contexts stay."""

@@ -43,6 +43,8 @@ def plan(
         **settings: The keywords of ``LLM``. The table is for ``max_seqs`` sequences, by default
             one, of ``max_len`` tokens.
     """
+    if settings.get("mesh") is not None:
+        raise ValueError("plan takes no mesh: give the number of devices")
     with machine.assume(_described_machine(gpu_memory, memory_share)):
         lines = _lines(model, validate.integer("devices", devices), EngineConfig(**settings))
         return "\n".join(lines)
@@ -65,7 +67,7 @@ def _lines(model: str | os.PathLike[str], devices: int, config: EngineConfig) ->
     checkpoint = open_checkpoint(model, download_gguf=False, **reading)
     mesh: Any = jax.sharding.AbstractMesh((devices,), (sharding.AXIS,))
     model_config, stored = checkpoint.config.on_mesh(mesh), checkpoint.encodings()
-    wanted, seqs = Sizes.unlimited(model_config.kv_spec, config), config.max_seqs or 1
+    wanted, seqs = Sizes.requested(model_config.kv_spec, config), config.max_seqs or 1
     dtype = resolve_dtype(config.dtype, config.backend)
     parameters = sum(map(math.prod, parameter_shapes(model_config).values()))
     weights = device_bytes(model_config, stored, dtype, form)

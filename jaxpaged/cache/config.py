@@ -61,8 +61,8 @@ class CacheConfig:
 
     @functools.cached_property
     def most_kept(self) -> int:
-        """The most tokens that a head holds just after ``compression`` has acted."""
-        return self.compression.kept_range(self.spec)[1] if self.compression else 0
+        """The most tokens that a head holds just after ``compression`` was due."""
+        return max(self.compression.kept_limits(self.spec)) if self.compression else 0
 
     def max_pages(self, group: str) -> int | None:
         """Returns the most pages that a sequence holds as it grows, or None for no bound."""
@@ -122,7 +122,7 @@ class CacheConfig:
 
 def period_of(method: Compression) -> int | None:
     """Returns a compression's interval in tokens, or None if it acts once, after the prompt."""
-    return None if method.interval == "prompt" else method.interval
+    return None if method.interval == "prompt" else validate.integer("interval", method.interval)
 
 
 def check_compression(
@@ -168,7 +168,7 @@ def _read_retention(
             # Programs are looked up by policy, so a later change to the caller's must not reach it.
             policies[group] = copy.copy(policy)
         elif group == GLOBAL:
-            policy.kept_range(spec)  # Which refuses budgets that do not suit the model.
+            policy.kept_limits(spec)  # Which refuses budgets that do not suit the model.
             policies[group], compression = default, policy
         else:
             raise ValueError(
@@ -210,6 +210,8 @@ def _read_sparse(
     if not sparse.layers(spec):
         warn(f"{sparse} does nothing, since this model has no global layer after its dense ones")
         return None
+    if any(spec.layers[i].group != GLOBAL for i in sparse.layers(spec)):
+        raise ValueError(f"{sparse} names a layer that is not global, which must keep its window")
     if compression or policies[GLOBAL].interval is not None:
         raise ValueError(
             f"{type(sparse).__name__} evicts nothing, so its layers take no lossy retention: "

@@ -14,7 +14,7 @@ SLIDING, GLOBAL = "sliding", "global"
 class Global(GroupSpec):
     """Every query sees the whole sequence. Compression and sparse attention act on this group."""
 
-    name, window, masks_by_window = GLOBAL, None, True
+    name, window = GLOBAL, None
 
     def first_visible(self, position: Any) -> Any:
         return 0 * position
@@ -28,7 +28,7 @@ class Sliding(GroupSpec):
     """Position ``t`` sees ``t - window + 1`` to ``t``, both included."""
 
     window: int
-    name, masks_by_window = SLIDING, True
+    name = SLIDING
 
     def first_visible(self, position: Any) -> Any:
         return (position - self.window + 1).clip(0)

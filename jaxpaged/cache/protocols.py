@@ -21,14 +21,13 @@ if TYPE_CHECKING:
 
 
 class GroupSpec(abc.ABC):
-    """A kind of layer. Layers with equal specs share a row of the page table, and its page ids.
+    """A kind of layer. Layers of one ``name`` need equal specs, and share their page ids.
 
     The pages before ``first_visible`` are released, and a save holds the others.
     """
 
     name: str  # Its key in `num_pages`, `retention` and saves.
     window: int | None  # The most tokens that a query sees, which bounds a sequence's pages.
-    masks_by_window = False  # Whether `window` alone gives the mask, which saves an operand.
 
     @abc.abstractmethod
     def first_visible(self, position: Any) -> Any:
@@ -55,7 +54,7 @@ class PoolFormat(abc.ABC):
     ``prep`` and ``attention`` run on XLA, unless a format overrides them with kernels.
     """
 
-    name: str  # As `kv_dtype` spells it, and as saves record it.
+    name: str  # As `kv_dtype` spells it. Saves go by it alone, so it must imply every parameter.
     dtype: np.dtype  # Of the numbers that `decode` gives.
     backends: tuple[Backend, ...] = ("xla",)  # Those that `prep` and `attention` can use.
 
@@ -63,7 +62,7 @@ class PoolFormat(abc.ABC):
     def encode(
         self, keys: Annotated[Array, "... dim"], values: Annotated[Array, "... dim"]
     ) -> Pool:
-        """Returns the stored form of float32 keys and values, with the same leading axes."""
+        """Returns the stored form of float32 vectors, each by itself, whatever the leading axes."""
 
     @abc.abstractmethod
     def decode(self, stored: Pool) -> KeysValues:
@@ -134,6 +133,11 @@ Score = Callable[["Tokens"], Annotated[Array, "kv_heads tokens"]]
 ByToken = Annotated[Array, "layers kv_heads tokens"]  # Over the global layers that have pools.
 
 
+class KeptLimits(NamedTuple):
+    leaves_whole: int  # A sequence of up to this many tokens is left as it is.
+    most_kept: int  # No head keeps more tokens of a longer one.
+
+
 class Compression(abc.ABC):
     """Chooses which tokens each KV head keeps. Steps record the queries that ``score`` reads."""
 
@@ -146,8 +150,8 @@ class Compression(abc.ABC):
         """Returns True for each token to keep. Where ``filled`` is False there is no token."""
 
     @abc.abstractmethod
-    def kept_range(self, spec: "KVSpec") -> tuple[int, int]:
-        """Returns the longest sequence that it leaves whole, and the most that a head keeps."""
+    def kept_limits(self, spec: "KVSpec") -> KeptLimits:
+        """Returns the bounds by which the cache sizes its rows and schedules the method."""
 
 
 class SparseAttention(abc.ABC):

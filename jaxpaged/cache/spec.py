@@ -90,10 +90,8 @@ class KVSpec:
         if not self.layers:
             raise ValueError("a KVSpec needs at least one layer")
         for name in self.groups:
-            if len(windows := {x.window for x in self.layers if x.group == name}) > 1:
-                raise ValueError(
-                    f"{name} layers share pages, so they need one window: got {windows}"
-                )
+            if len(kinds := {x.group_spec for x in self.layers if x.group == name}) > 1:
+                raise ValueError(f"{name} layers share pages, so they need one window: got {kinds}")
         for index, layer in enumerate(self.layers):
             if layer.donor is not None and not (
                 0 <= layer.donor < index

@@ -123,8 +123,7 @@ class PagedStep(Attending):
         status = refuse(status, overflowed, Status.NOT_FINITE)
         table = self.kv.table.commit(self.append, self.refused | overflowed, self.views)
         kv, most = self.kv.replace(table=table), 1 if self.mode == "decode" else len(self.positions)
-        kv = pure.after_step(kv, self.append.slots, self.counts, status, self.records, most)
-        return kv, status
+        return pure.after_step(kv, self.append.slots, self.counts, status, self.records, most)
 
     def _attend(
         self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
@@ -196,19 +195,19 @@ class PagedStep(Attending):
             )
         if method is not None and layer in method.layers(kv.spec):
             choosers, log_sums = _all_queries_of_own_heads(q, kv.spec, layer), None
-            out, unread = sparse.attend(
+            out, unattended = sparse.attend(
                 method, kv.pool_format, q, choosers, pool, summaries, rows, common.sparse_rows,
                 **options,
             )  # fmt: skip
         else:
-            out, log_sums, unread = kv.pool_format.attention(
+            out, log_sums, unattended = kv.pool_format.attention(
                 q, pool, rows,
                 window=kv.spec.layers[layer].group_spec.window, shared=common.shared,
                 vacant=by_head.vacant, **options,  # type: ignore[arg-type]
             )  # fmt: skip
         if kv.backend == "native":
             out = repeat_last(out, rows.q_indptr[-1])
-        return (out, q, log_sums, pool, summaries), unwritten | unread
+        return (out, q, log_sums, pool, summaries), unwritten | unattended
 
     def _filled_pages(self) -> Array:
         """Returns the global pages that this step fills to their end, padded with ``NOWHERE``."""

@@ -24,7 +24,10 @@ _HARNESS: flags.Flags = {
 }
 # Each of these is a keyword of `JaxPagedLM`.
 _MODEL: flags.Flags = {
-    "add_bos_token": {"action": BooleanOptionalAction, "help": "By default, as the tokenizer."},
+    "add_bos_token": {
+        "action": BooleanOptionalAction,
+        "help": "Starts each text with a BOS. By default, the tokenizer decides.",
+    },
     "chat_template_kwargs": flags.CHAT["chat_template_kwargs"],
 }
 _SEEDS = ("random_seed", "numpy_random_seed", "fewshot_random_seed")

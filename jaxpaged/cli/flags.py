@@ -33,10 +33,16 @@ def _argument_type(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return checked
 
 
+def _id(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r:.80} is not a token id, such as 13")
+    return int(text)
+
+
 _json = _argument_type(lambda text: parse_json(f"{text!r:.80}", text))
 json_object = _argument_type(lambda text: validate.instance("it", _json(text), dict, "an object"))
-_biases = _argument_type(lambda text: {int(k): x for k, x in json_object(text).items()})
-_ids = _argument_type(lambda text: [int(x) for x in text.split(",")])
+_biases = _argument_type(lambda text: {_id(k): x for k, x in json_object(text).items()})
+_ids = _argument_type(lambda text: [_id(x) for x in text.split(",")])
 
 _ONLY_IN_PYTHON = {"tokenizer", "copy_weights", "mesh", "logits_processor", "suppress_tokens"}
 _ONLY_IN_PYTHON |= {"parallel_tool_calls", "parse_tool_calls"}
@@ -69,7 +75,10 @@ ENGINE = _flags_of(jp.EngineConfig)
 SAMPLING = _flags_of(jp.SamplingParams)
 CHAT: Flags = {
     "tools": {"help": "A JSON list of function schemas, or a file that has one."},
-    "chat_template_kwargs": {"type": json_object, "help": 'Such as {"enable_thinking": false}.'},
+    "chat_template_kwargs": {
+        "type": json_object,
+        "help": 'The template\'s variables, such as {"enable_thinking": false}.',
+    },
     "continue_final_message": {"action": "store_true", "help": "Goes on from the last message."},
 }
 
@@ -93,7 +102,7 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that ``load`` reads."""
     parser.add_argument("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     parser.add_argument("--devices", type=int, help="Splits the model over this many devices.")
-    add(parser, "engine (write a policy as in Python, or your own as module:name)", ENGINE)
+    add(parser, "engine (a policy is keep-all, as in Python, or module:name)", ENGINE)
 
 
 def load(arguments: argparse.Namespace, **defaults: Any) -> jp.LLM:

@@ -53,9 +53,11 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("--resume and --overwrite act on an earlier output: give --output too")
     elif arguments.prompt and flags.given(arguments, ("logprobs", "prompt_logprobs")):
         raise ValueError("log-probabilities are written as JSON: give --output too")
-    # Stdout is checked too: after `>> FILE`, each answer would be read as one more prompt.
     inputs = arguments.input or "", getattr(arguments, "tools", "")
-    output_file.check_path(path or Path("/dev/stdout"), *inputs)
+    if path:
+        output_file.check_path(path, *inputs)
+    else:  # After `>> FILE`, each answer would be read as one more prompt.
+        output_file.check_not_read(Path("/dev/stdout"), *inputs)
 
 
 def _generate(arguments: argparse.Namespace, file: Path | None) -> None:

@@ -33,16 +33,19 @@ def is_stream(path: Path) -> bool:
 
 def check_path(path: Path, *inputs: str | Path) -> None:
     """Raises unless the path names a file that the command does not read, whatever the flags."""
-    if path.is_dir() or not (is_stream(path) or path.resolve().parent.is_dir()):
-        raise ValueError(f"--output {path} must name a file in a folder that exists")
-    if not path.is_file():
-        return
-    for source in filter(os.path.exists, inputs):
-        if path.samefile(source):
-            raise ValueError(f"{path} is the input file {source}: write somewhere else")
+    # Both, since `resolve` follows a link, but also goes through a folder that is not there.
     names = () if is_stream(path) else (path, path.resolve())
-    if any(name.match(pattern) for name in names for pattern in _MODEL_FILES):
+    if path.is_dir() or not all(name.parent.is_dir() for name in names):
+        raise ValueError(f"--output {path} must name a file in a folder that exists")
+    check_not_read(path, *inputs)
+    if path.is_file() and any(name.match(x) for name in names for x in _MODEL_FILES):
         raise ValueError(f"{path} has the name of a model's or a policy's file: choose another")
+
+
+def check_not_read(path: Path, *inputs: str | Path) -> None:
+    for source in filter(os.path.exists, inputs):
+        if path.is_file() and path.samefile(source):
+            raise ValueError(f"{path} is the input file {source}: write somewhere else")
 
 
 @contextlib.contextmanager

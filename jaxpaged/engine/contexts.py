@@ -183,7 +183,7 @@ class Contexts:
     def _share_observation(self, context: Sequence) -> None:
         seen = context.observation
         if seen and seen.totals and context.edited_at:
-            return  # Totals go by slot, and a replay may have broken a tie another way.
+            return  # Totals go by offset, and a replay may have broken a tie another way.
         for twin in self._cache.contexts:
             if twin.is_computed and twin.is_same_as(context):
                 twin.observation = seen

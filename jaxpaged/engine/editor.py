@@ -122,7 +122,9 @@ class Editor:
         prepared = self._prepare(sequence, slot, edit)
         pages, keeps_too_many = jax.device_get((prepared.pages, prepared.keeps_too_many))
         if keeps_too_many:
-            raise ValueError(f"{edit.method} kept more tokens in a head than its kept_range allows")
+            raise ValueError(
+                f"{edit.method} kept more tokens in a head than its kept_limits allows"
+            )
 
         def short() -> dict[str, int]:
             own = cache.unshared_pages(slot)

@@ -53,7 +53,7 @@ class Engine:
 
     def __init__(self, model: FlatModel, spec: KVSpec, config: EngineConfig) -> None:
         # The pools go by the weights' size as floats, whatever form they are held in.
-        self.sizes = sizes = Sizes.unlimited(spec, config).with_pools(model.float_bytes())
+        self.sizes = sizes = Sizes.requested(spec, config).with_pools(model.float_bytes())
         self._sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
         self._schedule = schedule = CompressionSchedule(sizes)
         self._runner = runner = Runner(model, sizes, schedule)

@@ -31,7 +31,7 @@ class Sizes:
     chunk_size: int
 
     @classmethod
-    def unlimited(cls, spec: KVSpec, config: EngineConfig) -> "Sizes":
+    def requested(cls, spec: KVSpec, config: EngineConfig) -> "Sizes":
         """Returns the sizes that are asked for or are the defaults, before there are any pools."""
         memory = MemoryModel.checked(
             spec,

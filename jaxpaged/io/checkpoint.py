@@ -124,8 +124,6 @@ def _open(
     files = Files(path, revision)
     if is_adapter(files):
         return Adapter(files)
-    if files.hub:  # The search for an adapter has had the repository's files listed.
-        gguf_names.check_not_only_ggufs(files.name, files.hub.listing or [])
     return SafetensorsCheckpoint(files, overrides, download_gguf)
 
 

@@ -47,7 +47,8 @@ class Checkpoint(Protocol):
 
     def text(self) -> TextAssets: ...
 
-    def tensors(self, form: WeightForm) -> Tensors: ...
+    def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
+        """Opens the weights. With ``untied``, the table will be read for the head too."""
 
 
 class _Arena:

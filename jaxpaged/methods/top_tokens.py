@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxpaged import validate
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.protocols import ByToken, Compression, Score
+from jaxpaged.cache.protocols import ByToken, Compression, KeptLimits, Score
 from jaxpaged.cache.registry import register
 from jaxpaged.cache.spec import KVSpec
 
@@ -65,10 +65,11 @@ class TopTokens(Compression):
         budgets, sure, heads = self._budgets(spec)
         return _best(scores, filled, budgets, sure if self.head_share < 1 else None, heads)
 
-    def kept_range(self, spec: KVSpec) -> tuple[int, int]:
+    def kept_limits(self, spec: KVSpec) -> KeptLimits:
         budgets, sure, heads = (x.astype(np.int64) for x in self._budgets(spec))
         # One head may win all that the others are not sure of.
-        return int(budgets.min()), int((budgets + (budgets - sure) * (heads - 1)).max())
+        most = budgets + (budgets - sure) * (heads - 1)
+        return KeptLimits(leaves_whole=int(budgets.min()), most_kept=int(most.max()))
 
     def _budgets(self, spec: KVSpec) -> np.ndarray:
         """Returns each global pool's budget, the part that a head is sure of, and its heads."""
@@ -105,7 +106,7 @@ def _best(
     scores = jnp.where(filled, scores, -jnp.inf)
     if sure is None:
         return _top(scores, budgets[:, None, None])
-    # Only the rest is at stake, so that no head ever keeps more than `kept_range` says.
+    # Only the rest is at stake, so that no head ever keeps more than `kept_limits` says.
     is_sure = _top(scores, sure[:, None, None])
     rest = jnp.where(is_sure, -jnp.inf, scores).reshape(len(scores), -1)
     at_stake = jnp.minimum(budgets - sure, scores.shape[2]) * heads

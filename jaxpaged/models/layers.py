@@ -35,7 +35,7 @@ class Linear(nnx.Module):
 
 
 def apply_each(layers: Sequence[Callable[[Hidden], Array]], x: Hidden) -> list[Array]:
-    """Returns each layer's output. Layers that a user has not wrapped share one product."""
+    """Returns each layer's output. Layers that a user has not wrapped share one matmul."""
     plain = [layer for layer in layers if type(layer) is Linear]
     if len(plain) == len(layers) and len({layer.axis for layer in plain}) == 1:
         return _project(plain, x)

@@ -63,9 +63,11 @@ class Settings:
     def size(
         self, key: str, default: int | None = None, least: int = 1, most: int = MAX_WIDTH
     ) -> int:
+        """Reads a width, such as a hidden size."""
         return self.get(key, default, validate.integer, least, most)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        """Reads a number of layers, heads or experts, which has a lower limit than a width."""
         return self.size(key, default, least, MAX_COUNT)
 
     def number(self, key: str, default: float | None = None) -> float:

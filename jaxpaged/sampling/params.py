@@ -38,9 +38,9 @@ class SamplingParams:
         min_p: Keeps tokens with at least this share of the best one's probability. 0 is off.
         n: The number of replies. The prompt is computed once for all of them.
         seed: A draw depends only on this, the sample's index, the position and the logits.
-            ``None`` gives each request a seed of its own.
+            Without one, each request gets a seed of its own.
         first_sample: Reply ``i`` has the sample index ``first_sample + i``.
-        stop: Strings that end a reply, and are left out of its text. Not with a constraint.
+        stop: Strings that end a reply, and are cut from it. A constraint rules them out.
         stop_token_ids: Ids that end a reply, besides the checkpoint's end tokens.
         ignore_eos: Goes on past the checkpoint's end tokens.
         logits_processor: A pure JAX function ``(generated_ids, count, logits) -> logits`` of one
@@ -56,7 +56,7 @@ class SamplingParams:
         skip_special_tokens: Leaves special tokens out of the text. Stop strings still match them.
         parallel_tool_calls: ``False`` ends a reply at its first tool call.
         parse_tool_calls: ``False`` reads a reply as an answer, even if there are tools.
-        json_schema: A schema that the reply must meet, as a dict or JSON text. It is kept as text.
+        json_schema: A schema that the reply must meet, as JSON text or, in Python, a dict.
         regex: A pattern in Rust's syntax that the whole reply must match.
         choices: Strings, of which the reply must be one.
     """

@@ -12,15 +12,15 @@ from jaxpaged.text.messages import Json
 
 def calls_schema(tools: list[Any], parallel: bool) -> Json:
     """Returns the schema of a call, ``{"name": ..., "arguments": ...}``, or of a list of them."""
-    calls, parts = [], Subschemas()
+    calls, parts = {}, Subschemas()
     for index, tool in enumerate(tools):
         function, what = function_of(f"tool {index}", tool), f"the parameters of tool {index}"
         parameters = validate.instance(what, function.get("parameters") or {}, dict, "a schema")
         arguments = parts.add({"properties": {}} | parameters) | {"type": "object"}
         properties = {"name": {"const": function["name"]}, "arguments": arguments}
         closed = {"required": list(properties), "additionalProperties": False}
-        calls.append({"type": "object", "properties": properties, **closed})
-    parts.definitions["call"], call = {"anyOf": calls}, {"$ref": "#/$defs/call"}
+        calls[function["name"]] = {"type": "object", "properties": properties, **closed}
+    parts.definitions["call"], call = {"anyOf": [*calls.values()]}, {"$ref": "#/$defs/call"}
     several = {"type": "array", "items": call, "minItems": 1}
     return (several if parallel else call) | {"$defs": parts.definitions}
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
 import jaxpaged as jp
 from jaxpaged.cache.protocols import GroupSpec
@@ -40,6 +41,12 @@ def logits_of(length):
     weights = np.exp(np.einsum("thd,shd->hts", q, k) / 8) * np.tril(chunk[:, None] == chunk)
     out = np.einsum("hts,shd->thd", weights / weights.sum(axis=2, keepdims=True), v)
     return out.reshape(length, -1) @ np.float64(MODEL.head[...])
+
+
+def test_layers_of_one_name_must_agree():
+    layers = [ChunkedLayer(4, 4, DIM, window=size) for size in (16, 64)]
+    with pytest.raises(ValueError, match="chunked layers share pages"):
+        jp.KVSpec(layers, vocab_size=256, max_positions=256)
 
 
 def test_it_masks_releases_rewinds_and_saves_by_chunks(tmp_path):

@@ -69,7 +69,7 @@ class Bench:
         config = jp.EngineConfig(
             num_pages=pages, max_seqs=max_seqs, max_contexts=8, chunk_size=chunk_size
         )
-        sizes = Sizes.unlimited(SPEC, config).with_pools(weight_bytes=0)
+        sizes = Sizes.requested(SPEC, config).with_pools(weight_bytes=0)
         self.table = FakeTable(pages, sizes.slots)
         self.cache = CacheManager(self.table, 8, prefix_cache=True)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)

@@ -28,7 +28,7 @@ SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 
 def sizes_of(name, **options):
     spec = parse_config(json.loads(GEMMA4_CONFIGS[name].read_text())).kv_spec
-    return Sizes.unlimited(spec, jp.EngineConfig(**options)).with_pools(WEIGHT_BYTES[name])
+    return Sizes.requested(spec, jp.EngineConfig(**options)).with_pools(WEIGHT_BYTES[name])
 
 
 def on_card(name, share):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
@@ -94,6 +95,21 @@ def test_offline_a_template_that_was_never_asked_for_is_not_taken_to_be_absent(h
     with_tokenizer(TextAssets(), "some/base")
     go_offline(monkeypatch)
     assert with_tokenizer(TextAssets(), "some/base") == with_tokenizer(TextAssets(), folder)
+
+
+@pytest.mark.parametrize("from_mirror", [False, True])
+def test_a_cache_of_an_earlier_release_opens_offline(hub, monkeypatch, from_mirror):
+    """It has no list of files, and knows nothing of those that the release never asked for."""
+    (folder := hub.root / "some/old/main").mkdir(parents=True, exist_ok=True)
+    with_letters(folder, model="llama")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>"}')
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        snapshot = Path(huggingface_hub.hf_hub_download("some/old", name)).parent
+    marks = snapshot.parents[1] / (".jaxpaged_absent" if from_mirror else ".no_exist")
+    (marks / snapshot.name).mkdir(parents=True)
+    (marks / snapshot.name / "chat_template.jinja").touch()
+    go_offline(monkeypatch)
+    assert with_tokenizer(TextAssets(), "some/old") == with_tokenizer(TextAssets(), folder)
 
 
 def test_a_half_filled_cache_is_completed(hub):

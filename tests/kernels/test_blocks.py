@@ -12,7 +12,7 @@ from pallas_kernels.native import library
 from pallas_kernels.xla.dequantize import dequantize
 from pallas_kernels.xla.matmul import deal
 from tests.kernels.backends import ON_GPU
-from tests.kernels.products import assert_product, assert_rounded_product, noise, random_blocks
+from tests.kernels.matmuls import assert_product, assert_rounded_product, noise, random_blocks
 
 SETS = [] if ON_GPU else library.instruction_sets()
 KINDS = pytest.mark.parametrize("kind", BlockType, ids=lambda kind: kind.name)

@@ -69,6 +69,7 @@ def test_a_failure_leaves_an_earlier_output(checkpoint, tmp_path, monkeypatch, c
     [
         (["--include-path", "missing"], "must be a folder"),
         (["--output", "missing/out.json"], "a folder that exists"),
+        (["--output", "missing/../broken.yaml"], "a folder that exists"),
         (["--output", "pipe"], "an ordinary file"),
         (["--output", "dangling"], "a folder that exists"),
         (["--output", "broken.yaml"], "--overwrite"),

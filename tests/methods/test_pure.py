@@ -117,6 +117,17 @@ def test_a_transform_gets_the_same_tokens_as_in_a_context():
 
 
 @pytest.mark.xla_too
+def test_an_empty_slot_and_a_huge_budget_change_nothing():
+    driver = paged(Lookup(layer(2)), dtype="float32")
+    driver.feed(0, TOKENS[:41])
+    for kv, status in (
+        driver.kv.transform(1, lambda _, keys, values: (keys / abs(keys).max(), values)),
+        driver.kv.compress(0, jp.TopTokens(2**31 - 1, KeyDiff(), head_share=0.2)),
+    ):
+        assert status == OK
+        assert_same_tree(kv, driver.kv)
+
+
 def test_quest_reads_sparsely_after_the_prompt():
     model, quest = Lookup(layer(2)), jp.Quest(2, dense_layers=0)
     tokens = lookup.TOKENS

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cache.protocols import Compression
+from jaxpaged.cache import registry
+from jaxpaged.cache.protocols import Compression, KeptLimits
 from jaxpaged.cache.registry import register
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.support import assert_logits, assert_no_page_lost, engine, greedy, paged
@@ -30,8 +31,8 @@ class EveryNth(Compression):
         wanted = filled & (scores > 0)
         return wanted & (jax.lax.cumsum(jnp.int32(wanted), axis=2, reverse=True) <= self.count)
 
-    def kept_range(self, spec):
-        return 1, self.count
+    def kept_limits(self, spec):
+        return KeptLimits(leaves_whole=0, most_kept=self.count)
 
 
 MODEL, METHOD = Lookup(layer(2)), EveryNth(stride=3, count=10)
@@ -86,10 +87,27 @@ def test_it_has_a_pure_form():
 
 def test_a_method_that_keeps_more_than_it_declares_is_refused():
     class Greedy(EveryNth):
-        def kept_range(self, spec):
-            return 1, 4
+        def kept_limits(self, spec):
+            return KeptLimits(leaves_whole=0, most_kept=4)
 
     context = engine(MODEL).context(TOKENS[:50])
-    with pytest.raises(ValueError, match="more tokens in a head than its kept_range"):
+    with pytest.raises(ValueError, match="more tokens in a head than its kept_limits"):
         context.compress(Greedy(3, 10))
     assert context.pages == {"global": 4}
+    driver = paged(MODEL, dtype="float32", retention=Greedy(3, 10, interval=48))
+    assert driver.step({0: TOKENS[:48]})[1] == [jp.Status.BAD_BATCH]
+
+
+def test_it_may_keep_nothing_even_at_the_end_of_a_page():
+    context = engine(MODEL).context(TOKENS[:48])
+    context.compress(EveryNth(3, count=0))
+    assert_logits(context.extend(TOKENS[48:49]), logits_after([], 48))
+
+
+def test_a_save_names_a_method_that_is_not_registered_here(tmp_path, monkeypatch):
+    context = (llm := engine(MODEL)).context(TOKENS[:50])
+    context.compress(METHOD)
+    context.save(tmp_path)
+    monkeypatch.delitem(registry._CLASSES, "EveryNth")
+    with pytest.raises(jp.CheckpointError, match="needs EveryNth"):
+        llm.restore(tmp_path)

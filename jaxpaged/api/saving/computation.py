@@ -68,7 +68,7 @@ def _tracer(model: FlatModel) -> str:
 def _software() -> str:
     """Identifies our own source, and every package that the code of a model might call."""
     digest = hashlib.sha256()
-    for package in (Path(__file__).parents[1], Path(pallas_kernels.__file__).parent):
+    for package in (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent):
         for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())
     return (

@@ -47,7 +47,7 @@ class ContextFiles:
         self._fingerprint: dict[str, Any] | None = None
         self._descriptions = describe_lossy_methods(engine.sizes.memory)
 
-    def origin(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         """Returns the model and settings that this engine's pages are valid for. Pause it first."""
         if self._fingerprint is None:
             model = self._engine.model
@@ -68,7 +68,7 @@ class ContextFiles:
     def forget_weights(self) -> None:
         self._fingerprint = None
 
-    def write(self, path: Path, snapshot: Snapshot, origin: dict[str, Any]) -> None:
+    def write(self, path: Path, snapshot: Snapshot, provenance: dict[str, Any]) -> None:
         groups: dict[str, Any] = {}
         arrays: dict[str, np.ndarray] = {}
         for name, row in snapshot.rows.items():
@@ -84,35 +84,35 @@ class ContextFiles:
                     arrays[f"{part}_{layer}"] = array
         if snapshot.hidden is not None:
             arrays["hidden"] = snapshot.hidden[0]
-        contents = {"tokens": snapshot.token_ids, "groups": groups} | origin
+        contents = {"tokens": snapshot.token_ids, "groups": groups} | provenance
         if described := edits.describe(snapshot, self._memory.sparse):
             contents["edits"] = described
             arrays |= edits.arrays(snapshot, self._memory.page_size)
         write_archive(path, "context", contents, arrays, self._mesh)
 
     @despite_savers
-    def read(self, path: Path, origin: dict[str, Any]) -> Snapshot:
+    def read(self, path: Path, provenance: dict[str, Any]) -> Snapshot:
         """Returns a saved context. If the file's pages cannot be used, the snapshot has none."""
         with on_every_host(self._mesh, f"read {path}"):
             archive = open_archive(path, "context")
             with _reported_as_damage(archive):
-                _check_match(archive, origin)
+                _check_match(archive, provenance)
                 token_ids = self._token_ids(archive)
         archive.check_same_on_every_host(self._mesh)
         with self._loop.paused() as engine:
             with _reported_as_damage(archive):
                 is_doubted = self._may_be_another_model(
-                    archive, ours := origin["model"]["computation"]
+                    archive, ours := provenance["model"]["computation"]
                 )
             rows = engine.contexts.fresh_rows(len(token_ids))
             unseen = engine.contexts.empty_observation()
         with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             arrays = archive.arrays(self._most_bytes(len(token_ids), (rows, unseen)))
             is_packed = edits.is_packed(arrays)
-            for group in {*origin["lossy"], *[GLOBAL] * is_packed} if token_ids else ():
+            for group in {*provenance["lossy"], *[GLOBAL] * is_packed} if token_ids else ():
                 rows[group] = _saved_row(archive, arrays, group, rows[group])
             # Pages rounded another way would reach other prompts through the prefix cache.
-            usable = origin["rounding"] in (None, archive.contents.get("rounding"))
+            usable = provenance["rounding"] in (None, archive.contents.get("rounding"))
             pools = self._pages(archive, arrays, rows) if usable else None
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
             plain = Snapshot(
@@ -213,17 +213,17 @@ def _saved_row(archive: Archive, arrays: dict[str, Any], group: str, empty: Tabl
     return TableRows(logical, logical, size, floor, jax.tree.unflatten(tree, state))
 
 
-def _check_match(archive: Archive, origin: dict[str, Any]) -> None:
-    if cause := difference(archive.contents["model"], origin["model"]):
+def _check_match(archive: Archive, provenance: dict[str, Any]) -> None:
+    if cause := difference(archive.contents["model"], provenance["model"]):
         raise _another_model(archive, cause)
-    if (theirs := archive.contents.get("lossy", {})) != origin["lossy"]:
+    if (theirs := archive.contents.get("lossy", {})) != provenance["lossy"]:
         raise CheckpointError(
             f"{archive.folder} was saved under the retention {theirs or 'of an exact policy'}, but "
-            f"this LLM has {origin['lossy'] or 'an exact one'}: use the same policy"
+            f"this LLM has {provenance['lossy'] or 'an exact one'}: use the same policy"
         )
     for name in ("page_size", "kv_dtype"):
-        if (saved := archive.contents[name]) != origin[name]:
+        if (saved := archive.contents[name]) != provenance[name]:
             raise CheckpointError(
-                f"{archive.folder} was saved with {name}={saved}, but this LLM has {origin[name]}: "
-                f"create it with that {name}"
+                f"{archive.folder} was saved with {name}={saved}, but this LLM has "
+                f"{provenance[name]}: create it with that {name}"
             )

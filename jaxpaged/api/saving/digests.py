@@ -20,7 +20,7 @@ from jaxpaged.cache.compression.tokens import MAX_QUERIES, Tokens
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import Compression, KeysValues, Score
-from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group
@@ -50,7 +50,7 @@ def _describe_policy(config: CacheConfig, group: str) -> Description:
 
 
 def _describe_compression(method: Compression, spec: KVSpec) -> Description:
-    if is_declared(method):
+    if is_registered(method):
         return lambda: _spelled(method, vars(method))
     first, *_, last = spec.owners(GLOBAL) * 2
     best = Traced.of(

@@ -1,5 +1,6 @@
 """Saves and restores a context's edits, and the arrays that they left. See docs/formats.md."""
 
+import json
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, An
             "compression": x.is_compression,
             "dropped": x.dropped,
             "method": x.method and type(x.method).__name__,
-            "policy": registry.arguments_of(x.method) if registry.is_declared(x.method) else None,
+            "policy": registry.arguments_of(x.method) if registry.is_registered(x.method) else None,
         }
         for x in history.edits
     ]
@@ -135,7 +136,7 @@ def _edit(described: dict[str, Any], engine: Engine, before: History, most: int)
 
 
 def _describe_sparse(method: SparseAttention) -> dict[str, Any]:
-    return {type(method).__name__.lower(): vars(method)}
+    return {type(method).__name__.lower(): json.loads(json.dumps(vars(method)))}
 
 
 def _sparse_from(

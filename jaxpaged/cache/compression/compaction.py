@@ -44,7 +44,7 @@ def lay_out(
     """Gives each ``kept`` token its new offset. No head should keep more than ``limit``."""
     counts, page_size = kept.sum(axis=2, dtype=jnp.int32), table.page_size
     unfilled = -table.lengths[slot] % page_size
-    pages = -(-(counts.max() + unfilled) // page_size)
+    pages = jnp.maximum(-(-(counts.max() + unfilled) // page_size), 1)
     vacant = pages * page_size - unfilled - counts
     offsets = jnp.where(kept, vacant[..., None] + jnp.cumsum(kept, axis=2) - 1, NOWHERE)
 

@@ -4,7 +4,7 @@ An edit has two phases. ``prepare`` works out its result and the pages that it n
 nothing. The caller sees to it that there is room, and then calls ``apply``.
 
 ``apply`` donates the cache's arrays, which has no effect inside a ``jit``. Outside one, each layer
-runs the same small program, so only one layer's tokens are ever in flight.
+runs the same small program, so a compression moves one layer's tokens at a time.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     """An edit that has changed nothing yet."""
 
     pages: dict[str, Array]  # By group, the pages that the sequence will hold alone.
-    keeps_too_many: Array | bool  # Whether the method has broken its `kept_range`.
+    keeps_too_many: Array | bool  # Whether the method has broken its `kept_limits`.
     # Takes the cache and the slot, or `NOWHERE` to give the edit up. Returns the edited cache, and
     # the sequence's observation after the edit.
     apply: Callable[[Any, Slot], tuple[Any, Observation | None]]

@@ -13,7 +13,7 @@ from jaxpaged.cache.compression.tokens import MAX_QUERIES, ReadLog, Reads, Token
 from jaxpaged.cache.config import period_of
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import Compression, Score
-from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.traced import Traced
 
@@ -47,9 +47,11 @@ def freeze_compression(
     def rounded_up(pages: int) -> int:
         return next((size for size in sizes if size >= pages), sizes[-1])
 
-    leaves_whole, most_kept = method.kept_range(spec)
-    trace_score = _trace_score_once if is_declared(method.score) else _trace_score
-    trace_select = _trace_select_once if is_declared(method) else _trace_select
+    # No sequence is longer than this, and sums with it stay within int32.
+    leaves_whole, most_kept = (min(x, 2**30) for x in method.kept_limits(spec))
+    most_kept = max(most_kept, leaves_whole)
+    trace_score = _trace_score_once if is_registered(method.score) else _trace_score
+    trace_select = _trace_select_once if is_registered(method) else _trace_select
     programs, reads = {}, Reads()
     for pages in sizes if most_pages is None else [rounded_up(most_pages)]:
         score, more_reads = trace_score(method.score, spec, pages * page_size)

@@ -73,10 +73,10 @@ def before_step(kv: Storage, slots: Array, counts: Array, status: Array) -> Arra
 
 def after_step(
     kv: KV, slots: Array, counts: Array, status: Array, step: dict[int, AttentionRecord], most: int
-) -> KV:
+) -> tuple[KV, Array]:
     """Records the step's queries, of at ``most`` a row, and compresses the rows that are due."""
     if (method := kv.compression) is None:
-        return kv
+        return kv, status
     done, firsts = (status == Status.OK) & (counts > 0), indptr(counts)
 
     def observe_one(kv: KV, row: Array) -> tuple[KV, Array]:
@@ -92,8 +92,9 @@ def after_step(
         kv, _ = _for_each(observe_one, kv, jnp.arange(len(slots)), done, status)
     if method.period is not None:
         is_due = done & (kv.table.lengths.at[slots].get(mode="clip") % method.period == 0)
-        kv, _ = _for_each(functools.partial(_edit_one, method), kv, slots, is_due, status)
-    return kv
+        kv, edited = _for_each(functools.partial(_edit_one, method), kv, slots, is_due, status)
+        status = refuse(status, edited == Status.BAD_BATCH, Status.BAD_BATCH)  # It kept too many.
+    return kv, status
 
 
 def _freeze(kv: Storage, method: Compression) -> FrozenCompression:
@@ -108,9 +109,10 @@ def _edit_slots(kv: KV, change: FrozenCompression | Transform, slots: Array) -> 
         return _for_each(edit, kv, slots, status == Status.OK, status)
     # Outside a trace each sequence's length is known, so a transform can get exactly its tokens.
     kv = jax.tree.map(jnp.copy, kv)  # The driver donates it.
-    for row, code in enumerate(status.tolist()):
-        if code == Status.OK:
-            kv, result = edit(kv, slots[row])
+    for row, slot in enumerate(slots.tolist()):
+        if status[row] == Status.OK and kv.table.lengths[slot]:
+            held = {name: int(x.rows.size[slot]) for name, x in kv.table.groups.items()}
+            kv, result = edit(kv, jnp.int32(slot), held)
             status = status.at[row].set(result)
     return kv, status
 
@@ -118,10 +120,15 @@ def _edit_slots(kv: KV, change: FrozenCompression | Transform, slots: Array) -> 
 _compress = jax.jit(_edit_slots)
 
 
-def _edit_one(change: FrozenCompression | Transform, kv: KV, slot: Array) -> tuple[KV, Array]:
+def _edit_one(
+    change: FrozenCompression | Transform, kv: KV, slot: Array, held: dict[str, int] | None = None
+) -> tuple[KV, Array]:
+    """Edits one sequence, at the table's full width unless the pages that it holds are known."""
     groups, is_compression = kv.table.groups, isinstance(change, FrozenCompression)
     seen = kv.global_group.get(slot).observation if is_compression else None
-    prepared = driver.prepare(kv, slot, change, seen, {name: x.width for name, x in groups.items()})
+    sizes = {name: x.width for name, x in groups.items()}
+    sizes |= {name: min(2 ** n.bit_length(), sizes[name]) for name, n in (held or {}).items()}
+    prepared = driver.prepare(kv, slot, change, seen, sizes)
     status = refuse(jnp.int32(Status.OK), prepared.keeps_too_many, Status.BAD_BATCH)
     if isinstance(change, FrozenCompression) and seen and change.reads:
         length, reads = kv.table.lengths[slot], change.reads

@@ -15,7 +15,10 @@ from pallas_kernels.operands import MOSAIC, Backend
 
 @dataclasses.dataclass(frozen=True)
 class FloatFormat(PoolFormat):
-    """Keys and values in one float dtype. fp8 has no scale, so it saturates at ±448."""
+    """Keys and values in one float dtype. fp8 has no scale, so it saturates at ±448.
+
+    The kernels do not call ``encode``, so another format must not derive from this one.
+    """
 
     dtype: np.dtype
     as_bytes: bool = False  # XLA on a CPU widens a whole fp8 array to touch any of it.
@@ -33,7 +36,7 @@ class FloatFormat(PoolFormat):
         return KeysValues(from_pool(stored.keys), from_pool(stored.values))
 
     def for_backend(self, backend: Backend) -> "FloatFormat":
-        return FloatFormat(self.dtype, as_bytes=self.dtype == FP8 and backend not in MOSAIC)
+        return dataclasses.replace(self, as_bytes=self.dtype == FP8 and backend not in MOSAIC)
 
     def prep(
         self, q: Array, k: Array | None, v: Array | None, pool: Pool, rows: Rows, **options: Any

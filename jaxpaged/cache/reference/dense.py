@@ -43,7 +43,7 @@ class DenseKV(struct.PyTreeNode):
     def create(
         cls, spec: KVSpec, *, max_seqs: int, max_len: int, dtype: DTypeLike | None = None
     ) -> "DenseKV":
-        """Returns an empty cache. The arguments are those of ``PagedKV.create``."""
+        """Returns an empty cache. ``dtype`` is a float dtype, as in ``PagedKV.create``."""
         check_not_forked()
         shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
         dtype = resolve_format(resolve_dtype(None) if dtype is None else dtype).dtype

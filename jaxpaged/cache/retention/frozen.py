@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxpaged.cache.protocols import KeysValues, Retention
-from jaxpaged.cache.registry import is_declared
+from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.exact import releases
 from jaxpaged.cache.retention.pages import LayerView, Pages
 from jaxpaged.cache.spec import KVSpec
@@ -46,7 +46,7 @@ def freeze_policy(
     policy: Retention, spec: KVSpec, group: str, page_size: int, width: int
 ) -> Retention:
     """Traces a policy for rows of ``width`` pages, unless it runs none of the user's code."""
-    if is_declared(policy) or not releases(policy, spec.groups[group].window):
+    if is_registered(policy) or not releases(policy, spec.groups[group].window):
         return policy
     array, views = jax.ShapeDtypeStruct, {}
     for index, layer in enumerate(spec.layers):
@@ -64,7 +64,7 @@ def name_of(policy: Retention) -> str:
 
 def is_overruled(policy: Retention, spec: KVSpec, group: str, page_size: int) -> bool:
     """Returns whether a policy with no interval asks to drop a page that a query can see."""
-    if policy.interval is not None or is_declared(policy):
+    if policy.interval is not None or is_registered(policy):
         return False
     window = spec.groups[group].window
     bound = policy.max_pages(window, page_size) or _TRIAL_PAGES

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxpaged.cache.groups import Global, Sliding
 from jaxpaged.cache.protocols import GroupSpec, Retention
 from jaxpaged.cache.retention.exact import releases
 from jaxpaged.cache.retention.pages import LayerView, Pages
@@ -198,7 +199,7 @@ class Group(struct.PyTreeNode):
         page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
         plan = Rows(q_indptr, lengths, page_indptr, rows.pages.ravel())
         has_holes = self.spec.window is not None and self.policy.interval is not None
-        if has_holes or not self.spec.masks_by_window:
+        if has_holes or type(self.spec) not in (Global, Sliding):  # The kernels know those masks.
             # Old keys stay in order, so only the window's edge has to be moved with them.
             page, offset = jnp.divmod(self.spec.first_visible(at), self.page_size)
             before = (rows.logical[row] < page[:, None]).sum(axis=1)

@@ -48,7 +48,7 @@ class Tensor:
 
     @property
     def encoding(self) -> Encoding:
-        """Returns how it can be held, which is float32 if it has to be widened."""
+        """Returns how it can be held, which is float32 if it has to be dequantized."""
         if len(self.shape) > 1 and self.type.name in BlockType.__members__:
             return BlockType[self.type.name]
         return np.dtype(FLOATS.get(self.type.name, np.float32))

@@ -60,16 +60,16 @@ class GGUFCheckpoint:
         with blaming(f"cannot run {self.name}", _UNSUPPORTED):
             return read_gguf_text(self._file.metadata)
 
-    def tensors(self, form: WeightForm) -> Tensors:
+    def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
         shapes = {name: self._shape(*parts) for name, parts in self._parts.items()}
         stored = [[self._file.tensors[x] for x in parts] for parts in self._parts.values()]
         types = {x.type.name for parts in stored for x in parts}
-        widened = sorted(types - {*FLOATS, *BlockType.__members__})  # No kernel reads these.
+        dequantized = sorted(types - {*FLOATS, *BlockType.__members__})  # No kernel reads these.
         if any(parts[0].encoding != parts[-1].encoding for parts in stored):
-            widened.append("unmatched ffn_gate_exps and ffn_up_exps")
-        if widened and form is WeightForm.STORED:
+            dequantized.append("unmatched ffn_gate_exps and ffn_up_exps")
+        if dequantized and form is WeightForm.STORED:
             warn(
-                f"{self.name} has {' and '.join(widened)} blocks, which are widened at load: "
+                f"{self.name} has {' and '.join(dequantized)} blocks, which load as floats: "
                 "to save memory, pass weights='int8' or use a Q4_K_M or IQ4_XS file"
             )
         return Tensors(shapes=shapes, encodings=self.encodings(), read=self._read)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, blaming
+from jaxpaged.io.hf.gguf_names import check_not_only_ggufs
 from jaxpaged.io.hf.source import HEAD, INDEX, SafetensorsSource, needs_download, weight_map
 from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.io.tensors import Tensors
@@ -28,6 +29,8 @@ class SafetensorsCheckpoint:
     def __init__(self, files: Files, overrides: Mapping[str, Any], may_download: bool) -> None:
         self.name, self._files = files.name, files
         self._first_layers = "num_hidden_layers" in overrides
+        if not files.find("config.json"):
+            check_not_only_ggufs(files)
         files.require("config.json")
         self._raw = files.json("config.json")
         self.config = self._parse_config(overrides)
@@ -56,7 +59,7 @@ class SafetensorsCheckpoint:
     def text(self) -> TextAssets:
         return read_text_assets(self._files)
 
-    def tensors(self, form: WeightForm) -> Tensors:
+    def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
         tensors = self._source.tensors(self.config.tied_embeddings)
         depth = len(self.config.layers)
         if f"layers.{depth}.input_layernorm.weight" in tensors.shapes and not self._first_layers:
@@ -88,6 +91,7 @@ class SafetensorsCheckpoint:
         try:
             return parse_config(self._raw, overrides)
         except ValueError:
+            check_not_only_ggufs(self._files)  # Such a repository may have a stub of a config.
             remedy = "correct the file or use a supported model"
             with blaming(f"cannot run the config.json of {self.name}", remedy):
                 parse_config(self._raw)

@@ -50,6 +50,13 @@ class Files:
         """Returns whether the checkpoint has the file, without downloading it."""
         return self.hub.has(name) if self.hub else self.is_here(name)
 
+    def cannot_tell(self, name: str) -> bool:
+        """Returns whether this is an offline cache that knows nothing of the file.
+
+        A loader may then go on without it, but only where that cannot silently change a result.
+        """
+        return self.hub is not None and self.hub.cannot_tell(name)
+
     def is_here(self, name: str) -> bool:
         """Returns whether the file is in the folder or the cache, without asking the hub."""
         return self.hub.is_cached(name) if self.hub else os.path.isfile(self.folder / name)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.files import Files
 
 if TYPE_CHECKING:
     from jaxpaged.io.hf.hub import HubRepo
@@ -111,8 +112,12 @@ def _models(names: Iterable[str]) -> list[str]:
     return sorted({_PART.sub("-00001", name) for name in ggufs})
 
 
-def check_not_only_ggufs(repo_id: str, names: list[str]) -> None:
+def check_not_only_ggufs(files: Files) -> None:
     """Raises with the tags to choose from, if a repository's only weights are GGUF files."""
+    if files.hub is None:
+        return
+    files.hub.try_listing()
+    repo_id, names = files.name, files.hub.listing or []
     find_tags = re.compile(rf"(?:{_DYNAMIC})?{_TAG.pattern}", re.I).findall
     choices = {
         f"{repo_id}:{tags[-1].upper()}" if (tags := find_tags(name)) else f"{repo_id}/{name}"

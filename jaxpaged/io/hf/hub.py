@@ -39,6 +39,7 @@ class HubRepo:
         self._has_tried_listing = False
         with self._explaining("read the cache"), contextlib.suppress(errors.EntryNotFoundError):
             self._open_snapshot(local_files_only=True)
+        self._was_cached = self._snapshot is not None
 
     def is_cached(self, name: str) -> bool:
         return self._snapshot is not None and (self._snapshot / name).is_file()
@@ -76,8 +77,7 @@ class HubRepo:
                 return True
             if self.listing is not None and name not in self.listing:
                 return False
-            mark = try_to_load_from_cache(self.repo_id, name, revision=self.revision)
-            if self.listing is None and mark is huggingface_hub._CACHED_NO_EXIST:
+            if self.listing is None and self._is_marked_absent(name):
                 return False
             try:
                 self._request(name, download)
@@ -90,6 +90,23 @@ class HubRepo:
                         return False
                 raise self._no_answer(name, status, error.__cause__) from error
         return True
+
+    def cannot_tell(self, name: str) -> bool:
+        """Returns whether a model was cached before, and nothing can say if it has this file."""
+        if not self._was_cached or self.listing is not None:
+            return False
+        with contextlib.suppress(CheckpointError):
+            self.has(name)
+            return False
+        return self.listing is None
+
+    def _is_marked_absent(self, name: str) -> bool:
+        # Caches that releases before 0.3.0 filled from a mirror have marks of ours instead.
+        ours = (
+            self._snapshot and self._snapshot.parents[1] / ".jaxpaged_absent" / self._snapshot.name
+        )
+        mark = try_to_load_from_cache(self.repo_id, name, revision=self.revision)
+        return mark is huggingface_hub._CACHED_NO_EXIST or bool(ours and (ours / name).is_file())
 
     def _open_snapshot(self, local_files_only: bool) -> None:
         """Pins the commit and reads its cached list of files. It downloads none of them."""
@@ -194,6 +211,8 @@ def _reporting_to(task: activity.Task) -> type[tqdm]:
     """Returns a class of progress bar that reports to ``task``, and draws nothing."""
 
     class Reporter(tqdm):
+        monitor_interval = 0  # Or each such class would leave a thread behind.
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
             task.total = self.total

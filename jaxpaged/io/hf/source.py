@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, as_damage
+from jaxpaged.io.hf.gguf_names import check_not_only_ggufs
 from jaxpaged.io.tensors import Tensors
 from jaxpaged.models.weights.encoding import slabs
 from jaxpaged.models.weights.forms import Shape
@@ -148,7 +149,9 @@ def _shards(files: Files) -> list[Path]:
     if (files.is_here(SINGLE) or not files.is_here(INDEX)) and (single := files.find(SINGLE)):
         return [single]
     if not files.find(INDEX):
-        raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}: download either")
+        check_not_only_ggufs(files)
+        remedy = "download the weights in the safetensors format"
+        raise CheckpointError(f"{files.name} has neither {SINGLE} nor {INDEX}: {remedy}")
     return [files.require(name) for name in sorted({*weight_map(files).values()})]
 
 

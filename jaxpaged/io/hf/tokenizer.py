@@ -74,7 +74,7 @@ def read_tokenizer(files: Files, base: Tokenizer | None = None) -> Tokenizer | N
     source, roles = "tokenizer.json", {}
     if (definition := files.text(source)) is None:
         source, roles = "tekken.json", tekken.ROLES
-        if not files.find(source):
+        if (base is None and files.cannot_tell(source)) or not files.find(source):
             return None
         with as_damage(f"{files.name}/{source}"):
             definition = tekken.tekken_definition(files.json(source))
@@ -97,7 +97,7 @@ def adapt_tokenizer(files: Files, base: Tokenizer | None) -> Tokenizer | None:
         return own
     config = TokenizerConfig(files)
     if base is None:
-        if config.roles.get("eos_token") or any(read_templates(files)):
+        if config.roles.get("eos_token") or any(read_templates(files, has_base=False)):
             raise CheckpointError(
                 f"{files.name} has an end token or a chat template, but neither it nor its base "
                 f"has a tokenizer.json: {_SAVE_IT}"
@@ -122,10 +122,11 @@ def _build(
     contents = contents_of(base) if base else {}
     roles = {**contents.get("special_tokens", {}), **roles}
     contents["special_tokens"] = {name: x for name, x in roles.items() if x is not None}
-    if any(templates := read_templates(files)):
+    if any(templates := read_templates(files, has_base=base is not None)):
         contents["chat_template"], contents["tool_template"] = templates
     # Gemma 4's tokenizer.json adds no BOS, and without one its output degenerates.
-    if str(files.json("config.json").get("model_type")).startswith("gemma4"):
+    is_spared = "<|turn>" not in definition and files.cannot_tell("config.json")
+    if not is_spared and str(files.json("config.json").get("model_type")).startswith("gemma4"):
         contents["needs_bos"] = True
     contents["definition"] = definition
     return Tokenizer(**contents)

@@ -7,7 +7,7 @@ from jaxpaged.io.definitions import MATCHING_FLAGS, Json
 from jaxpaged.io.hf.files import Files, as_damage, blaming
 from jaxpaged.models.settings import MAX_VOCAB, Settings
 
-_LISTED = "added_tokens_decoder"
+_LISTED, _TOKENS_MAP = "added_tokens_decoder", "special_tokens_map.json"
 # In order of precedence. The last two are a multimodal model's, and may be all that it has.
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 _PIECES, _TEXT = 1, 1  # Field numbers, in a SentencePiece model and in each of its pieces.
@@ -20,10 +20,12 @@ class TokenizerConfig:
         self._files = files
         self.values = named = files.json("tokenizer_config.json")
         # Configs that list their added tokens came after that map, and win over it.
-        if _LISTED not in self.values:
-            named = self.values | files.json("special_tokens_map.json")
-        elif "eos_token" not in self.values:
-            named = files.json("special_tokens_map.json") | self.values
+        if "eos_token" not in self.values and _LISTED in self.values:
+            named = files.json(_TOKENS_MAP) | self.values
+        elif _LISTED not in self.values:
+            # transformers writes the two together, so a config with an end token repeats the map.
+            is_spared = "eos_token" in self.values and files.cannot_tell(_TOKENS_MAP)
+            named = self.values | ({} if is_spared else files.json(_TOKENS_MAP))
         extra = named.get("extra_special_tokens") or named.get("additional_special_tokens")
         if isinstance(extra, dict):
             named, extra = named | extra, None
@@ -83,11 +85,13 @@ def slow_vocabulary(files: Files) -> tuple[str, dict[str, int]] | None:
     return "tokenizer.model", {piece: index for index, piece in enumerate(pieces)}
 
 
-def read_templates(files: Files) -> tuple[str | None, str | None]:
+def read_templates(files: Files, has_base: bool) -> tuple[str | None, str | None]:
     """Returns the default template, and the one that replaces it when there are tools."""
     if default := files.text("chat_template.jinja"):
         return default, files.text("additional_chat_templates/tool_use.jinja")
     for name in _TEMPLATE_FILES:
+        if name in _TEMPLATE_FILES[1:] and not has_base and files.cannot_tell(name):
+            continue  # With no template a chat is refused, unless a base's would take its place.
         found = files.json(name).get("chat_template")
         if isinstance(found, list):
             found = {str(x.get("name")): x.get("template") for x in found if isinstance(x, dict)}

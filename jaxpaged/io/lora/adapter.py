@@ -115,7 +115,7 @@ class Adapter:
         return any(name.endswith(f".{module}.weight") for module in listed)
 
     def tied_copy(self, vocab_size: int) -> str | None:
-        """Returns the name of the table or the head, if it holds both under only that name."""
+        """Returns the name under which a trainer saved a tied embedding, if it saved only one."""
         names = [x for x in (source.TABLE, source.HEAD) if x in self.trained]
         if len(names) != 1 or self.trained[names[0]].shape[:1] < (vocab_size,):
             return None

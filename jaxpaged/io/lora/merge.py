@@ -37,7 +37,7 @@ class MergedCheckpoint:
         self.config = self._adapted(base.config)
         # What each parameter starts from: a tensor of the adapter, or one of the base by its name.
         in_base = {HEAD: TABLE} if tied else {}
-        self._starts: dict[str, StoredTensor | str] = {
+        self._sources: dict[str, StoredTensor | str] = {
             name: self._own.get(name) or in_base.get(name, name)
             for name in parameter_shapes(self.config)
         }
@@ -58,11 +58,11 @@ class MergedCheckpoint:
             )
         return text
 
-    def tensors(self, form: WeightForm) -> Tensors:
-        base = self._base.tensors(form)
+    def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
+        base = self._base.tensors(form, untied=not self.config.tied_embeddings)
 
         def read(name: str, rows: slice) -> Values:
-            x = self._starts[name]
+            x = self._sources[name]
             values = base.read(x, rows) if isinstance(x, str) else read_tensors([x], rows)[0]
             if name not in self._adapter.updates:
                 return values
@@ -70,20 +70,20 @@ class MergedCheckpoint:
             merged += to_floats(values).astype(np.float32, copy=False)
             return merged
 
-        shapes, encodings = self._of_starts("shape", base.shapes), self._encodings(base.encodings)
+        shapes, encodings = self._of_sources("shape", base.shapes), self._encodings(base.encodings)
         return Tensors(shapes=shapes, encodings=encodings, read=read)
 
-    def _of_starts(self, field: str, base: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns each start's shape or dtype, and leaves out what the base's files lack."""
+    def _of_sources(self, field: str, base: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns each source's shape or dtype, and leaves out what the base's files lack."""
         return {
             name: base[x] if isinstance(x, str) else getattr(x, field)
-            for name, x in self._starts.items()
+            for name, x in self._sources.items()
             if not isinstance(x, str) or x in base
         }
 
     def _encodings(self, base: Mapping[str, Encoding]) -> dict[str, Encoding]:
         merged = dict.fromkeys(self._adapter.updates, np.dtype(np.float32))
-        return self._of_starts("dtype", base) | merged
+        return self._of_sources("dtype", base) | merged
 
     def _adapted(self, config: ModelConfig) -> ModelConfig:
         changes: dict[str, Any] = {}
@@ -98,17 +98,17 @@ class MergedCheckpoint:
 
     def _check_names(self, overrides: Mapping[str, Any]) -> None:
         updates, depth = self._adapter.updates, len(self.config.layers)
-        for name in sorted((self._own.keys() | updates.keys()) - self._starts.keys()):
+        for name in sorted((self._own.keys() | updates.keys()) - self._sources.keys()):
             is_tied_copy = name == HEAD and (HEAD not in updates or TABLE in updates)
             if not is_tied_copy and not may_be_unused(name, self.config, overrides):
                 raise self._mismatch(f"it has a tensor for {name}, which that model lacks")
-        last = [name for name in self._starts if name.startswith(f"layers.{depth - 1}.")]
+        last = [name for name in self._sources if name.startswith(f"layers.{depth - 1}.")]
         expected = list(filter(self._adapter.targets, last))
         if expected and not updates.keys() & last:
             raise self._mismatch(f"it targets {expected[0]}, but has nothing for that layer")
 
     def _check_shapes(self) -> None:
-        found = self._of_starts("shape", parameter_shapes(self._base.config))
+        found = self._of_sources("shape", parameter_shapes(self._base.config))
         for name, shape in parameter_shapes(self.config).items():
             if found[name] != shape and name not in self._own:
                 raise self._mismatch(f"it resizes the vocabulary, but has no {name}")

@@ -122,7 +122,7 @@ class SavedModel:
     def text(self) -> TextAssets:
         return self._text
 
-    def tensors(self, form: WeightForm) -> Tensors:
+    def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
         arrays: dict[str, Any] = self._archive.arrays(host_memory())
         try:
             for name, kind in self.blocks.items():
@@ -134,8 +134,8 @@ class SavedModel:
         encodings = {name: encoding_of(x) for name, x in arrays.items()}
 
         def read(name: str, rows: slice) -> Values:
-            # An array is freed after its last rows, but an adapter may read a tied table twice.
-            is_shared = name == TABLE and self.config.tied_embeddings
+            # An array is freed after its last rows, so that the weights are never held twice.
+            is_shared = name == TABLE and untied and self.config.tied_embeddings
             is_done = rows.stop >= shapes[name][0] and not is_shared
             return (arrays.pop(name) if is_done else arrays[name])[rows]
 

@@ -79,7 +79,7 @@ class FlatModel:
         return jax.tree.unflatten(self.structure.tree, self.leaves)
 
     def runnable(self) -> Any:
-        """Returns the module for a step. A user's own model gets its blocks dequantised."""
+        """Returns the module for a step. A user's own model gets its blocks dequantized."""
         module = self.build()
         if not self.form.quantises or matrix_names(module):
             return module

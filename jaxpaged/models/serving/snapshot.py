@@ -83,13 +83,15 @@ def snapshot_like(model_or_state: Any, old: FlatModel, copy: bool = True) -> Fla
 def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel:
     served, is_stored = old.build(), copy and old.form is WeightForm.STORED
     current = _weights(served)
-    widens = is_stored and not all(can_hold(current[k], x, old.dtype) for k, x in given.items())
-    if widens:
+    becomes_float = is_stored and not all(
+        can_hold(current[k], x, old.dtype) for k, x in given.items()
+    )
+    if becomes_float:
         _check_room(old, "the stored matrices cannot hold the new values, and as floats they take")
 
     def take(name: str, like: Any) -> Any:
         new = given.get(name, like)
-        held = old.dtype if widens and is_float_weight(like) else encoding_of(like)
+        held = old.dtype if becomes_float and is_float_weight(like) else encoding_of(like)
         if name not in given and held == encoding_of(like):
             return like
         if not copy:
@@ -99,7 +101,7 @@ def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel
         return copy_weight(new, held, like)
 
     updated = with_weights(served, take)
-    if not widens:
+    if not becomes_float:
         return dataclasses.replace(old, leaves=jax.tree.leaves(updated))
     set_form(updated, WeightForm.FLOAT, old.dtype)
     return dataclasses.replace(FlatModel.of(updated, old.dtype, WeightForm.FLOAT), ties=old.ties)

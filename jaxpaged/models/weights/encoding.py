@@ -47,7 +47,7 @@ def to_floats(values: Values) -> np.ndarray:
     if not isinstance(values, Quantised):
         return values
     blocks = values.words.reshape(-1, values.words.shape[-1])
-    convert = functools.partial(_widen, kind=values.kind)
+    convert = functools.partial(_dequantize, kind=values.kind)
     return _in_batches(convert, blocks, values.kind).reshape(values.shape)
 
 
@@ -69,7 +69,7 @@ def _in_batches(convert: Callable[..., Any], blocks: np.ndarray, kind: BlockType
 
 
 @functools.partial(jax.jit, static_argnames="kind")
-def _widen(blocks: Array, kind: BlockType) -> Array:
+def _dequantize(blocks: Array, kind: BlockType) -> Array:
     return dequantize(Quantised(blocks[:, None], kind), jnp.float32)
 
 

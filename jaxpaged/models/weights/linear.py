@@ -1,4 +1,4 @@
-"""The only ways in which a layer reads a matrix: a product, a grouped product and a look-up."""
+"""The only ways in which a layer reads a matrix: a matmul, a grouped matmul and a look-up."""
 
 from typing import Annotated, Any
 

@@ -17,7 +17,7 @@ from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.weights.forms import Shape, WeightForm, check_not_cast
 from pallas_kernels.formats.blocks import Matrix, Quantised, is_quantised
 
-# A block's first products split their outputs and its last its inputs, so it needs one sum.
+# A block's first matmuls split their outputs and its last its inputs, so it needs one sum.
 # Further names in a path are those of a user's wrappers.
 _AXES = {
     r"((q|k|v|gate|up)_proj|embed_tokens(_per_layer)?|lm_head)(\.\w+)*\.weight": 0,

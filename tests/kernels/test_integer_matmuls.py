@@ -7,7 +7,7 @@ from pallas_kernels import api
 from pallas_kernels.formats.blocks import BlockType
 from pallas_kernels.native import library
 from tests.kernels.backends import ON_GPU
-from tests.kernels.products import assert_rounded_product, noise, random_blocks, with_factors
+from tests.kernels.matmuls import assert_rounded_product, noise, random_blocks, with_factors
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
 LARGEST_CODE = 32767
