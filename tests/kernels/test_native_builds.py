@@ -21,7 +21,7 @@ build.FOLDER = pathlib.Path(sys.argv[1])
 library.instruction_sets = lambda: [x.stem for x in build.FOLDER.glob("*.so")]
 sys.exit(pytest.main(sys.argv[2:]))
 """
-MATMULS = [f"tests/kernels/test_{x}.py" for x in ("native", "blocks", "integer_products")]
+MATMULS = [f"tests/kernels/test_{x}.py" for x in ("native", "blocks", "integer_matmuls")]
 OTHER_KERNELS = [f"tests/kernels/test_{x}.py" for x in ("attention", "prep", "cascade", "vacant")]
 OTHER_KERNELS += ["tests/methods/test_quest.py"]
 SETS = list(build.instruction_sets())
