@@ -145,7 +145,7 @@ def check_compression(
         )
     if sparse is not None:
         raise ValueError(
-            f"{type(sparse).__name__} reads whole pages and evicts none: compress without sparse="
+            f"{type(sparse).__name__} evicts nothing, so it rules out compress: leave out sparse="
         )
 
 

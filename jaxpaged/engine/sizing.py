@@ -44,7 +44,7 @@ class Sizes:
         if length > spec.max_positions and not memory.outruns_positions:
             raise ValueError(
                 f"max_len is {length:,}, but the model knows {spec.max_positions:,} positions: "
-                f"lower it, pass {_MORE_POSITIONS}, or compress at an interval with rerotate"
+                f"lower it, pass {_MORE_POSITIONS}, or compress with an interval and rerotate"
             )
         return cls(
             config=config,

@@ -120,8 +120,10 @@ def test_one_record_sets_the_dtype_the_chunk_and_the_shapes():
     with on_card("12b", 0.75):
         sizes = sizes_of("12b")
         assert (sizes.memory.pool_format.dtype, sizes.chunk_size) == (jnp.bfloat16, 2048)
-        assert Shapes.choose(sizes, "pallas", False).tokens == [128, 512, 2048]
-        assert Shapes.choose(sizes, "pallas", True) == Shapes([256], [], [], [64], 256)
+        assert Shapes.choose(sizes, "pallas").tokens == [128, 512, 2048]
+        assert Shapes.choose(sizes_of("12b", deterministic=True), "pallas") == Shapes(
+            [256], [], [], [64], 256
+        )
     with machine.assume(machine.CPU):
         sizes = sizes_of("12b", num_pages=999)
         assert (sizes.memory.pool_format.dtype, sizes.chunk_size, sizes.max_seqs) == (
@@ -129,9 +131,9 @@ def test_one_record_sets_the_dtype_the_chunk_and_the_shapes():
             512,
             64,
         )
-        assert Shapes.choose(sizes, "xla", False).tokens == [32, 128, 512]
-        assert Shapes.choose(sizes, "native", False).tokens == [16, 64, 128, 512]
-        assert Shapes.choose(sizes, "xla", True).rows == 32
+        assert Shapes.choose(sizes, "xla").tokens == [32, 128, 512]
+        assert Shapes.choose(sizes, "native").tokens == [16, 64, 128, 512]
+        assert Shapes.choose(sizes_of("12b", num_pages=999, deterministic=True), "xla").rows == 32
 
 
 @pytest.mark.parametrize("variable", [SHARE_VARIABLE, "XLA_PYTHON_CLIENT_MEM_FRACTION"])

@@ -152,5 +152,5 @@ def test_quest_reads_sparsely_after_the_prompt():
         jp.step(model, kv, jp.Batch.decode(1, 5), sparse=[1, 0])
     with pytest.raises(ValueError, match="needs a cache from"):
         jp.step(model, paged(model, dtype="float32").kv, jp.Batch.decode(1, 5), sparse=True)
-    with pytest.raises(ValueError, match="compress without sparse="):
+    with pytest.raises(ValueError, match="leave out sparse="):
         kv.compress(0, POLICY)

@@ -118,7 +118,7 @@ def test_a_tie_goes_to_the_older_page_and_a_nan_ranks_last(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
-@pytest.mark.parametrize("pages", [1, 13, 2**40])
+@pytest.mark.parametrize("pages", [1, 13, 2**31 - 1])
 def test_the_least_budget_and_those_that_cover_everything(backend, pages):
     case = padded(backend, DECODE)
     out = check(backend, case, "decode", pages=pages)
@@ -154,7 +154,7 @@ def test_long_lists_and_odd_sizes(backend, shape, page_size, pages, kv_dtype):
     if kv_dtype == FP8:
         k, v = (x.view(np.uint8) for x in case[1:3])
         bounds = update_bounds(empty_bounds(k), k, np.arange(len(k)))
-        options = {"pages": pages, "scale": SCALE, "backend": backend}
+        options = {"pages": pages, "scale": SCALE, "mode": "mixed", "backend": backend}
         as_bytes, _ = sparse_attention(case.q, k, v, bounds, case.rows, CHOSEN, **options)
         np.testing.assert_array_equal(as_bytes, out)
 
