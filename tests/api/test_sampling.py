@@ -328,7 +328,7 @@ def test_what_cannot_work_is_refused_before_any_page_is_taken(llm):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_nothing_compiles_after_warmup(caplog, deterministic):
     jax.clear_caches()
     llm = with_bytes(deterministic=deterministic, max_seqs=8, chunk_size=48, num_pages=64)

@@ -27,7 +27,9 @@ from tests.support import (
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "sharing"), [(8, False), (32, True)])
+@pytest.mark.parametrize(
+    ("rows", "sharing"), [pytest.param(8, False, marks=pytest.mark.long), (32, True)]
+)
 def test_gemma4_12b_decodes_in_one_graph_of_at_most_1000_kernels(rows, sharing):
     step = measure_step(48, rows, sharing)
     assert step.launches.count("paged_decode") == 48

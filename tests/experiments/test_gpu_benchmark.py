@@ -14,7 +14,7 @@ from pallas_kernels import attention
 from pallas_kernels.checks.selfcheck import KernelMismatchError
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_part_reports_every_contender(tmp_path):
     main(["--small", "--out", str(tmp_path)])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -128,7 +128,7 @@ def test_the_attention_map_times_the_cached_values_is_the_layers_output(layer, v
         ("recipes.lora --model ./absent --out base --overwrite", "base/config.json"),
         ("recipes.attention_map --model ./absent", "attention.png"),
         ("recipes.attention_map --model ./absent --out map", "map.png"),
-        ("write_gguf absent old.gguf", "old.gguf"),
+        ("tools.write_gguf absent old.gguf", "old.gguf"),
     ],
 )
 def test_earlier_work_is_refused_before_a_model_loads(command, kept, tmp_path, monkeypatch, capsys):

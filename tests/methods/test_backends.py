@@ -18,7 +18,7 @@ UNEVEN = layer(2), layer(1, window=24), layer(4), layer(2, donor=0)
 CASES = [
     ("xla", "float32", 5, UNEVEN, 1e-3),
     pytest.param(BACKEND, "float32", 1, UNEVEN, 1e-3, marks=pytest.mark.long),
-    (BACKEND, "bfloat16", 16, [layer(2)], 1e-2),
+    pytest.param(BACKEND, "bfloat16", 16, [layer(2)], 1e-2, marks=pytest.mark.long),
     (BACKEND, FP8, 16, [layer(2)], 1e-2),
     pytest.param("xla", FP8, 16, [layer(2)], 1e-2, marks=pytest.mark.long),
     (KERNELS, "bfloat16", 16, [layer(2)], 3e-2),

@@ -137,7 +137,7 @@ def test_a_policy_that_reads_the_pools_does_not_copy_them():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attention", "stateful"])
+@pytest.mark.parametrize("name", [pytest.param("attention", marks=pytest.mark.long), "stateful"])
 def test_the_engine_forks_rewinds_saves_and_reuses(name, tmp_path):
     llm = engine(TOY, retention=CASES[name][0], num_pages=24)
     want, kept = expected(name, TOKENS)

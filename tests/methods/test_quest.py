@@ -98,7 +98,7 @@ def test_decode_reads_each_head_s_best_pages_in_every_row(backend):
 
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
-@pytest.mark.parametrize("mode", ["mixed", slow("invariant")])
+@pytest.mark.parametrize("mode", ["mixed", long("invariant")])
 def test_each_chosen_token_has_its_own_pages_and_other_rows_are_dense(backend, mode):
     case = padded(backend, MIXED)
     check(backend, case, mode)

@@ -78,7 +78,7 @@ def test_the_pages_that_a_prompt_gives_back_admit_other_requests():
 
 
 @slow
-@pytest.mark.parametrize("name", ["llama", "gemma4-dense"])
+@pytest.mark.parametrize("name", [pytest.param("llama", marks=pytest.mark.long), "gemma4-dense"])
 def test_a_sequence_outgrows_its_pool_and_the_models_positions(name):
     model, policy = (
         tiny(name, max_position_embeddings=64),

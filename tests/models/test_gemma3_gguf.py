@@ -37,7 +37,9 @@ def test_forks_equal_the_reset_loop(llm):
     assert_forks_equal_the_reset_loop(llm, CASES[0]["prompt_ids"])
 
 
-@pytest.mark.parametrize(("engine", "atol"), [("wide", 1e-3), ("llm", 5e-3)])
+@pytest.mark.parametrize(
+    ("engine", "atol"), [pytest.param("wide", 1e-3, marks=pytest.mark.long), ("llm", 5e-3)]
+)
 def test_the_engine_matches_transformers(engine, atol, request):
     """Stored blocks round the activations: by under 5e-4, of logits that pass 10."""
     llm = request.getfixturevalue(engine)

@@ -37,7 +37,11 @@ def as_close_as_xla(name, error, agreement):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["gemma4-dense", "gemma4-edge", pytest.param("gemma4-moe", marks=pytest.mark.long)]
+    "name",
+    [
+        "gemma4-dense",
+        *(pytest.param(f"gemma4-{x}", marks=pytest.mark.long) for x in ("edge", "moe")),
+    ],
 )
 def test_gemma4_runs_across_released_pages(name):
     assert as_close_as_xla(name, *errors(name, KERNELS)) == (True, True)

@@ -23,7 +23,7 @@ def test_the_engine_matches_transformers():
     assert_no_page_lost(llm)
 
 
-@pytest.mark.parametrize("cache", [jp.PagedKV, jp.DenseKV])
+@pytest.mark.parametrize("cache", [jp.PagedKV, pytest.param(jp.DenseKV, marks=pytest.mark.long)])
 def test_paged_and_contiguous_give_the_same_greedy_tokens(cache):
     model, short = jp.load_model(SMOLLM), CASES[:3]
     pages = {"num_pages": 32} if cache is jp.PagedKV else {}
