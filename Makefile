@@ -87,7 +87,7 @@ $(TEST_ENV)/.ready: EXTRAS = test,lint,$(or $(CUDA),cubin)
 %/.ready: pyproject.toml pallas_kernels/native/build.py $(wildcard pallas_kernels/native/src/*)
 	@test -n "$(PYTHON)" || { echo "no working Python 3.12 or later: install one, or set PYTHON"; exit 1; }
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --no-compile --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
+	$*/bin/pip install --quiet --editable ".$(if $(EXTRAS),[$(EXTRAS)])"
 	touch $@
 
 # llama-cpp-python compiles llama.cpp for this CPU, which takes some minutes.
