@@ -52,7 +52,7 @@ def test_blocks_of_one_type_are_joined_as_they_are(tmp_path, monkeypatch):
 @pytest.mark.parametrize("other", [Type.Q8_0, Type.F16], ids=lambda kind: kind.name)
 def test_two_types_are_widened_exactly_with_a_warning(tmp_path, other):
     path, expected = with_types(tmp_path, {GATE: Type.Q4_0, UP: other})
-    with pytest.warns(match="unmatched ffn_gate_exps and ffn_up_exps .* widened"):
+    with pytest.warns(match="unmatched ffn_gate_exps and ffn_up_exps .* load as floats"):
         np.testing.assert_array_equal(joined(path), expected, strict=True)
 
 

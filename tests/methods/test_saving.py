@@ -46,7 +46,6 @@ def test_a_file_of_version_2_opens_with_no_recomputing():
         lambda contents, _: contents.pop("edits"),
         lambda contents, _: contents.update(edits=[]),
         lambda contents, _: contents["edits"]["list"].reverse(),
-        lambda contents, _: contents["edits"]["list"][0]["policy"]["score"].update(name="Other"),
         lambda contents, _: contents["edits"]["list"][1].update(length=76),
         lambda contents, _: contents["groups"]["global"]["pages"].reverse(),
         lambda contents, _: contents["edits"].update(last=0),
@@ -62,6 +61,15 @@ def test_a_file_that_disagrees_with_itself_is_refused(tmp_path, damage):
     damage(saved.contents, arrays := saved.arrays(2**20))
     archive.write_archive(tmp_path, "context", saved.contents, arrays, None)
     with pytest.raises(jp.CheckpointError, match="is damaged"):
+        llm.restore(tmp_path)
+    assert_no_page_lost(llm)
+
+
+def test_a_file_that_names_an_unknown_score_says_which(tmp_path):
+    saved, llm = archive.open_archive(SAVED, "context"), engine(tiny("llama"), num_pages=40)
+    saved.contents["edits"]["list"][0]["policy"]["score"].update(name="Other")
+    archive.write_archive(tmp_path, "context", saved.contents, saved.arrays(2**20), None)
+    with pytest.raises(jp.CheckpointError, match="needs Other, which is not here"):
         llm.restore(tmp_path)
     assert_no_page_lost(llm)
 
