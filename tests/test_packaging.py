@@ -78,7 +78,7 @@ def test_one_wheel_serves_this_jax_and_the_lowest_versions_on_python_3_11(tmp_pa
     for folder in ("tests", "experiments"):
         shutil.copytree(ROOT / folder, tmp_path / "suite" / folder)
     native = "tests/kernels/test_native.py::test_"
-    tests = [f"{native}the_product_equals_float64", f"{native}a_nan_in_a_used_slot_is_not_hidden"]
+    tests = [f"{native}the_matmul_equals_float64", f"{native}a_nan_in_a_used_slot_is_not_hidden"]
     tests += ["tests/test_smoke.py", "tests/io/test_archive.py", "tests/io/test_hub.py"]
     options = [
         "--import-mode=importlib",

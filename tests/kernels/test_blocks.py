@@ -45,7 +45,7 @@ def test_a_gather_keeps_words_that_would_be_nan():
 
 
 @pytest.mark.parametrize("rows", [1, 67])
-def test_the_xla_product_reads_every_type(rows):
+def test_the_xla_matmul_reads_every_type(rows):
     pairs, x = [random_blocks(kind, 13, 768) for kind in BlockType], noise(rows, 768)
     products = api.project(x, [matrix for matrix, _ in pairs], backend="xla")
     for got, (_, values) in zip(products, pairs, strict=True):
@@ -65,7 +65,7 @@ def test_xla_widens_a_part_of_one_quantised_matrix_at_a_time():
 
 @pytest.mark.parametrize("rows", [1, 9, 150])
 @pytest.mark.parametrize("kind", [None, BlockType.Q5_K])
-def test_a_grouped_product_reads_only_the_chosen_matrices(backend, rows, kind):
+def test_a_grouped_matmul_reads_only_the_chosen_matrices(backend, rows, kind):
     matrices, values = random_blocks(kind or BlockType.Q8_0, 6, 53, 256)
     matrices = matrices if kind else values.copy()
     (matrices.words if kind else matrices)[[0, 5]] = np.nan
@@ -78,7 +78,7 @@ def test_a_grouped_product_reads_only_the_chosen_matrices(backend, rows, kind):
 
 
 @pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
-def test_the_native_grouped_product_has_a_gradient():
+def test_the_native_grouped_matmul_has_a_gradient():
     x, matrices, chosen = noise(5, 8), noise(3, 4, 8), np.int32([2, 0, 2, 2, 0])
     gradient = jax.grad(lambda w: api.project_grouped(x, w, chosen, backend="native").sum())
     want = [np.tile(x[chosen == index].sum(axis=0), (4, 1)) for index in range(3)]

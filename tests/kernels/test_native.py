@@ -41,7 +41,7 @@ def test_each_instruction_set_runs_its_own_library(each_set):
 @pytest.mark.parametrize(
     ("rows", "depth"), [(1, 576), (3, 1), (7, 37), (16, 64), (17, 2051), (33, 16), (259, 70)]
 )
-def test_the_product_equals_float64(each_set, rows, depth):
+def test_the_matmul_equals_float64(each_set, rows, depth):
     x = noise(rows, depth)
     sizes = [(1, F32), (50, BF16), (147, F16), (96, F32)]
     matrices = [noise(size, depth, seed=size, dtype=dtype) for size, dtype in sizes]
@@ -51,7 +51,7 @@ def test_the_product_equals_float64(each_set, rows, depth):
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(1, 576), (5, 70), (7, 37), (17, 4102), (259, 2)])
-def test_a_bfloat16_product_equals_float64(each_set, rows, depth):
+def test_a_bfloat16_matmul_equals_float64(each_set, rows, depth):
     x, matrices = noise(rows, depth, dtype=BF16), noise(3, 53, depth, seed=1, dtype=BF16)
     x[:, 1::4] = matrices[:, :, 3::4] = 0  # Such a pair has the bits of a subnormal float32.
     chosen = np.arange(rows, dtype=np.int32) % 2 * 2
@@ -70,7 +70,7 @@ def test_bfloat16_activations_stay_so_where_the_cpu_multiplies_them(each_set):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("rows", [8, 70])
-def test_a_row_s_product_ignores_its_place_its_neighbours_and_padding(each_set, rows, dtype):
+def test_a_row_s_matmul_ignores_its_place_its_neighbours_and_padding(each_set, rows, dtype):
     x, matrix = noise(rows, 100, dtype=dtype), noise(61, 100, dtype=BF16)
     [want] = project(x, matrix)
     for order in ([5] * rows, [3, 5, *[1] * (rows - 2)], [*[2] * (rows - 1), 4], range(rows)[::-1]):
@@ -79,7 +79,7 @@ def test_a_row_s_product_ignores_its_place_its_neighbours_and_padding(each_set, 
 
 @pytest.mark.parametrize(("depth", "dtypes"), [(19, (F32, F16)), (20, (BF16, BF16))])
 @pytest.mark.parametrize("rows", [3, 40])
-def test_a_nan_reaches_its_own_row_and_column_of_a_product(each_set, rows, depth, dtypes):
+def test_a_nan_reaches_its_own_row_and_column_of_a_matmul(each_set, rows, depth, dtypes):
     x, matrix = noise(rows, depth, dtype=dtypes[0]), noise(6, depth, dtype=dtypes[1])
     x[1, 18] = matrix[5, 0] = np.nan
     want = (np.arange(rows) == 1)[:, None] | (np.arange(6) == 5)

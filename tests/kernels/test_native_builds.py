@@ -55,7 +55,7 @@ def test_the_sanitizers_find_nothing(name, tmp_path):
     if name == [x for x in library.instruction_sets() if x in (SETS[0], *IN_CI)][-1]:
         files, chosen = MATMULS + OTHER_KERNELS, "native or sanitized"
     else:
-        files, chosen = MATMULS, "sanitized and (product or bfloat16_act or own_library)"
+        files, chosen = MATMULS, "sanitized and (matmul or bfloat16_act or own_library)"
     command = [sys.executable, "-c", RUN_TESTS, tmp_path, *files, "-k", chosen, "-xsv"]
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:6000]

@@ -152,7 +152,7 @@ def test_quest_keeps_its_bounds_through_forks_rewinds_transforms_and_restores(tm
         extend(fork, other, prompt=40)
         with pytest.raises(ValueError, match="evicts nothing"):
             fork.compress(jp.TopTokens(8, KeyNorm()))
-    with pytest.raises(jp.CheckpointError, match="saved under Quest"):
+    with pytest.raises(jp.CheckpointError, match=r"saved under the sparse attention .*quest"):
         engine(model, num_pages=40).restore(tmp_path)
 
 
