@@ -28,7 +28,14 @@ from jaxpaged.device.forks import check_not_forked
 from jaxpaged.driver.calls import FutureCall
 from jaxpaged.driver.compiler import counted_by
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import Engine, EngineConfig, Outcome, settings_help
+from jaxpaged.engine import (
+    Engine,
+    EngineConfig,
+    Outcome,
+    checkpoint_options,
+    settings_help,
+    weight_form_of,
+)
 from jaxpaged.io.checkpoint import load_model
 from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.io.saved.fingerprint import digest
@@ -77,15 +84,15 @@ class LLM:
 
     def _load(self, model: str | os.PathLike[str] | Model) -> FlatModel:
         config, dtype = self._config, resolve_dtype(self._config.dtype, self._config.backend)
-        reading = {name: getattr(config, name) for name in ("overrides", "revision", "adapter")}
+        reading = checkpoint_options(config)
         if isinstance(model, str | os.PathLike):
-            form = WeightForm.named("stored" if config.weights is None else config.weights)
+            form = weight_form_of(config)
             loaded = load_model(model, dtype=dtype, mesh=config.mesh, weights=form.value, **reading)
             return FlatModel.of(loaded, dtype, form)
         for name, value in reading.items():
             if value:
                 raise ValueError(f"a loaded model cannot take {name}: pass that to load_model")
-        form = WeightForm.named("float" if config.weights is None else config.weights)
+        form = weight_form_of(config, is_loaded=True)
         served = snapshot(model, dtype, config.mesh, form, copy=config.copy_weights)
         self._given = weakref.ref(model)
         return served
@@ -353,9 +360,7 @@ class LLM:
             provenance = files.provenance()
         snapshot = files.read(path, provenance)
         with self._loop.paused() as engine:
-            if (
-                files.provenance() != provenance
-            ):  # Another thread has updated the weights meanwhile.
+            if files.provenance() != provenance:  # Another thread has updated the weights.
                 snapshot = snapshot._replace(pages=None)
             handle = Handle(self._loop, engine.load(snapshot, str(path)))
         try:

@@ -18,7 +18,7 @@ from jaxpaged.device.memory import (
     free_memory,
     memory_advice,
 )
-from jaxpaged.engine import EngineConfig, Sizes
+from jaxpaged.engine import EngineConfig, Sizes, checkpoint_options, weight_form_of
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.footprint import device_bytes, way_to_fit
@@ -62,8 +62,8 @@ def _described_machine(gpu_memory: int | str | None, share: float | None) -> Mac
 
 
 def _lines(model: str | os.PathLike[str], devices: int, config: EngineConfig) -> Iterator[str]:
-    form = WeightForm.named("stored" if config.weights is None else config.weights)
-    reading = {name: getattr(config, name) for name in ("overrides", "revision", "adapter")}
+    form = weight_form_of(config)
+    reading = checkpoint_options(config)
     checkpoint = open_checkpoint(model, download_gguf=False, **reading)
     mesh: Any = jax.sharding.AbstractMesh((devices,), (sharding.AXIS,))
     model_config, stored = checkpoint.config.on_mesh(mesh), checkpoint.encodings()

@@ -1,10 +1,10 @@
 """Requests, the scheduler, the prefix cache and the runner. It knows no text and no threads.
 
 This file is the engine's one door. Code outside imports only these names, and acts only through
-``Engine`` and its ``contexts``. The others are the records that pass in and out.
+``Engine`` and its ``contexts``. The others are its config, and the records that pass in and out.
 """
 
-from jaxpaged.engine.config import EngineConfig, settings_help
+from jaxpaged.engine.config import EngineConfig, checkpoint_options, settings_help, weight_form_of
 from jaxpaged.engine.contexts import Snapshot
 from jaxpaged.engine.engine import Engine, Role
 from jaxpaged.engine.history import Edit, History, Unsaved

@@ -17,6 +17,7 @@ from jaxpaged.cache.config import Policies
 from jaxpaged.cache.pools import FORMATS, resolve_format
 from jaxpaged.cache.protocols import PoolFormat, SparseAttention
 from jaxpaged.device.dtypes import resolve_dtype
+from jaxpaged.models.weights.forms import WeightForm
 
 
 def _setting(default: Any, meaning: str, *, recorded: bool = True, **bounds: int) -> Any:
@@ -96,6 +97,17 @@ class EngineConfig:
 def pool_format_of(config: EngineConfig) -> PoolFormat:
     dtype = resolve_dtype(config.dtype, config.backend)
     return resolve_format(dtype if config.kv_dtype is None else config.kv_dtype)
+
+
+def weight_form_of(config: EngineConfig, is_loaded: bool = False) -> WeightForm:
+    """Returns how matrices are held: by default as stored, or as floats for a loaded model."""
+    default = "float" if is_loaded else "stored"
+    return WeightForm.named(default if config.weights is None else config.weights)
+
+
+def checkpoint_options(config: EngineConfig) -> dict[str, Any]:
+    """Returns the settings that say how a checkpoint is read, as keywords of ``load_model``."""
+    return {"overrides": config.overrides, "revision": config.revision, "adapter": config.adapter}
 
 
 def recorded_settings(config: EngineConfig) -> dict[str, Any]:

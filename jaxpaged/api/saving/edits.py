@@ -105,11 +105,8 @@ def restore(
 def _with_packing(snapshot: Snapshot, saved: Arrays, memory: MemoryModel) -> Snapshot:
     if snapshot.pages is None:
         return snapshot
-    row, compressed_shape, length = (
-        snapshot.rows[GLOBAL],
-        memory.spec.compressed_shape,
-        len(snapshot.token_ids),
-    )
+    row, length = snapshot.rows[GLOBAL], len(snapshot.token_ids)
+    compressed_shape = memory.spec.compressed_shape
     packing = _like("packing", saved, Packing(_int32s(), _int32s(*compressed_shape), _int32s()))
     size, end = int(row.size), -(-length // memory.page_size)
     packed = packing.length - (end - size) * memory.page_size  # Slots, the vacant ones included.
