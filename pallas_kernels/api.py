@@ -16,6 +16,7 @@ from pallas_kernels.operands import (
     Kernels,
     Mode,
     Norms,
+    Packed,
     RopeTable,
     Rows,
     Shared,
@@ -92,6 +93,7 @@ def attention(
     mode: Mode = "mixed",
     shared: Shared | None = None,
     vacant: Annotated[Array, "rows kv_heads"] | None = None,
+    packed: Packed | None = None,
     backend: Backend,
 ) -> tuple[Queries, Annotated[Array, "tokens heads"], Refused]:
     """Computes causal attention over each row's pages, which already hold the queries' own keys.
@@ -106,18 +108,20 @@ def attention(
         shared: Pages that are read once for a group of rows, in decode with no window.
         vacant: How many tokens each KV head skips at the front of its row's pages. Those must
             hold finite values. Rows that share pages have equal counts. A negative count is 0.
+        packed: More keys that each KV head sees, whatever the window. The pages that hold them
+            should be vacant. Rows that share pages have equal runs.
 
     Returns:
         The output, the float32 log-sum-exp of the scores, and which rows were refused: for bad CSR
-        bounds, too few pages, or a bad page id. A refused row's output is meaningless, and other
-        rows are unharmed. Padding gives 0 and -inf.
+        bounds, too few pages, a bad page id, or a packed run outside the row's list. A refused
+        row's output is meaningless, and other rows are unharmed. Padding gives 0 and -inf.
 
     Raises:
         ValueError: An argument is wrong, or the backend cannot run it here.
     """
     guards.check_batch(q, k_pool, v_pool, rows, backend)
-    guards.check_attention(k_pool, rows, window, mode, shared, vacant)
-    operands = q, (k_pool, v_pool), rows, vacant, shared
+    guards.check_attention(k_pool, rows, window, mode, shared, vacant, packed)
+    operands = q, (k_pool, v_pool), rows, vacant, packed, shared
     return _BACKENDS[backend]().attention(*operands, scale=float(scale), window=window, mode=mode)
 
 

@@ -1,4 +1,4 @@
-"""Checks that raise ValueError before any launch. They read shapes and dtypes, never values."""
+"""Checks that raise ValueError before any launch. They read shapes and dtypes, and no data."""
 
 import math
 from typing import get_args
@@ -10,10 +10,20 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.formats.fp8 import BYTES, FP8
 from pallas_kernels.native import library
-from pallas_kernels.operands import MOSAIC, Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.operands import (
+    MOSAIC,
+    Backend,
+    Layer,
+    Mode,
+    Norms,
+    Packed,
+    RopeTable,
+    Rows,
+    Shared,
+)
 from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 
-MAX_ELEMENTS = 2**31 - 1  # In one array, since offsets into it are int32.
+MAX_ELEMENTS = 2**31 - 1  # In one array, since offsets into it are int32. A pool counts vectors.
 HEAD_DIMS = (32, 64, 128, 256, 512)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 MIN_JAX = (0, 11, 2)
@@ -114,13 +124,16 @@ def check_attention(
     mode: str,
     shared: Shared | None,
     vacant: Array | None,
+    packed: Packed | None,
 ) -> None:
     if mode not in get_args(Mode):
         raise ValueError(f"unknown mode {mode!r}; choose one of {get_args(Mode)}")
     if window is not None and not 1 <= window <= MAX_ELEMENTS:
         raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
-    if vacant is not None:
-        _check_array("vacant", vacant, (len(rows.kv_lens), pool.shape[1]), jnp.int32)
+    first, count = packed or (None, None)
+    for name, x in (("vacant", vacant), ("packed.first", first), ("packed.count", count)):
+        if x is not None:
+            _check_array(name, x, (len(rows.kv_lens), pool.shape[1]), jnp.int32)
     if shared is not None:
         if mode != "decode" or window is not None or rows.first_visible is not None:
             raise ValueError("shared pages need mode='decode', no window and no first_visible")
@@ -141,8 +154,11 @@ def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str
     pages, kv_heads, page_size, _ = k_pool.shape
     _check_array("q", q, q.shape)
     as_bytes = BYTES if backend not in MOSAIC and k_pool.dtype == BYTES else None
-    _check_array("k_pool", k_pool, (pages, kv_heads, page_size, dim), as_bytes)
-    _check_array("v_pool", v_pool, k_pool.shape, k_pool.dtype)
+    _check_type("k_pool", k_pool, (pages, kv_heads, page_size, dim), as_bytes)
+    _check_type("v_pool", v_pool, k_pool.shape, k_pool.dtype)
+    check_extent("k_pool, counted in vectors,", (pages, kv_heads, page_size))
+    if rows.layer is not None:
+        _check_layer(rows.layer, pages)
     if q_heads % kv_heads or dim % 2:
         raise ValueError(
             f"q has {q_heads} heads of dim {dim} over {kv_heads} KV heads; "
@@ -150,7 +166,7 @@ def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str
         )
     (count,) = rows.kv_lens.shape
     sizes = (count + 1, count, count + 1, len(rows.page_indices), count, tokens)
-    for name, field, size in zip(rows._fields, rows, sizes, strict=True):
+    for name, field, size in zip(rows._fields[:-1], rows[:-1], sizes, strict=True):
         if field is not None:
             _check_array(f"rows.{name}", field, (size,), jnp.int32)
     check_supported(
@@ -158,13 +174,25 @@ def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str
     )
 
 
+def _check_layer(layer: Layer, pages: int) -> None:
+    if layer.count < 1 or pages % layer.count:
+        raise ValueError(f"rows.layer.count is {layer.count}; it must divide the {pages} pages")
+    _check_array("rows.layer.index", layer.index, (), jnp.int32)
+    if not isinstance(layer.index, jax.core.Tracer) and int(layer.index) not in range(layer.count):
+        raise ValueError(f"rows.layer.index is {layer.index}; it must be 0 to {layer.count - 1}")
+
+
 def _check_array(
     name: str, x: Array, shape: tuple[int, ...], dtype: DTypeLike | None = None
 ) -> None:
+    _check_type(name, x, shape, dtype)
+    check_extent(name, shape)
+
+
+def _check_type(name: str, x: Array, shape: tuple[int, ...], dtype: DTypeLike | None) -> None:
     if x.shape != shape:
         raise ValueError(f"{name} has shape {x.shape}; it must be {shape}")
     if dtype is None and not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"{name} is {x.dtype}; it must be floating-point")
     if dtype is not None and x.dtype != dtype:
         raise ValueError(f"{name} is {x.dtype}; it must be {jnp.dtype(dtype)}")
-    check_extent(name, shape)

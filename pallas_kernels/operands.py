@@ -26,6 +26,23 @@ class Kernels(NamedTuple):
     project_grouped: Callable[..., Array]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One of several layers whose pages lie in the same pools, one layer after another.
+
+    Each layer has ``pages = len(pool) // count`` of them, and page ids run up to that. So page
+    ``p`` of this layer is ``pool[index * pages + p]``.
+
+    Attributes:
+        index: An int32 scalar, so that layers share a trace. A traced one is clamped to the range.
+        count: How many layers the pools hold.
+    """
+
+    index: Annotated[Array, ""]
+    count: int = dataclasses.field(metadata={"static": True})
+
+
 class Rows(NamedTuple):
     """A ragged batch in CSR form, with a row for each request. Every array is int32.
 
@@ -41,6 +58,7 @@ class Rows(NamedTuple):
         page_origin: How many pages each row has released. No query sees their positions.
         first_visible: Each query's first visible position, in place of the window. It must never
             fall along a row.
+        layer: Whose pages these are, if the pools hold those of several layers.
     """
 
     q_indptr: Annotated[Array, "rows+1"]
@@ -49,6 +67,24 @@ class Rows(NamedTuple):
     page_indices: Annotated[Array, "entries"]
     page_origin: Annotated[Array, "rows"] | None = None
     first_visible: Annotated[Array, "tokens"] | None = None
+    layer: Layer | None = None
+
+
+class Packed(NamedTuple):
+    """More keys for each KV head, which lie end to end in its row's first pages.
+
+    A *cell* is one layer's and head's part of a page. Take the cells of the row's listed pages in
+    order: by page, then layer, then head. Their tokens are numbered from 0, and a head owns any run
+    of them, whatever layers and heads those cells would otherwise serve. So a row's pages hold
+    heads of any lengths with no gap. Every query of the row sees all of its head's run.
+
+    Attributes:
+        first: The number of the run's first token.
+        count: How many tokens it has. A count below 1 is no run.
+    """
+
+    first: Annotated[Array, "rows kv_heads"]
+    count: Annotated[Array, "rows kv_heads"]
 
 
 class Shared(NamedTuple):

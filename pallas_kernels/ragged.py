@@ -5,10 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.operands import Rows
+from pallas_kernels.operands import Layer, Packed, Rows
 
 NOWHERE = 2**31 - 1
 """An index of nothing. A write to it is dropped, where -1 would wrap. Never multiply it."""
+
+_MARGIN = 2**16  # Packed tokens are numbered this far below int32's end, for a block to overrun.
 
 
 class Spans(NamedTuple):
@@ -42,6 +44,27 @@ def spans(rows: Rows, tokens: int, page_size: int, causal: bool = True) -> Spans
     return Spans(
         first_token, jnp.where(sound, count, 0), start, origin, first_entry, malformed, int(causal)
     )
+
+
+def layer_pages(layer: Layer | None, pool_pages: int) -> tuple[Array | int, int]:
+    """Returns where a layer's pages begin in pools of that length, and how many it has."""
+    if layer is None:
+        return 0, pool_pages
+    pages = pool_pages // layer.count
+    return jnp.clip(layer.index, 0, layer.count - 1) * pages, pages
+
+
+def packed_runs(rows: Rows, packed: Packed, page_size: int) -> tuple[Packed, Array]:
+    """Returns the runs, with zeros for the empty and the unsound, and the rows with an unsound one.
+
+    A sound run lies within the pages that its row lists. Their ids are not checked.
+    """
+    first, count = packed
+    per_page = (rows.layer.count if rows.layer else 1) * first.shape[1] * page_size
+    room = jnp.clip(jnp.diff(rows.page_indptr), 0, (NOWHERE - _MARGIN) // per_page) * per_page
+    is_run = count > 0
+    sound = is_run & (first >= 0) & (count <= room[:, None] - first)
+    return Packed(first * sound, count * sound), (is_run & ~sound).any(axis=1)
 
 
 def owns_tokens(q_indptr: Array, tokens: int) -> Array:

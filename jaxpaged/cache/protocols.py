@@ -85,9 +85,9 @@ class PoolFormat(abc.ABC):
         self, q: Array, pool: Pool, rows: Rows, *, scale: float, mode: Mode, **options: Any
     ) -> tuple[Array, Array, Array]:
         """Attends to a pool, with the options and results of ``pallas_kernels.attention``."""
-        vacant, window = options.get("vacant"), options.get("window")
+        vacant, packed, window = map(options.get, ("vacant", "packed", "window"))
         return xla.attention_in_any_format(
-            self.decode, q, pool, rows, vacant, scale=scale, window=window, mode=mode
+            self.decode, q, pool, rows, vacant, packed, scale=scale, window=window, mode=mode
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pallas_kernels.operands import Norms, RopeTable, Rows
+from pallas_kernels.operands import Norms, Packed, RopeTable, Rows
 
 
 def tokens_of(rows: Rows) -> Iterator[tuple[int, int, int]]:
@@ -23,6 +23,20 @@ def locate(
     page, offset = np.divmod(positions, page_size)
     entry = int(rows.page_indptr[row]) + page - _origin(rows, row)
     return np.asarray(rows.page_indices)[entry], offset
+
+
+def _in_pool(rows: Rows, pages: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    layer = rows.layer
+    return pages if layer is None else pages + int(layer.index) * (len(pool) // layer.count)
+
+
+def packed_tokens(rows: Rows, row: int, pool: np.ndarray) -> np.ndarray:
+    """Returns the tokens of all the cells that a row lists, as ``Packed`` numbers them."""
+    listed = np.asarray(rows.page_indices)[
+        int(rows.page_indptr[row]) : int(rows.page_indptr[row + 1])
+    ]
+    by_layer = pool.reshape(rows.layer.count if rows.layer else 1, -1, *pool.shape[1:])
+    return by_layer.take(listed, axis=1, mode="clip").swapaxes(0, 1).reshape(-1, pool.shape[3])
 
 
 def prep(
@@ -59,6 +73,7 @@ def prep(
         new_q[token] = norm_rope(q[token], norms.q, rotation)
         if k is not None:
             page, offset = locate(rows, row, position, k_pool.shape[2])
+            page = _in_pool(rows, page, k_pool)
             key, value = (_float64(np.asarray(x)[token]) for x in (k, k if v is None else v))
             k_pool[page, :, offset] = norm_rope(key, norms.k, rotation)
             v_pool[page, :, offset] = rms_norm(value) if norms.v else value
@@ -74,6 +89,7 @@ def attention(
     scale: float,
     window: int | None = None,
     vacant: ArrayLike | None = None,
+    packed: Packed | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the output and LSE of ``pallas_kernels.attention``, before rounding."""
     q, k_pool, v_pool = _float64(q), _float64(k_pool), _float64(v_pool)
@@ -88,12 +104,18 @@ def attention(
         for head, empty in enumerate(vacant[row].tolist()):
             first_held = _origin(rows, row) * page_size + max(empty, 0)
             visible = np.arange(max(first, first_held), position + 1)
-            if len(visible):
-                pages, offsets = locate(rows, row, visible, page_size)
-                scores = scale * groups[token, head] @ k_pool[pages, head, offsets].T
+            pages, offsets = locate(rows, row, visible, page_size)
+            keys, values = (x[_in_pool(rows, pages, x), head, offsets] for x in (k_pool, v_pool))
+            if packed is not None:
+                start, count = (int(np.asarray(x)[row, head]) for x in packed)
+                run = slice(start, start + max(count, 0))
+                keys = np.concatenate([packed_tokens(rows, row, k_pool)[run], keys])
+                values = np.concatenate([packed_tokens(rows, row, v_pool)[run], values])
+            if len(keys):
+                scores = scale * groups[token, head] @ keys.T
                 lse[token, head] = np.logaddexp.reduce(scores, axis=-1)
                 weights = np.exp(scores - lse[token, head, :, None])
-                out[token, head] = weights @ v_pool[pages, head, offsets]
+                out[token, head] = weights @ values
     return out.reshape(q.shape), lse.reshape(q.shape[:2])
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.operands import Attended, Rows, Shared
+from pallas_kernels.operands import Attended, Packed, Rows, Shared
 
 MIN_SHARED_PAGES = 8  # Fewer do not pay for the second pass.
 
@@ -35,12 +35,18 @@ def find_shared(pages: Annotated[Array, "rows width"], full: Annotated[Array, "r
 
 
 def cascade(
-    attend: Callable, q: Array, rows: Rows, shared: Shared, page_size: int, splits: int
+    attend: Callable,
+    q: Array,
+    rows: Rows,
+    packed: Packed | None,
+    shared: Shared,
+    page_size: int,
+    splits: int,
 ) -> Attended:
-    """Decodes with ``attend(q, rows=, mode=)``, cutting the shared pages into up to ``splits``.
+    """Decodes with ``attend(q, rows=, packed=, mode=)``, in up to ``splits`` of the shared pages.
 
     Every member's row lists those pages, so the n-th member's row stands for the n-th split, and
-    takes the queries of the whole group.
+    takes the queries of the whole group. The splits divide the packed runs too.
     """
     count, size = len(rows.kv_lens), len(q)
     token = jnp.arange(size)
@@ -49,7 +55,8 @@ def cascade(
     pages = jnp.where(member, shared.pages, 0)
     origin = 0 if rows.page_origin is None else rows.page_origin
     own_rows = rows._replace(first_visible=((origin + pages) * page_size)[row_of])
-    own = attend(q, rows=own_rows, mode="decode")
+    own_packed = packed and packed._replace(count=packed.count * ~member[:, None])
+    own = attend(q, rows=own_rows, packed=own_packed, mode="decode")
 
     together = (shared.leader[:, None] == shared.leader) & member & member[:, None]
     rank, members = jnp.tril(together, -1).sum(axis=1), together.sum(axis=1)
@@ -72,8 +79,14 @@ def cascade(
         rows.page_indptr,
         rows.page_indices,
         first_visible=spread(split * span[:, None] * page_size),
+        layer=rows.layer,
     )
-    out, lse, refused = attend(q[spread(rows.q_indptr[:-1, None])], rows=prefix_rows, mode="prefix")
+    out, lse, refused = attend(
+        q[spread(rows.q_indptr[:-1, None])],
+        rows=prefix_rows,
+        packed=packed and _part(packed, rank, jnp.maximum(-(-pages // span), 1)),
+        mode="prefix",
+    )
 
     used_by_token = used[row_of] & (token < rows.q_indptr[-1])[:, None]
     parts = out.at[place[row_of]].get(mode="clip"), lse.at[place[row_of]].get(mode="clip")
@@ -83,6 +96,14 @@ def cascade(
         jnp.pad(used_by_token, ((0, 0), (1, 0)), constant_values=True),
     )
     return out.astype(q.dtype), lse, own[2] | (used & refused[server]).any(axis=1)
+
+
+def _part(packed: Packed, nth: Annotated[Array, "rows"], parts: Annotated[Array, "rows"]) -> Packed:
+    """Returns the ``nth`` of about equal ``parts`` of each run."""
+    count = jnp.maximum(packed.count, 0)
+    size = -(-count // parts[:, None])
+    skipped = nth[:, None] * size
+    return Packed(packed.first + skipped, jnp.minimum(size, count - skipped))
 
 
 def _merge(

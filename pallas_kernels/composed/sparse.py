@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.operands import Attended, Candidates, Mode, Rows
-from pallas_kernels.ragged import NOWHERE, find_owners, spans
+from pallas_kernels.ragged import NOWHERE, find_owners, layer_pages, spans
 
 _BLOCK = 16  # Tokens that choose and read their pages together, outside decode.
 
@@ -63,7 +63,7 @@ def sparse_attention(
     def read(q: Array, choosers: Array, tokens: _Tokens) -> Array:
         earlier = jnp.maximum(tokens.length - 1, 0) // shape[2]
         best = choose(choosers, Candidates(rows.page_indices, tokens.entry, earlier, width))
-        by_head = _by_head(q, pool, rows.page_indices, tokens, best)
+        by_head = _by_head(q, pool, rows, tokens, best)
         return attend(*by_head, mode=mode if mode == "invariant" else "decode")[0].reshape(q.shape)
 
     tokens, row, refused = _locate(rows, len(q), shape, mode)
@@ -96,7 +96,7 @@ def _locate(
     rows: Rows, tokens: int, pool_shape: tuple[int, ...], mode: Mode
 ) -> tuple[_Tokens, Array, Array]:
     """Returns where the tokens stand, each one's row, and which rows are refused."""
-    pages, _, page_size, *_ = pool_shape
+    (_, pages), page_size = layer_pages(rows.layer, pool_shape[0]), pool_shape[2]
     span = spans(rows, tokens, page_size)
     listed = rows.page_indices.reshape(len(rows.kv_lens), -1)
     count, width = listed.shape
@@ -110,13 +110,14 @@ def _locate(
 
 
 def _by_head(
-    q: Array, pool: Any, page_indices: Array, tokens: _Tokens, best: Array
+    q: Array, pool: Any, listed: Rows, tokens: _Tokens, best: Array
 ) -> tuple[Array, Any, Rows]:
     """Returns operands of ``attention`` in which each KV head of a page is a page of its own."""
     size, kv_heads, count = best.shape
-    num_pages, _, page_size, *_ = jax.tree.leaves(pool)[0].shape
-    page = page_indices.at[tokens.entry[:, None, None] + best].get(mode="clip")
-    page = jnp.clip(page, 0, num_pages - 1)  # A token that reads nothing may list NOWHERE.
+    pool_pages, _, page_size, *_ = jax.tree.leaves(pool)[0].shape
+    first_page, num_pages = layer_pages(listed.layer, pool_pages)
+    page = listed.page_indices.at[tokens.entry[:, None, None] + best].get(mode="clip")
+    page = first_page + jnp.clip(page, 0, num_pages - 1)  # One that reads nothing may list NOWHERE.
     skipped = jnp.maximum(-(-tokens.length // page_size) - count, 0)
     each = jnp.asarray(np.arange(size * kv_heads + 1, dtype=np.int32))  # A constant, not a launch.
     rows = Rows(

@@ -13,7 +13,7 @@ from pallas_kernels.mosaic import matmul, prepare, work
 from pallas_kernels.mosaic.decode import decode
 from pallas_kernels.mosaic.prefill import prefill
 from pallas_kernels.mosaic.stream import Paged
-from pallas_kernels.operands import Attended, Kernels, Mode, Pools, Rows, Shared
+from pallas_kernels.operands import Attended, Kernels, Mode, Packed, Pools, Rows, Shared
 from pallas_kernels.target import Target
 
 
@@ -46,6 +46,7 @@ def _attention(
     pools: Pools,
     rows: Rows,
     vacant: Array | None,
+    packed: Packed | None,
     shared: Shared | None,
     scale: float,
     window: int | None,
@@ -55,7 +56,9 @@ def _attention(
         attend = partial(_attention, target, pools=pools, vacant=vacant, shared=None, scale=scale)
         # Enough parts of a shared prefix for prefill's tiles to fill the card twice.
         splits = min(max(2 * target.cores * 64 // (q.shape[0] * q.shape[1]), 2), len(q), 16)
-        return cascade(partial(attend, window=None), q, rows, shared, pools[0].shape[2], splits)
+        return cascade(
+            partial(attend, window=None), q, rows, packed, shared, pools[0].shape[2], splits
+        )
     plan = work.plan(rows, len(q), pools[0], window, mode)
     operands = target, q, Paged(*pools, rows.page_indices), vacant, plan
     if mode == "decode" or (mode == "mixed" and len(q) == 1):

@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from pallas_kernels import xla
 from pallas_kernels.formats.blocks import Matrix, Quantised, array_of
 from pallas_kernels.native.library import FLOATS, multiplies_bfloat16, target
-from pallas_kernels.operands import Attended, Bounds, Candidates, Kernels, Mode, Prepared
+from pallas_kernels.operands import Attended, Bounds, Candidates, Kernels, Mode, Prepared, Rows
 
 _XLA = xla.kernels(on_cpu=True)
 _Shape = jax.ShapeDtypeStruct
@@ -72,8 +72,9 @@ def _prep(*operands: Any, v_norm: bool, eps: float) -> Prepared:
         [_like(q), _Shape(rows.kv_lens.shape, bool), *map(_like, written)],
         input_output_aliases={3: 2, 4: 3} if written else {},
     )
-    arrays = _or_empty(q, k, v, *pools, *rows[:5], *(rope or (None, None)), *weights, offset)
-    q, refused, *new = run(*arrays, v_norm=bool(v_norm), eps=np.float32(eps))
+    layer, layers = _layer(rows)
+    arrays = _or_empty(q, k, v, *pools, layer, *rows[:5], *(rope or (None, None)), *weights, offset)
+    q, refused, *new = run(*arrays, layers=layers, v_norm=bool(v_norm), eps=np.float32(eps))
     return q, (new[0], new[1]) if new else pools, refused
 
 
@@ -83,10 +84,12 @@ def _unshared_attention(*operands: Any, **options: Any) -> Attended:
 
 @_jit_with_twin(_unshared_attention, "scale", "window", "mode")
 def _attention(*operands: Any, scale: float, window: int | None, mode: Mode) -> Attended:
-    q, pools, rows, vacant, shared = operands
+    q, pools, rows, vacant, packed, shared = operands
+    (layer, layers), neither = _layer(rows), (None, None)
     results = _like(q), _Shape(q.shape[:2], jnp.float32), _Shape(rows.kv_lens.shape, bool)
     out, lse, refused = jax.ffi.ffi_call(target("attention"), results)(
-        *_or_empty(q, *pools, *rows, *(shared or (None, None)), vacant),
+        *_or_empty(q, *pools, layer, *rows[:6], *(shared or neither), vacant, *(packed or neither)),
+        layers=layers,
         scale=np.float32(scale),
         window=np.int32(window or 0),
         mode=np.int32(get_args(Mode).index(mode)),
@@ -127,6 +130,10 @@ KERNELS = Kernels(
     project=_project,
     project_grouped=_project_grouped,
 )
+
+
+def _layer(rows: Rows) -> tuple[Array | None, np.int32]:
+    return (rows.layer.index, np.int32(rows.layer.count)) if rows.layer else (None, np.int32(1))
 
 
 def _can_multiply(x: Array, *matrices: Matrix) -> bool:

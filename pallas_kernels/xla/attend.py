@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from pallas_kernels.composed.cascade import cascade
 from pallas_kernels.formats.fp8 import from_pool
-from pallas_kernels.operands import Attended, Mode, Pools, Rows, Shared
-from pallas_kernels.ragged import NOWHERE, Spans, spans
+from pallas_kernels.operands import Attended, Mode, Packed, Pools, Rows, Shared
+from pallas_kernels.ragged import NOWHERE, Spans, layer_pages, packed_runs, spans
 
 _FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
 
@@ -34,6 +34,19 @@ class _Tiles(NamedTuple):
     lo: Array
     hi: Array
     first_held: Array | None  # [kv_heads] for each tile: the positions before it are vacant.
+    packed: Packed | None  # The same shape.
+
+
+class _Block(NamedTuple):
+    """The keys that each tile and KV head reads in one step, numbered from ``start``."""
+
+    cells: Array  # [tiles, kv_heads, pages], in the pool as `[cells, page_size, ...]`.
+    bad: Array  # The same shape: a page that is wanted, and is not in the pool.
+    start: Array  # [tiles, kv_heads, 1], as are `lo` and `hi`, outside which nothing is used.
+    lo: Array
+    hi: Array
+    query_lo: Array  # [tiles, kv_heads, queries, 1]: what each query sees.
+    query_hi: Array
 
 
 _DECODE = _Tiling(queries=1, tiles=8, keys=64)
@@ -43,14 +56,20 @@ _INVARIANT = _Tiling(queries=8, tiles=1, keys=128)
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "mode"))
 def attention(
-    q: Array, pools: Pools, rows: Rows, vacant: Array | None, shared: Shared | None, **options: Any
+    q: Array,
+    pools: Pools,
+    rows: Rows,
+    vacant: Array | None,
+    packed: Packed | None,
+    shared: Shared | None,
+    **options: Any,
 ) -> Attended:
     options |= {"pool": pools, "vacant": vacant}
     attend = functools.partial(attention_in_any_format, _decode_floats, **options)
     if shared is None:
-        return attend(q, rows=rows)
+        return attend(q, rows=rows, packed=packed)
     # Tiles run one after another here, so cutting a shared prefix gains nothing.
-    return cascade(attend, q, rows, shared, pools[0].shape[2], splits=1)
+    return cascade(attend, q, rows, packed, shared, pools[0].shape[2], splits=1)
 
 
 def _decode_floats(pages: Pools) -> Pools:
@@ -64,6 +83,7 @@ def attention_in_any_format(
     pool: Any,
     rows: Rows,
     vacant: Array | None,
+    packed: Packed | None,
     *,
     scale: float,
     window: int | None,
@@ -87,11 +107,14 @@ def attention_in_any_format(
         passes = [(decode, span.size == 1), (prefill, span.size > 1)]
 
     refused = span.malformed | ((span.size > 1) & (mode == "decode"))
+    if packed is not None:
+        packed, is_unsound = packed_runs(rows, packed, page_size)
+        refused |= is_unsound & (span.size > 0)
     result = jnp.zeros_like(q), jnp.full(q.shape[:2], -jnp.inf, jnp.float32), refused
     for tiling, chosen in passes:
-        tiles, count = _cut(rows, vacant, span, chosen, tiling, len(q), page_size, window)
+        tiles, count = _cut(rows, vacant, packed, span, chosen, tiling, len(q), page_size, window)
         attend = functools.partial(
-            _attend, decode_pages, q, pool, rows.page_indices, scale=scale, keys=tiling.keys
+            _attend, decode_pages, q, pool, rows, scale=scale, keys=tiling.keys
         )
         result = _sweep(attend, tiles, count, result)
     return result
@@ -100,6 +123,7 @@ def attention_in_any_format(
 def _cut(
     rows: Rows,
     vacant: Array | None,
+    packed: Packed | None,
     span: Spans,
     chosen: Array,
     tiling: _Tiling,
@@ -133,6 +157,7 @@ def _cut(
         jnp.where(live, lo, NOWHERE),
         jnp.where(live, hi, 0),
         first_held,
+        packed and Packed(*(x[row] * live[:, :1] for x in packed)),
     )
     tiles = jax.tree.map(lambda x: x.reshape(-1, tiling.tiles, *x.shape[1:]), tiles)
     return tiles, -(-ends[-1] // tiling.tiles)
@@ -155,72 +180,123 @@ def _attend(
     decode_pages: Callable[[Any], Pools],
     q: Array,
     pool: Any,
-    page_indices: Array,
+    rows: Rows,
     tiles: _Tiles,
     *,
     scale: float,
     keys: int,
 ) -> Attended:
-    """Runs an online softmax over blocks of keys that are aligned to absolute positions."""
-    (num_pages, kv_heads, page_size, *_), dim = jax.tree.leaves(pool)[0].shape, q.shape[2]
-    batch, queries = tiles.token.shape
+    """Runs an online softmax over blocks of keys: the packed ones, and then those by position."""
+    pool_shape, dim = jax.tree.leaves(pool)[0].shape[:3], q.shape[2]
+    (batch, queries), (_, kv_heads, page_size) = tiles.token.shape, pool_shape
     group = q.shape[1] // kv_heads
-    block_pages = max(keys // page_size, 1)
-    keys = block_pages * page_size
+    keys = max(keys // page_size, 1) * page_size
 
     # A KV head's query heads share the M axis of both matmuls: [batch, kv_heads, M, dim].
     q = q.at[tiles.token].get(mode="clip").reshape(batch, queries, kv_heads, group, dim)
     q = q.swapaxes(1, 2).reshape(batch, kv_heads, queries * group, dim)
-    query_lo, query_hi = (
-        jnp.repeat(x, group, axis=1)[:, None, :, None] for x in (tiles.lo, tiles.hi)
-    )
-    if tiles.first_held is not None:
-        query_lo = jnp.maximum(query_lo, tiles.first_held[..., None, None])
-    lo, hi = tiles.lo.min(axis=1, keepdims=True), tiles.hi.max(axis=1, keepdims=True)
-    first_block = jnp.minimum(lo, hi) // keys
     matmul = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+    steps, block_at = _blocks_by_position(rows, tiles, pool_shape, keys, group)
+    if tiles.packed is not None:  # In one loop, since each loop takes long to compile.
+        packed = _packed_blocks(rows, tiles.row, tiles.packed, pool_shape, keys)
+        steps, block_at = _one_after_another(packed, (steps, block_at))
 
-    def read(page: Array) -> list[Array]:
-        index = page[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]
+    def read(cells: Array) -> list[Array]:
         block = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[2:]).at[index].get(mode="promise_in_bounds"), pool
+            lambda x: x.reshape(-1, *x.shape[2:]).at[cells].get(mode="promise_in_bounds"), pool
         )
         return [x.reshape(batch, kv_heads, keys, dim).astype(q.dtype) for x in decode_pages(block)]
 
     def fold(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        acc, top, total, bad = state
-        logical = (first_block + step) * block_pages + jnp.arange(block_pages)
-        listed = page_indices.at[tiles.entry[:, None] + logical].get(mode="clip")
-        page = jnp.clip(listed, 0, num_pages - 1)
-        wanted = (logical >= lo // page_size) & (logical * page_size < hi)
-        block_keys, block_values = read(page)
-        position = (first_block + step) * keys + jnp.arange(keys)
-        key = position[:, None, None]
+        (acc, top, total, bad), block = state, block_at(step)
+        block_keys, block_values = read(block.cells)
+        number = block.start + jnp.arange(keys)
+        key = number[:, :, None]
 
         scores = matmul("bhmd,bhkd->bhmk", q, block_keys) * scale
-        scores = jnp.where((key >= query_lo) & (key < query_hi), scores, -jnp.inf)
+        scores = jnp.where((key >= block.query_lo) & (key < block.query_hi), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         # A weight of 0 does not cancel a stale NaN.
-        used = ((position >= lo) & (position < hi))[:, None, :, None]
-        values = jnp.where(used, block_values, 0)
+        used = (number >= block.lo) & (number < block.hi)
+        values = jnp.where(used[..., None], block_values, 0)
         return (
             acc * decay + matmul("bhmk,bhkd->bhmd", weights.astype(q.dtype), values),
             new_top,
             total * decay + weights.sum(axis=-1, keepdims=True),
-            bad | (wanted & (page != listed)),
+            bad | block.bad,
         )
 
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     state = jnp.zeros(q.shape, jnp.float32), column + _FLOOR, column
-    steps = (-(-hi // keys) - first_block).max()
-    acc, top, total, bad = lax.fori_loop(
-        0, steps, fold, (*state, jnp.zeros((batch, block_pages), bool))
-    )
+    none_bad = jnp.zeros((batch, kv_heads, keys // page_size), bool)
+    acc, top, total, bad = lax.fori_loop(0, steps, fold, (*state, none_bad))
 
     def by_query(x: Array) -> Array:
         x = x.reshape(batch, kv_heads, queries, group, -1).swapaxes(1, 2)
         return x.reshape(batch, queries, kv_heads * group, -1)
 
     out = by_query(acc / jnp.maximum(total, 1e-30)).astype(q.dtype)
-    return out, by_query(top + jnp.log(total))[..., 0], bad.any(axis=1)
+    return out, by_query(top + jnp.log(total))[..., 0], bad.any(axis=(1, 2))
+
+
+_Blocks = tuple[Array, Callable[[Array], _Block]]  # How many there are, and the n-th.
+
+
+def _blocks_by_position(
+    rows: Rows, tiles: _Tiles, pool_shape: tuple[int, ...], keys: int, group: int
+) -> _Blocks:
+    """Returns the blocks of the layer's own pages, which are aligned to absolute positions."""
+    pool_pages, kv_heads, page_size = pool_shape
+    first_page, num_pages = layer_pages(rows.layer, pool_pages)
+    query_lo, query_hi = (
+        jnp.repeat(x, group, axis=1)[:, None, :, None] for x in (tiles.lo, tiles.hi)
+    )
+    if tiles.first_held is not None:
+        query_lo = jnp.maximum(query_lo, tiles.first_held[..., None, None])
+    lo, hi = tiles.lo.min(axis=1)[:, None, None], tiles.hi.max(axis=1)[:, None, None]
+    first_block = jnp.minimum(lo, hi) // keys
+
+    def block_at(step: Array) -> _Block:
+        start = (first_block + step) * keys
+        logical = start // page_size + jnp.arange(keys // page_size)
+        listed = rows.page_indices.at[tiles.entry[:, None, None] + logical].get(mode="clip")
+        page = jnp.clip(listed, 0, num_pages - 1)
+        wanted = (logical >= lo // page_size) & (logical * page_size < hi)
+        cells = (first_page + page) * kv_heads + jnp.arange(kv_heads)[:, None]
+        return _Block(cells, wanted & (page != listed), start, lo, hi, query_lo, query_hi)
+
+    return (-(-hi // keys) - first_block).max(), block_at
+
+
+def _packed_blocks(
+    rows: Rows, row: Array, packed: Packed, pool_shape: tuple[int, ...], keys: int
+) -> _Blocks:
+    """Returns the blocks of each head's packed run, from the cell in which that begins."""
+    pool_pages, kv_heads, page_size = pool_shape
+    _, num_pages = layer_pages(rows.layer, pool_pages)
+    cells_per_page = pool_pages // num_pages * kv_heads
+    lo, hi = packed.first[..., None], (packed.first + packed.count)[..., None]
+    first = lo // page_size * page_size
+
+    def block_at(step: Array) -> _Block:
+        start = jnp.minimum(first + step * keys, hi)
+        cell = start // page_size + jnp.arange(keys // page_size)
+        nth, in_page = jnp.divmod(cell, cells_per_page)
+        listed = rows.page_indices.at[rows.page_indptr[row, None, None] + nth].get(mode="clip")
+        page = jnp.clip(listed, 0, num_pages - 1)
+        wanted = (start < hi) & (cell * page_size < hi)
+        cells = (in_page // kv_heads * num_pages + page) * kv_heads + in_page % kv_heads
+        return _Block(cells, wanted & (page != listed), start, lo, hi, lo[..., None], hi[..., None])
+
+    return (-(-(hi - first) // keys)).max(), block_at
+
+
+def _one_after_another(earlier: _Blocks, later: _Blocks) -> _Blocks:
+    (count, earlier_at), (more, later_at) = earlier, later
+
+    def block_at(step: Array) -> _Block:
+        choose = functools.partial(jnp.where, step < count)
+        return jax.tree.map(choose, earlier_at(step), later_at(step - count))
+
+    return count + more, block_at

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from pallas_kernels.formats.fp8 import to_pool
 from pallas_kernels.operands import Prepared, RopeTable, Rows
-from pallas_kernels.ragged import NOWHERE, spans
+from pallas_kernels.ragged import NOWHERE, layer_pages, spans
 
 
 def prep(q: Array, k: Any, v: Any, pools: Any, *operands: Any, **options: Any) -> Prepared:
@@ -41,7 +41,8 @@ def prep_in_any_format(
 
     ``encode`` turns float32 keys and values into that pytree, with tokens and heads in front.
     """
-    num_pages, kv_heads, page_size, *_ = jax.tree.leaves(pool)[0].shape
+    pool_pages, kv_heads, page_size, *_ = jax.tree.leaves(pool)[0].shape
+    first_page, num_pages = layer_pages(rows.layer, pool_pages)
     span = spans(rows, len(q), page_size)
     token = jnp.arange(len(q))
     nth = token[:, None] - span.first_token
@@ -69,7 +70,7 @@ def prep_in_any_format(
         return q, pool, refused
 
     v = (k if v is None else v).astype(jnp.float32)
-    head = jnp.where(live, page, 0)[:, None] * kv_heads + jnp.arange(kv_heads)
+    head = (first_page + jnp.where(live, page, 0))[:, None] * kv_heads + jnp.arange(kv_heads)
     index = jnp.where(live[:, None], head * page_size + position[:, None] % page_size, NOWHERE)
     new = encode(norm_rope(k, k_norm), _rms_norm(v, eps) if v_norm else v)
     return q, jax.tree.map(lambda old, x: _write(old, index, x), pool, new), refused

@@ -41,7 +41,7 @@ def pools(pages):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (pools(65_536), "k_pool .* overflows int32.* at most 65,535"),
+        (pools(2**24), "k_pool.* overflows int32.* at most 16,777,215"),
         ({"q": spec(2**19, 16, 256)}, "q .* overflows int32"),
         ({"rows": ROWS._replace(page_indices=ints(2**31))}, "page_indices .* overflows int32"),
         ({"q": spec(2, 12, 256)}, "multiple of the KV heads"),

@@ -55,11 +55,12 @@ class Results {
 };
 
 inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffer v_pool,
-                      Buffer q_indptr, Buffer kv_lens, Buffer page_indptr, Buffer page_indices,
-                      Buffer page_origin, Buffer first_visible, Buffer leader, Buffer shared_pages,
-                      Buffer vacant, float scale, int32_t window, int32_t mode, Output out_buffer,
+                      Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
+                      Buffer page_indices, Buffer page_origin, Buffer first_visible, Buffer leader,
+                      Buffer shared_pages, Buffer vacant, Buffer packed_first, Buffer packed_count,
+                      int32_t layers, float scale, int32_t window, int32_t mode, Output out_buffer,
                       Output lse_buffer, Output refused) {
-  const Pools pools(k_pool, v_pool);
+  const Pools pools(k_pool, v_pool, layer, layers);
   const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1), dim = pools.shape.dim;
   require(heads % pools.shape.heads == 0, "q", "must have a multiple of the KV heads");
   require(mode >= 0 && mode <= static_cast<int32_t>(Mode::kPrefix), "mode", "is unknown");
@@ -73,7 +74,14 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffe
               optional_array<ffi::S32>("first_visible", first_visible, {tokens}),
               optional_array<ffi::S32>("vacant", vacant, {rows.count, pools.shape.heads}),
               nullptr,
+              nullptr,
+              nullptr,
               nullptr};
+  if (given(packed_count)) {
+    const Shape by_head{rows.count, pools.shape.heads};
+    sight.packed_first = array<ffi::S32>("packed.first", packed_first, by_head);
+    sight.packed_count = array<ffi::S32>("packed.count", packed_count, by_head);
+  }
   if (given(leader)) {
     require(sight.mode == Mode::kDecode, "shared pages", "need the decode mode");
     sight.leader = array<ffi::S32>("leader", leader, {rows.count});

@@ -29,7 +29,8 @@ auto taking() {
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
-                              taking<15>()
+                              taking<16>()
+                                  .Attr<int32_t>("layers")
                                   .Attr<bool>("v_norm")
                                   .Attr<float>("eps")
                                   .Ret<Buffer>()
@@ -37,7 +38,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_attention, reporting_errors<attention>,
-                              taking<12>()
+                              taking<15>()
+                                  .Attr<int32_t>("layers")
                                   .Attr<float>("scale")
                                   .Attr<int32_t>("window")
                                   .Attr<int32_t>("mode")

@@ -18,11 +18,17 @@ struct Visit {
   int64_t token, lo, hi, part;
 };
 
+// Packed tokens [lo, hi) of the list of pages that begins at `entry`.
+struct Run {
+  int64_t entry, lo, hi;
+};
+
 // A line is one query head of one visit. With G query heads to a KV head, line i is the
 // (i % G)-th of them in visit i / G.
 struct Task {
   int64_t first_line, lines, kv_head, entry;
   int64_t first_held;  // The positions before this are vacant in its KV head.
+  Run packed;          // Every line sees these too.
   bool one_query;
 };
 
@@ -35,6 +41,7 @@ struct Sight {
   Mode mode;
   int64_t window;  // 0 for none.
   const int32_t *first_visible, *vacant;
+  const int32_t *packed_first, *packed_count;
   const int32_t *leader, *shared_pages;
 };
 
@@ -72,6 +79,12 @@ class Plan {
     int64_t row, entry, oldest;
   };
 
+  // Which of several equal parts of its row's packed runs a task reads. With no parts, it reads
+  // none.
+  struct Part {
+    int64_t nth, parts;
+  };
+
   // Rows that begin with the same pages, which are read once, from the first row's list.
   struct Family {
     List list;
@@ -90,7 +103,34 @@ class Plan {
   Family family_of(int64_t r) const {
     const int64_t pages = sight_.shared_pages[r], entry = rows_.first_entry(r);
     const int64_t length = pages * pool_.page_size;
-    return {{r, entry, 0}, length, rows_.lists(r, pages) && rows_.in_pool(entry, 0, length), {}};
+    const bool listed = rows_.lists(r, pages) && rows_.in_pool(entry, 0, length);
+    return {{r, entry, 0}, length, listed && holds_runs(r), {}};
+  }
+
+  Run run_of(int64_t r, int64_t head, Part part = {0, 1}) const {
+    const int64_t at = r * pool_.heads + head;
+    if (!sight_.packed_count || !part.parts || sight_.packed_count[at] <= 0) return {0, 0, 0};
+    const int64_t first = sight_.packed_first[at], count = sight_.packed_count[at];
+    return {rows_.first_entry(r), first + count * part.nth / part.parts,
+            first + count * (part.nth + 1) / part.parts};
+  }
+
+  bool holds_runs(int64_t r) const {
+    for (int64_t head = 0; head < pool_.heads; ++head) {
+      const Run run = run_of(r, head);
+      if (run.lo < run.hi && !rows_.holds_packed(r, run.lo, run.hi)) return false;
+    }
+    return true;
+  }
+
+  // A row's longest packed run may be far longer than its list, and is then what needs splitting.
+  int64_t count_splits(int64_t keys, int64_t r) const {
+    int64_t splits = count_splits(keys);
+    for (int64_t head = 0; head < pool_.heads; ++head) {
+      const Run run = run_of(r, head);
+      splits = std::max(splits, count_splits(run.hi - run.lo));
+    }
+    return splits;
   }
 
   Visit visit_of(const Row& row, int64_t nth, int64_t oldest) const {
@@ -109,21 +149,22 @@ class Plan {
     for (int64_t nth = 0; nth < row.size; ++nth) {
       all.lo = std::min(all.lo, visit_of(row, nth, oldest).lo);
     }
-    if (!rows_.in_pool(row.entry, all.lo, all.hi)) return false;
+    if (!rows_.in_pool(row.entry, all.lo, all.hi) || !holds_runs(r)) return false;
 
     if (row.size > 1 || sight_.mode == Mode::kInvariant) {
       for (int64_t nth = 0; nth < row.size; ++nth) visits.push_back(visit_of(row, nth, oldest));
-      add_tasks(row.size, list, false);
+      add_tasks(row.size, list, {0, 1}, false);
       return true;
     }
-    const int64_t keys = std::max<int64_t>(all.hi - all.lo, 0), own = count_splits(keys);
-    const int64_t shared = family ? count_splits(family->length) : 0;
+    const int64_t keys = std::max<int64_t>(all.hi - all.lo, 0);
+    const int64_t own = family ? count_splits(keys) : count_splits(keys, r);
+    const int64_t shared = family ? count_splits(family->length, family->list.row) : 0;
     const bool merged = family || own > 1;
     for (int64_t nth = 0; nth < own; ++nth) {
       const int64_t lo = all.lo + nth * split_keys(keys),
                     hi = std::min(lo + split_keys(keys), all.hi);
       visits.push_back({all.token, lo, hi, merged ? parts + shared + nth : kWhole});
-      add_tasks(1, list, true);
+      add_tasks(1, list, {nth, family ? 0 : own}, true);
     }
     if (merged) {
       merges.push_back({all.token, parts, shared + own});
@@ -136,28 +177,31 @@ class Plan {
   void add_family(const Family& family) {
     if (family.members.empty()) return;
     const int64_t span = split_keys(family.length);
-    for (int64_t nth = 0; nth < count_splits(family.length); ++nth) {
+    const int64_t splits = count_splits(family.length, family.list.row);
+    for (int64_t nth = 0; nth < splits; ++nth) {
       const int64_t lo = nth * span, hi = std::min(lo + span, family.length);
       for (const Merge& member : family.members) {
         visits.push_back({member.token, lo, hi, member.first_part + nth});
       }
-      add_tasks(family.members.size(), family.list, family.members.size() == 1);
+      add_tasks(family.members.size(), family.list, {nth, splits}, family.members.size() == 1);
     }
   }
 
   // Tasks for the last `count` visits, which read through one list of pages.
-  void add_tasks(int64_t count, List list, bool one_query) {
+  void add_tasks(int64_t count, List list, Part part, bool one_query) {
     const int64_t end = visits.size() * group_, first = end - count * group_;
     for (int64_t head = 0; head < pool_.heads; ++head) {
       const int64_t held =
           list.oldest + (sight_.vacant ? sight_.vacant[list.row * pool_.heads + head] : 0);
+      const Run run = run_of(list.row, head, part);
+      const Visit& last = visits.back();
+      const int64_t keys = std::max<int64_t>(last.hi - std::max(last.lo, held), 0);
+      scores += count * group_ * (keys + run.hi - run.lo);
       for (int64_t line = first; line < end; line += kTileLines) {
         tasks.push_back(
-            {line, std::min(kTileLines, end - line), head, list.entry, held, one_query});
+            {line, std::min(kTileLines, end - line), head, list.entry, held, run, one_query});
       }
     }
-    const Visit& last = visits.back();
-    scores += count * group_ * pool_.heads * std::max<int64_t>(last.hi - last.lo, 0);
   }
 
   const Rows& rows_;

@@ -42,11 +42,11 @@ struct Rope {
 
 // With no `k` the pools are only measured. With one, they are also the last two results.
 inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in, Buffer k_pool,
-                 Buffer v_pool, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
+                 Buffer v_pool, Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
                  Buffer page_indices, Buffer page_origin, Buffer cos, Buffer sin, Buffer q_norm,
-                 Buffer k_norm, Buffer rope_offset, bool v_norm, float eps, Output q_out,
-                 Output refused_out, ffi::RemainingRets new_pools) {
-  const Pools pools(k_pool, v_pool);
+                 Buffer k_norm, Buffer rope_offset, int32_t layers, bool v_norm, float eps,
+                 Output q_out, Output refused_out, ffi::RemainingRets new_pools) {
+  const Pools pools(k_pool, v_pool, layer, layers);
   const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1), dim = pools.shape.dim;
   const Numbers q = numbers("q", q_in, {tokens, heads, dim});
   const Numbers new_q = numbers("the new q", *q_out, {tokens, heads, dim});

@@ -8,12 +8,12 @@
 
 namespace paged {
 
-// [pages, kv_heads, page_size, dim]
+// [layers * pages, kv_heads, page_size, dim], of which a call works on one `layer`.
 struct PoolShape {
-  int64_t pages, heads, page_size, dim;
+  int64_t layers, pages, heads, page_size, dim, layer;
 
-  int64_t index(int64_t page, int64_t head, int64_t offset) const {
-    return ((page * heads + head) * page_size + offset) * dim;
+  int64_t index(int64_t of_layer, int64_t page, int64_t head, int64_t offset) const {
+    return (((of_layer * pages + page) * heads + head) * page_size + offset) * dim;
   }
 };
 
@@ -82,7 +82,21 @@ class Rows {
   // Where a position that has passed `in_pool` is, in either pool.
   int64_t locate(int64_t entry, int64_t head, int64_t position) const {
     const int64_t page = page_indices_[entry + position / pool_.page_size];
-    return pool_.index(page, head, position % pool_.page_size);
+    return pool_.index(pool_.layer, page, head, position % pool_.page_size);
+  }
+
+  // Whether row `r` lists the packed tokens [lo, hi), on pages that the pool has.
+  bool holds_packed(int64_t r, int64_t lo, int64_t hi) const {
+    const int64_t cells = pool_.layers * pool_.heads;  // In a page.
+    return lo >= 0 && lists(r, ceil_div(hi, cells * pool_.page_size)) &&
+           in_pool(first_entry(r), lo / cells, ceil_div(hi, cells));
+  }
+
+  // Where a packed token that has passed `holds_packed` is. See `Packed` in operands.py.
+  int64_t locate_packed(int64_t first_entry, int64_t token) const {
+    const int64_t cell = token / pool_.page_size, part = cell / pool_.heads;
+    const int64_t page = page_indices_[first_entry + part / pool_.layers];
+    return pool_.index(part % pool_.layers, page, cell % pool_.heads, token % pool_.page_size);
   }
 
   const int64_t count;
@@ -95,16 +109,33 @@ class Rows {
 
 // The pools' shape, and their contents.
 struct Pools {
-  Pools(Buffer k_pool, Buffer v_pool)
-      : shape{extent("k_pool", k_pool, 0), extent("k_pool", k_pool, 1), extent("k_pool", k_pool, 2),
-              extent("k_pool", k_pool, 3)},
-        keys(numbers("k_pool", k_pool, {shape.pages, shape.heads, shape.page_size, shape.dim})),
-        values(numbers("v_pool", v_pool, {shape.pages, shape.heads, shape.page_size, shape.dim})) {
+  Pools(Buffer k_pool, Buffer v_pool, Buffer layer, int64_t layers)
+      : shape(shape_of(k_pool, layer, layers)),
+        keys(numbers_of("k_pool", k_pool)),
+        values(numbers_of("v_pool", v_pool)) {
     require(keys.format == values.format, "v_pool", "has the wrong dtype");
   }
 
   const PoolShape shape;
   const Numbers keys, values;
+
+ private:
+  static PoolShape shape_of(Buffer pool, Buffer layer, int64_t layers) {
+    const int64_t pages = extent("k_pool", pool, 0);
+    require(layers > 0 && pages % layers == 0, "the layers", "must divide the pages");
+    const int32_t* index = optional_array<ffi::S32>("the layer", layer, {});
+    return {layers,
+            pages / layers,
+            extent("k_pool", pool, 1),
+            extent("k_pool", pool, 2),
+            extent("k_pool", pool, 3),
+            std::clamp<int64_t>(index ? *index : 0, 0, layers - 1)};
+  }
+
+  Numbers numbers_of(const char* name, Buffer pool) const {
+    return numbers(name, pool,
+                   {shape.layers * shape.pages, shape.heads, shape.page_size, shape.dim});
+  }
 };
 
 }  // namespace paged

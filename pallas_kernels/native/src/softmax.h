@@ -19,14 +19,16 @@ struct Lines {
   alignas(kCacheLine) float top[kTileLines], total[kTileLines];
 };
 
-// Some consecutive positions of one KV head, and where each is in either pool.
+// Some consecutive keys of one KV head, and where each is in either pool. They are numbered by
+// position or, if they are `packed`, as the task's run is.
 struct Block {
   int64_t start, count;
+  bool packed;
   int64_t offsets[kMostKeys];
 };
 
-// Positions [lo, hi), in blocks that are aligned to absolute positions. No token outside that range
-// is read, so whatever it holds stays out of the result.
+// The task's packed run, and then positions [lo, hi), in blocks that are aligned to their numbers.
+// No other token is read, so whatever it holds stays out of the result.
 struct Blocks {
   const Rows& rows;
   const PoolShape pool;
@@ -37,34 +39,43 @@ struct Blocks {
   template <typename F>
   INLINE void each(F body) const {
     Block pair[2], *block = pair, *next = pair + 1;
-    for (locate(lo, *block); block->count > 0; std::swap(block, next)) {
-      locate(block->start + block->count, *next);
+    for (locate(task.packed.lo, true, *block); block->count > 0; std::swap(block, next)) {
+      locate(block->start + block->count, block->packed, *next);
       body(*block, next->count > 0 ? *next : *block);
     }
   }
 
   int64_t most() const { return pool.dim <= 64 ? kMostKeys : pool.dim <= 128 ? 32 : 16; }
 
-  // Asks for both ends of each page that holds some of these positions. A scattered page begins
+  // Asks for both ends of each page that holds some of these keys. A scattered page begins
   // with a miss in the TLB, and those overlap if they are started together.
   template <typename T>
-  INLINE void touch(int64_t start, int64_t count, const T* keys, const T* values) const {
-    const int64_t end = std::min(start + count, hi), last = pool.page_size * pool.dim - 1;
+  INLINE void touch(int64_t start, bool packed, int64_t count, const T* keys,
+                    const T* values) const {
+    if (packed && start >= task.packed.hi) start = lo, packed = false;
+    const int64_t end = std::min(start + count, end_of(packed));
     if (start >= end) return;
     for (int64_t at = start - start % pool.page_size; at < end; at += pool.page_size) {
-      const int64_t first = rows.locate(task.entry, task.kv_head, at);
-      for (const T* data : {keys, values})
-        prefetch(data + first, 1), prefetch(data + first + last, 1);
+      const int64_t first = offset_of(at, packed), last = first + pool.page_size * pool.dim - 1;
+      for (const T* data : {keys, values}) prefetch(data + first, 1), prefetch(data + last, 1);
     }
   }
 
  private:
-  void locate(int64_t start, Block& block) const {
-    block.start = start;
-    block.count = std::min((start / most() + 1) * most(), hi) - start;
+  int64_t end_of(bool packed) const { return packed ? task.packed.hi : hi; }
+
+  int64_t offset_of(int64_t key, bool packed) const {
+    return packed ? rows.locate_packed(task.packed.entry, key)
+                  : rows.locate(task.entry, task.kv_head, key);
+  }
+
+  void locate(int64_t start, bool packed, Block& block) const {
+    if (packed && start >= task.packed.hi) start = lo, packed = false;
+    block.start = start, block.packed = packed;
+    block.count = std::min((start / most() + 1) * most(), end_of(packed)) - start;
     for (int64_t i = 0; i < block.count;) {
       const int64_t end = std::min(i + pool.page_size - (start + i) % pool.page_size, block.count);
-      for (int64_t at = rows.locate(task.entry, task.kv_head, start + i); i < end; at += pool.dim) {
+      for (int64_t at = offset_of(start + i, packed); i < end; at += pool.dim) {
         block.offsets[i++] = at;
       }
     }
@@ -130,9 +141,9 @@ void attend_one_query(const Blocks& blocks, const T* keys, const T* values, Line
     if (d < dim) outer_tile<rows(), 1>(own, part, block.count, sums + d, pitch, true);
   };
 
-  blocks.touch(blocks.lo, 2 * blocks.most(), keys, values);
+  blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), keys, values);
   blocks.each([&](const Block& block, const Block& next) {
-    blocks.touch(next.start + next.count, blocks.most(), keys, values);
+    blocks.touch(next.start + next.count, next.packed, blocks.most(), keys, values);
     for (int64_t line = 0; line < lines.count; line += kDotRows) {
       with_constant<kDotRows>(lines.count - line, [&](auto rows) {
         score(block, line, rows);
@@ -174,8 +185,8 @@ void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float s
 
     int32_t lo[kWide] = {}, hi[kWide] = {};
     for (int64_t line = 0; line < lines.count; ++line) {
-      lo[line] = std::clamp<int64_t>(lines.lo[line] - block.start, 0, count);
-      hi[line] = std::clamp<int64_t>(lines.hi[line] - block.start, 0, count);
+      lo[line] = block.packed ? 0 : std::clamp<int64_t>(lines.lo[line] - block.start, 0, count);
+      hi[line] = block.packed ? count : std::clamp<int64_t>(lines.hi[line] - block.start, 0, count);
     }
     for (int lane = 0; lane < kWide; lane += kLanes) {
       const Ints first = read<Ints>(lo + lane), end = read<Ints>(hi + lane);
