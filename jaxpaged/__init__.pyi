@@ -8,6 +8,8 @@ from .api.outputs import CompletionOutput as CompletionOutput
 from .api.outputs import RequestOutput as RequestOutput
 from .api.plan import plan as plan
 from .api.training import logprobs as logprobs
+from .cache.compression.tokens import Chunk as Chunk
+from .cache.compression.tokens import Probe as Probe
 from .cache.compression.tokens import Tokens as Tokens
 from .cache.paged import PagedKV as PagedKV
 from .cache.protocols import Retention as Retention
@@ -24,10 +26,13 @@ from .errors import CheckpointError as CheckpointError
 from .errors import OutOfPages as OutOfPages
 from .io.checkpoint import load_model as load_model
 from .io.saved.model import save_model as save_model
+from .methods import Chain as Chain
 from .methods import Quest as Quest
 from .methods import SinkWindow as SinkWindow
+from .methods import Threshold as Threshold
 from .methods import TopPages as TopPages
 from .methods import TopTokens as TopTokens
+from .methods import Transform as Transform
 from .models.batch import Batch as Batch
 from .models.decoder import init_model as init_model
 from .models.forward import step as step

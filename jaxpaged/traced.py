@@ -26,6 +26,7 @@ class _Program:
     outputs: Any  # Their tree.
     calls_back: bool  # Into Python, which it does not hold still.
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    results: Any = dataclasses.field(compare=False, repr=False)  # Their shapes and dtypes.
 
 
 @jax.tree_util.register_dataclass
@@ -52,8 +53,13 @@ class Traced:
         callbacks = [x.params["callback"] for y in parts for x in y.eqns if "callback" in x.params]
         called = [id(getattr(x, "callback_func", x)) for x in callbacks]
         digest = _digest(f"{jaxpr} {called}", arrays)
-        program = _Program(digest, jax.tree.structure(shapes), bool(callbacks), jaxpr)
+        program = _Program(digest, jax.tree.structure(shapes), bool(callbacks), jaxpr, shapes)
         return cls([_copy(x) for x in closed.consts], program)
+
+    @property
+    def results(self) -> Any:
+        """The shapes and dtypes that it returns."""
+        return self.program.results
 
     def __call__(self, *arguments: Any) -> Any:
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.arrays, *jax.tree.leaves(arguments))

@@ -28,9 +28,13 @@ _brief = reprlib.Repr()  # A value may be of any size and depth.
 _brief.maxstring = _brief.maxother = 80
 
 
+def scalar(value: Any) -> Any:
+    """Returns the number in an array with no axes, and any other value as it is."""
+    return value.item() if isinstance(value, jax.Array | np.ndarray) and not value.ndim else value
+
+
 def integer(name: str, value: Any, least: int = 1, most: int = INT32_MAX) -> int:
-    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
-        value = value.item()
+    value = scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {_brief.repr(value)}")
     if not least <= int(value) <= most:

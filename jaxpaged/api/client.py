@@ -3,14 +3,15 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from jaxpaged.api.inputs import Inputs, replacing
 from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.saving.context_files import ContextFiles
+from jaxpaged.cache.protocols import Method
 from jaxpaged.driver.calls import Call
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import Edit, Engine, Outcome, Request, Sequence
+from jaxpaged.engine import Edit, Engine, Outcome, Request, Scoring, Sequence
 
 
 class Handle:
@@ -70,16 +71,26 @@ class Client:
             contexts = [x.sequence for x in stale if _is_stale(x.sequence, to_draw)]
             self.run(replacing(x, x.token_ids) for x in contexts)
 
-    def edit(self, handle: Handle, make_edit: Callable[[Engine, Sequence], Edit]) -> None:
-        """Applies an edit now, after running again any tokens whose queries it reads."""
+    def edit(self, handle: Handle, method: Method) -> None:
+        """Makes a method's edits now."""
         with self.editing([handle]):
             with self.loop.paused() as engine:
-                edit = make_edit(engine, handle.sequence)
-            while edit.length:
-                with self.computed(handle, to_draw=True) as (engine, context):
-                    if not (missing := engine.edit(context, edit)):
-                        return
-                self.run([replacing(context, context.token_ids, observes=missing)])
+                edits = engine.edits(handle.sequence.token_ids, handle.sequence.history, method)
+            if handle.sequence.token_ids:
+                with self.observed(handle, edits) as (engine, context):
+                    engine.edit(context, edits)
+
+    @contextlib.contextmanager
+    def observed(
+        self, handle: Handle, uses: list[Edit] | list[Scoring]
+    ) -> Iterator[tuple[Engine, Sequence]]:
+        """Does what ``computed`` does, after running again the tokens that these must see."""
+        while True:
+            with self.computed(handle, to_draw=True) as (engine, context):
+                if not (missing := engine.unobserved(context, uses)):
+                    yield engine, context
+                    return
+            self.run([replacing(context, context.token_ids, observes=missing)])
 
     @contextlib.contextmanager
     def computed(self, handle: Handle, to_draw: bool = False) -> Iterator[tuple[Engine, Sequence]]:

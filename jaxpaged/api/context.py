@@ -4,19 +4,23 @@ import os
 from typing import Annotated, Any, Self
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.inputs import Tokens, names, replacing
+from jaxpaged.api.masks import KeptTokens, checked_mask, kept_tokens
 from jaxpaged.api.outputs import CompletionOutput
-from jaxpaged.api.pictures import engine_picture, kept_tokens
-from jaxpaged.cache.protocols import Compression, Transform
+from jaxpaged.api.pictures import engine_picture
+from jaxpaged.cache.compression.given import checked_score
+from jaxpaged.cache.protocols import Method, Score, TransformFunction
 from jaxpaged.cache.reading import Resident
 from jaxpaged.device.sharding import devices
 from jaxpaged.engine import Outcome
+from jaxpaged.methods import Transform
+from jaxpaged.methods.threshold import keeping
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.viz.figure import plot
-from jaxpaged.viz.kept import Kept
 from jaxpaged.viz.svg import to_svg
 
 
@@ -97,32 +101,67 @@ class Context:
                     return
             self._client.run([replacing(sequence, sequence.token_ids[:length])])
 
-    def compress(self, policy: Compression) -> None:
+    def compress(self, policy: Method) -> None:
         """Keeps the tokens that ``policy``, such as a ``TopTokens``, chooses, and frees the others.
 
         Its length, its logits and its forks are unchanged.
         """
-        self._client.edit(
-            self._handle, lambda engine, x: engine.compression(len(x.token_ids), x.history, policy)
-        )
+        self._client.edit(self._handle, policy)
 
-    def transform(self, function: Transform) -> None:
+    def transform(self, function: TransformFunction) -> None:
         """Replaces each layer's keys and values by ``function(layer, keys, values)``.
 
         The function gets and returns float32 ``[tokens, kv_heads, dim]``, as ``read`` has them.
         """
-        self._client.edit(
-            self._handle, lambda engine, x: engine.transformation(len(x.token_ids), function)
-        )
+        self.compress(Transform(function))
+
+    def scores(
+        self, score: Score, probe: Tokens | None = None
+    ) -> Annotated[np.ndarray, "layers kv_heads tokens"]:
+        """Returns a score's numbers, which can stand for it in ``compress``. It changes nothing.
+
+        Args:
+            score: One of ``jaxpaged.scores``, or a function from ``Tokens``.
+            probe: Text or ids that run after the context, and are then discarded. The queries and
+                the attention that the score reads are theirs.
+
+        Returns:
+            Float32 ``[layers, kv_heads, tokens]``, by position in the sequence. It is NaN where
+            there is no token to choose: for a dropped one, and in sliding and KV-sharing layers.
+        """
+        client, handle = self._client, self._handle
+        with client.editing([handle]):
+            ids = None if probe is None else client.inputs.probe(probe)
+            with client.loop.paused() as engine:
+                context = handle.sequence
+                scoring = engine.scoring(
+                    context.token_ids, context.history, checked_score(score), ids
+                )
+            with client.observed(handle, [scoring] if len(self) else []) as (engine, context):
+                return engine.scores(context, scoring)
+
+    @property
+    def kept(self) -> KeptTokens:
+        """Which tokens are resident, as bools ``[layers, kv_heads, tokens]``.
+
+        Call it, as ``kept()`` or ``kept(start, end)``, for a picture with the text.
+        """
+        return kept_tokens(self._client, self._handle)
+
+    def keep(self, mask: Annotated[ArrayLike, "... tokens"]) -> None:
+        """Drops the tokens where ``mask`` is False, and frees their pages.
+
+        The mask broadcasts to the shape of ``kept``, so one of ``[tokens]`` cuts a span. Its
+        entries for sliding and KV-sharing layers are not used.
+        """
+        with self._client.editing([self._handle]):
+            spec = self._client.inputs.sizes.memory.spec
+            self.compress(keeping(checked_mask(mask, self.kept, spec)))
 
     def read(self, layer: int) -> Resident:
         """Returns a layer's resident ``keys``, ``values`` and ``positions``, as a ``Resident``."""
         with self._client.computed(self._handle) as (engine, sequence):
             return engine.contexts.read(sequence, layer)
-
-    def kept(self, start: int = 0, end: int | None = None) -> Kept:
-        """Returns a picture of which tokens from ``start`` to ``end`` each layer and head holds."""
-        return kept_tokens(self._client, self._handle, start, end)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for ``llm.restore``. An earlier save there is replaced atomically."""

@@ -7,12 +7,13 @@ that it traces to, which another version of JAX or of this package may change.
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, cast
 
+from jaxpaged.api.saving.digests import describe_rewrite
 from jaxpaged.cache.compression.frozen import freeze_compression
-from jaxpaged.cache.config import CacheConfig
+from jaxpaged.cache.compression.frozen_score import freeze_score
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.protocols import Compression
+from jaxpaged.cache.protocols import Compression, Method, Rewrite, Step
 from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
 from jaxpaged.engine import Engine
@@ -42,7 +43,7 @@ def identity_of(engine: Engine, text: TextAssets, fingerprint: str) -> Settings:
         "template": digest(templates),
         "end_tokens": sorted(text.end_tokens),
         **{name: value for name, value in optional.items() if value},
-        **_lossy_methods(engine.sizes.memory),
+        **_lossy_methods(engine),
     }
 
 
@@ -50,9 +51,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _lossy_methods(config: CacheConfig) -> Settings:
+def _lossy_methods(engine: Engine) -> Settings:
     """Describes the methods that change answers, with the page size on which those depend."""
-    lossy = {GLOBAL: _compression(config.compression, config)} if config.compression else {}
+    config = engine.sizes.memory
+    lossy = {GLOBAL: _method(config.method, engine)} if config.method else {}
     for group, policy in config.policies.items():
         if policy.interval:
             held = freeze_policy(policy, config.spec, group, config.page_size, _TRACED_PAGES)
@@ -62,11 +64,21 @@ def _lossy_methods(config: CacheConfig) -> Settings:
     return settings and settings | {"page_size": config.page_size}
 
 
-def _compression(method: Compression, config: CacheConfig) -> str:
-    """Describes a compression. A user's own score counts as the program that it traces to."""
-    if is_registered(method):
-        return repr(method)
-    [(score, select)] = freeze_compression(
-        method, config.spec, 1, [_TRACED_TOKENS]
-    ).programs.values()
-    return digest(vars(method) | {"score": score.digest(), "select": select.digest()})
+def _method(method: Method, engine: Engine) -> str:
+    """Describes a method. A user's own score counts as the program that it traces to."""
+    return ", ".join(_step(step, engine) for step in method.steps)
+
+
+def _step(step: Step, engine: Engine) -> str:
+    if is_registered(step):
+        return repr(step)
+    if not isinstance(step, Compression):
+        return describe_rewrite(cast(Rewrite, step), engine.spec)
+    probe_size = _TRACED_TOKENS if getattr(step.score, "probes", None) else 0
+    score = freeze_score(step.score, engine.spec, 1, [_TRACED_TOKENS], probe_size)
+    [select] = freeze_compression(step, score, engine.spec, 1).select.values()
+    programs = [
+        *score.programs.values(),
+        *(score.recorder.programs.values() if score.recorder else ()),
+    ]
+    return digest(vars(step) | {"score": [x.digest() for x in programs], "select": select.digest()})

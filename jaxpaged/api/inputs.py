@@ -13,8 +13,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxpaged import validate
+from jaxpaged.cache.compression.given import checked_score
 from jaxpaged.device.sharding import from_each_host
-from jaxpaged.engine import Engine, History, Outcome, Request, Sequence
+from jaxpaged.engine import Engine, History, Outcome, Request, Sequence, all_reads
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
@@ -155,6 +156,13 @@ class Inputs:
         self.sizes.check_fits(whole, after + len(ids) - 1, dropped)
         return ids
 
+    def probe(self, tokens: Any) -> list[int]:
+        """Returns the checked ids of a probe, whose length the engine checks."""
+        if isinstance(tokens, str):
+            self._check_may_fit("the probe", tokens)
+            tokens = self.tokenizer.encode_continuation(tokens)
+        return self._known_ids("the probe", tokens)
+
     def long_text(self, text: Any) -> tuple[list[int], list[int]]:
         """Returns the ids of a text of any length, and the BOS that it got, if any."""
         ids = self._known_ids(
@@ -257,10 +265,15 @@ class Inputs:
             token_ids=token_ids, history=history, logit_positions=logit_positions, scored=True
         )
 
-    def to_open(self, what: str, prompt: Any) -> Request:
+    def to_open(self, what: str, prompt: Any, scores: Any = ()) -> Request:
+        """Returns the request that opens a context, and records what these scores will read."""
         token_ids = self.ids(what, prompt)
         history = self.history(prompt, token_ids)
-        return Request(token_ids=token_ids, history=history, outcome=Outcome.OPEN)
+        reads = all_reads(
+            self.engine.scoring(token_ids, history, checked_score(score)).reads
+            for score in (scores if isinstance(scores, list | tuple) else [scores])
+        )
+        return Request(token_ids=token_ids, history=history, outcome=Outcome.OPEN, observes=reads)
 
     def to_extend(self, what: str, context: Sequence, tokens: Any, all_logits: bool) -> Request:
         start = len(context.token_ids)
@@ -272,11 +285,11 @@ class Inputs:
         """Returns a context's own history, or the one that a new prompt gets."""
         if isinstance(prompt, Sequence):
             return prompt.history
-        return self.engine.prompt_history(len(token_ids))
+        return self.engine.prompt_history(token_ids)
 
     def history_to_evaluate(self, token_ids: list[int]) -> History:
         """Returns a history whose prompt ends a token early, so the method affects its logits."""
-        return self.engine.prompt_history(len(token_ids) - 1)
+        return self.engine.prompt_history(token_ids[:-1])
 
     def _known_ids(self, what: str, tokens: Any) -> list[int]:
         ids = validate.token_ids(what, tokens)

@@ -23,6 +23,7 @@ from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.api.saving.context_files import ContextFiles
+from jaxpaged.cache.protocols import Score
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.driver.calls import FutureCall
@@ -77,7 +78,7 @@ class LLM:
             module = served.build()
             text = _text_of(module)
             text = text if config.tokenizer is None else with_tokenizer(text, config.tokenizer)
-            self._engine = engine = Engine(served, module.kv_spec, config)
+            self._engine = engine = Engine(served, module.kv_spec, config, text.tokenizer)
         self._inputs = Inputs(text, engine, seed_source(module.kv_spec.mesh))
         self._loop = Loop(engine, bar)
         self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
@@ -335,9 +336,15 @@ class LLM:
         """
         return likelihood.perplexity(self._client, self._handled(text), window, stride)
 
-    def context(self, prompt: PromptLike) -> Context:
-        """Computes a prompt, and returns it as a ``Context`` to extend, fork, rewind and save."""
-        request = self._inputs.to_open("the prompt", self._unwrapped(prompt))
+    def context(self, prompt: PromptLike, *, observe: Score | Sequence[Score] = ()) -> Context:
+        """Computes a prompt, and returns it as a ``Context`` to extend, fork, rewind and save.
+
+        Args:
+            prompt: Text, ids, or a context to fork.
+            observe: Scores that it will be given. What they read is recorded as the prompt is
+                computed, which saves computing it again for them.
+        """
+        request = self._inputs.to_open("the prompt", self._unwrapped(prompt), observe)
         if isinstance(prompt, Context):
             return prompt.fork()
         [(_, [handle])] = self._client.run([request])

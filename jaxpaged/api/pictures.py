@@ -1,12 +1,13 @@
 """The engine's cache as pictures: each sequence's pages, and one context's kept tokens."""
 
-from typing import get_args
+from typing import Annotated, get_args
 
 import numpy as np
 
 from jaxpaged import validate
-from jaxpaged.api.client import Client, Handle
+from jaxpaged.api.client import Client
 from jaxpaged.cache.groups import GLOBAL, SLIDING
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.inspection import picture_of
 from jaxpaged.engine import Role, Sequence
 from jaxpaged.text.tokenizer import Tokenizer
@@ -35,21 +36,27 @@ def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
         return picture
 
 
-def kept_tokens(client: Client, handle: Handle, start: int, end: int | None) -> Kept:
+def kept_picture(
+    kept: Annotated[np.ndarray, "layers kv_heads tokens"],
+    tokens: list[int],
+    spec: KVSpec,
+    tokenizer: Tokenizer | None,
+    start: int = 0,
+    end: int | None = None,
+) -> Kept:
     """Returns the tokens that each global pool holds. A sliding one just holds its window."""
-    spec, layers = client.inputs.sizes.memory.spec, {}
-    with client.computed(handle) as (engine, sequence):
-        if not (tokens := list(sequence.token_ids)):
-            raise ValueError("an empty context has no tokens to show: extend it first")
-        start = validate.integer("start", start, 0, len(tokens) - 1)
-        end = len(tokens) if end is None else validate.integer("end", end, start + 1, len(tokens))
-        for layer in spec.owners(GLOBAL) or spec.owners(SLIDING):
-            positions = engine.contexts.positions(sequence, layer)
-            layers[layer] = np.stack([np.isin(np.arange(start, end), x) for x in positions.T])
+    if not tokens:
+        raise ValueError("an empty context has no tokens to show: extend it first")
+    start = validate.integer("start", start, 0, len(tokens) - 1)
+    end = len(tokens) if end is None else validate.integer("end", end, start + 1, len(tokens))
+    layers = {
+        layer: np.array(kept[layer, : spec.layers[layer].kv_heads, start:end])
+        for layer in spec.owners(GLOBAL) or spec.owners(SLIDING)
+    }
     parts = [(start, end)]
     if end - start > MOST_WORDS:
         parts = [(start, start + MOST_WORDS // 2), (end - MOST_WORDS // 2, end)]
-    passages = {a: _words(tokens[:a], tokens[a:b], client.inputs.text.tokenizer) for a, b in parts}
+    passages = {a: _words(tokens[:a], tokens[a:b], tokenizer) for a, b in parts}
     notes = []
     if others := len(spec.layers) - len(layers):
         notes.append(f"Layers that slide or share another's KV, and are left out: {others:,}.")

@@ -1,12 +1,35 @@
 """What a model is given as ``kv``: a cache in the middle of a step."""
 
-from typing import Annotated, Self
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, Self
 
 from flax import struct
 from jax import Array
 
 from jaxpaged.cache.spec import KVSpec
 from pallas_kernels import Norms
+
+Projection = Annotated[Array, "heads dim width"] | Callable[[], Array]
+
+
+class ScoreInputs(NamedTuple):
+    """What a layer passes to ``attend`` only for scores."""
+
+    hidden: Annotated[Array, "tokens width"] | None
+    output_projection: Projection | None
+
+    def get(self, name: str, layer: int, spec: KVSpec) -> Array:
+        """Returns one of them. Raises ``ValueError`` if it is missing, or has the wrong shape."""
+        if (given := getattr(self, name)) is None:
+            raise ValueError(
+                f"this score reads {name}, which layer {layer} of the model does not pass: "
+                f"call kv.attend(..., {name}=...)"
+            )
+        array, own = given() if callable(given) else given, spec.layers[layer]
+        front = array.shape[:1] if name == "hidden" else (own.q_heads, own.head_dim)
+        if array.shape != (shape := (*front, spec.hidden_size or array.shape[-1])):
+            raise ValueError(f"{name} of layer {layer} is {array.shape}, but it must be {shape}")
+        return array
 
 
 class Attending(struct.PyTreeNode):
@@ -32,6 +55,8 @@ class Attending(struct.PyTreeNode):
         k_norm: Annotated[Array, "dim"] | None = None,
         v_norm: bool = False,
         eps: float = 1e-6,
+        hidden: Annotated[Array, "tokens width"] | None = None,
+        output_projection: Projection | None = None,
     ) -> tuple[Annotated[Array, "tokens heads dim"], Self]:
         """Norms and rotates raw projections, stores K and V, and attends.
 
@@ -45,6 +70,9 @@ class Attending(struct.PyTreeNode):
             k_norm: The same for the keys.
             v_norm: Whether the values get an RMS norm with no weight.
             eps: The epsilon of those norms.
+            hidden: The normed input that the projections came from, for the scores that read it.
+            output_projection: ``[heads, dim, width]``, the matrix that follows attention, for the
+                scores that read it. It may be a function that returns it, which only they call.
 
         Returns:
             The attention's output, and the ``kv`` to give the next layer.
@@ -66,6 +94,7 @@ class Attending(struct.PyTreeNode):
                 raise ValueError(f"{name} of layer {layer} is {x.shape}, but its spec says {shape}")
         scale = spec.head_dim**-0.5 if scale is None else float(scale)
         out, kv = self._attend(layer, q, k, v, scale, Norms(q_norm, k_norm, v_norm, eps))
+        kv = kv._take_score_inputs(layer, ScoreInputs(hidden, output_projection))
         return out.astype(q.dtype), kv.replace(attended=self.attended | {layer})
 
     def check_complete(self) -> None:
@@ -80,3 +109,6 @@ class Attending(struct.PyTreeNode):
         self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
     ) -> tuple[Array, Self]:
         raise NotImplementedError
+
+    def _take_score_inputs(self, layer: int, inputs: ScoreInputs) -> Self:
+        return self

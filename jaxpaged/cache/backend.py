@@ -72,7 +72,7 @@ def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.d
     from pallas_kernels.checks.selfcheck import check_kernels
 
     _check_supported(backend, spec, page_size, kv_dtype)
-    owners = {x: spec.pool_heads(i) for i, x in enumerate(spec.layers) if x.donor is None}
+    owners = {x: spec.bank(i).device_heads for i, x in enumerate(spec.layers) if x.donor is None}
     for layer, kv_heads in owners.items():
         check_kernels(
             backend,

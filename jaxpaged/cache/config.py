@@ -10,15 +10,23 @@ from jax.typing import DTypeLike
 
 from jaxpaged import validate
 from jaxpaged.cache.groups import GLOBAL, SLIDING
+from jaxpaged.cache.limits import UNBOUNDED, Limits, limits_of, period_of
 from jaxpaged.cache.pools import resolve_format
 from jaxpaged.cache.pools.arrays import count_bytes, pool_shapes
-from jaxpaged.cache.protocols import Compression, PoolFormat, Retention, SparseAttention
+from jaxpaged.cache.protocols import (
+    Compression,
+    Method,
+    PoolFormat,
+    Retention,
+    SparseAttention,
+    Step,
+)
 from jaxpaged.cache.retention.exact import KeepWindow
 from jaxpaged.cache.retention.frozen import is_overruled, name_of
 from jaxpaged.cache.spec import KVSpec, Rope
 from jaxpaged.warning import warn
 
-Policies = Retention | Compression | Mapping[str, Retention | Compression] | None
+Policies = Retention | Method | Mapping[str, Retention | Method] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +37,7 @@ class CacheConfig:
     page_size: int
     pool_format: PoolFormat
     policies: dict[str, Retention]  # By group.
-    compression: Compression | None  # The global group's `retention`, if that drops tokens.
+    method: Method | None  # The `retention` that edits tokens, if there is one.
     sparse: SparseAttention | None
 
     @classmethod
@@ -44,44 +52,60 @@ class CacheConfig:
     ) -> Self:
         """Refuses a method that cannot work, and warns of one that will not do what it says."""
         page_size = validate.integer("page_size", page_size)
-        policies, compression = _read_retention(spec, retention, page_size)
+        policies, method = _read_retention(spec, retention, page_size)
         return cls(
             spec=spec,
             page_size=page_size,
             pool_format=resolve_format(kv_dtype),
             policies=policies,
-            compression=compression,
-            sparse=_read_sparse(spec, sparse, policies, compression),
+            method=method,
+            sparse=_read_sparse(spec, sparse, policies, method),
         )
 
     @property
-    def period(self) -> int | None:
-        """The interval at which ``compression`` acts, if it acts repeatedly."""
-        return period_of(self.compression) if self.compression else None
+    def compresses(self) -> bool:
+        """Whether ``method`` drops tokens."""
+        return _compresses(self.method)
 
     @functools.cached_property
-    def most_kept(self) -> int:
-        """The most tokens that a head holds just after ``compression`` was due."""
-        return max(self.compression.kept_limits(self.spec)) if self.compression else 0
+    def periodic_steps(self) -> tuple[Step, ...]:
+        """The edits that ``method`` makes at an interval."""
+        return tuple(filter(period_of, self.method.steps if self.method else ()))
+
+    @property
+    def period(self) -> int | None:
+        """The interval of ``periodic_steps``, if there are any."""
+        return period_of(self.periodic_steps[0]) if self.periodic_steps else None
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        """The bounds on a sequence just after ``periodic_steps`` were due."""
+        each = [limits_of(x, self.spec, self.page_size) for x in self.periodic_steps]
+        return Limits(*map(min, zip(*each, strict=True))) if each else Limits()
 
     def max_pages(self, group: str) -> int | None:
         """Returns the most pages that a sequence holds as it grows, or None for no bound."""
-        if group == GLOBAL and self.period:
-            return -(-(self.most_kept + self.period) // self.page_size) + 1
+        if group == GLOBAL and self.limits.most_kept < UNBOUNDED:
+            return self._pages_by_next_edit(self.limits.room)
         return self.policies[group].max_pages(self.spec.groups[group].window, self.page_size)
 
     def row_width(self, group: str, max_len: int, chunk_size: int) -> int:
-        """Returns the most pages that a sequence holds, even in the middle of a step."""
+        """Returns the most pages that a sequence or its longest head spans, even within a step."""
         whole = -(-max_len // self.page_size)
+        if group == GLOBAL and self.limits.most_kept < UNBOUNDED:
+            return min(whole, self._pages_by_next_edit(self.limits.most_kept))
         if (bound := self.max_pages(group)) is None:
             return whole
         # A lossy method's bound already covers all that it lets a step append.
-        is_lossy = self.policies[group].interval or (group == GLOBAL and self.period)
+        is_lossy = self.policies[group].interval
         return min(whole, int(bound) + (0 if is_lossy else -(-(chunk_size - 1) // self.page_size)))
+
+    def _pages_by_next_edit(self, kept: int) -> int:
+        return -(-(kept + (self.period or 0)) // self.page_size) + 1
 
     def page_shape(self, layer: int) -> tuple[int, int, int]:
         """Returns the shape of the keys in one page of a layer, on each device."""
-        return self.spec.pool_heads(layer), self.page_size, self.spec.layers[layer].head_dim
+        return self.spec.bank(layer).device_heads, self.page_size, self.spec.layers[layer].head_dim
 
     @functools.cached_property
     def page_bytes(self) -> dict[str, int]:
@@ -99,9 +123,11 @@ class CacheConfig:
     @property
     def outruns_positions(self) -> bool:
         """Whether keys are moved so often that a sequence may pass the model's last position."""
-        if not (self.compression and self.compression.rerotate and self.period):
-            return False
-        return self.most_kept + self.period <= self.spec.max_positions
+        moving = (x for x in self.periodic_steps if isinstance(x, Compression) and x.rerotate)
+        kept = min(
+            (limits_of(x, self.spec, self.page_size).most_kept for x in moving), default=None
+        )
+        return kept is not None and kept + (self.period or 0) <= self.spec.max_positions
 
     def rope_positions(self, max_len: int) -> dict[Rope, int]:
         """Returns the length of each RoPE table.
@@ -120,24 +146,26 @@ class CacheConfig:
         return 8 * (entries + angles)
 
 
-def period_of(method: Compression) -> int | None:
-    """Returns a compression's interval in tokens, or None if it acts once, after the prompt."""
-    return None if method.interval == "prompt" else validate.integer("interval", method.interval)
-
-
-def check_compression(
+def check_method(
     method: Any, spec: KVSpec, policies: Mapping[str, Retention], sparse: SparseAttention | None
 ) -> None:
-    """Raises if ``method`` cannot compress the sequences of a cache with these other methods."""
-    if not isinstance(method, Compression):
+    """Raises if ``method`` cannot edit the sequences of a cache with these other methods."""
+    if not isinstance(method, Method):
         raise TypeError(
             f"compress takes a method that chooses tokens, not {type(method).__name__}: "
             "docs/compression.md lists them"
         )
+    for step in method.steps:
+        if isinstance(step, Compression):
+            check_compressible(type(step).__name__, spec, policies, sparse)
+
+
+def check_compressible(
+    name: str, spec: KVSpec, policies: Mapping[str, Retention], sparse: SparseAttention | None
+) -> None:
+    """Raises ``ValueError`` unless what has that ``name`` can choose among this cache's tokens."""
     if GLOBAL not in spec.groups:
-        raise ValueError(
-            f"{type(method).__name__} acts on global layers, and all of this model's are sliding"
-        )
+        raise ValueError(f"{name} acts on global layers, and all of this model's are sliding")
     if policies[GLOBAL].interval is not None:
         raise ValueError(
             f"the global layers drop whole pages under {name_of(policies[GLOBAL])}, so their "
@@ -157,19 +185,20 @@ def pages_by_group(spec: KVSpec, num_pages: int | Mapping[str, int]) -> dict[str
 
 def _read_retention(
     spec: KVSpec, retention: Policies, page_size: int
-) -> tuple[dict[str, Retention], Compression | None]:
-    default, compression, policies = KeepWindow(), None, {}
-    if isinstance(retention, Compression):
+) -> tuple[dict[str, Retention], Method | None]:
+    default, method, policies = KeepWindow(), None, {}
+    if isinstance(retention, Method) and not _compresses(retention):  # It acts on every group.
+        method, retention = retention, None
+    elif isinstance(retention, Method):
         retention = {GLOBAL: retention}
     given = _by_group(spec, "retention", default if retention is None else retention, default)
     for group, policy in given.items():
-        if not isinstance(policy, Compression):
+        if not isinstance(policy, Method):
             _check_policy(policy, spec.groups[group].window, page_size)
             # Programs are looked up by policy, so a later change to the caller's must not reach it.
             policies[group] = copy.copy(policy)
         elif group == GLOBAL:
-            policy.kept_limits(spec)  # Which refuses budgets that do not suit the model.
-            policies[group], compression = default, policy
+            policies[group], method = default, policy
         else:
             raise ValueError(
                 f"{type(policy).__name__} acts on global layers: a {group} layer keeps its window"
@@ -187,7 +216,25 @@ def _read_retention(
             f"{name} has interval=None, so it cannot drop a page that a query can see, and those "
             "pages are kept whatever it asks: give it an interval, such as 64"
         )
-    return policies, compression
+    if method is not None:
+        _check_retained_method(method, spec, page_size)
+    return policies, method
+
+
+def _compresses(method: Method | None) -> bool:
+    return method is not None and any(isinstance(step, Compression) for step in method.steps)
+
+
+def _check_retained_method(method: Method, spec: KVSpec, page_size: int) -> None:
+    if len(periods := set(filter(None, map(period_of, method.steps)))) > 1:
+        raise ValueError(f"a retention acts at one interval, but this one has {sorted(periods)}")
+    for step in method.steps:
+        limits_of(step, spec, page_size)  # Which refuses budgets that do not suit the model.
+        score = getattr(step, "score", None)
+        if period_of(step) and getattr(score, "probes", None):
+            raise ValueError(
+                f'{score} runs probes after a prompt, so its interval must be "prompt"'
+            )
 
 
 def _check_policy(policy: Any, window: int | None, page_size: int) -> None:
@@ -202,7 +249,7 @@ def _check_policy(policy: Any, window: int | None, page_size: int) -> None:
 
 
 def _read_sparse(
-    spec: KVSpec, sparse: Any, policies: Mapping[str, Retention], compression: Compression | None
+    spec: KVSpec, sparse: Any, policies: Mapping[str, Retention], method: Method | None
 ) -> SparseAttention | None:
     if sparse is None:
         return None
@@ -212,7 +259,7 @@ def _read_sparse(
         return None
     if any(spec.layers[i].group != GLOBAL for i in sparse.layers(spec)):
         raise ValueError(f"{sparse} names a layer that is not global, which must keep its window")
-    if compression or policies[GLOBAL].interval is not None:
+    if _compresses(method) or policies[GLOBAL].interval is not None:
         raise ValueError(
             f"{type(sparse).__name__} evicts nothing, so its layers take no lossy retention: "
             "use one or the other"

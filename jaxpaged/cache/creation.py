@@ -9,16 +9,17 @@ import jax.numpy as jnp
 
 from jaxpaged.cache.backend import choose_backend
 from jaxpaged.cache.config import CacheConfig
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat, Retention
 from jaxpaged.cache.retention.frozen import freeze_policy
 from jaxpaged.cache.sparse import empty_summaries, summarised_layers
-from jaxpaged.cache.spec import Rope
+from jaxpaged.cache.spec import Bank, Rope
 from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
-from jaxpaged.device.sharding import along, devices, replicated, sharding, split
+from jaxpaged.device.sharding import along, replicated, sharding, split
 from pallas_kernels import RopeTable
 from pallas_kernels.guards import check_extent
 
@@ -55,8 +56,8 @@ def empty_cache(
     for name, group in spec.groups.items():
         sizes = max_seqs, config.row_width(name, max_len, chunk_size), num_pages[name], page_size
         groups[name] = _create_group(group, frozen_policies[name], *sizes)
-        for layer in spec.owners(name):
-            pools[layer] = _empty_pool(config, pool_format, layer, num_pages[name])
+        for bank in spec.banks(name):
+            pools[bank.key] = _empty_pool(config, pool_format, bank, num_pages[name])
     table = PageTable(
         lengths=jnp.zeros(max_seqs, jnp.int32),
         groups=groups,
@@ -65,7 +66,9 @@ def empty_cache(
         chunk_size=chunk_size,
     )
     ropes = tuple(_rope_table(*item) for item in config.rope_positions(max_len).items())
-    summarise = functools.partial(empty_summaries, config.sparse, pool_format)
+    summarise = functools.partial(
+        empty_summaries, config.sparse, pool_format, num_pages.get(GLOBAL)
+    )
     summarise_on_mesh = jax.jit(split(summarise, spec.mesh, along(1), along(1)))
     return cls(
         table=replicated(table, spec.mesh),
@@ -75,7 +78,10 @@ def empty_cache(
         backend=chosen,
         pool_format=pool_format,
         sparse=config.sparse,
-        summaries={i: summarise_on_mesh(pools[i]) for i in summarised_layers(config.sparse, spec)},
+        summaries={
+            i: summarise_on_mesh(pools[spec.bank(i).key])
+            for i in summarised_layers(config.sparse, spec)
+        },
     )
 
 
@@ -84,8 +90,10 @@ def _check_fits(
 ) -> None:
     for name, pages in num_pages.items():
         check_extent(f"the {name} page table", (slots, config.row_width(name, max_len, chunk_size)))
-        for layer in config.spec.owners(name):
-            check_extent(f"each {name} pool", (pages, *config.page_shape(layer)))
+        for bank in config.spec.banks(name):
+            check_extent(
+                f"a {name} pool, counted in vectors,", (pages, bank.cells, config.page_size)
+            )
     for rope, count in config.rope_positions(max_len).items():
         check_extent("the RoPE table", (count, len(rope.frequencies)))
     pools = config.pool_bytes(num_pages)
@@ -98,9 +106,9 @@ def _check_fits(
         )
 
 
-def _empty_pool(config: CacheConfig, pool_format: PoolFormat, layer: int, pages: int) -> Pool:
-    mesh, (heads, *rest) = config.spec.mesh, config.page_shape(layer)
-    shapes = pool_shapes(pool_format, (pages, heads * devices(mesh), *rest))
+def _empty_pool(config: CacheConfig, pool_format: PoolFormat, bank: Bank, pages: int) -> Pool:
+    mesh, (_, *rest) = config.spec.mesh, config.page_shape(bank.key)
+    shapes = pool_shapes(pool_format, (len(bank.layers) * pages, bank.pool_heads, *rest))
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding(mesh, 1)), shapes)
 
 

@@ -12,7 +12,7 @@ from jaxpaged import validate
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.config import CacheConfig, Policies, pages_by_group
 from jaxpaged.cache.creation import empty_cache, freeze_policies
-from jaxpaged.cache.protocols import Compression, PoolFormat, SparseAttention, Transform
+from jaxpaged.cache.protocols import Method, PoolFormat, SparseAttention, TransformFunction
 from jaxpaged.cache.reading import Resident, index_tokens, read_layer
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import rowwise
@@ -84,7 +84,7 @@ class PagedKV(Storage):
         )
         if config.sparse is None:  # Now, since a `scan` that compresses cannot add arrays.
             kv = kv.with_origins()
-        return pure.with_compression(kv, config.compression) if config.compression else kv
+        return pure.with_compression(kv, config.method) if config.method else kv
 
     @property
     def lengths(self) -> Annotated[Array, "max_seqs"]:
@@ -99,7 +99,7 @@ class PagedKV(Storage):
     @property
     def total_pages(self) -> dict[str, int]:
         """The pages in each group's pools."""
-        return {name: len(self.table.groups[name].allocator.refs) for name in self.spec.groups}
+        return {name: self.table.groups[name].num_pages for name in self.spec.groups}
 
     @property
     def pages(self) -> dict[str, Annotated[Array, "max_seqs"]]:
@@ -130,14 +130,17 @@ class PagedKV(Storage):
         slots = validate.slots(slot, len(self.lengths))
         return self.replace(table=self.table.free(slots))
 
-    def compress(self, slots: ArrayLike, policy: Compression) -> tuple["PagedKV", Array]:
+    def compress(
+        self, slots: ArrayLike, policy: Method, *, model: Any = None
+    ) -> tuple["PagedKV", Array]:
         """Keeps the tokens that ``policy`` chooses, on pages of their own, and frees the rest.
 
-        A score that reads queries or attention needs a cache whose ``retention`` is that policy.
+        A score that reads queries, attention, notes or tallies needs a cache whose ``retention`` is
+        that policy. One that reads the output projection needs the ``model``.
         """
-        return rowwise(functools.partial(pure.compress, self, policy), slots=slots)
+        return rowwise(functools.partial(pure.compress, self, policy, model), slots=slots)
 
-    def transform(self, slots: ArrayLike, function: Transform) -> tuple["PagedKV", Array]:
+    def transform(self, slots: ArrayLike, function: TransformFunction) -> tuple["PagedKV", Array]:
         """Replaces each layer's keys and values by ``function(layer, keys, values)``.
 
         The arrays are float32 ``[tokens, kv_heads, dim]``, as in ``Context.transform``. Under

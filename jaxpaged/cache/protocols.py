@@ -38,7 +38,7 @@ class GroupSpec(abc.ABC):
         """Returns the shortest length to rewind to, once positions before ``end`` are released."""
 
 
-# A layer's pages: a NamedTuple of arrays `[pages, kv_heads, page_size, ...]`.
+# The pages of one or more layers: a NamedTuple of arrays `[pages, kv_heads, page_size, ...]`.
 Pool = Any
 
 
@@ -92,7 +92,7 @@ class PoolFormat(abc.ABC):
 
 
 # A method drops pages (`Retention`), drops tokens (`Compression`), reads few pages
-# (`SparseAttention`), or rewrites keys and values (`Transform`).
+# (`SparseAttention`), or rewrites keys and values (`Rewrite`).
 
 
 class Retention:
@@ -133,25 +133,56 @@ Score = Callable[["Tokens"], Annotated[Array, "kv_heads tokens"]]
 ByToken = Annotated[Array, "layers kv_heads tokens"]  # Over the global layers that have pools.
 
 
+ByHead = Annotated[Array, "tokens kv_heads dim"]
+TransformFunction = Callable[[int, ByHead, ByHead], tuple[ByHead, ByHead]]  # Of a layer, K and V.
+
+
+class Method(abc.ABC):
+    """What ``compress`` takes, and ``retention=`` too: edits of the tokens that are cached."""
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> "tuple[Step, ...]":
+        """The edits that it makes, in order."""
+
+
+class Step(Method):
+    """A method that is one edit."""
+
+    interval: int | Literal["prompt"] = "prompt"  # When it acts as a `retention`.
+
+    @property
+    def steps(self) -> "tuple[Step, ...]":
+        return (self,)
+
+
+class Rewrite(Step):
+    """Replaces each layer's keys and values by a function of them."""
+
+    function: TransformFunction
+
+
 class KeptLimits(NamedTuple):
+    """Bounds on the tokens that a compression keeps. None is no bound."""
+
     leaves_whole: int  # A sequence of up to this many tokens is left as it is.
-    most_kept: int  # No head keeps more tokens of a longer one.
+    most_kept: int | None = None  # By any head of a longer one,
+    mean_kept: int | None = None  # and on average over its heads, if that is less.
 
 
-class Compression(abc.ABC):
-    """Chooses which tokens each KV head keeps. Steps record the queries that ``score`` reads."""
+class Compression(Step):
+    """Chooses which tokens each KV head keeps. Steps record what ``score`` reads."""
 
     score: Score  # A field or a method.
-    interval: int | Literal["prompt"] = "prompt"  # When it acts as a `retention`.
     rerotate: bool = False  # Whether the kept keys move to positions 0, 1, 2, ...
 
     @abc.abstractmethod
-    def select(self, scores: ByToken, filled: ByToken, spec: "KVSpec") -> ByToken:
-        """Returns True for each token to keep. Where ``filled`` is False there is no token."""
+    def select(self, scores: ByToken, positions: ByToken, length: Array, spec: "KVSpec") -> ByToken:
+        """Returns True for each token to keep. Where ``positions`` is -1 there is no token."""
 
     @abc.abstractmethod
-    def kept_limits(self, spec: "KVSpec") -> KeptLimits:
-        """Returns the bounds by which the cache sizes its rows and schedules the method."""
+    def kept_limits(self, spec: "KVSpec", length: int | None) -> KeptLimits:
+        """Returns the bounds for a sequence of that length, or with None for all sequences."""
 
 
 class SparseAttention(abc.ABC):
@@ -170,7 +201,3 @@ class SparseAttention(abc.ABC):
         self, q: Array, summaries: Any, candidates: Candidates, mode: Mode, backend: Backend
     ) -> Annotated[Array, "tokens kv_heads count"]:
         """Returns places in each token's list of pages, in order. Its own page fills the end."""
-
-
-ByHead = Annotated[Array, "tokens kv_heads dim"]
-Transform = Callable[[int, ByHead, ByHead], tuple[ByHead, ByHead]]  # Of a layer, keys and values.

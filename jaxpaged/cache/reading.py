@@ -1,8 +1,4 @@
-"""Reads one sequence out of its pages, head by head.
-
-An *offset* counts tokens along the sequence's resident pages. Compression leaves the first offsets
-of some heads vacant, so each head's tokens start at an offset of their own.
-"""
+"""Reads one sequence out of its pages, head by head. ``packing.py`` says where its tokens lie."""
 
 import functools
 from typing import Annotated, NamedTuple
@@ -10,15 +6,15 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.pools.arrays import take_tokens
-from jaxpaged.cache.protocols import Pool, PoolFormat
+from jaxpaged.cache.packing import Runs, locate, runs_in
+from jaxpaged.cache.pools.arrays import take_vectors, vector_ids
+from jaxpaged.cache.protocols import KeysValues, Pool, PoolFormat
+from jaxpaged.cache.spec import Bank, KVSpec
 from jaxpaged.cache.storage import Origins, Storage
 from jaxpaged.cache.table.group import Group
 from jaxpaged.device.sharding import replicated
-from pallas_kernels.ragged import NOWHERE
 
 
 class Resident(NamedTuple):
@@ -36,75 +32,121 @@ class Resident(NamedTuple):
     positions: Annotated[Array, "tokens | tokens kv_heads"]
 
 
+class Heads(NamedTuple):
+    """What each head of a sequence holds in one group. The arrays are as in ``Packing``."""
+
+    pages: Annotated[Array, "width"]
+    packed: Annotated[Array, "layers kv_heads"]
+    vacant: Annotated[Array, "layers kv_heads"]
+    counts: Annotated[Array, "layers kv_heads"]  # All of its tokens.
+
+    def runs(self, bank: Bank) -> Runs:
+        return runs_in(bank, self.packed, self.vacant)
+
+    def vectors(
+        self, bank: Bank, pool: Pool, ranks: Array, nth: Array | int | None = None
+    ) -> Array:
+        """Returns the ``vector_ids`` of each head's ``ranks``, in all layers or in the ``nth``."""
+        runs, counts = self.runs(bank), bank.select(self.counts)
+        if nth is not None:
+            runs, counts = runs.of_layer(nth), counts[nth]
+        is_held = (ranks >= 0) & (ranks < counts[..., None])
+        places = locate(bank, runs, jnp.where(is_held, ranks, 0), pool[0].shape[2])
+        return vector_ids(bank, pool, self.pages, places, is_held)
+
+
 class TokenIndex(NamedTuple):
-    """Where each head's tokens lie, oldest first and then padding.
+    """Each head's tokens by rank, and then -1 up to a fixed size."""
 
-    In a group that cannot be compressed all heads are alike, so the first two axes have size 1.
-    """
-
-    pages: Annotated[Array, "pages"]
-    offsets: Annotated[Array, "layers kv_heads tokens"]  # NOWHERE on padding.
-    positions: Annotated[Array, "layers kv_heads tokens"]  # -1 on padding.
+    heads: Heads
+    positions: Annotated[Array, "layers kv_heads tokens"]
     rotations: Annotated[Array, "layers kv_heads tokens"]  # The position in each key's RoPE.
 
-    def of_pool(self, pool_index: Array | int, heads: int) -> "TokenIndex":
-        """Returns the index of one pool, whose arrays are ``[kv_heads, tokens]``."""
 
-        def take(x: Array) -> Array:
-            return jnp.broadcast_to(x[pool_index % len(x), :heads], (heads, x.shape[2]))
+def heads_of(group: Group, shape: tuple[int, int], lengths: Array, slot: Array | int) -> Heads:
+    """Returns what a sequence holds in a group whose layers and heads have that ``shape``."""
+    row, none = group.get(jnp.asarray(slot)), jnp.zeros(shape, jnp.int32)
+    end = row.size * group.page_size - -lengths.at[slot].get(mode="clip") % group.page_size
+    packed, vacant = (row.packing.packed, row.packing.vacant) if row.packing else (none, none)
+    return Heads(row.pages, packed, vacant, packed + end - vacant)
 
-        return TokenIndex(self.pages, *map(take, self[1:]))
+
+def global_heads(kv: Storage, slot: Array | int) -> Heads:
+    return heads_of(kv.global_group, kv.spec.compressed_shape, kv.table.lengths, slot)
+
+
+@jax.jit
+def spans(kv: Storage, slot: Array | int) -> dict[str, Array]:
+    """Returns, by group, a number of pages that covers a sequence's row and its longest head."""
+    pages = {}
+    for name, group in kv.table.groups.items():
+        longest = heads_of(group, kv.spec.heads_shape(name), kv.table.lengths, slot).counts.max()
+        pages[name] = jnp.maximum(group.rows.size[slot], -(-longest // group.page_size))
+    return pages
 
 
 def index_tokens(kv: Storage, group: str, slot: Array | int, pages: int) -> TokenIndex:
-    """Finds the tokens of a sequence that holds at most this many ``pages`` in the group."""
-    origins = kv.origins if group == GLOBAL else None
-    return _index_tokens(kv.table.groups[group], origins, kv.table.lengths, slot, pages)
+    """Finds the tokens of a sequence whose span in the group is at most this many ``pages``."""
+    origins, table = kv.origins if group == GLOBAL else None, kv.table
+    return _index_tokens(table.groups[group], origins, table.lengths, slot, kv.spec, pages)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(jax.jit, static_argnums=(4, 5))
 def _index_tokens(
-    group: Group, origins: Origins | None, lengths: Array, slot: Array, pages: int
+    group: Group, origins: Origins | None, lengths: Array, slot: Array, spec: KVSpec, pages: int
 ) -> TokenIndex:
-    row, size = group.get(slot), pages * group.page_size
-    ids, resident = row.pages[:pages], jnp.arange(pages) < row.size
-    starts = jnp.where(resident, row.logical[:pages], 0) * group.page_size
-    own = (starts[:, None] + jnp.arange(group.page_size)).ravel()
-    end = row.size * group.page_size - -lengths[slot] % group.page_size
-    offsets, by_offset = jnp.arange(size)[None, None], Origins(own[None, None], own[None, None])
+    row, ranks = group.get(slot), jnp.arange(pages * group.page_size)
+    heads = heads_of(group, spec.heads_shape(group.spec.name), lengths, slot)
+    page, offset = divmod(ranks + (heads.vacant - heads.packed)[..., None], group.page_size)
+    filled = ranks < heads.counts[..., None]
+    own = jnp.where(filled, row.logical.at[page].get(mode="clip"), 0) * group.page_size + offset
+    found = Origins(own, own)
     if (packing := row.packing) is not None and origins is not None:
-        offsets = offsets + packing.vacant[:, :, None]
+        bank = spec.origins_bank
+        stored = take_vectors(bank, origins, heads.vectors(bank, origins, ranks))
+        was_moved = ranks < (heads.counts - (lengths[slot] - packing.length))[..., None]
+        appended = Origins(own, own - packing.rope_offset)
+        found = jax.tree.map(functools.partial(jnp.where, was_moved), stored, appended)
+    return replicated(TokenIndex(heads, *(jnp.where(filled, x, -1) for x in found)), spec.mesh)
 
-        def packed_or(stored: Array, appended: Array) -> Array:
-            stored = jnp.moveaxis(stored.at[ids].get(mode="clip"), 0, 2).reshape(offsets.shape)
-            return jnp.where(own < packing.length, stored, appended)
 
-        by_offset = Origins(*map(packed_or, origins, (own, own - packing.rope_offset)))
-    filled = offsets < end
-    listed = (jnp.take_along_axis(x, offsets, axis=2, mode="clip") for x in by_offset)
-    return TokenIndex(
-        ids, jnp.where(filled, offsets, NOWHERE), *(jnp.where(filled, x, -1) for x in listed)
-    )
+def take_tokens(
+    kv: Storage, heads: Heads, layer: int, ranks: Annotated[Array, "... n"]
+) -> Annotated[KeysValues, "kv_heads n dim"]:
+    """Returns a layer's tokens of these ranks in float32, and zeros where a head has none."""
+    bank = kv.spec.bank(layer)
+    tokens = _take_tokens(kv.pools[bank.key], heads, bank.nth(layer), ranks, bank, kv.pool_format)
+    return KeysValues(*(x.astype(jnp.float32) for x in tokens))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _take_tokens(
+    pool: Pool, heads: Heads, nth: Array, ranks: Array, bank: Bank, pool_format: PoolFormat
+) -> KeysValues:
+    ranks = jnp.broadcast_to(ranks, (bank.kv_heads, ranks.shape[-1])).repeat(bank.copies, axis=0)
+    stored = take_vectors(bank, pool, heads.vectors(bank, pool, ranks, nth))
+    return pool_format.decode(jax.tree.map(lambda x: x[:: bank.copies], stored))
 
 
 def read_layer(kv: Storage, index: TokenIndex, layer: int, by_head: bool) -> Resident:
     """Returns a layer's tokens from its group's ``index``, with zeros on padding."""
-    spec, pool = kv.spec, kv.pools[kv.spec.owner(layer)]
-    static = kv.pool_format, spec.layers[layer].kv_heads, spec.mesh, by_head
-    return _read_layer(pool, index, spec.pool_index(layer), *static)
+    spec, bank = kv.spec, kv.spec.bank(layer)
+    place = bank.nth(spec.owner(layer)), spec.pool_index(layer)
+    return _read_layer(kv.pools[bank.key], index, *place, bank, kv.pool_format, by_head)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _read_layer(
     pool: Pool,
     index: TokenIndex,
+    nth: Array,
     pool_index: Array,
+    bank: Bank,
     pool_format: PoolFormat,
-    heads: int,
-    mesh: Mesh | None,
     by_head: bool,
 ) -> Resident:
-    own = index.of_pool(pool_index, heads)
-    keys, values = pool_format.decode(take_tokens(pool, own.pages, own.offsets, mesh))
-    positions = own.positions.T if by_head else own.positions[0]
-    return replicated(Resident(keys.swapaxes(0, 1), values.swapaxes(0, 1), positions), mesh)
+    positions = index.positions[pool_index, : bank.kv_heads]
+    ranks = jnp.arange(positions.shape[1])
+    keys, values = _take_tokens(pool, index.heads, nth, ranks, bank, pool_format)
+    positions = positions.T if by_head else positions[0]
+    return replicated(Resident(keys.swapaxes(0, 1), values.swapaxes(0, 1), positions), bank.mesh)

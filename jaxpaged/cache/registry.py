@@ -49,5 +49,17 @@ def rebuild(name: str, /, **arguments: Any) -> Any:
     return _CLASSES[name](**arguments)
 
 
+def spelled(method: Any) -> str:
+    """Returns a dataclass as a call. A field with ``repr=False`` is left out at its default.
+
+    Saves and outputs store this text, so that is how a later release adds a field.
+    """
+    fields = [
+        x for x in dataclasses.fields(method) if x.repr or getattr(method, x.name) != x.default
+    ]
+    arguments = ", ".join(f"{x.name}={getattr(method, x.name)!r}" for x in fields)
+    return f"{type(method).__name__}({arguments})"
+
+
 def _fields(method: Any) -> dict[str, Any]:
     return {x.name: getattr(method, x.name) for x in dataclasses.fields(method)}

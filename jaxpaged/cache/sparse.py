@@ -13,7 +13,7 @@ from jax import Array
 from jaxpaged.cache.pools.arrays import take_pages
 from jaxpaged.cache.protocols import Pool, PoolFormat, SparseAttention
 from jaxpaged.cache.spec import KVSpec
-from pallas_kernels import Rows
+from pallas_kernels import Layer, Rows
 from pallas_kernels.composed.sparse import sparse_attention
 from pallas_kernels.operands import Backend, Mode
 
@@ -23,10 +23,13 @@ def summarised_layers(method: SparseAttention | None, spec: KVSpec) -> list[int]
     return sorted({spec.owner(layer) for layer in method.layers(spec)}) if method else []
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def empty_summaries(method: SparseAttention, pool_format: PoolFormat, pool: Pool) -> Any:
-    """Returns the summaries of a pool that has no full page yet."""
-    return jax.tree.map(jnp.zeros_like, method.summarise(pool_format.decode(pool).keys))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def empty_summaries(
+    method: SparseAttention, pool_format: PoolFormat, pages: int, pool: Pool
+) -> Any:
+    """Returns the summaries of a layer's ``pages``, none of which is full yet."""
+    own = jax.tree.map(lambda x: x[:pages], pool)
+    return jax.tree.map(jnp.zeros_like, method.summarise(pool_format.decode(own).keys))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -35,6 +38,7 @@ def update_summaries(
     pool_format: PoolFormat,
     summaries: Any,
     pool: Pool,
+    layer: Layer | None,
     pages: Annotated[Array, "n"],
 ) -> Any:
     """Summarises these pages again, and skips ``NOWHERE``.
@@ -44,7 +48,7 @@ def update_summaries(
     return jax.tree.map(
         lambda old, new: old.at[pages].set(new, mode="drop", wrap_negative_indices=False),
         summaries,
-        method.summarise(pool_format.decode(take_pages(pool, pages)).keys),
+        method.summarise(pool_format.decode(take_pages(pool, pages, layer)).keys),
     )
 
 

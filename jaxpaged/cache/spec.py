@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxpaged.cache.groups import GLOBAL, Global, Sliding
 from jaxpaged.cache.protocols import GroupSpec
 from jaxpaged.device import machine
 from jaxpaged.device.sharding import AXIS, devices
+from pallas_kernels import Layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +73,56 @@ class LayerSpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class Bank:
+    """Layers whose pages lie in one pool, so that any of their heads can use any part of a page."""
+
+    layers: tuple[int, ...]
+    pool_indices: tuple[int, ...]  # Their places among the pools of their group.
+    kv_heads: int
+    mesh: Mesh | None
+
+    @property
+    def key(self) -> int:
+        """Its name in a cache's ``pools``."""
+        return self.layers[0]
+
+    @property
+    def pool_heads(self) -> int:
+        """The heads of its pool, which repeats each so that every device has those it needs."""
+        return math.lcm(self.kv_heads, devices(self.mesh))
+
+    @property
+    def copies(self) -> int:
+        return self.pool_heads // self.kv_heads
+
+    @property
+    def device_heads(self) -> int:
+        return self.pool_heads // devices(self.mesh)
+
+    @property
+    def cells(self) -> int:
+        """The layers and heads that have a part of each page, on each device."""
+        return len(self.layers) * self.device_heads
+
+    def nth(self, layer: int) -> int:
+        return self.layers.index(layer)
+
+    def kernel_layer(self, layer: int) -> Layer | None:
+        """Returns how the kernels find one of its layers in the pool."""
+        index: Any = np.int32(self.nth(layer))
+        return Layer(index, len(self.layers)) if len(self.layers) > 1 else None
+
+    def select(self, by_head: Any, axis: int = -2) -> Any:
+        """Returns its part of an array with the group's pools at ``axis``, and then heads."""
+        front = (slice(None),) * (axis % by_head.ndim)
+        first, count = self.pool_indices[0], len(self.layers)
+        is_run = self.pool_indices[-1] == first + count - 1
+        layers = slice(first, first + count) if is_run else np.array(self.pool_indices)
+        own = by_head[(*front, layers, slice(self.kv_heads))]
+        return own.repeat(self.copies, axis=len(front) + 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class KVSpec:
     """Describes a model to the cache. A model gives it as ``kv_spec``.
 
@@ -78,12 +131,15 @@ class KVSpec:
         vocab_size: Token ids run from 0 up to this.
         max_positions: The number of positions that the model knows.
         mesh: The devices, whose ``"model"`` axis splits the heads.
+        hidden_size: The width of attention's input and output, for the scores that read those. An
+            ``LLM`` finds it by itself, so only a ``PagedKV`` needs it.
     """
 
     layers: tuple[LayerSpec, ...]
     vocab_size: int
     max_positions: int
     mesh: Mesh | None = None
+    hidden_size: int | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))
@@ -126,14 +182,33 @@ class KVSpec:
         # `jax.make_mesh` gives explicit axes, under which each reshape would need a sharding.
         return Mesh(mesh.devices, mesh.axis_names) if isinstance(mesh, Mesh) else mesh
 
-    def copies(self, layer: int) -> int:
-        """Returns how often a pool repeats each KV head, so that each device has those it needs."""
-        heads = self.layers[layer].kv_heads
-        return math.lcm(heads, devices(self.mesh)) // heads
+    def bank(self, layer: int) -> Bank:
+        """Returns the layers that share a pool with the one that ``layer`` reads."""
+        return self._banks[self.owner(layer)]
 
-    def pool_heads(self, layer: int) -> int:
-        """Returns the KV heads that each device holds of a layer's pool."""
-        return self.layers[layer].kv_heads * self.copies(layer) // devices(self.mesh)
+    def banks(self, group: str) -> list[Bank]:
+        return list(dict.fromkeys(map(self.bank, self.owners(group))))
+
+    @functools.cached_property
+    def _banks(self) -> dict[int, Bank]:
+        """Global layers of one shape form a bank. No other is compressed, so each is its own."""
+        members: dict[Any, list[int]] = {}
+        for i, x in enumerate(self.layers):
+            if x.donor is None:
+                members.setdefault((x.kv_heads, x.head_dim) if x.group == GLOBAL else i, []).append(
+                    i
+                )
+        banks = [
+            Bank(tuple(x), tuple(map(self.pool_index, x)), self.layers[x[0]].kv_heads, self.mesh)
+            for x in members.values()
+        ]
+        return {layer: bank for bank in banks for layer in bank.layers}
+
+    @property
+    def origins_bank(self) -> Bank:
+        """All the global pools as one bank, which every device has whole: that of ``Origins``."""
+        layers, heads = self.compressed_shape
+        return Bank(tuple(self.owners(GLOBAL)), tuple(range(layers)), heads, mesh=None)
 
     @functools.cached_property
     def groups(self) -> dict[str, GroupSpec]:
@@ -164,11 +239,20 @@ class KVSpec:
         """Returns the place of a layer's pool among those of its group."""
         return self.owners(self.layers[layer].group).index(self.owner(layer))
 
+    def heads_shape(self, group: str) -> tuple[int, int]:
+        """Returns how many of a group's layers have pages, and the most KV heads in one."""
+        owners = self.owners(group)
+        return len(owners), max((self.layers[i].kv_heads for i in owners), default=0)
+
     @property
     def compressed_shape(self) -> tuple[int, int]:
-        """The number of global pools and the most KV heads in one: the axes of ``ByToken``."""
-        owners = self.owners(GLOBAL)
-        return len(owners), max((self.layers[i].kv_heads for i in owners), default=0)
+        """The ``heads_shape`` of the global group: the first axes of ``ByToken``."""
+        return self.heads_shape(GLOBAL)
+
+    @property
+    def model_shape(self) -> tuple[int, int]:
+        """The number of all layers and the most KV heads in one: the first axes of users' masks."""
+        return len(self.layers), max(layer.kv_heads for layer in self.layers)
 
 
 def _caches_collectives(mesh: Mesh) -> bool:

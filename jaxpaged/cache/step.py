@@ -8,11 +8,12 @@ from flax import struct
 from jax import Array, lax
 
 from jaxpaged.cache import sparse
-from jaxpaged.cache.attending import Attending
+from jaxpaged.cache.attending import Attending, ScoreInputs
 from jaxpaged.cache.backend import kernel_dtype
 from jaxpaged.cache.compression import pure
-from jaxpaged.cache.compression.observation import AttentionRecord
+from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.packing import Runs, runs_in
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pools.arrays import copy_pages
 from jaxpaged.cache.protocols import Pool
@@ -23,7 +24,7 @@ from jaxpaged.cache.status import Status, refuse
 from jaxpaged.cache.table.group import Reservation
 from jaxpaged.cache.table.page_table import Append
 from jaxpaged.device.sharding import AXIS, along, replicated, split
-from pallas_kernels import Norms, RopeTable, Rows, Shared
+from pallas_kernels import Norms, Packed, RopeTable, Rows, Shared
 from pallas_kernels.composed.cascade import find_shared
 from pallas_kernels.operands import MOSAIC, Mode
 from pallas_kernels.ragged import NOWHERE
@@ -35,7 +36,8 @@ class StepKind(NamedTuple):
     mode: Mode
     preallocated: bool = False  # The pages suffice, and `copy_on_write` has made the copies.
     no_shared_prefix: bool = False  # No rows share enough pages to read them together.
-    observed: bool = False  # The step also returns the global layers' queries.
+    observed: bool = False  # The step also returns the global layers' queries,
+    observes_hidden: bool = False  # and their inputs.
 
 
 class _ByHead(NamedTuple):
@@ -44,6 +46,7 @@ class _ByHead(NamedTuple):
     projections: tuple[Array, Array | None, Array | None]
     pool: Pool
     vacant: Array | None
+    packed: Packed | None
     summaries: Any
 
 
@@ -67,11 +70,13 @@ class PagedStep(Attending):
     append: Append
     plans: dict[str, Rows]  # Built once for each group, and shared by its layers.
     shared: Shared | None  # Where forks decode together, their common global pages are read once.
-    views: dict[str, dict[int, LayerView]]  # For the groups with a lossy policy.
+    runs: dict[int, Runs]  # By global bank, if the cache may be compressed.
+    newest_queries: dict[int, Array]  # Of each row, in the layers that have a lossy policy.
     records: dict[int, AttentionRecord]  # Of the global layers that have pools.
     sparse_rows: Array | None  # The rows that are past their prompts, if the cache reads sparsely.
     refused: Array  # The rows that a kernel has refused.
     mode: Mode = struct.field(pytree_node=False)
+    observes_hidden: bool = struct.field(pytree_node=False)
 
     @classmethod
     def begin(
@@ -97,6 +102,7 @@ class PagedStep(Attending):
             if may_share and name == GLOBAL:
                 shared = find_shared(rows.pages, jnp.where(append.counts > 0, rows.size - 1, 0))
         kv = kv if kind.preallocated else _copy_tails(kv, append.reserved)
+        packing = append.reserved[GLOBAL].rows.packing if GLOBAL in append.reserved else None
         return cls(
             positions=positions,
             spec=kv.spec,
@@ -105,11 +111,15 @@ class PagedStep(Attending):
             append=append,
             plans=plans,
             shared=shared,
-            views={name: {} for name, x in table.groups.items() if x.policy.interval is not None},
+            runs={x.key: runs_in(x, packing.packed, packing.vacant) for x in kv.spec.banks(GLOBAL)}
+            if packing
+            else {},
+            newest_queries={},
             records={},
             sparse_rows=sparse_rows,
             refused=jnp.zeros(len(slots), bool),
             mode=kind.mode,
+            observes_hidden=kind.observes_hidden,
         )
 
     @property
@@ -121,7 +131,7 @@ class PagedStep(Attending):
         """Commits the step. Rows that ``overflowed`` or were refused give back what they took."""
         status = refuse(self.append.status, self.refused, Status.BAD_BATCH)
         status = refuse(status, overflowed, Status.NOT_FINITE)
-        table = self.kv.table.commit(self.append, self.refused | overflowed, self.views)
+        table = self.kv.table.commit(self.append, self.refused | overflowed, self._views())
         kv, most = self.kv.replace(table=table), 1 if self.mode == "decode" else len(self.positions)
         return pure.after_step(kv, self.append.slots, self.counts, status, self.records, most)
 
@@ -129,20 +139,22 @@ class PagedStep(Attending):
         self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
     ) -> tuple[Array, Self]:
         kv, spec = self.kv, self.spec.layers[layer]
-        owner, copies = kv.spec.owner(layer), kv.spec.copies(layer)
+        owner, bank = kv.spec.owner(layer), kv.spec.bank(layer)
         rows, packing = self.plans[spec.group], self.append.reserved[spec.group].rows.packing
         rope = kv.ropes[kv.spec.ropes.index(spec.rope)] if spec.rope in kv.spec.ropes else None
-        vacant = packing and packing.vacant[:, kv.spec.pool_index(layer), : spec.kv_heads]
-        if copies > 1:
-            k, v, vacant = jax.tree.map(lambda x: x.repeat(copies, axis=1), (k, v, vacant))
+        # Replicated, or XLA would split the table's copy by head.
+        runs = packing and replicated(self.runs[bank.key].of_layer(bank.nth(owner)), kv.spec.mesh)
+        if bank.copies > 1:
+            k, v = jax.tree.map(lambda x: x.repeat(bank.copies, axis=1), (k, v))
         by_head = _ByHead(
             projections=(q, k, v),
-            pool=kv.pools[owner],
-            vacant=replicated(vacant, kv.spec.mesh),  # Or XLA would split the table's copy by head.
+            pool=kv.pools[bank.key],
+            vacant=runs.vacant if runs else None,
+            packed=Packed(runs.first, runs.length) if runs else None,
             summaries=kv.summaries.get(owner),
         )
         common = _Replicated(
-            rows=rows,
+            rows=rows._replace(layer=bank.kernel_layer(owner)),
             shared=self.shared if spec.group == GLOBAL else None,
             rope=rope,
             rope_offset=packing.rope_offset if packing and rope else None,
@@ -159,19 +171,42 @@ class PagedStep(Attending):
         results, refused = split(kernels, kv.spec.mesh, layout, layout)(by_head, common)
         out, q, log_sums, pool, summaries = results
 
-        kv = kv.replace(pools=kv.pools | {owner: pool})
+        kv = kv.replace(pools=kv.pools | {bank.key: pool})
         if summaries is not None:
             kv = kv.replace(summaries=kv.summaries | {owner: summaries})
-        views, records = dict(self.views), dict(self.records)
-        if spec.group in views:
-            newest = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
-            view = LayerView(pool=pool, queries=newest, pool_format=kv.pool_format, copies=copies)
-            views[spec.group] = views[spec.group] | {layer: view}
+        newest, records = dict(self.newest_queries), dict(self.records)
+        if kv.table.groups[spec.group].policy.interval is not None:
+            newest[layer] = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
         if spec.group == GLOBAL and layer == owner:
             records[layer] = AttentionRecord(queries=q, log_sums=log_sums, scale=scale)
         return out, self.replace(
-            kv=kv, views=views, records=records, refused=self.refused | refused
+            kv=kv, newest_queries=newest, records=records, refused=self.refused | refused
         )
+
+    def _take_score_inputs(self, layer: int, inputs: ScoreInputs) -> Self:
+        if layer not in self.records:
+            return self
+        needed = self.kv.compression.score.model_inputs if self.kv.compression else ()
+        wanted: dict[str, Any] = {
+            name: inputs.get(name, layer, self.spec) for name in sorted(needed)
+        }
+        if self.observes_hidden:  # An engine has checked that it is there, if a score reads it.
+            wanted["hidden"] = inputs.hidden
+        return self.replace(records=self.records | {layer: self.records[layer].replace(**wanted)})
+
+    def _views(self) -> dict[str, dict[int, LayerView]]:
+        """Returns what lossy policies may read, by group, once every layer has written."""
+        views: dict[str, dict[int, LayerView]] = {}
+        for layer, queries in self.newest_queries.items():
+            bank = self.spec.bank(layer)
+            views.setdefault(self.spec.layers[layer].group, {})[layer] = LayerView(
+                pool=self.kv.pools[bank.key],
+                queries=queries,
+                pool_format=self.kv.pool_format,
+                copies=bank.copies,
+                layer=bank.kernel_layer(self.spec.owner(layer)),
+            )
+        return views
 
     def _run_kernels(
         self, layer: int, scale: float, norms: Norms, by_head: _ByHead, common: _Replicated
@@ -191,7 +226,7 @@ class PagedStep(Attending):
         method, options = kv.sparse, {"scale": scale, "mode": self.mode, "backend": kv.backend}
         if summaries is not None and k is not None:
             summaries = sparse.update_summaries(
-                method, kv.pool_format, summaries, pool, common.filled_pages
+                method, kv.pool_format, summaries, pool, rows.layer, common.filled_pages
             )
         if method is not None and layer in method.layers(kv.spec):
             choosers, log_sums = _all_queries_of_own_heads(q, kv.spec, layer), None
@@ -203,7 +238,7 @@ class PagedStep(Attending):
             out, log_sums, unattended = kv.pool_format.attention(
                 q, pool, rows,
                 window=kv.spec.layers[layer].group_spec.window, shared=common.shared,
-                vacant=by_head.vacant, **options,  # type: ignore[arg-type]
+                vacant=by_head.vacant, packed=by_head.packed, **options,  # type: ignore[arg-type]
             )  # fmt: skip
         if kv.backend == "native":
             out = repeat_last(out, rows.q_indptr[-1])
@@ -221,11 +256,11 @@ class PagedStep(Attending):
 
 def _all_queries_of_own_heads(q: Array, spec: KVSpec, layer: int) -> Array:
     """Gathers every query of this device's KV heads, since other devices may hold some of them."""
-    if (copies := spec.copies(layer)) == 1:
+    if (bank := spec.bank(layer)).copies == 1:
         return q
-    held, heads = spec.pool_heads(layer), spec.layers[layer].kv_heads
+    held, heads = bank.device_heads, bank.kv_heads
     groups = lax.all_gather(q, AXIS, axis=1, tiled=True).reshape(len(q), heads, -1, q.shape[2])
-    own = (lax.axis_index(AXIS) * held + jnp.arange(held)) // copies
+    own = (lax.axis_index(AXIS) * held + jnp.arange(held)) // bank.copies
     return groups[:, own].reshape(len(q), -1, q.shape[2])
 
 
@@ -237,7 +272,6 @@ def copy_on_write(kv: PagedKV, slots: Array, active: Array) -> PagedKV:
 
 def _copy_tails(kv: PagedKV, reserved: dict[str, Reservation]) -> PagedKV:
     for name, own in reserved.items():
-        old = {i: kv.pools[i] for i in kv.spec.owners(name)}, kv.origins if name == GLOBAL else None
-        pools, origins = copy_pages(old, own.copy_from, own.copy_to)
-        kv = kv.replace(pools=kv.pools | pools, origins=origins or kv.origins)
+        num_pages = kv.table.groups[name].num_pages
+        kv = kv.with_contents(copy_pages(kv.contents(name), num_pages, own.copy_from, own.copy_to))
     return kv

@@ -25,15 +25,22 @@ if TYPE_CHECKING:
 class Origins(NamedTuple):
     """Where each token that compression has moved came from. Other entries hold anything."""
 
-    positions: Annotated[Array, "pages layers kv_heads page_size"]  # In the sequence.
-    rotations: Annotated[Array, "pages layers kv_heads page_size"]  # The position in its RoPE.
+    positions: Annotated[Array, "layers*pages kv_heads page_size"]  # In the sequence.
+    rotations: Annotated[Array, "layers*pages kv_heads page_size"]  # The position in its RoPE.
+
+
+class PageContents(NamedTuple):
+    """What pages hold: whole pools, or blocks of them."""
+
+    pools: dict[int, Pool]  # By the key of each bank.
+    origins: Origins | None = None  # If any of the pages may be compressed.
 
 
 class Storage(struct.PyTreeNode):
     """A page table, its pools, and what methods keep beside them."""
 
     table: PageTable
-    pools: dict[int, Pool]  # By layer. They are separate arrays, so each is updated in place.
+    pools: dict[int, Pool]  # By the key of each bank of layers.
     ropes: tuple[RopeTable, ...]  # One for each of `spec.ropes`.
     spec: KVSpec = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
@@ -56,19 +63,30 @@ class Storage(struct.PyTreeNode):
         group = self.global_group
         return self.with_global_group(group.replace(rows=group.rows._replace(**fields)))
 
+    def contents(self, group: str) -> PageContents:
+        """Returns all that lies in a group's pages."""
+        pools = {bank.key: self.pools[bank.key] for bank in self.spec.banks(group)}
+        return PageContents(pools, self.origins if group == GLOBAL else None)
+
+    def with_contents(self, new: PageContents) -> Self:
+        return self.replace(pools=self.pools | new.pools, origins=new.origins or self.origins)
+
     def with_origins(self) -> Self:
         """Returns the cache with the records that a compressed sequence needs."""
         if self.origins is not None or GLOBAL not in self.table.groups:
             return self
         group, slots, heads = self.global_group, len(self.table.lengths), self.spec.compressed_shape
-        shape = len(group.allocator.refs), *heads, group.page_size
+        shape = heads[0] * group.num_pages, heads[1], group.page_size
         check_extent("the positions of compressed tokens", shape)
 
         def zeros(*shape: int) -> Array:
             return replicated(jnp.zeros(shape, jnp.int32), self.spec.mesh)
 
         packing = Packing(
-            length=zeros(slots), vacant=zeros(slots, *heads), rope_offset=zeros(slots)
+            length=zeros(slots),
+            packed=zeros(slots, *heads),
+            vacant=zeros(slots, *heads),
+            rope_offset=zeros(slots),
         )
         origins = Origins(zeros(*shape), zeros(*shape))
         return self.with_global_rows(packing=packing).replace(origins=origins)
@@ -76,6 +94,11 @@ class Storage(struct.PyTreeNode):
     def with_new_summaries(self, pages: Annotated[Array, "n"]) -> Self:
         """Returns the cache with these global pages summarised again, after a write to them."""
         update = functools.partial(update_summaries, self.sparse, self.pool_format)
-        on_mesh = split(update, self.spec.mesh, (along(1), along(1), along(None)), along(1))
-        summaries = {i: on_mesh(x, self.pools[i], pages) for i, x in self.summaries.items()}
+        on_mesh = split(
+            update, self.spec.mesh, (along(1), along(1), along(None), along(None)), along(1)
+        )
+        summaries = {}
+        for layer, old in self.summaries.items():
+            bank = self.spec.bank(layer)
+            summaries[layer] = on_mesh(old, self.pools[bank.key], bank.kernel_layer(layer), pages)
         return self.replace(summaries=summaries)

@@ -1,29 +1,19 @@
 """Moves one sequence's pages out of a cache and into another, in logical order."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.pools.arrays import take_pages, write_pages
-from jaxpaged.cache.protocols import Pool
-from jaxpaged.cache.storage import Origins
+from jaxpaged.cache.pools import arrays
+from jaxpaged.cache.storage import PageContents
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.sharding import replicated
 from pallas_kernels.ragged import NOWHERE
 
 BLOCK = 16  # Pages moved at once, so that one small program serves every length.
-
-
-class PageContents(NamedTuple):
-    """What some pages hold."""
-
-    pools: dict[int, Pool]  # By layer.
-    origins: Origins | None = None  # If any of the pages may be compressed.
 
 
 def rows_of(table: PageTable, slot: Array) -> dict[str, TableRows]:
@@ -56,22 +46,15 @@ def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, TableRow
 
 def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> PageContents:
     """Returns ``BLOCK`` pages of a sequence, from its ``first`` resident one on."""
-    pages, spec = _page_ids(kv, group, slot, first), kv.spec
-    pools = {i: take_pages(kv.pools[i], pages, spec.copies(i)) for i in spec.owners(group)}
-    origins = take_pages(kv.origins, pages) if group == GLOBAL else None
-    return replicated(PageContents(pools, origins), spec.mesh)
+    pages, num_pages = _page_ids(kv, group, slot, first), kv.table.groups[group].num_pages
+    return replicated(arrays.take_block(kv.contents(group), num_pages, pages), kv.spec.mesh)
 
 
 def write_block(kv: PagedKV, group: str, slot: Array, first: Array, block: PageContents) -> PagedKV:
-    """Stores what ``read_block`` gave."""
-    pages = _page_ids(kv, group, slot, first)
-    new = {
-        layer: jax.tree.map(lambda x, i=layer: x.repeat(kv.spec.copies(i), axis=1), pool)
-        for layer, pool in block.pools.items()
-    }
-    old = {layer: kv.pools[layer] for layer in new}, block.origins and kv.origins
-    pools, origins = write_pages(old, pages, (new, block.origins))
-    kv = kv.replace(pools=kv.pools | pools, origins=origins or kv.origins)
+    """Stores what ``read_block`` gave. That of an uncompressed sequence may lack origins."""
+    pages, num_pages = _page_ids(kv, group, slot, first), kv.table.groups[group].num_pages
+    old = kv.contents(group)._replace(origins=block.origins and kv.origins)
+    kv = kv.with_contents(arrays.write_block(old, num_pages, pages, block))
     return kv.with_new_summaries(pages) if group == GLOBAL else kv
 
 

@@ -1,16 +1,24 @@
 """Which sequence is in which slot, and the cached prefixes, which give way."""
 
+from jaxpaged.cache.pools.arrays import count_bytes
 from jaxpaged.engine.history import History
 from jaxpaged.engine.prefix_index import Match, PrefixIndex
 from jaxpaged.engine.runner.device_cache import DeviceCache
 from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sizing import Sizes
+
+# Checkpoints lie outside the pools, and may take this small a part of their bytes again,
+_POOLS_PER_CHECKPOINTS = 8
+_FEWEST_CHECKPOINTS = 5  # or as much as those of one prompt take.
 
 
 class CacheManager:
     """Assigns slots. A cached prefix is an idle sequence, which is reused by a truncated fork."""
 
-    def __init__(self, table: DeviceCache, max_contexts: int, prefix_cache: bool) -> None:
-        self.table, self.max_contexts, self.prefix_cache = table, max_contexts, prefix_cache
+    def __init__(self, table: DeviceCache, sizes: Sizes) -> None:
+        self.table, config = table, sizes.config
+        self.max_contexts, self.prefix_cache = config.max_contexts, config.prefix_cache
+        self._checkpoint_room = sizes.memory.pool_bytes(sizes.num_pages) // _POOLS_PER_CHECKPOINTS
         self.contexts: dict[Sequence, None] = {}  # Ordered, as several hosts must agree.
         self.by_slot: dict[int, Sequence] = {}
         self.reset()
@@ -24,6 +32,9 @@ class CacheManager:
         self.free_slots = list(range(self.table.num_slots))[::-1]
         self.cached: dict[Sequence, None] = {}  # Least recently used first.
         self._index = PrefixIndex[Sequence](self.table.page_size)
+        # The cached prefixes that have a score's sums up to their ends, with the bytes of those.
+        self._checkpoints: dict[Sequence, int] = {}
+        self._checkpoint_index = PrefixIndex[Sequence](self.table.page_size)
 
     def allocate(self, sequence: Sequence, source: Sequence | None = None, length: int = 0) -> int:
         """Gives ``sequence`` a slot that shares the first ``length`` tokens of ``source``."""
@@ -39,6 +50,8 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         self._index.remove(sequence)
         self.cached.pop(sequence, None)
+        if self._checkpoints.pop(sequence, None):
+            self._checkpoint_index.remove(sequence)
         if sequence.slot is not None:
             self.table.share(sequence.slot, sequence.slot, 0)
             del self.by_slot[sequence.slot]
@@ -103,29 +116,44 @@ class CacheManager:
                 return Match(source, length, 0)
         limit = min(limit, history.shared_with(History(), 0))
         match = self._index.find(token_ids, limit, sequence.salt)
+        return self._used(match)
+
+    def find_checkpoint(self, sequence: Sequence, limit: int) -> Match[Sequence]:
+        """Returns the longest cached prefix, up to ``limit``, that has an observation."""
+        limit = min(limit, sequence.history.shared_with(History(), 0))
+        return self._used(self._checkpoint_index.find(sequence.token_ids, limit, sequence.salt))
+
+    def _used(self, match: Match[Sequence]) -> Match[Sequence]:
         if match.entry in self.cached:
             self.cached[match.entry] = self.cached.pop(match.entry)
         return match
 
-    def cache_prefix(self, sequence: Sequence) -> None:
+    def cache_prefix(self, sequence: Sequence, is_checkpoint: bool = False) -> None:
         """Keeps a sequence that nothing else needs as a cached prefix, or else frees it."""
         length = sequence.num_computed if sequence.is_cacheable else 0
-        sequence.history, sequence.observation = History(), None
-        twin, matched, _ = self.find(sequence, length, None)
+        sequence.history = History()
+        if is_checkpoint:
+            twin, matched, _ = self.find_checkpoint(sequence, length)
+        else:
+            (twin, matched, _), sequence.observation = self.find(sequence, length, None), None
         repeated = twin in self.cached and twin.num_computed == matched == length
         if self.prefix_cache and length and not repeated:
             self.cached[sequence] = None
             self.offer(sequence)
+            if is_checkpoint:
+                self._checkpoints[sequence] = count_bytes(sequence.observation)
+                self._checkpoint_index.add(sequence, sequence.token_ids, length, sequence.salt)
             self._trim()
         else:
             self.release(sequence)
 
     def cache_copy(self, sequence: Sequence, length: int) -> None:
         """Caches the first ``length`` tokens of a sequence that is still in use."""
-        if sequence.is_cacheable:
+        if self.prefix_cache and sequence.is_cacheable:
             copy = Sequence(sequence.token_ids[:length], salt=sequence.salt)
             self.allocate(copy, sequence, length)
-            self.cache_prefix(copy)
+            seen = copy.observation
+            self.cache_prefix(copy, is_checkpoint=bool(seen and (seen.totals or seen.records)))
 
     def evict(self, spare: Sequence | None = None) -> bool:
         """Frees the least recently used cached prefix, if there is one."""
@@ -147,3 +175,9 @@ class CacheManager:
     def _trim(self) -> None:
         for _ in range(len(self.contexts) + len(self.cached) - self.max_contexts):
             self.evict()
+        checkpoints = self._checkpoints
+        while (
+            len(checkpoints) > _FEWEST_CHECKPOINTS
+            and sum(checkpoints.values()) > self._checkpoint_room
+        ):
+            self.release(next(x for x in self.cached if x in checkpoints))

@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
-from jaxpaged.cache.compression.frozen import FrozenCompression, freeze_compression
-from jaxpaged.cache.compression.tokens import MAX_QUERIES, Reads
-from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.engine.history import Edit, History, rounded_up
+from jaxpaged.cache.compression.reads import MAX_QUERIES, Reads
+from jaxpaged.cache.limits import limits_of, period_of
+from jaxpaged.cache.protocols import Compression
+from jaxpaged.engine.edit_maker import EditMaker
+from jaxpaged.engine.history import Edit, History, all_reads, rounded_up
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Outcome
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 
 LAST_QUERIES = Reads(MAX_QUERIES)
+
+_QUESTION_LENGTHS = 32, 128, 512  # How far before the end of a prompt its checkpoints stand.
 
 
 class QueriesNeeded(NamedTuple):
@@ -24,16 +27,18 @@ class QueriesNeeded(NamedTuple):
 class CompressionSchedule:
     """Follows from the engine's ``retention`` and ``sparse``. It never changes."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, maker: EditMaker) -> None:
         self._memory = memory = sizes.memory
-        self.period = memory.period
-        self.frozen: FrozenCompression | None = None  # The `retention`, if that compresses.
-        self.reads = Reads()
-        if memory.compression is not None:
-            self.frozen = freeze_compression(
-                memory.compression, memory.spec, memory.page_size, sizes.edit_sizes(GLOBAL)
-            )
-            self.reads = rounded_up(self.frozen.reads)
+        self._maker, self.period = maker, memory.period
+        self._steps = memory.method.steps if memory.method else ()
+        tried = [
+            maker.for_any_length(x) if isinstance(x, Compression) else None for x in self._steps
+        ]
+        self.reads = all_reads(rounded_up(x.score.context_reads) for x in tried if x)
+        self.periodic_reads = all_reads(rounded_up(x.score.reads) for x in tried if x and x.period)
+        # For each step. A transform, or a score with probes, is frozen for each sequence.
+        self.frozen = [x if x and not x.score.probe_size else None for x in tried]
+        self._keeps_checkpoints = self.reads.from_start and sizes.config.prefix_cache
         # A context that has released its old window cannot run its last tokens again. So a prompt
         # longer than this keeps its last queries, in case the user compresses it.
         window = min(filter(None, memory.spec.windows.values()), default=None)
@@ -42,33 +47,60 @@ class CompressionSchedule:
     @property
     def acts_after_prompt(self) -> bool:
         """Whether a method acts only once a prompt has been computed in full."""
-        return self._memory.sparse is not None or (self.frozen is not None and not self.period)
+        return self._memory.sparse is not None or not all(map(period_of, self._steps))
 
-    def after_prompt(self, length: int) -> History:
+    def after_prompt(self, token_ids: list[int]) -> History:
         """Returns what the engine's own methods do to a new prompt."""
-        history = History(sparse_from=length if self._memory.sparse else None)
-        if self.frozen is None or self.period or length <= self.frozen.leaves_whole:
-            return history
-        return history.then(self.compression(length))
+        memory, length = self._memory, len(token_ids)
+        history = History(sparse_from=length if memory.sparse else None)
+        for step, frozen in zip(self._steps, self.frozen, strict=True):
+            whole = limits_of(step, memory.spec, memory.page_size, length).leaves_whole
+            if not period_of(step) and length > whole:
+                history = history.then(edit := self._maker.edit(token_ids, history, step, frozen))
+                self._maker.check_probes_fit(length, edit.probes)
+        return history
 
-    def compression(self, length: int) -> Edit:
-        """Returns the retention's own compression at that length."""
-        assert self._memory.compression and self.frozen
-        return Edit.compression(length, self._memory.compression, self.frozen)
+    def periodic_edits(self, sequence: Sequence) -> list[Edit]:
+        """Returns the retention's own edits of a sequence that has reached its interval."""
+        token_ids = sequence.token_ids[: sequence.num_computed]
+        return [
+            self._maker.edit(token_ids, History(), step, frozen)
+            for step, frozen in zip(self._steps, self.frozen, strict=True)
+            if period_of(step)
+        ]
+
+    def checkpoints(self, job: Job) -> list[int]:
+        """Returns the lengths at which the prefix cache is to get a copy of a job's prompt.
+
+        A score that sums over every token can go on only from where its sums were kept. Another
+        question on the same document will branch off somewhere near the end.
+        """
+        sequence, page_size = job.sequence, self._memory.page_size
+        is_prompt = job.index is None and job.replaces is None and not sequence.edited_at
+        if not (self._keeps_checkpoints and is_prompt):
+            return [job.cache_at]
+        length = len(sequence.token_ids)
+        return [job.cache_at, *((length - x) // page_size * page_size for x in _QUESTION_LENGTHS)]
 
     def compresses_at(self, length: int) -> bool:
         """Returns whether the retention's interval falls due at that length."""
         return bool(self.period) and self._next_compression(length - 1) == length
 
     def is_compressed(self, context: Sequence) -> bool:
-        by_retention = self.period and self._next_compression(0) <= len(context.token_ids)
-        return bool(by_retention) or any(edit.is_compression for edit in context.history.edits)
+        drops = any(isinstance(step, Compression) for step in self._memory.periodic_steps)
+        by_retention = drops and self._next_compression(0) <= len(context.token_ids)
+        return by_retention or any(edit.is_compression for edit in context.history.edits)
 
-    def chunk_limits(self, sequence: Sequence) -> list[int]:
-        """Returns the lengths that a sequence's next chunk must not pass."""
+    def chunk_limits(self, job: Job) -> list[int]:
+        """Returns the lengths that a job's next chunk must not pass."""
+        sequence = job.sequence
         start, edit = sequence.num_computed, sequence.next_edit
         limits = [start + each - start % each for each in self._memory.intervals]
-        limits += [edit.length if edit else 0, sequence.history.sparse_from or 0]
+        limits += [
+            edit.length if edit else 0,
+            sequence.history.sparse_from or 0,
+            *self.checkpoints(job),
+        ]
         return [limit for limit in limits if limit > start]
 
     def queries_needed(self, job: Job, length: int, num_applied: int) -> QueriesNeeded | None:
@@ -77,12 +109,11 @@ class CompressionSchedule:
         wanted = [(edit.reads, edit.length) for edit in sequence.history.edits[num_applied:]]
         wanted.append((job.request.observes, len(sequence.token_ids)))
         if self.period:
-            wanted.append((self.reads, self._next_compression(length)))
+            wanted.append((self.periodic_reads, self._next_compression(length)))
         each = [QueriesNeeded(reads, reads.first_query(at)) for reads, at in wanted if reads]
         if not each:
             return None
-        every = Reads(max(x.reads.queries for x in each), any(x.reads.totals for x in each))
-        return QueriesNeeded(every, min(x.first for x in each))
+        return QueriesNeeded(all_reads(x.reads for x in each), min(x.first for x in each))
 
     def to_observe(self, job: Job, start: int, end: int) -> Reads:
         """Returns what to record of the step that takes a job from ``start`` to ``end``."""
@@ -96,5 +127,5 @@ class CompressionSchedule:
         return Reads()
 
     def _next_compression(self, length: int) -> int:
-        assert self.period and self.frozen
-        return (max(length, self.frozen.leaves_whole) // self.period + 1) * self.period
+        assert self.period
+        return (max(length, self._memory.limits.leaves_whole) // self.period + 1) * self.period

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxpaged.cache.compression.observation import Observation, empty_observation
 from jaxpaged.cache.reading import Resident
+from jaxpaged.cache.storage import PageContents
 from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import PageContents
 from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import History
@@ -132,14 +132,22 @@ class Contexts:
         by_head = self._schedule.is_compressed(context)
         return Resident(keys, values, positions if by_head else positions[:, 0])
 
-    def positions(self, context: Sequence, layer: int) -> Annotated[np.ndarray, "tokens kv_heads"]:
-        return np.asarray(self._device.read(context.slot, layer).positions)
+    def kept(self, context: Sequence) -> Annotated[np.ndarray, "layers kv_heads tokens"]:
+        """Returns True for each token that each head of each of the model's layers holds."""
+        spec, length = self._runner.spec, len(context.token_ids)
+        by_group = {x: self._device.held_tokens(context.slot, x, length) for x in spec.groups}
+        kept = np.zeros((*spec.model_shape, length), bool)
+        for index, layer in enumerate(spec.layers):
+            own = by_group[layer.group][spec.pool_index(index)]
+            kept[index, : len(own)] = own
+        return kept
 
     def export(self, context: Sequence) -> Snapshot:
         rows, pages = (
             ({}, PageContents({})) if context.slot is None else self._device.export(context.slot)
         )
-        seen = context.observation if self._schedule.period else None
+        reads = self._schedule.periodic_reads
+        seen = context.observation.only(reads) if context.observation and reads else None
         hidden, at_edit, seen = jax.device_get((context.hidden, context.hidden_at_edit, seen))
         return Snapshot(
             token_ids=context.token_ids,
@@ -149,14 +157,13 @@ class Contexts:
             history=context.history,
             edited_at=context.edited_at,
             hidden_at_edit=at_edit,
-            observation=seen.only(self._schedule.reads) if seen and self._schedule.reads else None,
+            observation=seen,
         )
 
     def empty_observation(self) -> Observation | None:
         """Returns an observation of what the retention reads at its interval, if it reads any."""
-        if not (self._schedule.period and self._schedule.reads):
-            return None
-        return jax.device_get(empty_observation(self._device.kv, self._schedule.reads))
+        reads = self._schedule.periodic_reads
+        return jax.device_get(empty_observation(self._device.kv, reads)) if reads else None
 
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
         """Returns the rows of a fresh run to ``length``, which are empty for lossy policies."""
@@ -182,8 +189,8 @@ class Contexts:
 
     def _share_observation(self, context: Sequence) -> None:
         seen = context.observation
-        if seen and seen.totals and context.edited_at:
-            return  # Totals go by offset, and a replay may have broken a tie another way.
+        if seen and (seen.totals or seen.records) and context.edited_at:
+            return  # Totals and notes go by rank, and a replay may have broken a tie another way.
         for twin in self._cache.contexts:
             if twin.is_computed and twin.is_same_as(context):
                 twin.observation = seen

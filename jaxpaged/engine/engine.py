@@ -5,13 +5,15 @@ import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import jax
+import numpy as np
 from jax.stages import Lowered
 
-from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.protocols import Compression, Transform
+from jaxpaged.cache.protocols import Method, Score
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.memory import memory_advice
@@ -20,14 +22,15 @@ from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.config import EngineConfig, recorded_settings
 from jaxpaged.engine.contexts import Contexts, Snapshot
+from jaxpaged.engine.edit_maker import EditMaker
 from jaxpaged.engine.editor import Editor
-from jaxpaged.engine.history import Edit, History
+from jaxpaged.engine.history import Edit, History, Scoring, all_reads
 from jaxpaged.engine.job import Job, Row
-from jaxpaged.engine.recorded_transform import RecordedTransform
 from jaxpaged.engine.recorder import Recorder, Step
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Runner
 from jaxpaged.engine.scheduler import Scheduler
+from jaxpaged.engine.scorer import Scorer
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.warmup import warmup
@@ -51,16 +54,21 @@ class _Progress:
 class Engine:
     """Holds all of an ``LLM``'s mutable state. Only one thread may use it at a time."""
 
-    def __init__(self, model: FlatModel, spec: KVSpec, config: EngineConfig) -> None:
+    def __init__(
+        self, model: FlatModel, spec: KVSpec, config: EngineConfig, tokenizer: Any = None
+    ) -> None:
+        """Takes the ``tokenizer`` only to hand it to scores that make probes."""
         # The pools go by the weights' size as floats, whatever form they are held in.
         self.sizes = sizes = Sizes.requested(spec, config).with_pools(model.float_bytes())
         self._sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
-        self._schedule = schedule = CompressionSchedule(sizes)
+        self._maker = EditMaker(sizes, model, tokenizer)
+        self._schedule = schedule = CompressionSchedule(sizes, self._maker)
         self._runner = runner = Runner(model, sizes, schedule)
-        self._cache = CacheManager(runner.cache, config.max_contexts, config.prefix_cache)
+        self._cache = CacheManager(runner.cache, sizes)
         self._scheduler = Scheduler(self._cache, sizes, runner.shapes, schedule)
-        self._editor = Editor(runner.cache, self._scheduler, sizes, schedule)
-        self._recorder = Recorder(runner, self._sampler, self._cache)
+        self._scorer = Scorer(runner, self._cache, sizes)
+        self._editor = Editor(self._cache, self._scorer, self._scheduler, sizes, schedule)
+        self._recorder = Recorder(runner, self._sampler, self._cache, schedule)
         self.contexts = Contexts(runner, self._cache, schedule)
         self.backend, self.max_rows = runner.backend, self._scheduler.max_rows
         # Set if `step` has stopped short of a new shape, so that its caller may compile that while
@@ -151,35 +159,57 @@ class Engine:
                 )
         return self.contexts.load(snapshot)
 
-    def compression(self, length: int, before: History, method: Compression) -> Edit:
-        """Checks and freezes a method, for a sequence with that length and history."""
-        return self._editor.compression(length, before, method)
+    def edits(self, token_ids: list[int], before: History, method: Method) -> list[Edit]:
+        """Checks and freezes a method, for a sequence with these tokens and that history."""
+        return self._maker.edits(token_ids, before, method)
 
-    def transformation(self, length: int, function: Transform) -> Edit:
-        """Checks a function, and returns the edit that applies it at that length."""
-        return Edit(length, RecordedTransform(function))
+    def scoring(
+        self, token_ids: list[int], before: History, score: Score, probe: list[int] | None = None
+    ) -> Scoring:
+        """Does what ``edits`` does for a score. A ``probe`` replaces any that it asks for."""
+        return self._maker.scoring(token_ids, before, score, probe)
 
-    def edit(self, context: Sequence, edit: Edit) -> Reads:
-        """Edits a computed context now. Requests are preempted if it needs their pages.
+    def unobserved(self, context: Sequence, uses: Iterable[Edit | Scoring]) -> Reads:
+        """Returns what a request must first observe for these, by running a context's tokens again.
 
-        If the edit reads queries that the context lacks, this changes nothing, and returns what a
-        request must first observe by running those tokens again.
+        Raises ``TooLong`` if one of their probes cannot follow it.
         """
-        first = edit.reads.first_query(edit.length)
-        if edit.reads and not context.has_observed(edit.reads, first, edit.length):
-            return edit.reads | LAST_QUERIES  # Which cost little, and may serve its forks.
+        length, uses = len(context.token_ids), list(uses)
+        self._maker.check_probes_fit(length, [probe for x in uses for probe in x.probes])
+        reads = all_reads(x.reads for x in uses)
+        if not reads or context.has_observed(reads, reads.first_query(length), length):
+            return Reads()
+        return reads | LAST_QUERIES  # Which cost little, and may serve its forks.
+
+    def edit(self, context: Sequence, edits: list[Edit]) -> None:
+        """Edits a computed, observed context. Requests are preempted if it needs their pages."""
         self._fork_samples()
-        self._editor.apply_to_context(context, edit)
-        self._cache.offer(context)
-        return Reads()
+        try:
+            self._editor.apply_to_context(context, edits)
+        finally:
+            self._cache.offer(context)
+
+    def scores(
+        self, context: Sequence, scoring: Scoring
+    ) -> Annotated[np.ndarray, "layers kv_heads tokens"]:
+        """Returns ``Context.scores`` of a computed, observed context."""
+        spec = self.sizes.memory.spec
+        scores = np.full((*spec.model_shape, len(context.token_ids)), np.nan, np.float32)
+        if context.token_ids:
+            self._fork_samples()
+            scored = self._scorer.score(context, scoring, self._scheduler.make_room)
+            by_rank, positions = jax.device_get((scored.scores, scored.positions))
+            pool, head, _ = held = np.nonzero(positions >= 0)
+            scores[np.array(spec.owners(GLOBAL))[pool], head, positions[held]] = by_rank[held]
+        return scores
 
     def check_params(self, params: SamplingParams) -> SamplingParams:
         """Returns them as a ``Sample`` takes them, or raises if they do not suit the model."""
         return self._sampler.check(params)
 
-    def prompt_history(self, length: int) -> History:
-        """Returns what the engine's own methods do to a new prompt of that length."""
-        return self._schedule.after_prompt(length)
+    def prompt_history(self, token_ids: list[int]) -> History:
+        """Returns what the engine's own methods do to a new prompt."""
+        return self._schedule.after_prompt(token_ids)
 
     @property
     def acts_after_prompt(self) -> bool:
@@ -190,8 +220,8 @@ class Engine:
         """Returns the config's recorded settings as JSON values, with the defaults filled in."""
         sizes, memory, config = self.sizes, self.sizes.memory, self.sizes.config
         retention: dict[str, Any] = dict(memory.policies)
-        if memory.compression:
-            retention[GLOBAL] = memory.compression
+        if memory.method:
+            retention[GLOBAL] = memory.method
         return recorded_settings(config) | {
             "adapter": config.adapter and os.fspath(config.adapter),
             "overrides": dict(config.overrides or {}),
@@ -221,11 +251,17 @@ class Engine:
         return bool(jobs or self._recorder.updates)
 
     @property
+    def spec(self) -> KVSpec:
+        """The model's spec, with its ``hidden_size`` if the model shows that."""
+        return self._maker.spec()
+
+    @property
     def model(self) -> FlatModel:
         return self._runner.model
 
     def set_model(self, model: FlatModel) -> None:
         self._runner.model = model
+        self._maker.set_model(model)
         self._editor.weights_version += 1
         self.sleep()
 
@@ -259,6 +295,7 @@ class Engine:
         return warmup(
             self._runner,
             self._sampler,
+            self._scorer,
             self._editor,
             self._schedule,
             lambda: self._cache.free_slots[-1],
@@ -324,8 +361,8 @@ class Engine:
                 request, error = self._scheduler.stuck()
                 self._recorder.update_for(request).error = error
             return None
-        observed = any(self._schedule.to_observe(*row) for row in rows)
-        inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], observed)
+        reads = all_reads(filter(None, (self._schedule.to_observe(*row) for row in rows)))
+        inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], reads)
         self.uncompiled = self._runner.lower_if_new(inputs)
         if self.uncompiled is not None:
             self._scheduled = rows

@@ -1,13 +1,32 @@
 """A sequence's edits. With its tokens, they are enough to compute its cache again."""
 
 import dataclasses
+import functools
+import operator
 import sys
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple
+
+import numpy as np
 
 from jaxpaged.cache.compression.frozen import FrozenCompression
-from jaxpaged.cache.compression.tokens import MAX_QUERIES, Reads
+from jaxpaged.cache.compression.frozen_score import FrozenScore
+from jaxpaged.cache.compression.reads import MAX_QUERIES, Reads
+from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.protocols import Compression
 from jaxpaged.engine.recorded_transform import RecordedTransform
+
+
+class Scoring(NamedTuple):
+    """A score as it was when the user passed it, with the probes that it runs on one sequence."""
+
+    score: FrozenScore
+    probes: tuple[Probe, ...]
+
+    @property
+    def reads(self) -> Reads:
+        """What must be recorded of the sequence's tokens."""
+        return rounded_up(self.score.context_reads)
 
 
 class Unsaved(NamedTuple):
@@ -23,17 +42,18 @@ class Edit:
     length: int  # It is applied once this many tokens are computed.
     change: FrozenCompression | RecordedTransform | Unsaved
     method: Compression | None = None  # What the user passed, for a save to name.
-    dropped: int = 0  # At least this many tokens give their room back.
-
-    @classmethod
-    def compression(cls, length: int, method: Compression, frozen: FrozenCompression) -> "Edit":
-        return cls(length, frozen, method=method, dropped=max(length - frozen.most_kept, 0))
+    probes: tuple[Probe, ...] = ()
+    dropped: int = 0  # At least this many tokens give their room back,
+    shortened: int = 0  # and every head loses at least this many.
+    # What a mask or an array of scores kept, by `np.packbits`. A save holds this in their place.
+    kept_bits: Annotated[np.ndarray, "layers kv_heads bytes"] | None = None
 
     @property
     def reads(self) -> Reads:
-        """What must be recorded of the queries before it."""
-        change = self.change
-        return rounded_up(change.reads) if isinstance(change, FrozenCompression) else Reads()
+        """What must be recorded of the tokens before it."""
+        if not isinstance(self.change, FrozenCompression):
+            return Reads()
+        return rounded_up(self.change.score.context_reads)
 
     @property
     def is_compression(self) -> bool:
@@ -47,8 +67,8 @@ class History:
     edits: tuple[Edit, ...] = ()
     sparse_from: int | None = None  # Under sparse attention, the end of the prompt.
 
-    def then(self, edit: Edit) -> "History":
-        return History((*self.edits, edit), self.sparse_from)
+    def then(self, *edits: Edit) -> "History":
+        return History((*self.edits, *edits), self.sparse_from)
 
     def until(self, length: int) -> "History":
         """Returns the history after a rewind, which keeps the edits made at that very length."""
@@ -79,10 +99,18 @@ class History:
         return max((edit.dropped for edit in self.edits), default=0)
 
     @property
+    def shortened(self) -> int:
+        return max((edit.shortened for edit in self.edits), default=0)
+
+    @property
     def can_replay(self) -> bool:
         return not any(isinstance(edit.change, Unsaved) for edit in self.edits)
 
 
 def rounded_up(reads: Reads) -> Reads:
     """Returns more than a score reads, so that one observation and one program serve many."""
-    return Reads(MAX_QUERIES if reads.queries else 0, reads.totals)
+    return dataclasses.replace(reads, queries=reads.queries and max(reads.queries, MAX_QUERIES))
+
+
+def all_reads(each: Iterable[Reads]) -> Reads:
+    return functools.reduce(operator.or_, each, Reads())

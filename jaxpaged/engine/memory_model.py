@@ -10,6 +10,7 @@ from jaxpaged import validate
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.pools.arrays import count_bytes
+from jaxpaged.cache.protocols import Compression
 from jaxpaged.cache.retention.exact import releases
 from jaxpaged.cache.sparse import summarised_layers
 from pallas_kernels.guards import MAX_ELEMENTS
@@ -44,6 +45,8 @@ class MemoryModel(CacheConfig):
         return has_every_page and self.sparse is None
 
     def keeps_everything(self, group: str) -> bool:
+        if group == GLOBAL and any(isinstance(x, Compression) for x in self.periodic_steps):
+            return False
         return self.max_pages(group) is None and self.policies[group].interval is None
 
     def pages(self, group: str, length: int) -> int:
@@ -58,7 +61,7 @@ class MemoryModel(CacheConfig):
 
     def addressable_pages(self, group: str) -> int:
         """Returns the most pages that int32 offsets can reach in each of a group's pools."""
-        return MAX_ELEMENTS // max(math.prod(self.page_shape(i)) for i in self.spec.owners(group))
+        return MAX_ELEMENTS // max(x.cells * self.page_size for x in self.spec.banks(group))
 
     def capacity(self, pages: Mapping[str, int]) -> int:
         """Returns the longest sequence that the groups which keep everything can hold."""
@@ -68,9 +71,7 @@ class MemoryModel(CacheConfig):
     @functools.cached_property
     def method_bytes_per_page(self) -> int:
         """What the cache's methods store beside each global page: origins, or summaries."""
-        total = (
-            8 * math.prod(self.spec.compressed_shape) * self.page_size if self.compression else 0
-        )
+        total = 8 * math.prod(self.spec.compressed_shape) * self.page_size if self.compresses else 0
         for layer in summarised_layers(self.sparse, self.spec):
             keys = jax.ShapeDtypeStruct((1, *self.page_shape(layer)), self.pool_format.dtype)
             total += count_bytes(jax.eval_shape(self.sparse.summarise, keys))  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpaged.cache.compression.transform import call_transform, check_transform
-from jaxpaged.cache.protocols import ByHead, KeysValues, Transform
+from jaxpaged.cache.protocols import ByHead, KeysValues, TransformFunction
 from jaxpaged.traced import Traced
 
 
@@ -25,7 +25,7 @@ class _Record(NamedTuple):
 class RecordedTransform:
     """Reads the user's function when it first meets a layer. Each replay uses that record."""
 
-    def __init__(self, function: Transform) -> None:
+    def __init__(self, function: TransformFunction) -> None:
         check_transform(function)
         self._function = function
         self._records: dict[int, _Record] = {}

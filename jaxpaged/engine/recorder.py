@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxpaged.cache.status import Status
 from jaxpaged.engine.cache_manager import CacheManager
+from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Outputs, Runner, are_finite
@@ -56,8 +57,11 @@ Draws = tuple[list[Draw | None], Drawn]  # For a block of logits, with None for 
 class Recorder:
     """Collects an ``Update`` for each request that gains anything."""
 
-    def __init__(self, runner: Runner, sampler: Sampler, cache: CacheManager) -> None:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, cache: CacheManager, schedule: CompressionSchedule
+    ) -> None:
         self._runner, self._sampler, self._cache = runner, sampler, cache
+        self._schedule = schedule
         self.updates: dict[Request, Update] = {}
 
     def update_for(self, request: Request) -> Update:
@@ -124,7 +128,7 @@ class Recorder:
                 )
                 reads += [WantedLogits(request, x, places[x - row.start]) for x in logit_positions]
                 request.logit_positions = request.logit_positions[len(logit_positions) :]
-            if row.end == job.cache_at:
+            if row.end in self._schedule.checkpoints(job):
                 self._cache.cache_copy(sequence, row.end)
             if job.becomes_context and not job.is_sampling and row.end == len(sequence.token_ids):
                 sequence.hidden = self._runner.hidden_at(step.outputs, places[-1])

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.engine.history import History
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.sampling.state import Sample, Token

@@ -249,16 +249,28 @@ class Scheduler:
 
     def _find_start(self, job: Job) -> Match[Sequence]:
         """Returns the longest prefix to reuse that skips no query which a later edit will read."""
-        limit = job.reusable
-        while True:
-            source, length, _ = match = self._cache.find(job.sequence, limit, job.source)
-            if source is None or not (
-                needed := self._schedule.queries_needed(job, length, source.num_applied)
-            ):
-                return match
-            if length <= needed.first or source.has_observed(*needed, length):
-                return match
-            limit = needed.first
+        match = longest = self._cache.find(job.sequence, job.reusable, job.source)
+        while (limit := self._most_to_reuse(job, match)) < match.length:
+            checkpoint = self._cache.find_checkpoint(job.sequence, match.length)
+            if self._most_to_reuse(job, checkpoint) == checkpoint.length > limit:
+                match = checkpoint
+            else:
+                match = self._cache.find(job.sequence, limit, job.source)
+        # Where it branches from another prompt, a third may want its sums.
+        wants_checkpoint = self._schedule.reads.from_start and job.replaces is None
+        return match._replace(seen=longest.seen) if wants_checkpoint else match
+
+    def _most_to_reuse(self, job: Job, match: Match[Sequence]) -> int:
+        """Returns a match's length if the job can start from it, and else a length to try."""
+        source, length, _ = match
+        if source is None:
+            return length
+        if self._schedule.compresses_at(length) and not source.edited_at:
+            return length - 1  # It was cached before that edit, which only a step brings on.
+        needed = self._schedule.queries_needed(job, length, source.num_applied)
+        if not needed or source.has_observed(*needed, length):
+            return length
+        return min(length, needed.first)
 
     def _longer_prefix_is_coming(self, job: Job, length: int) -> bool:
         """Returns whether a running prompt will soon cache over ``length`` tokens of this one."""
@@ -267,16 +279,17 @@ class Scheduler:
             return False
         prefix = job.sequence.token_ids[:end]
         prompts = (other.sequence for other in self.running if other.will_fork_samples)
-        cacheable = (x for x in prompts if x.is_cacheable and not x.history.edits)
+        is_cached_first = self._sizes.memory.method is not None  # Before its edits.
+        cacheable = (
+            x for x in prompts if x.is_cacheable and (is_cached_first or not x.history.edits)
+        )
         return any(x.salt == job.sequence.salt and x.token_ids[:end] == prefix for x in cacheable)
 
     def _reserve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can, and returns how many."""
         sequence, start = job.sequence, job.sequence.num_computed
-        to_limits = (limit - start for limit in self._schedule.chunk_limits(sequence))
+        to_limits = (limit - start for limit in self._schedule.chunk_limits(job))
         wanted = min(sequence.num_pending, budget, *to_limits)
-        if job.cache_at > start:
-            wanted = min(wanted, job.cache_at - start)
         if self._room(sequence) < wanted:
             self._table.flush()
             # A smaller step is better than an empty cache, up to a point.

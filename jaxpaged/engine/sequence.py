@@ -6,7 +6,7 @@ from typing import Annotated
 from jax import Array
 
 from jaxpaged.cache.compression.observation import Observation
-from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.engine.history import Edit, History
 
 Hidden = Annotated[Array, "1 hidden"]
@@ -54,7 +54,7 @@ class Sequence:
     def is_cacheable(self) -> bool:
         """Whether its tokens alone decide what the cache holds of it."""
         is_sparse = self.history.is_sparse(self.num_computed - 1)
-        return not (self.edited_at or self.compression_is_due or is_sparse)
+        return not (self.edited_at or is_sparse)
 
     def is_same_as(self, other: "Sequence") -> bool:
         return self.history == other.history and self.token_ids == other.token_ids
@@ -62,7 +62,7 @@ class Sequence:
     def has_observed(self, reads: Reads, first: int, length: int) -> bool:
         """Returns whether ``reads`` was recorded of its queries from ``first`` to ``length``."""
         seen = self.observation
-        if seen is None or length != self.num_computed or not seen.reads.covers(reads):
+        if seen is None or length != self.num_computed or not seen.covers(reads):
             return False
         return int(seen.start) <= first
 

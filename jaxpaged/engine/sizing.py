@@ -89,9 +89,10 @@ class Sizes:
         """The rows of the page table.
 
         An extension may fork its context, and a prompt stays until its samples have forked. One
-        more is for a cached prefix, which cannot give way to a sequence that forks from it.
+        more is for a cached prefix, which cannot give way to a sequence that forks from it, and one
+        for a probe.
         """
-        return self.config.max_contexts * (2 if self.memory.releases else 1) + 2 * self.max_seqs + 1
+        return self.config.max_contexts * (2 if self.memory.releases else 1) + 2 * self.max_seqs + 2
 
     @functools.cached_property
     def longest_step(self) -> int:
@@ -103,7 +104,10 @@ class Sizes:
     def edit_sizes(self, group: str) -> list[int]:
         """Returns the numbers of pages that edits are compiled for, in rising order."""
         width = self.memory.row_width(group, self.max_len, self.longest_step)
-        return [width] if self.memory.max_pages(group) else ladder(_FEWEST_EDITED_PAGES, 2, width)
+        if (usual := self.memory.max_pages(group)) is None:
+            return ladder(_FEWEST_EDITED_PAGES, 2, width)
+        # Heads that compete may be far longer than a row's pages, but seldom are.
+        return ladder(usual, 2, width) if group == GLOBAL and width > 2 * usual else [width]
 
     def working_bytes(self, weight_bytes: int) -> int:
         """Returns what the tables and the largest step take beside the weights and the pools."""
@@ -157,8 +161,10 @@ def _within(wanted: Sizes, pages: dict[str, int]) -> Sizes:
     length, seqs = wanted.max_len, min(wanted.max_seqs, wanted.chunk_size)
     if wanted.config.max_len is None:
         # A prompt that fills the pool and is compressed leaves room for as much again.
-        fills = 2 if wanted.memory.compression else 1
-        length = min(length, fills * wanted.memory.capacity(pages))
+        memory = wanted.memory
+        length = min(length, (2 if memory.compresses else 1) * memory.capacity(pages))
+        if memory.compresses and memory.max_pages(GLOBAL) is None:
+            length = min(length, 2 * pages[GLOBAL] * memory.page_size)
     if wanted.config.max_seqs is None:
         seqs = min(seqs, *pages.values())
     return dataclasses.replace(wanted, num_pages=pages, max_len=length, max_seqs=seqs)

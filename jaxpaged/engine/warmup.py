@@ -8,6 +8,7 @@ from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedu
 from jaxpaged.engine.editor import Editor
 from jaxpaged.engine.runner.device_cache import FLUSH_SIZES
 from jaxpaged.engine.runner.runner import Runner
+from jaxpaged.engine.scorer import Scorer
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.sampling.sampler import Sampler
 
@@ -15,13 +16,22 @@ from jaxpaged.sampling.sampler import Sampler
 def warmup(
     runner: Runner,
     sampler: Sampler,
+    scorer: Scorer,
     editor: Editor,
     schedule: CompressionSchedule,
     free_slot: Callable[[], int],
 ) -> Iterator[Lowered | None]:
     """Yields wherever other work may run, and gives a large program just before it is compiled."""
     shapes, cache = runner.shapes, runner.cache
-    noted = [x for x in (schedule.reads, schedule.keeps_queries_past and LAST_QUERIES) if x]
+    noted = [
+        x
+        for x in (
+            schedule.reads,
+            schedule.periodic_reads,
+            schedule.keeps_queries_past and LAST_QUERIES,
+        )
+        if x
+    ]
 
     steps = [runner.decode_inputs([], [], size, sharing=False) for size in shapes.decode]
     steps += [runner.decode_inputs([], [], size, sharing=True) for size in shapes.sharing]
@@ -30,9 +40,11 @@ def warmup(
         yield runner.lower_if_new(inputs)
         outputs = runner.run(inputs)
         hidden = runner.hidden_at(outputs, 0)
-        for reads in noted if outputs.records else ():
+        for reads in dict.fromkeys(noted) if outputs.records else ():
+            if reads.needs_hidden and not inputs.kind.observes_hidden:
+                continue
             for count in (1, 2):  # A lone query has a program of its own.
-                editor.observe(Sequence([], slot=free_slot()), reads, outputs.records, 0, count)
+                scorer.observe(Sequence([], slot=free_slot()), reads, outputs.records, 0, count)
         if outputs.logits is not None:
             sampler.warmup(outputs.logits)
             runner.run(inputs.with_tokens(sampler.draw(outputs.logits, []).tokens))

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpaged import validate
-from jaxpaged.cache.compression.tokens import MAX_QUERIES, Scores, Tokens
+from jaxpaged.cache.compression.reads import MAX_QUERIES
+from jaxpaged.cache.compression.tokens import Scores, Tokens
 from jaxpaged.cache.registry import register
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.cache.compression.observation import AttentionRecord
+from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.reference.dense import DenseKV, DenseStep

@@ -225,7 +225,7 @@ def test_a_bad_edit_names_its_cause_and_leaves_the_context(llm, act, error, caus
 def test_what_a_model_cannot_do_is_refused():
     spec = jp.KVSpec([jp.LayerSpec(2, 1, 8)], 16, 64)
     with pytest.raises(ValueError, match=r"layers \[0\], which have no RoPE"):
-        jp.TopTokens(4, KeyNorm(), rerotate=True).kept_limits(spec)
+        jp.TopTokens(4, KeyNorm(), rerotate=True).kept_limits(spec, None)
     with pytest.raises(ValueError, match="all of this model's are sliding"):
         paged(tiny("mistral"), num_pages=2).kv.compress(0, SNAP)
     with pytest.raises(ValueError, match="a sliding layer keeps its window"):

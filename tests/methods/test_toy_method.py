@@ -27,11 +27,11 @@ class EveryNth(Compression):
     def score(self, tokens):
         return tokens.positions % self.stride == 0
 
-    def select(self, scores, filled, spec):
-        wanted = filled & (scores > 0)
+    def select(self, scores, positions, length, spec):
+        wanted = (positions >= 0) & (scores > 0)
         return wanted & (jax.lax.cumsum(jnp.int32(wanted), axis=2, reverse=True) <= self.count)
 
-    def kept_limits(self, spec):
+    def kept_limits(self, spec, length):
         return KeptLimits(leaves_whole=0, most_kept=self.count)
 
 
@@ -87,7 +87,7 @@ def test_it_has_a_pure_form():
 
 def test_a_method_that_keeps_more_than_it_declares_is_refused():
     class Greedy(EveryNth):
-        def kept_limits(self, spec):
+        def kept_limits(self, spec, length):
             return KeptLimits(leaves_whole=0, most_kept=4)
 
     context = engine(MODEL).context(TOKENS[:50])

@@ -8,16 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxpaged.api.saving import computation, edits
+from jaxpaged.api.saving import computation, edits, pages
 from jaxpaged.api.saving.computation import Computation
 from jaxpaged.api.saving.digests import describe_lossy_methods
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.pools.arrays import pool_shapes
-from jaxpaged.cache.protocols import Pool
-from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import PageContents
+from jaxpaged.cache.storage import PageContents
 from jaxpaged.device.sharding import devices
 from jaxpaged.driver.loop import Loop
 from jaxpaged.engine import Engine, Snapshot
@@ -32,7 +28,6 @@ from jaxpaged.io.saved.archive import (
 )
 from jaxpaged.io.saved.fingerprint import difference, fingerprint
 from jaxpaged.models.settings import MAX_WIDTH
-from pallas_kernels.ragged import NOWHERE
 
 Path = str | os.PathLike[str]
 _COMPUTES_ELSE = "it computes something else from the same weights"
@@ -45,7 +40,7 @@ class ContextFiles:
         self._engine, self._loop = engine, loop
         self._memory, self._mesh = engine.sizes.memory, engine.sizes.memory.spec.mesh
         self._fingerprint: dict[str, Any] | None = None
-        self._descriptions = describe_lossy_methods(engine.sizes.memory)
+        self._descriptions = describe_lossy_methods(engine)
 
     def provenance(self) -> dict[str, Any]:
         """Returns the model and settings that this engine's pages are valid for. Pause it first."""
@@ -69,25 +64,18 @@ class ContextFiles:
         self._fingerprint = None
 
     def write(self, path: Path, snapshot: Snapshot, provenance: dict[str, Any]) -> None:
-        groups: dict[str, Any] = {}
-        arrays: dict[str, np.ndarray] = {}
-        for name, row in snapshot.rows.items():
-            groups[name] = {"pages": row.logical[: row.size].tolist(), "floor": int(row.floor)}
-            for index, leaf in enumerate(jax.tree.leaves(row.state)):
-                if leaf.size:
-                    arrays[f"state_{name}_{index}"] = leaf
-        in_last_page = len(snapshot.token_ids) % self._memory.page_size or self._memory.page_size
-        for layer, pool in (snapshot.pages.pools if snapshot.pages else {}).items():
-            for part, array in pool._asdict().items():
-                array[-1:, :, in_last_page:] = 0  # Some other sequence left the rest there.
-                if len(array):
-                    arrays[f"{part}_{layer}"] = array
+        length, resident = len(snapshot.token_ids), snapshot.pages or PageContents({})
+        arrays = pages.arrays(self._memory, length, snapshot.rows, resident)
         if snapshot.hidden is not None:
             arrays["hidden"] = snapshot.hidden[0]
-        contents = {"tokens": snapshot.token_ids, "groups": groups} | provenance
+        contents = {
+            "tokens": snapshot.token_ids,
+            "groups": pages.describe(snapshot.rows),
+        } | provenance
         if described := edits.describe(snapshot, self._memory.sparse):
             contents["edits"] = described
-            arrays |= edits.arrays(snapshot, self._memory.page_size)
+            arrays |= edits.arrays(snapshot)
+        arrays = {name: array for name, array in arrays.items() if array.size}
         write_archive(path, "context", contents, arrays, self._mesh)
 
     @despite_savers
@@ -107,17 +95,17 @@ class ContextFiles:
             rows = engine.contexts.fresh_rows(len(token_ids))
             unseen = engine.contexts.empty_observation()
         with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
-            arrays = archive.arrays(self._most_bytes(len(token_ids), (rows, unseen)))
-            is_packed = edits.is_packed(arrays)
-            for group in {*provenance["lossy"], *[GLOBAL] * is_packed} if token_ids else ():
-                rows[group] = _saved_row(archive, arrays, group, rows[group])
+            arrays = archive.arrays(self._most_bytes(archive, len(token_ids), (rows, unseen)))
+            lossy = {*provenance["lossy"], *[GLOBAL] * pages.is_compressed(arrays)} & rows.keys()
+            for group in lossy if token_ids else ():
+                rows[group] = pages.saved_row(archive, arrays, group, rows[group])
             # Pages rounded another way would reach other prompts through the prefix cache.
             usable = provenance["rounding"] in (None, archive.contents.get("rounding"))
-            pools = self._pages(archive, arrays, rows) if usable else None
-            hidden = arrays["hidden"][None] if "hidden" in arrays else None
-            plain = Snapshot(
-                token_ids, rows, None if pools is None else PageContents(pools), hidden
+            rows, resident = (
+                pages.restore(self._memory, archive, arrays, rows) if usable else (rows, None)
             )
+            hidden = arrays["hidden"][None] if "hidden" in arrays else None
+            plain = Snapshot(token_ids, rows, resident, hidden)
             whole = edits.restore(plain, archive, arrays, self._engine, unseen)
             if is_doubted and whole.history.can_replay:
                 return whole._replace(pages=None)
@@ -151,37 +139,16 @@ class ContextFiles:
             raise OutOfPages(str(error)) from None
         return ids
 
-    def _most_bytes(self, length: int, states: Any) -> int:
+    def _most_bytes(self, archive: Archive, length: int, states: Any) -> int:
         """Returns a bound on the size of a valid save of that length."""
         memory = self._memory
-        pages = dict.fromkeys(memory.policies, -(-length // memory.page_size))
-        places = 8 * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
+        whole = dict.fromkeys(memory.policies, -(-length // memory.page_size))
+        per_token = 8 + len(edits.listed(archive))  # Its origins, and a bit in each mask.
+        places = (
+            per_token * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
+        )
         others = places + sum(x.nbytes for x in jax.tree.leaves(states)) + 8 * MAX_WIDTH
-        return memory.pool_bytes(pages) * devices(self._mesh) + others
-
-    def _pages(
-        self, archive: Archive, arrays: dict[str, Any], rows: dict[str, TableRows]
-    ) -> dict[int, Pool] | None:
-        """Returns the pages that ``rows`` list, or None if the file lacks one."""
-        memory, pages = self._memory, {}
-        for group, row in rows.items():
-            saved = archive.contents["groups"].get(group, {"pages": []})["pages"]
-            place = {page: index for index, page in enumerate(saved)}
-            wanted = [place.get(page, -1) for page in row.logical[: row.size].tolist()]
-            if -1 in wanted:
-                return None
-            for layer in memory.spec.owners(group):
-                spec = memory.spec.layers[layer]
-                like = pool_shapes(
-                    memory.pool_format, (0, spec.kv_heads, memory.page_size, spec.head_dim)
-                )
-                parts = {}
-                for name, x in like._asdict().items():
-                    parts[name] = arrays.pop(f"{name}_{layer}", np.zeros(x.shape, x.dtype))[wanted]
-                    if (parts[name].shape[1:], parts[name].dtype) != (x.shape[1:], x.dtype):
-                        raise ValueError(f"layer {layer} has the wrong shape or dtype")
-                pages[layer] = like._replace(**parts)
-        return pages
+        return memory.pool_bytes(whole) * devices(self._mesh) + others
 
 
 def _another_model(archive: Archive, cause: str) -> CheckpointError:
@@ -197,20 +164,6 @@ def _reported_as_damage(archive: Archive) -> Iterator[None]:
         yield
     except (KeyError, TypeError, ValueError, IndexError, OverflowError) as error:
         raise damaged(archive.folder, repr(error)) from error
-
-
-def _saved_row(archive: Archive, arrays: dict[str, Any], group: str, empty: TableRows) -> TableRows:
-    """Returns the row that a lossy method left, which does not follow from the length."""
-    saved = archive.contents["groups"][group]
-    logical: Any = np.full(len(empty.logical), NOWHERE, np.int32)
-    logical[: len(saved["pages"])] = saved["pages"]
-    leaves, tree = jax.tree.flatten(empty.state)
-    state = [
-        np.reshape(arrays[f"state_{group}_{i}"] if x.size else [], x.shape).astype(x.dtype)
-        for i, x in enumerate(leaves)
-    ]
-    size, floor = np.array([len(saved["pages"]), saved["floor"]], np.int32)
-    return TableRows(logical, logical, size, floor, jax.tree.unflatten(tree, state))
 
 
 def _check_match(archive: Archive, provenance: dict[str, Any]) -> None:

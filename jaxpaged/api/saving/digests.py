@@ -8,22 +8,25 @@ import functools
 import hashlib
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpaged.cache.compression.frozen import call_score
-from jaxpaged.cache.compression.tokens import MAX_QUERIES, Tokens
+from jaxpaged.cache.compression.frozen_score import call_recorders, call_score
+from jaxpaged.cache.compression.reads import MAX_QUERIES
+from jaxpaged.cache.compression.tokens import Chunk, Tokens
+from jaxpaged.cache.compression.transform import call_transform
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.protocols import Compression, KeysValues, Score
+from jaxpaged.cache.protocols import Compression, KeysValues, Rewrite, Score, Step
 from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group
+from jaxpaged.engine import Engine
 from jaxpaged.traced import Traced
 
 # Gives the text for a method as it was when this was made. Only a call compiles anything.
@@ -31,13 +34,16 @@ Description = Callable[[], str]
 
 # Its length is a prime, so that no two pages, heads or layers get the same run of it.
 _NOISE = np.random.RandomState(0).standard_normal(10_007).astype(np.float32)
+_TRANSFORMED_TOKENS = 256
 
 
-def describe_lossy_methods(config: CacheConfig) -> dict[str, Description]:
+def describe_lossy_methods(engine: Engine) -> dict[str, Description]:
     """Returns a description for each group that loses pages or tokens at an interval."""
+    config = engine.sizes.memory
     lossy = {g: _describe_policy(config, g) for g, x in config.policies.items() if x.interval}
-    if config.compression and config.period:
-        lossy[GLOBAL] = _describe_compression(config.compression, config.spec)
+    if steps := [_describe_step(step, engine.spec) for step in config.periodic_steps]:
+        each = [lossy[GLOBAL], *steps] if GLOBAL in lossy else steps
+        lossy[GLOBAL] = lambda: ", ".join(describe() for describe in each)
     return lossy
 
 
@@ -49,14 +55,31 @@ def _describe_policy(config: CacheConfig, group: str) -> Description:
     return lambda: f"{_spelled(policy, plain)} #{_digest(kept.run())}"
 
 
-def _describe_compression(method: Compression, spec: KVSpec) -> Description:
-    if is_registered(method):
-        return lambda: _spelled(method, vars(method))
+def _describe_step(step: Step, spec: KVSpec) -> Description:
+    if is_registered(step):
+        return lambda: repr(step)
+    if not isinstance(step, Compression):
+        return functools.partial(describe_rewrite, cast(Rewrite, step), spec)
     first, *_, last = spec.owners(GLOBAL) * 2
-    best = Traced.of(
-        lambda: jnp.vstack([_best_tokens(method.score, spec, i) for i in (first, last)])
-    )
-    return lambda: _spelled(method, vars(method) | {"score": f"#{_digest(np.sort(best.run()))}"})
+    best = Traced.of(lambda: jnp.vstack([_best_tokens(step.score, spec, i) for i in (first, last)]))
+    hidden = [x for x in getattr(step, "__dataclass_fields__", {}).values() if not x.repr]
+    fields = {
+        k: v for k, v in vars(step).items() if all((k, v) != (x.name, x.default) for x in hidden)
+    }
+    return lambda: _spelled(step, fields | {"score": f"#{_digest(np.sort(best.run()))}"})
+
+
+def describe_rewrite(step: Rewrite, spec: KVSpec) -> str:
+    """Describes a transform by a few of its results, rounded. JAX may not be able to trace it."""
+    owners, results = [i for i, x in enumerate(spec.layers) if x.donor is None], []
+    for index in (owners[0], owners[-1]):
+        shape = _TRANSFORMED_TOKENS, spec.layers[index].kv_heads, spec.layers[index].head_dim
+        new = call_transform(
+            step.function, index, _noise(3 * index, *shape), _noise(3 * index + 1, *shape)
+        )
+        results += [np.nan_to_num(np.asarray(x)[::16, 0, :4]).clip(-1e4, 1e4).ravel() for x in new]
+    digest = _digest(np.round(256 * np.concatenate(results)))
+    return _spelled(step, {"function": f"#{digest}", "interval": step.interval})
 
 
 def _spelled(method: object, fields: dict[str, Any]) -> str:
@@ -75,15 +98,28 @@ def _best_tokens(score: Score, spec: KVSpec, index: int) -> Array:
     """Returns the eight made-up tokens that a score ranks highest in each head of a layer."""
     layer, size = spec.layers[index], 2 * MAX_QUERIES
     values = _noise(3 * index + 1, layer.kv_heads, size, layer.head_dim)
+    keys, width = _noise(3 * index, *values.shape), spec.hidden_size
+    queries = _noise(3 * index + 2, layer.q_heads, size, layer.head_dim)
+    hidden = _noise(3 * index + 3, size, width) if width else None
+    notes, tallies = call_recorders(
+        score, [Chunk(index, jnp.arange(size), queries, keys, values, hidden)]
+    )
     tokens = Tokens(
         layer=index,
         length=jnp.int32(size),
-        keys=_noise(3 * index, *values.shape),
+        keys=keys,
         values=values,
         positions=jnp.broadcast_to(jnp.arange(size), values.shape[:2]),
         _queries=_noise(3 * index + 2, MAX_QUERIES, layer.q_heads, layer.head_dim),
         _scale=jnp.float32(layer.head_dim**-0.5),
         _totals=abs(values[..., 0]),
+        scored=jnp.ones(values.shape[:2], bool),
+        _first_query=jnp.int32(0),
+        _rope_offset=jnp.int32(0),
+        _rope=layer.rope,
+        _notes=notes.get(index),
+        _tallies=tallies.get(index),
+        _projection=_noise(3 * index + 4, layer.q_heads, layer.head_dim, width) if width else None,
     )
     return jnp.argsort(-call_score(score, tokens))[:, :8]
 

@@ -1,23 +1,26 @@
 """Saves and restores a context's edits, and the arrays that they left. See docs/formats.md."""
 
+import dataclasses
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpaged import methods, scores, validate  # noqa: F401  A save may name any of their classes.
+from jaxpaged.api.saving.named import Arrays, like, named
+from jaxpaged.api.saving.pages import is_compressed
 from jaxpaged.cache import registry
 from jaxpaged.cache.compression.observation import Observation
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import SparseAttention
-from jaxpaged.cache.storage import Origins
-from jaxpaged.cache.table.group import Packing
-from jaxpaged.engine import Edit, Engine, History, MemoryModel, Snapshot, Unsaved
+from jaxpaged.cache.spec import KVSpec
+from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import Archive
-
-Arrays = dict[str, Any]
+from jaxpaged.methods.threshold import keeping
 
 
 def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, Any] | None:
@@ -40,29 +43,27 @@ def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, An
     return {"list": edits, "last": snapshot.edited_at, "sparse": sparse_part}
 
 
-def arrays(snapshot: Snapshot, page_size: int) -> Arrays:
-    """Returns the arrays that edits have left, by their names in the file."""
-    saved: Arrays = {}
-    packing = snapshot.rows[GLOBAL].packing if GLOBAL in snapshot.rows else None
-    if packing and packing.length and snapshot.pages:
-        saved |= _named("packing", packing) | _named("places", snapshot.pages.origins)
+def arrays(snapshot: Snapshot) -> Arrays:
+    """Returns the arrays that edits have left beside the pages, by their names in the file."""
+    edits = enumerate(snapshot.history.edits)
+    saved: Arrays = {f"kept_{i}": x.kept_bits for i, x in edits if x.kept_bits is not None}
     if snapshot.hidden_at_edit is not None:
         saved["hidden_at_edit"] = snapshot.hidden_at_edit
     if seen := snapshot.observation:
-        used = int(snapshot.rows[GLOBAL].size) * page_size
-        totals = {layer: x[:, :used] for layer, x in seen.totals.items()}
-        saved |= _named("observation", seen._replace(totals=totals))
+        trim = functools.partial(jax.tree.map, lambda x: np.trim_zeros(x, "b", axis=1))
+        seen = _with_numbered_records(seen, trim)
+        saved |= named("observation", seen._replace(totals=trim(seen.totals)))
     return saved
+
+
+def listed(archive: Archive) -> list[Any]:
+    return list(archive.contents.get("edits", {"list": []})["list"])
 
 
 def dropped(archive: Archive) -> int:
     """Returns how many tokens compression has dropped, for which a pool needs no room."""
-    edits = archive.contents.get("edits", {"list": []})["list"]
-    return max((validate.integer("the tokens dropped", x["dropped"], 0) for x in edits), default=0)
-
-
-def is_packed(saved: Arrays) -> bool:
-    return any(name.startswith(("packing_", "places_")) for name in saved)
+    each = (validate.integer("the tokens dropped", x["dropped"], 0) for x in listed(archive))
+    return max(each, default=0)
 
 
 def restore(
@@ -76,7 +77,7 @@ def restore(
     memory = engine.sizes.memory
     length, described = len(plain.token_ids), archive.contents.get("edits")
     if described is None:
-        if is_packed(saved):
+        if is_compressed(saved):
             raise ValueError("it is compressed, but lists no edit")
         return plain._replace(
             history=History(sparse_from=_sparse_from(archive, None, memory.sparse, length))
@@ -87,8 +88,8 @@ def restore(
             "allow: restore it without them"
         )
     edits: tuple[Edit, ...] = ()
-    for each in described["list"]:
-        edits += (_edit(each, engine, History(edits), length),)
+    for nth, each in enumerate(described["list"]):
+        edits += (_edit(each, saved.get(f"kept_{nth}"), engine, History(edits), plain.token_ids),)
     if [x.length for x in edits] != sorted(x.length for x in edits):
         raise ValueError("its edits are out of order")
     least = edits[-1].length if edits else 0
@@ -98,38 +99,31 @@ def restore(
         hidden_at_edit=saved.get("hidden_at_edit"),
     )
     if unseen is not None and "observation_end" in saved:
-        snapshot = snapshot._replace(observation=_observation(saved, unseen))
-    return _with_packing(snapshot, saved, memory) if is_packed(saved) else snapshot
-
-
-def _with_packing(snapshot: Snapshot, saved: Arrays, memory: MemoryModel) -> Snapshot:
-    if snapshot.pages is None:
-        return snapshot
-    row, length = snapshot.rows[GLOBAL], len(snapshot.token_ids)
-    compressed_shape = memory.spec.compressed_shape
-    packing = _like("packing", saved, Packing(_int32s(), _int32s(*compressed_shape), _int32s()))
-    size, end = int(row.size), -(-length // memory.page_size)
-    packed = packing.length - (end - size) * memory.page_size  # Slots, the vacant ones included.
-    if not (
-        row.logical[:size].tolist() == list(range(end - size, end))
-        and 0 <= packing.rope_offset < packing.length <= row.floor <= snapshot.edited_at
-        and 0 <= packing.vacant.min() <= packing.vacant.max() <= packed
-    ):
+        snapshot = snapshot._replace(
+            observation=_observation(saved, unseen, memory.spec, archive.version)
+        )
+    if is_compressed(saved) and saved["packing_length"].item() > snapshot.edited_at:
         raise ValueError("its pages do not agree with its last compression")
-    shape = _int32s(size, *compressed_shape, memory.page_size)
-    return snapshot._replace(
-        rows=snapshot.rows | {GLOBAL: row._replace(packing=packing)},
-        pages=snapshot.pages._replace(origins=_like("places", saved, Origins(shape, shape))),
-    )
+    return snapshot
 
 
-def _edit(described: dict[str, Any], engine: Engine, before: History, most: int) -> Edit:
-    length = validate.integer("an edit's length", described["length"], most=most)
-    if (settings := described["policy"]) is None:
-        dropped = validate.integer("the tokens dropped", described["dropped"], 0, length)
+def _edit(
+    described: dict[str, Any], kept_bits: Any, engine: Engine, before: History, token_ids: list[int]
+) -> Edit:
+    length = validate.integer("an edit's length", described["length"], most=len(token_ids))
+    dropped = validate.integer("the tokens dropped", described["dropped"], 0, length)
+    if kept_bits is not None:
+        spec = engine.sizes.memory.spec
+        layers, heads = spec.owners(GLOBAL), spec.compressed_shape[1]
+        mask = np.zeros((*spec.model_shape, length), bool)
+        mask[layers, :heads] = np.unpackbits(kept_bits, axis=2, count=length)
+        method = keeping(mask)
+    elif (settings := described["policy"]) is not None:
+        method = registry.rebuild(described.get("method", "TopTokens"), **settings)
+    else:
         return Edit(length, Unsaved(bool(described["compression"])), dropped=dropped)
-    method = registry.rebuild(described.get("method", "TopTokens"), **settings)
-    return engine.compression(length, before, method)
+    [edit] = engine.edits(token_ids[:length], before, method)
+    return dataclasses.replace(edit, dropped=max(edit.dropped, dropped), kept_bits=kept_bits)
 
 
 def _describe_sparse(method: SparseAttention) -> dict[str, Any]:
@@ -151,29 +145,26 @@ def _sparse_from(
     return validate.integer("the prompt's length", saved["from"], 0, length)
 
 
-def _observation(saved: Arrays, unseen: Observation) -> Observation:
-    """Returns the saved observation, with its totals padded to this table's width."""
-    for layer, empty in unseen.totals.items():
-        name = f"observation_totals_{layer}"
-        saved[name] = np.pad(saved[name], ((0, 0), (0, empty.shape[1] - saved[name].shape[1])))
-    return _like("observation", saved, unseen)
+def _with_numbered_records(seen: Observation, change_notes: Callable[[Any], Any]) -> Observation:
+    """Numbers the records, whose keys are digests that another version of JAX would change."""
+    records = [x._replace(notes=change_notes(x.notes)) for x in seen.records.values()]
+    return seen._replace(records={str(nth): x for nth, x in enumerate(records)})
 
 
-def _name(prefix: str, path: Any) -> str:
-    return f"{prefix}_{jax.tree_util.keystr(path, simple=True, separator='_')}"
-
-
-def _named(prefix: str, tree: Any) -> Arrays:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {_name(prefix, path): np.atleast_1d(x) for path, x in leaves}
-
-
-def _int32s(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, np.int32)
-
-
-def _like(prefix: str, saved: Arrays, empty: Any) -> Any:
-    """Returns the arrays that ``_named`` saved, with the shapes and dtypes of ``empty``."""
-    return jax.tree.map_with_path(
-        lambda path, x: saved[_name(prefix, path)].reshape(x.shape).astype(x.dtype), empty
-    )
+def _observation(saved: Arrays, unseen: Observation, spec: KVSpec, version: int) -> Observation:
+    """Returns the saved observation, with its totals and notes padded to this table's width."""
+    empty = _with_numbered_records(unseen, lambda notes: notes)
+    by_rank = {
+        "totals": empty.totals,
+        "records": {k: {"notes": x.notes} for k, x in empty.records.items()},
+    }
+    for name, zeros in named("observation", by_rank).items():
+        own = saved.get(name, zeros[:, :0])
+        saved[name] = np.pad(own, ((0, 0), (0, zeros.shape[1] - own.shape[1])))
+    seen = like("observation", saved, empty)
+    if version < 3 and is_compressed(saved):  # Its totals went by offset, the vacant ones included.
+        vacant = saved["packing_vacant"].reshape(spec.compressed_shape)
+        for layer, totals in seen.totals.items():
+            for own, skipped in zip(totals, vacant[spec.pool_index(layer)], strict=False):
+                own[:] = np.pad(own[skipped:], (0, skipped))
+    return seen._replace(records=dict(zip(unseen.records, seen.records.values(), strict=True)))

@@ -1,144 +1,143 @@
-"""Records what scores read that no page holds: the last queries, and the totals of attention."""
+"""Records what scores read that no page holds, from the steps that a sequence takes."""
 
 import functools
-from typing import Annotated, NamedTuple
+from collections.abc import Iterable
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.compression.tokens import Reads
+from jaxpaged.cache.compression.passing import NewTokens, chunk_of
+from jaxpaged.cache.compression.reads import CHUNK_SIZES, Reads, Recorder
+from jaxpaged.cache.compression.totals import add_attention, rank_room
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.pools.arrays import take_pages
+from jaxpaged.cache.reading import global_heads
 from jaxpaged.cache.storage import Storage
 from jaxpaged.device.sharding import replicated
+from jaxpaged.traced import Traced
+from pallas_kernels.ragged import NOWHERE
 
-_QUERY_BLOCK, _KEY_BLOCK = 128, 256  # Weights are only ever held for this many pairs.
+ByRank = Annotated[Array, "kv_heads ranks"]  # A number for each token, in the order of `Tokens`.
 
 
-class AttentionRecord(struct.PyTreeNode):
-    """What one layer's attention took and gave in a step."""
+class Record(NamedTuple):
+    """What one score's ``note`` and ``tally`` have given, by layer."""
 
-    queries: Annotated[Array, "tokens heads dim"]
-    log_sums: Annotated[Array, "tokens heads"]
-    scale: float = struct.field(pytree_node=False)
+    notes: dict[int, ByRank]
+    tallies: dict[int, Any]
 
 
 class Observation(NamedTuple):
-    """The record of one sequence's queries from position ``start`` to ``end``, by global layer."""
+    """The record of one sequence's tokens from position ``start`` to ``end``, by global layer."""
 
     start: Array
     end: Array
-    queries: dict[int, Annotated[Array, "n heads dim"]]
+    queries: dict[int, Annotated[Array, "n heads dim"]]  # The last ones.
     scales: dict[int, Annotated[Array, ""]]
-    totals: dict[int, Annotated[Array, "kv_heads offsets"]]
+    hidden: dict[int, Annotated[Array, "n width"]]
+    totals: dict[int, ByRank]
+    records: dict[str, Record]  # By the recorder's key.
 
-    @property
-    def reads(self) -> Reads:
-        """What this observation records."""
-        return Reads(
-            max((x.shape[-3] for x in self.queries.values()), default=0), bool(self.totals)
+    def covers(self, reads: Reads) -> bool:
+        """Returns whether it has every kind of record that ``reads`` asks for."""
+        return (
+            reads.queries <= max((x.shape[-3] for x in self.queries.values()), default=0)
+            and (bool(self.hidden) or not reads.hidden)
+            and (bool(self.totals) or not reads.totals)
+            and all(x.key in self.records for x in reads.recorders)
         )
 
     def only(self, reads: Reads) -> "Observation":
         """Returns it without the kinds of record that ``reads`` leaves out."""
-        seen = self if reads.totals else self._replace(totals={})
+        seen = self._replace(records={x.key: self.records[x.key] for x in reads.recorders})
+        seen = seen if reads.totals else seen._replace(totals={})
         return seen if reads.queries else seen._replace(queries={}, scales={})
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def empty_observation(kv: Storage, reads: Reads) -> Observation:
+def empty_observation(kv: Storage, reads: Reads, width: int = 0) -> Observation:
+    """Returns a record of no token. ``width`` is that of the ``hidden`` that it may read."""
+    seen = _empty_observation(kv, reads.queries, width * reads.hidden, reads.totals)
+    return seen._replace(records={x.key: _empty_record(kv, x.programs[1]) for x in reads.recorders})
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _empty_observation(kv: Storage, queries: int, width: int, totals: bool) -> Observation:
     layers = {i: kv.spec.layers[i] for i in kv.spec.owners(GLOBAL)}
-    block = _block_pages(kv)
-    offsets = -(-kv.global_group.width // block) * block * kv.table.page_size
-    queried, totalled = layers if reads.queries else {}, layers if reads.totals else {}
+    queried = layers if queries else {}
     empty = Observation(
         start=jnp.int32(0),
         end=jnp.int32(0),
-        queries={i: jnp.zeros((reads.queries, x.q_heads, x.head_dim)) for i, x in queried.items()},
+        queries={i: jnp.zeros((queries, x.q_heads, x.head_dim)) for i, x in queried.items()},
         scales={i: jnp.zeros(()) for i in queried},
-        totals={i: jnp.zeros((x.kv_heads, offsets)) for i, x in totalled.items()},
+        hidden={i: jnp.zeros((queries, width)) for i in layers if width},
+        totals={i: jnp.zeros((x.kv_heads, rank_room(kv))) for i, x in layers.items() if totals},
+        records={},
+    )
+    return replicated(empty, kv.spec.mesh)
+
+
+@jax.jit
+def _empty_record(kv: Storage, program: Traced) -> Record:
+    notes, tallies = program.results
+    empty = Record(
+        notes={i: jnp.zeros((len(x), rank_room(kv))) for i, x in notes.items()},
+        tallies=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tallies),
     )
     return replicated(empty, kv.spec.mesh)
 
 
 def observe(
-    kv: Storage,
-    slot: Array,
-    seen: Observation,
-    step: dict[int, AttentionRecord],
-    first: Array,
-    count: Array,
-    most: int,
+    kv: Storage, seen: Observation, recorders: Iterable[Recorder], new: NewTokens
 ) -> Observation:
-    """Adds the last step's ``count`` queries from its ``first`` on, ``most`` at a time."""
-    end = kv.table.lengths[slot]
-    goes_on = seen.end == end - count
+    """Adds a sequence's newest tokens. The records of any other recorders are given up."""
+    size = CHUNK_SIZES[new.at_once > 1]
+    records = {
+        x.key: _record(kv, seen.records[x.key], seen.end, new, x.programs[size], size, x.width)
+        for x in sorted(recorders, key=lambda x: x.key)  # In one order, as hosts must agree.
+    }
+    return _observe(kv, seen._replace(records={}), new)._replace(records=records)
 
-    def remember(old: Array, new: Array) -> Array:
-        nth = jnp.arange(len(old)) + count  # Among the old queries and then the new.
-        latest = new.at[first + nth - len(old)].get(mode="clip")
-        return jnp.where((nth < len(old))[:, None, None], old.at[nth].get(mode="clip"), latest)
+
+@jax.jit
+def _observe(kv: Storage, seen: Observation, new: NewTokens) -> Observation:
+    end, step = kv.table.lengths[new.slot], new.step
+    goes_on = seen.end == end - new.count
+
+    def remember(old: Array, given: Any) -> Array:
+        nth = jnp.arange(len(old)) + new.count  # Among the old tokens and then the new.
+        latest = given.at[new.first + nth - len(old)].get(mode="clip")
+        is_old = jnp.expand_dims(nth < len(old), range(1, old.ndim))
+        return jnp.where(is_old, old.at[nth].get(mode="clip"), latest)
 
     totals = {i: jnp.where(goes_on, x, 0) for i, x in seen.totals.items()}
-    seen = Observation(
-        start=jnp.where(goes_on, seen.start, end - count),
+    seen = seen._replace(
+        start=jnp.where(goes_on, seen.start, end - new.count),
         end=end,
         queries={i: remember(x, step[i].queries) for i, x in seen.queries.items()},
         scales={i: jnp.float32(step[i].scale) for i in seen.queries},
-        totals=totals and _add_attention(kv, slot, totals, step, first, count, most),
+        hidden={i: remember(x, step[i].hidden) for i, x in seen.hidden.items()},
+        totals=totals and add_attention(kv, totals, new),
     )
     return replicated(seen, kv.spec.mesh)
 
 
-def _add_attention(
-    kv: Storage,
-    slot: Array,
-    totals: dict[int, Array],
-    step: dict[int, AttentionRecord],
-    first: Array,
-    count: Array,
-    most: int,
-) -> dict[int, Array]:
-    """Adds the queries' weights to the totals, a block of keys at a time."""
-    row, page_size = kv.global_group.get(slot), kv.table.page_size
-    queries, keys = min(most, _QUERY_BLOCK), _block_pages(kv) * page_size
-    first_offset = row.size * page_size - -kv.table.lengths[slot] % page_size - count
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _record(
+    kv: Storage, old: Record, old_end: Array, new: NewTokens, program: Traced, size: int, width: int
+) -> Record:
+    """Runs a recorder's ``program`` over the new tokens, ``size`` at a time."""
+    spec, counts = kv.spec, global_heads(kv, new.slot).counts
 
-    def add_block(nth: Array, block: Array, totals: dict[int, Array]) -> dict[int, Array]:
-        offsets = block * keys + jnp.arange(keys)
-        pages = row.pages.at[offsets[::page_size] // page_size].get(mode="clip")
-        seen = (offsets <= first_offset + nth[:, None]) & (nth < count)[:, None]
-        added = {}
-        for layer, total in totals.items():
-            stored = take_pages(kv.pools[layer], pages, kv.spec.copies(layer))
-            weights = _weights(step[layer], first + nth, kv.pool_format.decode(stored).keys)
-            sums = jnp.where(seen, weights, 0).sum(axis=(1, 2)) / weights.shape[1]
-            sums += lax.dynamic_slice_in_dim(total, offsets[0], keys, axis=1)
-            added[layer] = lax.dynamic_update_slice_in_dim(total, sums, offsets[0], axis=1)
-        return added
+    def add(index: Array, record: Record) -> Record:
+        nth = index * size + jnp.arange(size)
+        notes, tallies = program([chunk_of(kv, new, i, nth, width) for i in spec.owners(GLOBAL)])
+        for layer, own in notes.items():
+            ranks = counts[spec.pool_index(layer), : len(own), None] - new.count + nth
+            place = jnp.arange(len(own))[:, None], jnp.where(nth < new.count, ranks, NOWHERE)
+            notes[layer] = record.notes[layer].at[place].set(own, mode="drop")
+        return Record(notes, jax.tree.map(jnp.add, record.tallies, tallies))
 
-    def add_queries(index: Array, totals: dict[int, Array]) -> dict[int, Array]:
-        nth = index * queries + jnp.arange(queries)
-        blocks = (first_offset + jnp.minimum(nth[-1], count - 1)) // keys + 1
-        return lax.fori_loop(0, blocks, functools.partial(add_block, nth), totals)
-
-    # Vacant offsets gather nonsense, which nothing reads.
-    return lax.fori_loop(0, -(-count // queries), add_queries, totals)
-
-
-def _weights(
-    layer: AttentionRecord, tokens: Array, pages: Annotated[Array, "pages kv_heads page_size dim"]
-) -> Annotated[Array, "kv_heads group queries keys"]:
-    _, kv_heads, _, dim = pages.shape
-    keys = pages.swapaxes(0, 1).reshape(kv_heads, -1, dim).astype(jnp.float32)
-    queries = layer.queries.at[tokens].get(mode="clip").astype(jnp.float32) * layer.scale
-    queries = queries.swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    log_sums = layer.log_sums.at[tokens].get(mode="clip").T.reshape(kv_heads, -1, 1)
-    logits = jnp.einsum("hqd,hkd->hqk", queries, keys, precision="highest")
-    return jnp.exp(logits - log_sums).reshape(kv_heads, -1, len(tokens), keys.shape[1])
-
-
-def _block_pages(kv: Storage) -> int:
-    return min(max(_KEY_BLOCK // kv.table.page_size, 1), kv.global_group.width)
+    goes_on = old_end == kv.table.lengths[new.slot] - new.count
+    old = old._replace(tallies=jax.tree.map(lambda x: jnp.where(goes_on, x, 0), old.tallies))
+    return replicated(lax.fori_loop(0, -(-new.count // size), add, old), spec.mesh)

@@ -1,44 +1,72 @@
 """What a score sees of one sequence in one layer."""
 
-import dataclasses
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxpaged import validate
+from jaxpaged.cache.compression import rotation
+from jaxpaged.cache.compression.reads import MAX_QUERIES, ReadLog
+from jaxpaged.cache.spec import Rope
 
-MAX_QUERIES = 64
 Scores = Annotated[Array, "kv_heads tokens"]
 
-
-@dataclasses.dataclass(frozen=True)
-class Reads:
-    """What a score reads that no page holds, and that steps must therefore record."""
-
-    queries: int = 0  # How many of the last queries.
-    totals: bool = False  # Each token's total attention.
-
-    def __bool__(self) -> bool:
-        return bool(self.queries or self.totals)
-
-    def __or__(self, other: "Reads") -> "Reads":
-        return Reads(max(self.queries, other.queries), self.totals or other.totals)
-
-    def covers(self, other: "Reads") -> bool:
-        return self | other == self
-
-    def first_query(self, length: int) -> int:
-        """Returns the earliest position whose query a score at ``length`` depends on."""
-        return 0 if self.totals else max(length - self.queries, 0)
+_NO_WIDTH = (
+    "which the model does not pass: call kv.attend(..., hidden=..., output_projection=...) in "
+    "each layer, and for a PagedKV also give the KVSpec its hidden_size"
+)
 
 
-class ReadLog:
-    """Collects what a score reads while it is traced."""
+class Probe(NamedTuple):
+    """Tokens that run after a context and are then discarded, to score a part of it.
 
-    reads = Reads()
+    Attributes:
+        token_ids: What to run.
+        start: The first position that this probe scores.
+        end: The position after its last.
+    """
+
+    token_ids: Sequence[int]
+    start: int
+    end: int
+
+
+class Chunk(struct.PyTreeNode):
+    """Consecutive tokens of one sequence as they pass one layer, for ``note`` and ``tally``.
+
+    There is room for a fixed number ``n`` of them, and padding follows. Numbers are float32, and
+    zero on padding. What a score does not read is never computed.
+
+    Attributes:
+        layer: The layer's index in the model.
+        positions: ``[n]``, where each token stands in the sequence; -1 on padding.
+        queries: ``[heads, n, dim]``, normed and not yet rotated.
+        keys: ``[kv_heads, n, dim]``, normed and not yet rotated, as the pages round them.
+        values: ``[kv_heads, n, dim]``.
+    """
+
+    layer: int = struct.field(pytree_node=False)
+    positions: Annotated[Array, "n"]
+    queries: Annotated[Array, "heads n dim"]
+    keys: Annotated[Array, "kv_heads n dim"]
+    values: Annotated[Array, "kv_heads n dim"]
+    _hidden: Annotated[Array, "n width"] | None
+    _log: ReadLog = struct.field(pytree_node=False, default_factory=ReadLog)
+
+    @property
+    def filled(self) -> Annotated[Array, "n"]:
+        """True where there is a token, and False on padding."""
+        return self.positions >= 0
+
+    @property
+    def hidden(self) -> Annotated[Array, "n width"]:
+        """Attention's normed input."""
+        return self._log.note("hidden", self._hidden, _NO_WIDTH)
 
 
 class Tokens(struct.PyTreeNode):
@@ -47,12 +75,17 @@ class Tokens(struct.PyTreeNode):
     Each head's tokens come oldest first, and then padding up to a fixed size, which is never kept.
     Numbers are float32, and zero on padding. What a score does not read is never computed.
 
+    Under a probe, the sequence ends with the probe's tokens, and the queries, the attention and
+    the tallies are theirs alone.
+
     Attributes:
         layer: The layer's index in the model.
         length: The sequence's length.
         keys: ``[kv_heads, tokens, dim]``, normed and rotated.
         values: ``[kv_heads, tokens, dim]``.
         positions: ``[kv_heads, tokens]``, where each token stood in the sequence; -1 on padding.
+        scored: ``[kv_heads, tokens]``, True for the tokens whose scores count: all of them, or
+            those from a probe's ``start`` to its ``end``.
     """
 
     layer: int = struct.field(pytree_node=False)
@@ -60,20 +93,34 @@ class Tokens(struct.PyTreeNode):
     keys: Annotated[Array, "kv_heads tokens dim"]
     values: Annotated[Array, "kv_heads tokens dim"]
     positions: Annotated[Array, "kv_heads tokens"]
+    scored: Annotated[Array, "kv_heads tokens"]
     _queries: Annotated[Array, "n heads dim"]
+    _first_query: Annotated[Array, ""]  # Those before this position do not count.
     _scale: Annotated[Array, ""]
     _totals: Annotated[Array, "kv_heads tokens"]
-    _log: ReadLog = struct.field(pytree_node=False, default=ReadLog())
+    _rope_offset: Annotated[Array, ""]
+    _rope: Rope | None = struct.field(pytree_node=False)
+    _notes: Annotated[Array, "kv_heads tokens"] | None = None
+    _tallies: Any = None
+    _projection: Annotated[Array, "heads dim width"] | None = None
+    _probe: Chunk | None = None
+    _log: ReadLog = struct.field(pytree_node=False, default_factory=ReadLog)
 
     @property
     def filled(self) -> Annotated[Array, "kv_heads tokens"]:
         """True where there is a token, and False on padding."""
         return self.positions >= 0
 
+    @property
+    def scale(self) -> Annotated[Array, ""]:
+        """The factor by which attention multiplies the product of a query and a key."""
+        self._log.queries = max(self._log.queries, 1)
+        return self._scale
+
     def queries(self, n: int) -> Annotated[Array, "heads n dim"]:
         """Returns the last ``n`` queries, normed and rotated, with zeros before the first token."""
         n = validate.integer("the number of queries that a score reads", n, most=MAX_QUERIES)
-        self._log.reads |= Reads(queries=n)
+        self._log.queries = max(self._log.queries, n)
         exists = self._query_positions(n) >= 0
         return jnp.where(exists[:, None], self._queries[-n:].swapaxes(0, 1), 0)
 
@@ -89,8 +136,36 @@ class Tokens(struct.PyTreeNode):
     @property
     def total_attention(self) -> Annotated[Array, "kv_heads tokens"]:
         """Each token's attention, summed over all queries so far and averaged over query heads."""
-        self._log.reads |= Reads(totals=True)
-        return self._totals
+        return self._log.note("total_attention", self._totals)
+
+    @property
+    def notes(self) -> Annotated[Array, "kv_heads tokens"]:
+        """What the score's ``note(chunk)`` gave for each token as it passed."""
+        return self._log.note("notes", self._notes, "but has no method note(chunk) to give them")
+
+    @property
+    def tallies(self) -> Any:
+        """The sum of what the score's ``tally(chunk)`` gave, over all chunks so far."""
+        return self._log.note("tallies", self._tallies, "but has no method tally(chunk)")
+
+    @property
+    def output_projection(self) -> Annotated[Array, "heads dim width"]:
+        """The matrix that takes each query head's output to the residual stream."""
+        return self._log.note("output_projection", self._projection, _NO_WIDTH)
+
+    @property
+    def probe(self) -> Chunk:
+        """All the tokens of the probe that has just run."""
+        remedy = "but there is none: give it a method probes(), or pass probe= to ctx.scores"
+        return self._log.note("probe", self._probe, remedy)
+
+    def rotate(
+        self, x: Annotated[ArrayLike, "... dim"], positions: Annotated[ArrayLike, "..."]
+    ) -> Annotated[Array, "... dim"]:
+        """Returns ``x`` as the layer's RoPE would turn a new query or key at these positions."""
+        x = jnp.asarray(x, jnp.float32)
+        return rotation.rotate(x, jnp.asarray(positions) - self._rope_offset, self._rope)
 
     def _query_positions(self, n: int) -> Annotated[Array, "n"]:
-        return self.length - n + jnp.arange(n)
+        positions = self.length - n + jnp.arange(n)
+        return jnp.where(positions >= self._first_query, positions, -1)

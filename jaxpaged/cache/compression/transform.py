@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.pools.arrays import take_pages, write_pages, write_tokens
-from jaxpaged.cache.protocols import ByHead, KeysValues, Pool, PoolFormat, Transform
-from jaxpaged.cache.reading import TokenIndex
+from jaxpaged.cache.pools import arrays
+from jaxpaged.cache.protocols import ByHead, KeysValues, Pool, PoolFormat, TransformFunction
+from jaxpaged.cache.reading import Heads, TokenIndex
+from jaxpaged.cache.spec import Bank
 from jaxpaged.cache.storage import Origins, Storage
 from jaxpaged.cache.table.group import Group
-from pallas_kernels.ragged import NOWHERE
 
 KV = TypeVar("KV", bound=Storage)
 
@@ -26,7 +26,9 @@ def check_transform(function: Any) -> None:
         )
 
 
-def call_transform(function: Transform, layer: int, keys: ByHead, values: ByHead) -> KeysValues:
+def call_transform(
+    function: TransformFunction, layer: int, keys: ByHead, values: ByHead
+) -> KeysValues:
     """Calls a transform in float32. Raises ``ValueError`` if its result has the wrong shape."""
     new: Any = function(layer, keys.astype(jnp.float32), values.astype(jnp.float32))
     shapes = jax.tree.map(jnp.shape, new)
@@ -45,46 +47,46 @@ def rewrite(
 
     Each pool must have room, counting the pages that the sequence alone holds.
     """
-    groups, pools, pages = {}, {}, {}
+    groups, pools, origins, new_heads = {}, {}, kv.origins, {}
     for name, index in indices.items():
-        groups[name], pages[name] = _repage(kv.table.groups[name], kv.table.lengths, slot, index)
-        for nth, i in enumerate(kv.spec.owners(name)):
-            pools[i] = _write(kv.pools[i], pages[name], index, nth, new(i), kv.pool_format)
-    origins = kv.origins and _copy_origins(kv.origins, indices[GLOBAL].pages, pages[GLOBAL])
+        num_pages, old = kv.table.groups[name].num_pages, index.heads
+        groups[name], pages = _repage(kv.table.groups[name], kv.table.lengths, slot)
+        heads = new_heads[name] = old._replace(pages=pages)
+        for bank in kv.spec.banks(name):
+            # Attention weighs vacant offsets by 0, which would not cancel a stale NaN.
+            pool = _clear(kv.pools[bank.key], num_pages, pages)
+            for nth, layer in enumerate(bank.layers):
+                pool = _write(pool, heads, nth, new(layer), bank, kv.pool_format)
+            pools[bank.key] = pool
+        if name == GLOBAL and origins is not None:
+            span = index.positions.shape[2] // kv.table.page_size
+            origins = _copy_origins(origins, old.pages, pages, num_pages, span)
     kv = kv.replace(table=kv.table.replace(groups=groups), pools=pools, origins=origins)
-    return _with_new_summaries(kv, pages[GLOBAL]) if kv.summaries else kv
+    if not kv.summaries:
+        return kv
+    span = indices[GLOBAL].positions.shape[2] // kv.table.page_size
+    return _with_new_summaries(kv, new_heads[GLOBAL].pages[:span])
 
 
 _with_new_summaries = jax.jit(Storage.with_new_summaries, donate_argnums=0)
+_clear = jax.jit(arrays.clear_pages, static_argnums=1, donate_argnums=0)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _repage(group: Group, lengths: Array, slot: Array, index: TokenIndex) -> tuple[Group, Array]:
-    row = group.get(slot)._replace(floor=lengths.at[slot].get(mode="clip"))
-    group, pages = group.repage(slot, row)
-    return group, pages[: len(index.pages)]
+def _repage(group: Group, lengths: Array, slot: Array) -> tuple[Group, Array]:
+    return group.repage(slot, group.get(slot)._replace(floor=lengths.at[slot].get(mode="clip")))
 
 
-@functools.partial(jax.jit, static_argnums=5, donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=0)
 def _write(
-    pool: Pool,
-    pages: Array,
-    index: TokenIndex,
-    pool_index: Array,
-    new: KeysValues,
-    pool_format: PoolFormat,
+    pool: Pool, heads: Heads, nth: Array, new: KeysValues, bank: Bank, pool_format: PoolFormat
 ) -> Pool:
-    offsets = index.of_pool(pool_index, new.keys.shape[1]).offsets
-    nth = jnp.arange(offsets.shape[1]) - offsets[:, :1]  # Each offset's token, after vacant ones.
-    filled = (nth >= 0) & (nth < (offsets != NOWHERE).sum(axis=1, keepdims=True))
-
-    def by_offset(x: Array) -> Array:
-        x = jnp.take_along_axis(x.swapaxes(0, 1), nth[..., None], axis=1, mode="clip")
-        return jnp.where(filled[..., None], x, 0)
-
-    return write_tokens(pool, pages, pool_format.encode(*map(by_offset, new)))
+    ids = heads.vectors(bank, pool, jnp.arange(len(new.keys)), nth)
+    by_head = (x.swapaxes(0, 1).repeat(bank.copies, axis=0) for x in new)
+    return arrays.put_vectors(bank, pool, ids, pool_format.encode(*by_head))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _copy_origins(origins: Origins, old_pages: Array, new_pages: Array) -> Origins:
-    return write_pages(origins, new_pages, take_pages(origins, old_pages))
+@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+def _copy_origins(origins: Origins, old: Array, new: Array, num_pages: int, span: int) -> Origins:
+    block = arrays.take_block(origins, num_pages, old[:span])
+    return arrays.write_block(origins, num_pages, new[:span], block)

@@ -1,16 +1,25 @@
-"""Sizes, reads, writes and copies the arrays of a pool, whatever its format."""
+"""Sizes, reads, writes and copies the arrays of a pool, whatever its format.
+
+A pool is ``[layers * pages, heads, page_size, ...]``, with the pages of a bank's layers one layer
+after another. A *block* is some of its pages in all layers, ``[n, layers, heads, page_size, ...]``.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 
+from jaxpaged.cache.packing import Places
 from jaxpaged.cache.protocols import Pool, PoolFormat
+from jaxpaged.cache.spec import Bank
 from jaxpaged.device.sharding import along, split
-from pallas_kernels.ragged import NOWHERE
+from pallas_kernels import Layer
+from pallas_kernels.ragged import NOWHERE, layer_pages
+
+PageIds = Annotated[Array, "n"]
 
 
 @functools.cache
@@ -25,70 +34,91 @@ def count_bytes(arrays: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
-def take_pages(pool: Pool, pages: Annotated[Array, "n"], copies: int = 1) -> Pool:
-    """Returns these pages, with one of the ``copies`` that a mesh keeps of each head."""
-    return jax.tree.map(lambda x: x.at[pages].get(mode="clip")[:, ::copies], pool)
+def take_pages(pool: Pool, pages: PageIds, layer: Layer | None, copies: int = 1) -> Pool:
+    """Returns a layer's part of these pages, with one of a mesh's ``copies`` of each head."""
+    first, count = layer_pages(layer, len(pool[0]))
+    return jax.tree.map(lambda x: x[first + jnp.clip(pages, 0, count - 1)][:, ::copies], pool)
 
 
-def take_tokens(
-    pool: Pool,
-    pages: Annotated[Array, "pages"],
-    offsets: Annotated[Array, "kv_heads tokens"],
-    mesh: Mesh | None,
-) -> Pool:
-    """Returns each head's tokens at ``offsets`` along ``pages``, and zeros at ``NOWHERE``."""
-    _, heads, page_size, *_ = pool[0].shape
-    copies = heads // len(offsets)
+def vector_ids(bank: Bank, pool: Pool, pages: PageIds, places: Places, wanted: Array) -> Array:
+    """Numbers the ``wanted`` places of a row as its device's pool does. Others get ``NOWHERE``."""
+    num_pages, page_size = len(pool[0]) // len(bank.layers), pool[0].shape[2]
+    page = jnp.where(wanted, pages.at[places.page].get(mode="clip"), NOWHERE)
+    cell = (places.layer * num_pages + jnp.minimum(page, num_pages)) * bank.device_heads
+    ids = (cell + places.head % bank.device_heads) * page_size + places.offset
+    return jnp.where(page == NOWHERE, NOWHERE, ids)
 
-    def on_device(x: Array, pages: Array, offsets: Array) -> Array:
-        filled = offsets != NOWHERE
-        page = jnp.where(filled, pages.at[offsets // page_size].get(mode="clip"), 0)
+
+def take_vectors(bank: Bank, pool: Pool, ids: Annotated[Array, "... pool_heads n"]) -> Pool:
+    """Returns what each head's device stores under these ``vector_ids``, or zeros for none."""
+
+    def on_device(x: Array, ids: Array) -> Array:
         # One index into the leading axis: for any other form XLA transposes the whole pool.
-        run = page * len(offsets) + jnp.arange(len(offsets))[:, None]
-        index = run * page_size + offsets % page_size
-        found = x.reshape(-1, *x.shape[3:]).at[index].get(mode="clip")
-        return jnp.where(jnp.expand_dims(filled, range(2, found.ndim)), found, found.dtype.type(0))
+        found = x.reshape(-1, *x.shape[3:]).at[ids].get(mode="clip")
+        exists = jnp.expand_dims(ids != NOWHERE, range(ids.ndim, found.ndim))
+        return jnp.where(exists, found, found.dtype.type(0))
 
-    take = split(on_device, mesh, (along(1), along(None), along(0)), along(0))
-    return jax.tree.map(lambda x: take(x, pages, offsets.repeat(copies, axis=0))[::copies], pool)
-
-
-def write_tokens(pool: Pool, pages: Annotated[Array, "n"], tokens: Pool) -> Pool:
-    """Fills ``pages`` with stored tokens ``[kv_heads, n * page_size, ...]``."""
-
-    def as_pages(old: Array, x: Array) -> Array:
-        _, heads, page_size, *rest = old.shape
-        return x.repeat(heads // len(x), axis=0).reshape(heads, -1, page_size, *rest).swapaxes(0, 1)
-
-    return write_pages(pool, pages, jax.tree.map(as_pages, pool, tokens))
+    take = split(on_device, bank.mesh, (along(1), along(ids.ndim - 2)), along(ids.ndim - 2))
+    return jax.tree.map(lambda x: take(x, ids), pool)
 
 
-def write_pages(pools: Any, pages: Annotated[Array, "n"], blocks: Any) -> Any:
-    """Stores each block's pages in its pool, up to the first id that is ``NOWHERE``."""
+def put_vectors(bank: Bank, pool: Pool, ids: Annotated[Array, "pool_heads n"], new: Pool) -> Pool:
+    """Stores what ``take_vectors`` would give."""
+
+    def on_device(x: Array, ids: Array, new: Array) -> Array:
+        return x.reshape(-1, *x.shape[3:]).at[ids].set(new, mode="drop").reshape(x.shape)
+
+    put = split(on_device, bank.mesh, (along(1), along(0), along(0)), along(1))
+    return jax.tree.map(lambda x, own: put(x, ids, own), pool, new)
+
+
+def take_block(pools: Any, num_pages: int, pages: PageIds) -> Any:
+    """Returns the block of these pages, for any tree of pools of ``num_pages``."""
+    ids = jnp.clip(pages, 0, num_pages - 1)[:, None]
+    return jax.tree.map(lambda x: x[ids + jnp.arange(0, len(x), num_pages)], pools)
+
+
+def write_block(pools: Any, num_pages: int, pages: PageIds, block: Any) -> Any:
+    """Stores a block in these pages, up to the first id that is ``NOWHERE``."""
     # Unless reads of the pools are kept apart from the writes, XLA copies each pool whole.
-    pools, blocks = lax.optimization_barrier((pools, blocks))
+    pools, block = lax.optimization_barrier((pools, block))
 
-    def write(nth: Array, pools: Any) -> Any:
-        return _put_page(pools, pages[nth], jax.tree.map(lambda x: x[nth], blocks))
+    def source(nth: Array, _: Any) -> tuple[Array, Any]:
+        return pages[nth], jax.tree.map(lambda x: x[nth], block)
 
-    return lax.fori_loop(0, (pages != NOWHERE).sum(), write, pools)
+    return _put_pages(pools, num_pages, (pages != NOWHERE).sum(), source)
 
 
-def copy_pages(
-    pools: Any, sources: Annotated[Array, "n"], destinations: Annotated[Array, "n"]
-) -> Any:
+def clear_pages(pools: Any, num_pages: int, pages: PageIds) -> Any:
+    """Fills these pages with zeros, up to the first id that is ``NOWHERE``."""
+
+    def source(nth: Array, by_layer: Any) -> tuple[Array, Any]:
+        return pages[nth], jax.tree.map(lambda x: jnp.zeros_like(x[:, 0]), by_layer)
+
+    return _put_pages(pools, num_pages, (pages != NOWHERE).sum(), source)
+
+
+def copy_pages(pools: Any, num_pages: int, sources: PageIds, destinations: PageIds) -> Any:
     """Copies each source that is not ``NOWHERE``. It loops, since most steps have none to copy."""
     copying = sources != NOWHERE
 
-    def copy(nth: Array, pools: Any) -> Any:
+    def source(nth: Array, by_layer: Any) -> tuple[Array, Any]:
         row = (jnp.cumsum(copying) <= nth).sum()
-        page = lax.optimization_barrier(jax.tree.map(lambda x: x[sources[row]], pools))
-        return _put_page(pools, destinations[row], page)
+        page = jax.tree.map(lambda x: x[:, sources[row]], by_layer)
+        return destinations[row], lax.optimization_barrier(page)
 
-    return lax.fori_loop(0, copying.sum(), copy, pools)
+    return _put_pages(pools, num_pages, copying.sum(), source)
 
 
-def _put_page(pools: Any, index: Array, page: Any) -> Any:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), pools, page
-    )
+def _put_pages(
+    pools: Any, num_pages: int, count: Array, source: Callable[[Array, Any], tuple[Array, Any]]
+) -> Any:
+    """Stores ``count`` pages, whose ids and contents ``source(nth, pools by layer)`` gives."""
+
+    def put(nth: Array, by_layer: Any) -> Any:
+        index, page = source(nth, by_layer)
+        update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=1)
+        return jax.tree.map(update, by_layer, page)
+
+    by_layer = jax.tree.map(lambda x: x.reshape(-1, num_pages, *x.shape[1:]), pools)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.fori_loop(0, count, put, by_layer))

@@ -11,6 +11,7 @@ from jax import Array
 from jaxpaged.cache.pools import FORMATS
 from jaxpaged.cache.pools.arrays import take_pages
 from jaxpaged.cache.protocols import GroupSpec, KeysValues, Pool, PoolFormat
+from pallas_kernels import Layer
 
 
 class LayerView(struct.PyTreeNode):
@@ -20,6 +21,7 @@ class LayerView(struct.PyTreeNode):
     queries: Annotated[Array, "rows heads dim"]
     pool_format: PoolFormat = struct.field(pytree_node=False, default=FORMATS["float32"])
     copies: int = struct.field(pytree_node=False, default=1)  # Of each KV head, on a mesh.
+    layer: Layer | None = None  # Its place in the pool.
 
 
 class Pages(struct.PyTreeNode):
@@ -102,7 +104,9 @@ class Pages(struct.PyTreeNode):
             raise ValueError("only a policy with an interval can read keys, values or attention")
         filled = self.filled[:, None, :, None]
         numbers = {
-            layer: view.pool_format.decode(take_pages(view.pool, self._ids, view.copies))
+            layer: view.pool_format.decode(
+                take_pages(view.pool, self._ids, view.layer, view.copies)
+            )
             for layer, view in self._views.items()
         }
         return jax.tree.map(lambda x: jnp.where(filled, x.astype(jnp.float32), 0), numbers)

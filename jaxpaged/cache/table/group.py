@@ -18,10 +18,11 @@ from pallas_kernels.ragged import NOWHERE
 
 
 class Packing(NamedTuple):
-    """How compression has laid out each row. It is all zeros for one that was never compressed."""
+    """How compression has laid out each row, or zeros if it never has. See ``packing.py``."""
 
     length: Array  # [rows]: before this position, the pages hold kept tokens that were moved.
-    vacant: Array  # [rows, layers, kv_heads]: empty offsets at the front of the row.
+    packed: Array  # [rows, layers, kv_heads]: tokens that lie end to end in the row's first pages.
+    vacant: Array  # The same shape: offsets at the front of the row where a head has no token.
     rope_offset: Array  # [rows]: how far RoPE's positions lag behind the sequence's.
 
 
@@ -110,6 +111,10 @@ class Group(struct.PyTreeNode):
     @property
     def width(self) -> int:
         return self.rows.pages.shape[1]
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.allocator.refs)
 
     @property
     def releases(self) -> bool:

@@ -30,6 +30,9 @@ def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
         filled = count * group.page_size - -lengths % group.page_size
         sound = (packing.vacant >= 0) & (packing.vacant <= filled[:, None, None])
         _require(sound, f"{name}: a head has more vacant offsets than its row", "slot")
+        room = packing.vacant.min(axis=(1, 2)) // group.page_size * group.page_size
+        fits = (packing.packed.min(axis=(1, 2)) >= 0) & (packing.packed.mean(axis=(1, 2)) <= room)
+        _require(fits, f"{name}: the packed tokens overrun the vacant pages", "slot")
         _require(packing.length <= floor, f"{name}: a floor is below its compression", "slot")
     for holds, broken in (
         (((pages != NOWHERE) == used) & ((logical != NOWHERE) == used), "a row is not left-packed"),

@@ -1,7 +1,7 @@
 """The cache on the device, as the host sees it: counts, and a queue of forks and frees."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,9 +11,10 @@ from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat
-from jaxpaged.cache.reading import Resident
+from jaxpaged.cache.reading import Resident, index_tokens, spans
+from jaxpaged.cache.storage import PageContents
 from jaxpaged.cache.table.group import TableRows
-from jaxpaged.cache.transfer import BLOCK, PageContents
+from jaxpaged.cache.transfer import BLOCK
 from jaxpaged.device.sharding import to_host
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.programs import PageCounts
@@ -145,6 +146,24 @@ class DeviceCache:
         """Returns the pages that freeing a slot would give back."""
         return jax.tree.map(int, programs.unshared(self.kv.table, slot))
 
+    def spans(self, slot: int) -> dict[str, int]:
+        """Returns, by group, the pages that cover a slot's row and its longest head."""
+        return jax.tree.map(int, spans(self.kv, slot))
+
+    def held_tokens(
+        self, slot: int | None, group: str, length: int
+    ) -> Annotated[np.ndarray, "layers kv_heads length"]:
+        """Returns True for the positions that each head of a group's pools holds."""
+        spec = self._sizes.memory.spec
+        held = np.zeros((*spec.heads_shape(group), length), bool)
+        if slot is not None:
+            size = bucket(self._sizes.edit_sizes(group), self.spans(slot)[group])
+            positions = to_host(index_tokens(self.kv, group, slot, size).positions)
+            held[*np.nonzero(positions >= 0)[:2], positions[positions >= 0]] = True
+        for nth, layer in enumerate(spec.owners(group)):
+            held[nth, spec.layers[layer].kv_heads :] = False
+        return held
+
     def read(self, slot: int | None, layer: int) -> Resident:
         whole = jax.tree.map(to_host, self.kv.read(slot or 0, layer, by_head=True))
         filled = (whole.positions >= 0).any(axis=1) & (slot is not None)
@@ -154,7 +173,7 @@ class DeviceCache:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
 
     def export(self, slot: int) -> tuple[dict[str, TableRows], PageContents]:
-        """Returns a sequence's rows and its resident pages, on the host."""
+        """Returns a sequence's rows and the blocks of its resident pages, on the host."""
         kv, pages = self.kv, PageContents({})
         rows = jax.device_get(programs.rows_of(kv.table, slot))
         for group, row in rows.items():
@@ -174,7 +193,9 @@ class DeviceCache:
         table, counts = programs.adopt(kv.table, slot, length, rows)
         self.replace(kv.replace(table=table), counts)
         for group, row in rows.items():
-            pools = self._viewed({i: pages.pools[i] for i in kv.spec.owners(group)}, kv.pool_format)
+            pools = self._viewed(
+                {x.key: pages.pools[x.key] for x in kv.spec.banks(group)}, kv.pool_format
+            )
             own = PageContents(pools, pages.origins if group == GLOBAL else None)
             for first in range(0, max(int(row.size), 1), BLOCK):
                 block: Any = jax.tree.map(lambda x, at=first: padded(x[at:], BLOCK), own)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged.cache import step, transfer
-from jaxpaged.cache.compression.observation import AttentionRecord
+from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.step import StepKind

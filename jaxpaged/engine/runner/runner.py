@@ -10,6 +10,7 @@ from jax import Array
 from jax.stages import Lowered
 
 from jaxpaged.cache.backend import choose_backend
+from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.cache.step import StepKind
 from jaxpaged.device.sharding import place
 from jaxpaged.engine.compression_schedule import CompressionSchedule
@@ -51,11 +52,13 @@ class Runner:
         self.shapes = Shapes.choose(sizes, self.backend)
         # Deterministic bits need one program for every step, whatever a context may come to need.
         fixed = self._deterministic and memory.is_compressible
-        has_origins = fixed or memory.compression is not None
+        has_origins = fixed or memory.compresses
         self.cache = DeviceCache(sizes, self.backend, has_origins)
         # Steps that are often observed always are, which saves compiling them twice.
-        self.observes_decode = bool(schedule.reads and schedule.period)
-        self.observes_mixed = bool(fixed or schedule.reads or schedule.keeps_queries_past)
+        self._decode_reads = schedule.periodic_reads
+        self._mixed_reads = schedule.reads | Reads(
+            queries=int(fixed or bool(schedule.keeps_queries_past)), hidden=fixed
+        )
 
     @property
     def model(self) -> FlatModel:
@@ -66,18 +69,18 @@ class Runner:
         self._model = model
         self._lowered: set[tuple[StepKind, int, bool]] = set()  # New weights may have new dtypes.
 
-    def inputs(self, rows: list[tuple[Sequence, int]], observed: bool = False) -> Inputs:
-        """Returns a step in which each sequence computes that many of its pending tokens."""
+    def inputs(self, rows: list[tuple[Sequence, int]], reads: Reads) -> Inputs:
+        """Returns a step that computes that many pending tokens of each, and gives ``reads``."""
         slots = _slots([sequence for sequence, _ in rows])
         chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
         tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
         sparse = [x.history.is_sparse(x.num_computed) for x, _ in rows]
-        is_unusual = (observed and not self.observes_decode) or (
+        is_unusual = _observing(reads | self._decode_reads) != _observing(self._decode_reads) or (
             self._memory.sparse and not all(sparse)
         )
         if not shapes.decode or len(tokens) > len(rows) or is_unusual:
             counts, size = [count for _, count in rows], bucket(shapes.tokens, len(tokens))
-            return self.mixed_inputs(slots, tokens, counts, size, sparse, observed)
+            return self.mixed_inputs(slots, tokens, counts, size, sparse, reads)
         sharing = bool(shapes.sharing) and self.cache.share_a_prefix(slots)
         size = bucket(shapes.sharing if sharing else shapes.decode, len(slots))
         return self.decode_inputs(slots, tokens, size, sharing)
@@ -89,12 +92,12 @@ class Runner:
         counts: list[int],
         size: int,
         sparse: list[bool] | None = None,
-        observed: bool = False,
+        reads: Reads = Reads(),
     ) -> Inputs:
         rows = min(size, self.shapes.rows)
         batch = Batch(_ints(slots, rows), _ints(tokens, size), _ints(counts, rows))
         mode: Mode = "invariant" if self._deterministic else "mixed"
-        kind = StepKind(mode, preallocated=True, observed=observed or self.observes_mixed)
+        kind = StepKind(mode, preallocated=True, **_observing(reads | self._mixed_reads))
         return Inputs(
             batch, kind, self._memory.sparse and padded(np.array(sparse or [], bool), rows)
         )
@@ -107,7 +110,7 @@ class Runner:
         batch = Batch(*fields)
         apart = bool(self.shapes.sharing) and not sharing
         kind = StepKind(
-            "decode", preallocated=True, no_shared_prefix=apart, observed=self.observes_decode
+            "decode", preallocated=True, no_shared_prefix=apart, **_observing(self._decode_reads)
         )
         return Inputs(batch, kind, self._memory.sparse and np.ones(size, bool))
 
@@ -177,6 +180,11 @@ class Runner:
 def are_finite(logits: Annotated[np.ndarray, "vocab"]) -> bool:
     """Returns whether logits are usable. Some may be -inf, with which a model rules tokens out."""
     return bool(np.isfinite(logits.max()))
+
+
+def _observing(reads: Reads) -> dict[str, bool]:
+    """Returns the fields of ``StepKind`` under which a step gives what these reads need."""
+    return {"observed": bool(reads), "observes_hidden": reads.needs_hidden}
 
 
 def _program(inputs: Inputs) -> Any:

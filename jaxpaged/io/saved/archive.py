@@ -30,7 +30,7 @@ from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.arrays import list_arrays, read_arrays, write_arrays
 
 MANIFEST = "jaxpaged.json"
-VERSION = 2  # Of every save that is written. Lower versions are read too.
+VERSION = 3  # Of every save that is written. Lower versions are read too.
 MAX_MANIFEST_BYTES = 2**28
 _LOCK = ".jaxpaged.lock"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
@@ -57,6 +57,7 @@ class Archive:
 
     folder: Path
     kind: str
+    version: int
     contents: dict[str, Any]
     _subfolder: str
     _files: dict[str, str]
@@ -216,7 +217,14 @@ def open_archive(path: str | os.PathLike[str], kind: str) -> Archive:
             )
         if manifest.pop("sha256") != _digest(manifest) or not _ARRAYS.fullmatch(manifest["arrays"]):
             raise ValueError(f"{MANIFEST} fails its checksum")
-        return Archive(folder, kind, manifest["contents"], manifest["arrays"], manifest["files"])
+        return Archive(
+            folder,
+            kind,
+            manifest["version"],
+            manifest["contents"],
+            manifest["arrays"],
+            manifest["files"],
+        )
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(folder, error) from error
 

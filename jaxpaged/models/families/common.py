@@ -22,7 +22,12 @@ def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> Mod
     fields.setdefault("mlp_widths", (s.size("intermediate_size"),) * len(layers))
     return ModelConfig(
         model_type=s.values["model_type"],
-        kv_spec=KVSpec(tuple(layers), s.size("vocab_size", most=MAX_VOCAB), _positions(s)),
+        kv_spec=KVSpec(
+            tuple(layers),
+            s.size("vocab_size", most=MAX_VOCAB),
+            _positions(s),
+            hidden_size=s.size("hidden_size"),
+        ),
         hidden_size=s.size("hidden_size"),
         eps=s.number("rms_norm_eps", 1e-6),
         tied_embeddings=s.flag("tie_word_embeddings"),

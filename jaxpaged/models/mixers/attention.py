@@ -1,13 +1,15 @@
 """Grouped-query attention, with sliding, global and KV-sharing layers."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.layers import Hidden, Linear, Norm, apply_each
 from jaxpaged.models.weights.sources import Weights
+from pallas_kernels.xla.dequantize import dequantize
 
 
 class Attention(nnx.Module):
@@ -51,5 +53,15 @@ class Attention(nnx.Module):
             k_norm=None if self.k_norm is None else self.k_norm.multiplier(),
             v_norm=self.v_norm,
             eps=self.eps,
+            hidden=x,
+            output_projection=lambda: self._output_projection(q),
         )
         return self.o_proj(out.reshape(len(x), -1).astype(x.dtype)), kv
+
+    def _output_projection(self, q: Array) -> Annotated[Array, "heads dim hidden"]:
+        _, heads, dim = q.shape
+        if type(self.o_proj) is Linear:
+            return dequantize(self.o_proj.weight[...], q.dtype).T.reshape(heads, dim, -1)
+        # A user has wrapped it, as with a LoRA. Its last output here is its bias.
+        outputs = self.o_proj(jnp.eye(heads * dim + 1, heads * dim, dtype=q.dtype))
+        return (outputs[:-1] - outputs[-1]).reshape(heads, dim, -1)

@@ -1,0 +1,151 @@
+"""Turns users' methods and scores into the edits of one sequence, and checks them on the way."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+
+from jaxpaged import validate
+from jaxpaged.cache.compression.frozen import FrozenCompression, freeze_compression
+from jaxpaged.cache.compression.frozen_score import FrozenScore, freeze_score
+from jaxpaged.cache.compression.given import GivenScores, check_serves_any_sequence
+from jaxpaged.cache.compression.model_inputs import collect, width_of
+from jaxpaged.cache.compression.tokens import Probe
+from jaxpaged.cache.config import check_compressible, check_method
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.limits import limits_of
+from jaxpaged.cache.protocols import Compression, Method, Rewrite, Score, Step
+from jaxpaged.cache.spec import KVSpec
+from jaxpaged.engine.history import Edit, History, Scoring
+from jaxpaged.engine.recorded_transform import RecordedTransform
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.errors import TooLong
+from jaxpaged.models.serving.flat_model import FlatModel
+
+# A probe is padded to a power of two and this much more, which holds a request to repeat as many.
+_PROBE_MARGIN = 128
+
+
+class EditMaker:
+    """Freezes methods. It reads no state of the cache, so any thread may use it."""
+
+    def __init__(self, sizes: Sizes, model: FlatModel, tokenizer: Any) -> None:
+        self._sizes, self._memory, self._tokenizer = sizes, sizes.memory, tokenizer
+        self.set_model(model)
+
+    def set_model(self, model: FlatModel) -> None:
+        self._is_built_in = model.program is None
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), model)
+        self._width_of: Callable[[str], int] = functools.cache(functools.partial(_width_of, shapes))
+        self.spec = functools.cache(self._find_spec)
+
+    def edits(self, token_ids: list[int], before: History, method: Method) -> list[Edit]:
+        """Returns the edits that a method makes at the end of these tokens."""
+        memory = self._memory
+        check_method(method, memory.spec, memory.policies, memory.sparse)
+        edits: list[Edit] = []
+        for step in method.steps:
+            edits.append(self.edit(token_ids, before.then(*edits), step))
+        return edits
+
+    def edit(
+        self,
+        token_ids: list[int],
+        before: History,
+        step: Step,
+        frozen: FrozenCompression | None = None,
+    ) -> Edit:
+        """Returns one edit. A compression is traced now, unless it comes ``frozen``."""
+        length, spec, page_size = len(token_ids), self._memory.spec, self._memory.page_size
+        if not isinstance(step, Compression):
+            return Edit(length, RecordedTransform(cast(Rewrite, step).function))
+        limits, probes = limits_of(step, spec, page_size, length), tuple[Probe, ...]()
+        if frozen is None:
+            score, probes = self.scoring(token_ids, before, step.score)
+            frozen = freeze_compression(step, score, spec, page_size)
+        return Edit(
+            length,
+            frozen,
+            method=step,
+            probes=probes,
+            dropped=max(length - limits.room, 0),
+            shortened=max(length - limits.most_kept, 0),
+        )
+
+    def scoring(
+        self, token_ids: list[int], before: History, score: Score, probe: list[int] | None = None
+    ) -> Scoring:
+        """Freezes a score for the most pages that a replay of these tokens can span."""
+        memory, length = self._memory, len(token_ids)
+        check_compressible("a score", memory.spec, memory.policies, memory.sparse)
+        if isinstance(score, GivenScores):
+            score.check(memory.spec, length)
+        probes = self._probes(token_ids, score) if probe is None else (Probe(probe, 0, length),)
+        longest = max((len(x.token_ids) for x in probes or ()), default=0)
+        # Kept tokens may start anywhere in their first page.
+        most = -(-(length - before.shortened + longest) // memory.page_size) + bool(
+            before.shortened
+        )
+        sizes = self._sizes.edit_sizes(GLOBAL)
+        size = next((x for x in sizes if x >= most), sizes[-1])
+        return Scoring(
+            self._freeze(score, [size], None if probes is None else longest), probes or ()
+        )
+
+    def for_any_length(self, step: Compression) -> FrozenCompression:
+        """Freezes a retention at every size. One with probes is only tried, at the smallest."""
+        check_serves_any_sequence(step.score)
+        sizes, has_probes = self._sizes.edit_sizes(GLOBAL), getattr(step.score, "probes", None)
+        score = (
+            self._freeze(step.score, sizes[:1], 0)
+            if has_probes
+            else self._freeze(step.score, sizes)
+        )
+        return freeze_compression(step, score, self._memory.spec, self._memory.page_size)
+
+    def check_probes_fit(self, length: int, probes: Sequence[Probe]) -> None:
+        longest, most = max((len(x.token_ids) for x in probes), default=0), self._sizes.max_len
+        if longest and length + longest > most:
+            raise TooLong(
+                f"a probe of {longest:,} tokens after {length:,} would pass max_len, which is "
+                f"{most:,}: shorten the probe, as a smaller chunk does, or raise max_len"
+            )
+
+    def _freeze(self, score: Score, sizes: list[int], probe: int | None = None) -> FrozenScore:
+        """Traces a score for these pages and, if it is to have probes, for one of that length."""
+        room = 2 ** (max((probe or 0) - _PROBE_MARGIN, _PROBE_MARGIN) - 1).bit_length()
+        probe_size = 0 if probe is None else room + _PROBE_MARGIN
+        frozen = freeze_score(score, self.spec(), self._memory.page_size, sizes, probe_size)
+        for name in () if self._is_built_in else frozen.model_inputs:
+            self._width_of(name)  # Which raises now what a step would raise later.
+        return frozen
+
+    def _find_spec(self) -> KVSpec:
+        """Returns the spec with the model's ``hidden_size``, if the model shows it."""
+        spec = self._memory.spec
+        for name in () if spec.hidden_size else ("hidden", "output_projection"):
+            with contextlib.suppress(ValueError):  # Only a score that reads it needs it.
+                return dataclasses.replace(spec, hidden_size=self._width_of(name))
+        return spec
+
+    def _probes(self, token_ids: list[int], score: Score) -> tuple[Probe, ...] | None:
+        """Returns the probes that a score asks for, or None if it has no method for that."""
+        if not (ask := getattr(score, "probes", None)):
+            return None
+        probes = []
+        for given in ask(list(token_ids), self._tokenizer):
+            validate.instance("each of a score's probes", given, Probe, "a jp.Probe")
+            if not len(ids := validate.token_ids("a probe's token_ids", given.token_ids)):
+                raise ValueError("a probe is empty: give it at least one token")
+            validate.in_vocabulary("a probe", ids, self._memory.spec.vocab_size)
+            start = validate.integer("a probe's start", given.start, 0, len(token_ids))
+            end = validate.integer("a probe's end", given.end, start, len(token_ids))
+            probes.append(Probe(ids.tolist(), start, end))
+        return tuple(probes)
+
+
+def _width_of(model: FlatModel, name: str) -> int:
+    return width_of(name, jax.eval_shape(lambda x: collect(x.runnable(), name), model).values())
