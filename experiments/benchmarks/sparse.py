@@ -38,7 +38,9 @@ def race(sequences: int, tokens: int, pages: int, backend: Backend) -> None:
     everything = jnp.arange(len(pool))
     pools, quest = [KeysValues(*x) for x in pools], (jp.Quest(pages), FloatFormat(pool.dtype))
     update = functools.partial(sparse.update_summaries, *quest)
-    bounds = [update(sparse.empty_summaries(*quest, x), x, everything) for x in pools]
+    bounds = [
+        update(sparse.empty_summaries(*quest, len(pool), x), x, None, everything) for x in pools
+    ]
     # Each step has queries of its own, so that its pages are not the last step's, still in cache.
     queries = list(jnp.asarray(rng.standard_normal((STEPS, sequences, HEADS, DIM), np.float32)))
 

@@ -12,10 +12,12 @@ from typing import Any, cast
 from jaxpaged.api.saving.digests import describe_rewrite
 from jaxpaged.cache.compression.frozen import freeze_compression
 from jaxpaged.cache.compression.frozen_score import freeze_score
+from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import Compression, Method, Rewrite, Step
 from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.engine import Engine
 from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import contents_of
@@ -43,7 +45,7 @@ def identity_of(engine: Engine, text: TextAssets, fingerprint: str) -> Settings:
         "template": digest(templates),
         "end_tokens": sorted(text.end_tokens),
         **{name: value for name, value in optional.items() if value},
-        **_lossy_methods(engine),
+        **_lossy_methods(engine.cache_config),
     }
 
 
@@ -51,10 +53,9 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _lossy_methods(engine: Engine) -> Settings:
+def _lossy_methods(config: CacheConfig) -> Settings:
     """Describes the methods that change answers, with the page size on which those depend."""
-    config = engine.sizes.memory
-    lossy = {GLOBAL: _method(config.method, engine)} if config.method else {}
+    lossy = {GLOBAL: _method(config.method, config.spec)} if config.method else {}
     for group, policy in config.policies.items():
         if policy.interval:
             held = freeze_policy(policy, config.spec, group, config.page_size, _TRACED_PAGES)
@@ -64,19 +65,19 @@ def _lossy_methods(engine: Engine) -> Settings:
     return settings and settings | {"page_size": config.page_size}
 
 
-def _method(method: Method, engine: Engine) -> str:
+def _method(method: Method, spec: KVSpec) -> str:
     """Describes a method. A user's own score counts as the program that it traces to."""
-    return ", ".join(_step(step, engine) for step in method.steps)
+    return ", ".join(_step(step, spec) for step in method.steps)
 
 
-def _step(step: Step, engine: Engine) -> str:
+def _step(step: Step, spec: KVSpec) -> str:
     if is_registered(step):
         return repr(step)
     if not isinstance(step, Compression):
-        return describe_rewrite(cast(Rewrite, step), engine.spec)
+        return describe_rewrite(cast(Rewrite, step), spec)
     probe_size = _TRACED_TOKENS if getattr(step.score, "probes", None) else 0
-    score = freeze_score(step.score, engine.spec, 1, [_TRACED_TOKENS], probe_size)
-    [select] = freeze_compression(step, score, engine.spec, 1).select.values()
+    score = freeze_score(step.score, spec, 1, [_TRACED_TOKENS], probe_size)
+    [select] = freeze_compression(step, score, spec, 1).select.values()
     programs = [
         *score.programs.values(),
         *(score.recorder.programs.values() if score.recorder else ()),

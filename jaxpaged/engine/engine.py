@@ -12,6 +12,7 @@ import numpy as np
 from jax.stages import Lowered
 
 from jaxpaged.cache.compression.reads import Reads
+from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import Method, Score
 from jaxpaged.cache.spec import KVSpec
@@ -251,9 +252,10 @@ class Engine:
         return bool(jobs or self._recorder.updates)
 
     @property
-    def spec(self) -> KVSpec:
-        """The model's spec, with its ``hidden_size`` if the model shows that."""
-        return self._maker.spec()
+    def cache_config(self) -> CacheConfig:
+        """The cache's settings. Under a method, the spec has any ``hidden_size`` that it needs."""
+        memory = self.sizes.memory
+        return dataclasses.replace(memory, spec=self._maker.spec()) if memory.compresses else memory
 
     @property
     def model(self) -> FlatModel:

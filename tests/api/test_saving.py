@@ -136,8 +136,8 @@ def test_a_deterministic_engine_recomputes_what_was_rounded_another_way(tmp_path
 
 def test_a_newer_format_is_refused(llm, saved):
     manifest = json.loads((saved / archive.MANIFEST).read_text())
-    (saved / archive.MANIFEST).write_text(json.dumps(manifest | {"version": 3}))
-    with pytest.raises(jp.CheckpointError, match=r"version 3.*upgrade"):
+    (saved / archive.MANIFEST).write_text(json.dumps(manifest | {"version": 4}))
+    with pytest.raises(jp.CheckpointError, match=r"version 4.*upgrade"):
         llm.restore(saved)
 
 

@@ -86,7 +86,8 @@ def test_idle_rows_write_nowhere():
     rows, status = run.step({0: [5], 1: [6], 2: [7], 3: []})
     assert status == [Status.OK] * 4
     for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(run.kv.pools), strict=True):
-        assert np.any(np.asarray(old) != np.asarray(new), axis=(1, 3)).sum() == 3
+        layers = len(new) // (24 if new.shape[3] == 512 else 12)
+        assert np.any(np.asarray(old) != np.asarray(new), axis=(1, 3)).sum() == 3 * layers
     for prompt, token, logits in zip(prompts, (5, 6, 7), rows, strict=False):
         assert_logits(logits[0], fresh([*prompt, token])[-1])
 
@@ -196,13 +197,13 @@ def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
         compiled = step.compile()
         scratch.append(compiled.memory_analysis().temp_size_in_bytes)
     assert scratch[0] == scratch[1]
-    assert not re.search(r"\[(4096,2,16|131072),32\]\S* (copy|convert)\(", compiled.as_text())
+    assert not re.search(r"\[(12288,2,16|393216),32\]\S* (copy|convert)\(", compiled.as_text())
 
 
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"num_pages": {"sliding": 65_536 * 4, "global": 1}}, ValueError, "overflows int32"),
+        ({"num_pages": {"sliding": 2**27, "global": 1}}, ValueError, "overflows int32"),
         ({"num_pages": 0}, ValueError, "num_pages.* at least 1"),
         ({"num_pages": {"global": 4}}, ValueError, "groups are"),
         ({"max_len": 2.5}, TypeError, "max_len must be an integer"),

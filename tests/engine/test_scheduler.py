@@ -71,10 +71,10 @@ class Bench:
         )
         sizes = Sizes.requested(SPEC, config).with_pools(weight_bytes=0)
         self.table = FakeTable(pages, sizes.slots)
-        self.cache = CacheManager(self.table, 8, prefix_cache=True)
+        self.cache = CacheManager(self.table, sizes)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)
         shapes = Shapes.choose(sizes, backend) if backend else shapes
-        self.scheduler = Scheduler(self.cache, sizes, shapes, CompressionSchedule(sizes))
+        self.scheduler = Scheduler(self.cache, sizes, shapes, CompressionSchedule(sizes, None))
         self.names = {}
 
     def add(self, name, tokens, draws=0, source=None, **asked):

@@ -35,6 +35,7 @@ class Layer:
         self.queries = np.zeros((spec.kv_heads, spec.q_heads // spec.kv_heads, size, spec.head_dim))
         self.held = np.zeros((spec.kv_heads, size), bool)
         self.rotations, self.totals = np.zeros((2, spec.kv_heads, size))
+        self.plain_queries, self.hidden, self.projection = np.zeros_like(self.queries), None, None
         self.views = []  # What each position saw, for the layers that share this one's KV.
 
     def rotate(self, x, positions, magnitude=1.0):
@@ -78,16 +79,55 @@ class Layer:
                 scores = self.totals / np.maximum(self.length - positions, 1)
             case "H2O":
                 scores, stay = self.totals, score.recent
+            case "ExpectedAttention":
+                scores = np.where(positions < score.sinks, np.inf, self._expected(score, positions))
+            case _:  # A test's own score brings its definition.
+                scores = score.by_definition(self)
         return np.where(positions >= self.length - stay, np.inf, scores)
 
-    def compress(self, index, policy):
-        budget = policy.budget if isinstance(policy.budget, int) else policy.budget[index]
+    def _expected(self, score, positions):
+        magnitude, dim = self.spec.rope.magnitude if self.spec.rope else 1, self.spec.head_dim
+        coming = self.length - self.offset + np.arange(score.future)
+        turn = np.mean([self.rotate(np.eye(dim), np.full(dim, x), magnitude) for x in coming], 0)
+        queries = self.plain_queries[:, :, score.sinks : self.length] @ turn * self.scale
+        if not queries.size:
+            return 0
+        logits = np.einsum("hgqd,hkd->hgqk", queries, self.keys)
+        competes = self.held & (positions >= score.sinks)
+        weights = softmax(logits.mean(axis=2) + logits.var(axis=2) / 2, competes[:, None])
+        return (weights.mean(axis=1) + score.epsilon) * np.linalg.norm(self.values, axis=2)
+
+    def projected_norms(self, order):
+        """[kv_heads, group, size]: of what each value would add to the residual stream."""
+        by_group = self.projection.reshape(len(self.keys), -1, *self.projection.shape[1:])
+        return np.linalg.norm(self.values[:, None] @ by_group, order, axis=3)
+
+    def keep(self, mask):
+        wide = np.zeros_like(self.held)
+        wide[:, : mask.shape[1]] = mask[: len(wide), : wide.shape[1]]
+        self.held = self.held & wide
+
+    def chosen(self, index, policy):
+        """What a `TopTokens` gives this layer for sure, and how many more it puts at stake."""
+        budget = policy.budget[index] if isinstance(policy.budget, tuple) else policy.budget
+        each = budget if isinstance(budget, tuple) else [budget] * len(self.keys)
+        least = max(getattr(policy.score, "always_keeps", 0), 1)
+        counts = [
+            max(int(x * self.length), least) if isinstance(x, float) else x or 0 for x in each
+        ]
+        counts = np.minimum(counts, self.held.sum(axis=1).max())
         scores = np.where(self.held, self.scores(policy.score), -np.inf)
-        sure = top(scores, int(budget * policy.head_share)) & self.held
-        if policy.head_share < 1:
-            rest = np.where(sure, -np.inf, scores).ravel()
-            at_stake = (budget - int(budget * policy.head_share)) * len(scores)
-            sure |= top(rest, at_stake).reshape(scores.shape) & self.held
+        shares = (counts * policy.head_share).astype(int)
+        sure = (top(scores, shares[:, None]) | np.equal(each, None)[:, None]) & self.held
+        of_layer = max(int(counts.sum() * policy.layer_share), shares.sum())
+        more = top(np.where(sure, -np.inf, scores).ravel(), of_layer - shares.sum())
+        return sure | more.reshape(sure.shape) & self.held, counts.sum() - of_layer
+
+    def compress(self, index, policy):
+        if isinstance(policy, jp.Threshold):
+            is_recent = np.arange(self.held.shape[1]) >= self.length - policy.recent
+            return self.keep((self.scores(policy.score) >= policy.minimum) | is_recent)
+        sure, _ = self.chosen(index, policy)
         drops_any, self.held = (sure != self.held).any(), sure
         if policy.rerotate and drops_any:
             most = sure.sum(axis=1).max()
@@ -106,7 +146,7 @@ class Layer:
 class Oracle:
     spec: jp.KVSpec
     length: int
-    edits: list  # Of (length, policy or function), in order.
+    edits: list  # Of (length, method, mask or function), in order.
     quest: tuple | None  # A `Quest`, and the length of the prompt.
     store: object = np.float32  # What the pools round to: a dtype, or a function that rounds.
     query: np.dtype = np.float32  # What the kernels round queries to.
@@ -127,6 +167,9 @@ class Oracle:
             self.layers[index] = Layer(spec, len(q), scale or spec.head_dim**-0.5)
             v = normed(k if v is None else v, 1.0 if options.get("v_norm") else None)
             k = normed(k, k_norm)
+            if options.get("hidden") is not None:
+                self.layers[index].hidden = np.float64(options["hidden"])
+                self.layers[index].projection = np.float64(options["output_projection"]())
         layer, q = self.layers[self.spec.owner(index)], normed(q, q_norm)
         out = np.zeros_like(q)
         for t in range(self.length):
@@ -144,14 +187,17 @@ class Oracle:
             out[t] = (weights @ values).reshape(-1, spec.head_dim)
             if k is not None:
                 layer.queries[:, :, t] = query
+                layer.plain_queries[:, :, t] = q[t].reshape(query.shape)
                 layer.totals += weights.mean(axis=1)
                 self._edit(index, layer)
         return jnp.asarray(out, jnp.float32), self
 
     def _edit(self, index, layer):
         for change in [change for length, change in self.edits if length == layer.length]:
-            if not isinstance(change, jp.TopTokens):
-                layer.transform(index, change)
+            if callable(change) or isinstance(change, jp.Transform):
+                layer.transform(index, getattr(change, "function", change))
+            elif layer.spec.window is None and isinstance(change, np.ndarray):
+                layer.keep(change[index])
             elif layer.spec.window is None:
                 layer.compress(index, change)
             layer.keys, layer.values = self.stored(layer.keys), self.stored(layer.values)
@@ -179,9 +225,32 @@ def run(tokens, edits=(), model=None, retention=None, quest=None, **cache):
     if retention is not None:
         multiples = range(retention.interval, len(tokens) + 1, retention.interval)
         edits = [*((length, retention) for length in multiples), *edits]
-    kv = Oracle(model.kv_spec, len(tokens), list(edits), quest, **cache)
+    steps = [(at, x) for at, change in edits for x in getattr(change, "steps", [change])]
+    edits = []
+    for at, step in sorted((x for x in steps if x[0] <= len(tokens)), key=lambda x: x[0]):
+        if getattr(step, "layer_share", 1) < 1:  # One pass cannot see a later layer's scores.
+            step = _across_layers(run(tokens[:at], edits, model, **cache)[1], step)
+        edits.append((at, step))
+    kv = Oracle(model.kv_spec, len(tokens), edits, quest, **cache)
     hidden, _ = model(jnp.asarray(np.pad(tokens, (0, -len(tokens) % PADDED))), kv)
     return np.asarray(model.logits(hidden))[: len(tokens)], kv.layers
+
+
+def _across_layers(layers, policy):
+    """The masks, by layer, of a `TopTokens` whose layers compete."""
+    layers = {i: x for i, x in layers.items() if x.spec.window is None}
+    sure, stakes = zip(*(x.chosen(i, policy) for i, x in layers.items()), strict=True)
+    rest = [
+        np.where(x.held & ~own, x.scores(policy.score), -np.inf)
+        for x, own in zip(layers.values(), sure, strict=True)
+    ]
+    won = top(np.concatenate(rest).ravel(), sum(stakes)).reshape(-1, rest[0].shape[1])
+    mask = np.zeros((max(layers) + 1, max(map(len, sure)), won.shape[1]), bool)
+    for index, own, more in zip(
+        layers, sure, np.split(won, np.cumsum([*map(len, sure)])), strict=False
+    ):
+        mask[index, : len(own)] = own | more
+    return mask
 
 
 def logits(*arguments, **options):

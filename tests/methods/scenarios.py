@@ -16,7 +16,18 @@ def halve(layer, keys, values):
 
 
 def edit(context, change):
-    (context.compress if isinstance(change, jp.TopTokens) else context.transform)(change)
+    if isinstance(change, np.ndarray):
+        context.keep(change & context.kept)
+    else:
+        (context.transform if callable(change) else context.compress)(change)
+
+
+def uneven_mask(spec, length, seed=0):
+    """Of every five heads, one keeps all, one nothing, one a single token, and two a few."""
+    random, (layers, heads) = np.random.default_rng(seed), spec.model_shape
+    kinds = (seed + np.arange(layers)[:, None] * 2 + np.arange(heads)) % 5
+    ranks = random.permuted(np.tile(np.arange(length), (layers, heads, 1)), axis=2)
+    return ranks < np.array([length, 0, 1, length // 3, length // 8])[kinds][..., None]
 
 
 def assert_keeps(context, layers):
@@ -35,19 +46,22 @@ def _go_on(context, count, want, atol):
 
 
 def check_compression(llm, model, atol=1e-3, folder=None, **how):
-    """AdaKV on H2O's totals, a transform of that, and then moved keys. ``how`` is the oracle's."""
+    """A mask, a transform of that, AdaKV on H2O's totals, and moved keys. ``how`` is the oracle's."""
     edits = [
-        (41, jp.TopTokens(20, H2O(4), head_share=0.25)),
-        (47, halve),
+        (35, uneven_mask(model.kv_spec, 35)),
+        (41, halve),
+        (47, jp.TopTokens(20, H2O(4), head_share=0.25)),
         (53, jp.TopTokens(18, SnapKV(4, 1), rerotate=True)),
         (59, jp.TopTokens(12, KeyDiff(), rerotate=True)),
     ]
     want = oracle.logits(TOKENS[:65], edits, model, **how)
-    with llm.context(TOKENS[:41]) as context:
+    with llm.context(TOKENS[:35]) as context:
         for done, (length, change) in enumerate(edits, 1):
             edit(context, change)
             assert_keeps(context, oracle.run(TOKENS[:length], edits[:done], model, **how)[1])
-            if folder and length == 59:
+            if length == 35:  # Which one head keeps whole.
+                assert context.pages["global"] < 35 / llm.settings["page_size"]
+            if folder and length == 35:
                 context.save(folder)
                 with llm.restore(folder) as restored:
                     _go_on(restored, 6, want, atol)

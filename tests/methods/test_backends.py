@@ -11,8 +11,8 @@ from tests.support import assert_logits, engine
 
 pytestmark = pytest.mark.slow
 FP8 = "float8_e4m3fn"
-# Heads of different counts, a sliding layer, and a global layer that reads another's pool.
-UNEVEN = layer(2), layer(1, window=24), layer(4), layer(2, donor=0)
+# Two banks of global layers, a sliding layer, and one that reads another's pool.
+UNEVEN = layer(2), layer(1, window=24), layer(4), layer(2, donor=0), layer(2)
 # A key whose last float32 bits differ from the oracle's may be stored one step away. The Pallas
 # kernels also round their weights and outputs to bfloat16.
 CASES = [
@@ -21,7 +21,7 @@ CASES = [
     pytest.param(BACKEND, "bfloat16", 16, [layer(2)], 1e-2, marks=pytest.mark.long),
     (BACKEND, FP8, 16, [layer(2)], 1e-2),
     pytest.param("xla", FP8, 16, [layer(2)], 1e-2, marks=pytest.mark.long),
-    (KERNELS, "bfloat16", 16, [layer(2)], 3e-2),
+    (KERNELS, "bfloat16", 16, [layer(2)] * 2, 3e-2),
     pytest.param(KERNELS, FP8, 16, [layer(2)], 3e-2, marks=pytest.mark.long),
 ]
 

@@ -69,13 +69,13 @@ def sparse_attention(q, k_pool, v_pool, bounds, rows, chosen, pages, **options):
 
 def empty_bounds(k_pool):
     return sparse.empty_summaries(
-        jp.Quest(1), FloatFormat(k_pool.dtype), KeysValues(k_pool, k_pool)
+        jp.Quest(1), FloatFormat(k_pool.dtype), len(k_pool), KeysValues(k_pool, k_pool)
     )
 
 
 def update_bounds(bounds, k_pool, pages):
     pool, pool_format = KeysValues(k_pool, k_pool), FloatFormat(k_pool.dtype)
-    return sparse.update_summaries(jp.Quest(1), pool_format, bounds, pool, pages)
+    return sparse.update_summaries(jp.Quest(1), pool_format, bounds, pool, None, pages)
 
 
 def run(backend, case, mode, chosen=CHOSEN, pages=PAGES):

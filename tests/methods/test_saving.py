@@ -108,7 +108,7 @@ def test_built_in_edits_restore_with_no_recomputing_and_can_be_replayed(tmp_path
     context.compress(UNEVEN)
     context.extend(TOKENS[70:75])
     context.save(tmp_path / "edited")
-    assert (version(tmp_path / "plain"), version(tmp_path / "edited")) == (2, 2)
+    assert (version(tmp_path / "plain"), version(tmp_path / "edited")) == (3, 3)
 
     other = engine()
     restored = other.restore(tmp_path / "edited")

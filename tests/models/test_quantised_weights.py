@@ -156,7 +156,7 @@ def test_a_path_and_a_module_are_quantised_alike_and_saved_as_held(form, held, t
     served = engine(tiny("gemma4-moe"), weights=form)._engine.model.build()
     assert_same_model(served, model)
     jp.save_model(model, tmp_path)
-    assert json.loads((tmp_path / "jaxpaged.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "jaxpaged.json").read_text())["version"] == 3
     assert_same_model(jp.load_model(tmp_path, weights=form), model)
     assert kinds(jp.load_model(tmp_path, weights="stored")) == held
     wide, name = named_weights(jp.load_model(tmp_path)), "layers.0.experts.down_proj"

@@ -40,7 +40,7 @@ class ContextFiles:
         self._engine, self._loop = engine, loop
         self._memory, self._mesh = engine.sizes.memory, engine.sizes.memory.spec.mesh
         self._fingerprint: dict[str, Any] | None = None
-        self._descriptions = describe_lossy_methods(engine)
+        self._descriptions = describe_lossy_methods(engine.cache_config)
 
     def provenance(self) -> dict[str, Any]:
         """Returns the model and settings that this engine's pages are valid for. Pause it first."""

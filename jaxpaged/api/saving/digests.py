@@ -26,7 +26,6 @@ from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group
-from jaxpaged.engine import Engine
 from jaxpaged.traced import Traced
 
 # Gives the text for a method as it was when this was made. Only a call compiles anything.
@@ -37,11 +36,10 @@ _NOISE = np.random.RandomState(0).standard_normal(10_007).astype(np.float32)
 _TRANSFORMED_TOKENS = 256
 
 
-def describe_lossy_methods(engine: Engine) -> dict[str, Description]:
+def describe_lossy_methods(config: CacheConfig) -> dict[str, Description]:
     """Returns a description for each group that loses pages or tokens at an interval."""
-    config = engine.sizes.memory
     lossy = {g: _describe_policy(config, g) for g, x in config.policies.items() if x.interval}
-    if steps := [_describe_step(step, engine.spec) for step in config.periodic_steps]:
+    if steps := [_describe_step(step, config.spec) for step in config.periodic_steps]:
         each = [lossy[GLOBAL], *steps] if GLOBAL in lossy else steps
         lossy[GLOBAL] = lambda: ", ".join(describe() for describe in each)
     return lossy

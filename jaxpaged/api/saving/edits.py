@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxpaged import methods, scores, validate  # noqa: F401  A save may name any of their classes.
 from jaxpaged.api.saving.named import Arrays, like, named
-from jaxpaged.api.saving.pages import is_compressed
+from jaxpaged.api.saving.pages import has_vacant_offsets, is_compressed
 from jaxpaged.cache import registry
 from jaxpaged.cache.compression.observation import Observation
 from jaxpaged.cache.groups import GLOBAL
@@ -99,9 +99,7 @@ def restore(
         hidden_at_edit=saved.get("hidden_at_edit"),
     )
     if unseen is not None and "observation_end" in saved:
-        snapshot = snapshot._replace(
-            observation=_observation(saved, unseen, memory.spec, archive.version)
-        )
+        snapshot = snapshot._replace(observation=_observation(saved, unseen, memory.spec))
     if is_compressed(saved) and saved["packing_length"].item() > snapshot.edited_at:
         raise ValueError("its pages do not agree with its last compression")
     return snapshot
@@ -151,7 +149,7 @@ def _with_numbered_records(seen: Observation, change_notes: Callable[[Any], Any]
     return seen._replace(records={str(nth): x for nth, x in enumerate(records)})
 
 
-def _observation(saved: Arrays, unseen: Observation, spec: KVSpec, version: int) -> Observation:
+def _observation(saved: Arrays, unseen: Observation, spec: KVSpec) -> Observation:
     """Returns the saved observation, with its totals and notes padded to this table's width."""
     empty = _with_numbered_records(unseen, lambda notes: notes)
     by_rank = {
@@ -162,7 +160,7 @@ def _observation(saved: Arrays, unseen: Observation, spec: KVSpec, version: int)
         own = saved.get(name, zeros[:, :0])
         saved[name] = np.pad(own, ((0, 0), (0, zeros.shape[1] - own.shape[1])))
     seen = like("observation", saved, empty)
-    if version < 3 and is_compressed(saved):  # Its totals went by offset, the vacant ones included.
+    if has_vacant_offsets(saved):  # Its totals went by offset, the vacant ones included.
         vacant = saved["packing_vacant"].reshape(spec.compressed_shape)
         for layer, totals in seen.totals.items():
             for own, skipped in zip(totals, vacant[spec.pool_index(layer)], strict=False):

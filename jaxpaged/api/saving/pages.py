@@ -64,6 +64,11 @@ def is_compressed(saved: Arrays) -> bool:
     return any(name.startswith(("packing_", "places_")) for name in saved)
 
 
+def has_vacant_offsets(saved: Arrays) -> bool:
+    """Returns whether it is compressed in the way of version 2."""
+    return "packing_vacant" in saved
+
+
 def saved_row(archive: Archive, saved: Arrays, group: str, empty: TableRows) -> TableRows:
     """Returns the row that a lossy method left, which does not follow from the length."""
     described = archive.contents["groups"][group]
@@ -85,7 +90,7 @@ def restore(
     rows, pools, origins = dict(rows), dict[int, Pool](), None
     for group, row in rows.items():
         if group == GLOBAL and is_compressed(saved):
-            read = _lists if archive.version >= 3 else _lists_of_version_2
+            read = _lists_of_version_2 if has_vacant_offsets(saved) else _lists
             length, lists = len(archive.contents["tokens"]), read(config, archive, saved, row)
             rows[group], (own, origins) = to_pages(
                 config.spec, config.page_size, length, row, lists

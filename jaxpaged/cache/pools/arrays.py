@@ -5,7 +5,6 @@ after another. A *block* is some of its pages in all layers, ``[n, layers, heads
 """
 
 import functools
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
@@ -72,10 +71,9 @@ def put_vectors(bank: Bank, pool: Pool, ids: Annotated[Array, "pool_heads n"], n
     return jax.tree.map(lambda x, own: put(x, ids, own), pool, new)
 
 
-def take_block(pools: Any, num_pages: int, pages: PageIds) -> Any:
+def take_block(pools: Any, num_pages: int, pages: Annotated[Array, "..."]) -> Any:
     """Returns the block of these pages, for any tree of pools of ``num_pages``."""
-    ids = jnp.clip(pages, 0, num_pages - 1)[:, None]
-    return jax.tree.map(lambda x: x[ids + jnp.arange(0, len(x), num_pages)], pools)
+    return jax.tree.map(lambda x: x[_in_each_layer(x, num_pages, pages)], pools)
 
 
 def write_block(pools: Any, num_pages: int, pages: PageIds, block: Any) -> Any:
@@ -83,42 +81,42 @@ def write_block(pools: Any, num_pages: int, pages: PageIds, block: Any) -> Any:
     # Unless reads of the pools are kept apart from the writes, XLA copies each pool whole.
     pools, block = lax.optimization_barrier((pools, block))
 
-    def source(nth: Array, _: Any) -> tuple[Array, Any]:
-        return pages[nth], jax.tree.map(lambda x: x[nth], block)
+    def write(nth: Array, pools: Any) -> Any:
+        return _put_page(pools, num_pages, pages[nth], jax.tree.map(lambda x: x[nth], block))
 
-    return _put_pages(pools, num_pages, (pages != NOWHERE).sum(), source)
+    return lax.fori_loop(0, (pages != NOWHERE).sum(), write, pools)
 
 
 def clear_pages(pools: Any, num_pages: int, pages: PageIds) -> Any:
     """Fills these pages with zeros, up to the first id that is ``NOWHERE``."""
+    zeros = jax.tree.map(lambda x: jnp.zeros((), x.dtype), pools)
 
-    def source(nth: Array, by_layer: Any) -> tuple[Array, Any]:
-        return pages[nth], jax.tree.map(lambda x: jnp.zeros_like(x[:, 0]), by_layer)
+    def clear(nth: Array, pools: Any) -> Any:
+        return _put_page(pools, num_pages, pages[nth], zeros)
 
-    return _put_pages(pools, num_pages, (pages != NOWHERE).sum(), source)
+    return lax.fori_loop(0, (pages != NOWHERE).sum(), clear, pools)
 
 
 def copy_pages(pools: Any, num_pages: int, sources: PageIds, destinations: PageIds) -> Any:
     """Copies each source that is not ``NOWHERE``. It loops, since most steps have none to copy."""
     copying = sources != NOWHERE
 
-    def source(nth: Array, by_layer: Any) -> tuple[Array, Any]:
+    def copy(nth: Array, pools: Any) -> Any:
         row = (jnp.cumsum(copying) <= nth).sum()
-        page = jax.tree.map(lambda x: x[:, sources[row]], by_layer)
-        return destinations[row], lax.optimization_barrier(page)
+        page = lax.optimization_barrier(take_block(pools, num_pages, sources[row]))
+        return _put_page(pools, num_pages, destinations[row], page)
 
-    return _put_pages(pools, num_pages, copying.sum(), source)
+    return lax.fori_loop(0, copying.sum(), copy, pools)
 
 
-def _put_pages(
-    pools: Any, num_pages: int, count: Array, source: Callable[[Array, Any], tuple[Array, Any]]
-) -> Any:
-    """Stores ``count`` pages, whose ids and contents ``source(nth, pools by layer)`` gives."""
+def _put_page(pools: Any, num_pages: int, index: Array, page: Any) -> Any:
+    # A view of the pool by layer would be plainer, but XLA copies a pool to reshape it for a loop.
+    return jax.tree.map(
+        lambda x, new: x.at[_in_each_layer(x, num_pages, index)].set(new, unique_indices=True),
+        pools,
+        page,
+    )
 
-    def put(nth: Array, by_layer: Any) -> Any:
-        index, page = source(nth, by_layer)
-        update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=1)
-        return jax.tree.map(update, by_layer, page)
 
-    by_layer = jax.tree.map(lambda x: x.reshape(-1, num_pages, *x.shape[1:]), pools)
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), lax.fori_loop(0, count, put, by_layer))
+def _in_each_layer(pool: Array, num_pages: int, pages: Array) -> Annotated[Array, "... layers"]:
+    return jnp.clip(pages, 0, num_pages - 1)[..., None] + jnp.arange(0, len(pool), num_pages)

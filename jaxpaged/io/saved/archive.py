@@ -57,7 +57,6 @@ class Archive:
 
     folder: Path
     kind: str
-    version: int
     contents: dict[str, Any]
     _subfolder: str
     _files: dict[str, str]
@@ -217,14 +216,7 @@ def open_archive(path: str | os.PathLike[str], kind: str) -> Archive:
             )
         if manifest.pop("sha256") != _digest(manifest) or not _ARRAYS.fullmatch(manifest["arrays"]):
             raise ValueError(f"{MANIFEST} fails its checksum")
-        return Archive(
-            folder,
-            kind,
-            manifest["version"],
-            manifest["contents"],
-            manifest["arrays"],
-            manifest["files"],
-        )
+        return Archive(folder, kind, manifest["contents"], manifest["arrays"], manifest["files"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(folder, error) from error
 
