@@ -79,7 +79,7 @@ def _step(step: Step, spec: KVSpec) -> str:
     score = freeze_score(step.score, spec, 1, [_TRACED_TOKENS], probe_size)
     [select] = freeze_compression(step, score, spec, 1).select.values()
     programs = [
-        *score.programs.values(),
+        *score.programs[_TRACED_TOKENS].values(),
         *(score.recorder.programs.values() if score.recorder else ()),
     ]
     return digest(vars(step) | {"score": [x.digest() for x in programs], "select": select.digest()})

@@ -5,15 +5,16 @@ from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.packing import Runs, locate, runs_in
 from jaxpaged.cache.pools.arrays import take_vectors, vector_ids
 from jaxpaged.cache.protocols import KeysValues, Pool, PoolFormat
-from jaxpaged.cache.spec import Bank, KVSpec
+from jaxpaged.cache.spec import Bank, KVSpec, LayerSpec
 from jaxpaged.cache.storage import Origins, Storage
-from jaxpaged.cache.table.group import Group
+from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.device.sharding import replicated
 
 
@@ -39,6 +40,8 @@ class Heads(NamedTuple):
     packed: Annotated[Array, "layers kv_heads"]
     vacant: Annotated[Array, "layers kv_heads"]
     counts: Annotated[Array, "layers kv_heads"]  # All of its tokens.
+    length: Annotated[Array, ""]
+    rope_offset: Annotated[Array, ""]
 
     def runs(self, bank: Bank) -> Runs:
         return runs_in(bank, self.packed, self.vacant)
@@ -66,9 +69,10 @@ class TokenIndex(NamedTuple):
 def heads_of(group: Group, shape: tuple[int, int], lengths: Array, slot: Array | int) -> Heads:
     """Returns what a sequence holds in a group whose layers and heads have that ``shape``."""
     row, none = group.get(jnp.asarray(slot)), jnp.zeros(shape, jnp.int32)
-    end = row.size * group.page_size - -lengths.at[slot].get(mode="clip") % group.page_size
-    packed, vacant = (row.packing.packed, row.packing.vacant) if row.packing else (none, none)
-    return Heads(row.pages, packed, vacant, packed + end - vacant)
+    length, zero = lengths.at[slot].get(mode="clip"), jnp.int32(0)
+    _, packed, vacant, rope_offset = row.packing or Packing(zero, none, none, zero)
+    counts = packed + row.size * group.page_size - -length % group.page_size - vacant
+    return Heads(row.pages, packed, vacant, counts, length, rope_offset)
 
 
 def global_heads(kv: Storage, slot: Array | int) -> Heads:
@@ -110,43 +114,50 @@ def _index_tokens(
     return replicated(TokenIndex(heads, *(jnp.where(filled, x, -1) for x in found)), spec.mesh)
 
 
-def take_tokens(
-    kv: Storage, heads: Heads, layer: int, ranks: Annotated[Array, "... n"]
-) -> Annotated[KeysValues, "kv_heads n dim"]:
-    """Returns a layer's tokens of these ranks in float32, and zeros where a head has none."""
-    bank = kv.spec.bank(layer)
-    tokens = _take_tokens(kv.pools[bank.key], heads, bank.nth(layer), ranks, bank, kv.pool_format)
-    return KeysValues(*(x.astype(jnp.float32) for x in tokens))
+class LayerReader(struct.PyTreeNode):
+    """One sequence's tokens in one layer. Which layer is data, so alike ones share programs."""
 
+    pool: Pool
+    heads: Heads
+    nth: Array | int  # The layer's place in its bank,
+    pool_index: Array | int  # and among the pools of its group.
+    spec: LayerSpec = struct.field(pytree_node=False)
+    bank: Bank = struct.field(pytree_node=False)
+    pool_format: PoolFormat = struct.field(pytree_node=False)
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _take_tokens(
-    pool: Pool, heads: Heads, nth: Array, ranks: Array, bank: Bank, pool_format: PoolFormat
-) -> KeysValues:
-    ranks = jnp.broadcast_to(ranks, (bank.kv_heads, ranks.shape[-1])).repeat(bank.copies, axis=0)
-    stored = take_vectors(bank, pool, heads.vectors(bank, pool, ranks, nth))
-    return pool_format.decode(jax.tree.map(lambda x: x[:: bank.copies], stored))
+    @classmethod
+    def of(cls, kv: Storage, heads: Heads, layer: int) -> "LayerReader":
+        spec, owner, bank = kv.spec, kv.spec.owner(layer), kv.spec.bank(layer)
+        return cls(
+            pool=kv.pools[bank.key],
+            heads=heads,
+            nth=bank.nth(owner),
+            pool_index=spec.pool_index(owner),
+            spec=spec.layers[owner],
+            bank=bank,
+            pool_format=kv.pool_format,
+        )
+
+    def own(self, by_head: Annotated[Array, "layers kv_heads ..."]) -> Array:
+        """Returns this layer's part of an array over its group."""
+        return by_head[self.pool_index, : self.spec.kv_heads]
+
+    @jax.jit
+    def take(self, ranks: Annotated[Array, "... n"]) -> Annotated[KeysValues, "kv_heads n dim"]:
+        """Returns the tokens of these ranks, and zeros where a head has none."""
+        bank, shape = self.bank, (self.bank.kv_heads, ranks.shape[-1])
+        ranks = jnp.broadcast_to(ranks, shape).repeat(bank.copies, axis=0)
+        stored = take_vectors(bank, self.pool, self.heads.vectors(bank, self.pool, ranks, self.nth))
+        return self.pool_format.decode(jax.tree.map(lambda x: x[:: bank.copies], stored))
 
 
 def read_layer(kv: Storage, index: TokenIndex, layer: int, by_head: bool) -> Resident:
     """Returns a layer's tokens from its group's ``index``, with zeros on padding."""
-    spec, bank = kv.spec, kv.spec.bank(layer)
-    place = bank.nth(spec.owner(layer)), spec.pool_index(layer)
-    return _read_layer(kv.pools[bank.key], index, *place, bank, kv.pool_format, by_head)
+    return _read_layer(LayerReader.of(kv, index.heads, layer), index.positions, by_head)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _read_layer(
-    pool: Pool,
-    index: TokenIndex,
-    nth: Array,
-    pool_index: Array,
-    bank: Bank,
-    pool_format: PoolFormat,
-    by_head: bool,
-) -> Resident:
-    positions = index.positions[pool_index, : bank.kv_heads]
-    ranks = jnp.arange(positions.shape[1])
-    keys, values = _take_tokens(pool, index.heads, nth, ranks, bank, pool_format)
-    positions = positions.T if by_head else positions[0]
-    return replicated(Resident(keys.swapaxes(0, 1), values.swapaxes(0, 1), positions), bank.mesh)
+@functools.partial(jax.jit, static_argnums=2)
+def _read_layer(reader: LayerReader, positions: Array, by_head: bool) -> Resident:
+    keys, values = (x.swapaxes(0, 1) for x in reader.take(jnp.arange(positions.shape[2])))
+    positions = reader.own(positions).T if by_head else reader.own(positions)[0]
+    return replicated(Resident(keys, values, positions), reader.bank.mesh)

@@ -48,6 +48,11 @@ def document(llm):
     return llm.context(GOLDEN["prompt_ids"])
 
 
+@pytest.fixture(scope="module")
+def shorter(llm):
+    return llm.context(UNEVEN["prompt_ids"])
+
+
 def forced_through(document, policy, forced):
     """How many tokens each head keeps, and then the logits and the forced tokens' logprobs."""
     with document.fork() as small:
@@ -57,9 +62,8 @@ def forced_through(document, policy, forced):
 
 
 @pytest.mark.parametrize("name", UNEVEN["cases"])
-def test_a_method_of_uneven_heads_matches_kvpress(document, name):
-    assert document.token_ids == UNEVEN["prompt_ids"]
-    counts, _, logprobs = forced_through(document, UNEVEN_POLICIES[name], UNEVEN["forced_ids"])
+def test_a_method_of_uneven_heads_matches_kvpress(shorter, name):
+    counts, _, logprobs = forced_through(shorter, UNEVEN_POLICIES[name], UNEVEN["forced_ids"])
     np.testing.assert_allclose(counts, UNEVEN["cases"][name]["kept"], rtol=0, atol=1)
     np.testing.assert_allclose(logprobs, UNEVEN["cases"][name]["logprobs"], rtol=0, atol=5e-3)
 

@@ -103,7 +103,7 @@ def _best_tokens(score: Score, spec: KVSpec, index: int) -> Array:
         score, [Chunk(index, jnp.arange(size), queries, keys, values, hidden)]
     )
     tokens = Tokens(
-        layer=index,
+        _layer=index,
         length=jnp.int32(size),
         keys=keys,
         values=values,

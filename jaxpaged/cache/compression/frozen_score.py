@@ -23,7 +23,7 @@ from jaxpaged.traced import Traced
 class FrozenScore(struct.PyTreeNode):
     """A score as programs. Its arrays are data, so new values of them compile nothing."""
 
-    programs: dict[int, Traced]  # By the pages that a sequence is padded to: for all layers.
+    programs: dict[int, dict[int, Traced]]  # By the pages that a sequence is padded to, and layer.
     recorder: Recorder | None
     queries: int = struct.field(pytree_node=False)  # How many of the last ones it reads.
     names: frozenset[str] = struct.field(pytree_node=False)  # All else that it reads and costs.
@@ -84,7 +84,7 @@ def freeze_score(
 def call_score(score: Score, tokens: Tokens) -> Annotated[Array, "kv_heads tokens"]:
     """Returns a layer's scores in float32. Raises ``ValueError`` if they have the wrong shape."""
     what = "a score must return an array [kv_heads, tokens]"
-    return _checked(score(tokens), what, tokens.positions.shape, tokens.layer)
+    return _checked(score(tokens), what, tokens.positions.shape, tokens._layer)
 
 
 def call_recorders(score: Score, chunks: list[Chunk]) -> tuple[dict[int, Array], dict[int, Any]]:
@@ -114,7 +114,7 @@ def _example_chunk(spec: KVSpec, index: int, width: int, size: int, log: ReadLog
     layer = spec.layers[index]
     keys = _array(layer.kv_heads, size, layer.head_dim)
     return Chunk(
-        layer=index,
+        _layer=index,
         positions=_array(size, dtype=jnp.int32),
         queries=_array(layer.q_heads, size, layer.head_dim),
         keys=keys,
@@ -141,14 +141,21 @@ def _trace_recorder(score: Score, spec: KVSpec, width: int) -> Recorder | None:
 
 def _trace_score(
     score: Score, recorder: Recorder | None, spec: KVSpec, width: int, size: int, probe_size: int
-) -> tuple[Traced, ReadLog]:
-    log, every_layer, integer = ReadLog(), [], _array(dtype=jnp.int32)
+) -> tuple[dict[int, Traced], ReadLog]:
+    log, programs, integer = ReadLog(), dict[int, Traced](), _array(dtype=jnp.int32)
     tallies = recorder.programs[1].results[1] if recorder else {}
     for index in spec.owners(GLOBAL):
         layer = spec.layers[index]
+        # A score that never asks which layer it has does the same in any that is alike.
+        alike = [
+            i for i in programs if (spec.layers[i], tallies.get(i)) == (layer, tallies.get(index))
+        ]
+        if alike and "layer" not in log.names:
+            programs[index] = programs[alike[0]]
+            continue
         keys, numbers = _array(layer.kv_heads, size, layer.head_dim), _array(layer.kv_heads, size)
         tokens = Tokens(
-            layer=index,
+            _layer=index,
             length=integer,
             keys=keys,
             values=keys,
@@ -166,8 +173,8 @@ def _trace_score(
             _probe=_example_chunk(spec, index, width, probe_size, log) if probe_size else None,
             _log=log,
         )
-        every_layer.append(tokens)
-    return Traced.of(lambda each: [call_score(score, x) for x in each], every_layer), log
+        programs[index] = Traced.of(functools.partial(call_score, score), tokens)
+    return programs, log
 
 
 _trace_recorder_once = functools.lru_cache(maxsize=64)(_trace_recorder)

@@ -11,8 +11,7 @@ from jax import Array
 from jaxpaged.cache.attending import Attending, ScoreInputs
 from jaxpaged.cache.groups import GLOBAL
 
-# Returns each global layer's output projection. As a `Partial`, it passes through `jit`, which then
-# computes only as much of each matrix as a score uses.
+# Returns each global layer's output projection. As a `Partial`, it passes through `jit`.
 Projections = Callable[[], dict[int, Array]]
 
 

@@ -12,7 +12,7 @@ from jaxpaged.cache.compression.passing import NewTokens, chunk_of
 from jaxpaged.cache.compression.reads import CHUNK_SIZES, Reads, Recorder
 from jaxpaged.cache.compression.totals import add_attention, rank_room
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.reading import global_heads
+from jaxpaged.cache.reading import LayerReader, global_heads
 from jaxpaged.cache.storage import Storage
 from jaxpaged.device.sharding import replicated
 from jaxpaged.traced import Traced
@@ -127,17 +127,20 @@ def _record(
     kv: Storage, old: Record, old_end: Array, new: NewTokens, program: Traced, size: int, width: int
 ) -> Record:
     """Runs a recorder's ``program`` over the new tokens, ``size`` at a time."""
-    spec, counts = kv.spec, global_heads(kv, new.slot).counts
+    heads = global_heads(kv, new.slot)
+    readers = {i: LayerReader.of(kv, heads, i) for i in kv.spec.owners(GLOBAL)}
 
     def add(index: Array, record: Record) -> Record:
         nth = index * size + jnp.arange(size)
-        notes, tallies = program([chunk_of(kv, new, i, nth, width) for i in spec.owners(GLOBAL)])
+        notes, tallies = program(
+            [chunk_of(x, new.step[i], new.first, new.count, nth, width) for i, x in readers.items()]
+        )
         for layer, own in notes.items():
-            ranks = counts[spec.pool_index(layer), : len(own), None] - new.count + nth
+            ranks = readers[layer].own(heads.counts)[:, None] - new.count + nth
             place = jnp.arange(len(own))[:, None], jnp.where(nth < new.count, ranks, NOWHERE)
             notes[layer] = record.notes[layer].at[place].set(own, mode="drop")
         return Record(notes, jax.tree.map(jnp.add, record.tallies, tallies))
 
     goes_on = old_end == kv.table.lengths[new.slot] - new.count
     old = old._replace(tallies=jax.tree.map(lambda x: jnp.where(goes_on, x, 0), old.tallies))
-    return replicated(lax.fori_loop(0, -(-new.count // size), add, old), spec.mesh)
+    return replicated(lax.fori_loop(0, -(-new.count // size), add, old), kv.spec.mesh)

@@ -1,7 +1,7 @@
 """Runs a frozen score on one sequence of a cache."""
 
 import functools
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax import Array
 from jaxpaged.cache.compression.frozen_score import FrozenScore
 from jaxpaged.cache.compression.model_inputs import Projections
 from jaxpaged.cache.compression.observation import Observation, Record
-from jaxpaged.cache.compression.passing import AttentionRecord, NewTokens, chunk_of, rope_offset
+from jaxpaged.cache.compression.passing import AttentionRecord, chunk_of
 from jaxpaged.cache.compression.reads import MAX_QUERIES
-from jaxpaged.cache.compression.tokens import Chunk, Tokens
+from jaxpaged.cache.compression.tokens import Tokens
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import ByToken
-from jaxpaged.cache.reading import TokenIndex, index_tokens, take_tokens
+from jaxpaged.cache.reading import LayerReader, TokenIndex, index_tokens
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Storage
 from jaxpaged.device.sharding import replicated
@@ -49,14 +49,15 @@ def score_tokens(
     span: Span = Span(),  # noqa: B008 (immutable)
 ) -> Scored:
     """Scores a sequence that spans at most ``pages``. ``seen`` must cover what the score reads."""
-    pages, record = score.size_for(pages), Record({}, {})
-    if seen is not None:
-        record = seen.records[score.recorder.key] if score.recorder else record
-        seen = seen.only(score.reads)._replace(records={}) if score.reads else None
+    pages, scores = score.size_for(pages), []
     index = index_tokens(kv, GLOBAL, slot, pages)
-    projections = projections if "output_projection" in score.names else None
-    operands = kv, slot, index, seen, record, projections, span, score.programs[pages]
-    return Scored(index, *_score(*operands, score.width, score.probe_size))
+    matrices = _call(projections) if "output_projection" in score.names else {}
+    # A layer at a time, so that alike layers share one small program, and its memory.
+    for layer, program in score.programs[pages].items():
+        reader, given = LayerReader.of(kv, index.heads, layer), _given(score, seen, layer)
+        operands = reader, index.positions, given._replace(projection=matrices.get(layer)), span
+        scores.append(_score_layer(*operands, program, score.width, score.probe_size))
+    return Scored(index, *_stack(scores, index, kv.spec))
 
 
 def all_highest(kv: Storage, slot: Array | int, pages: int) -> Scored:
@@ -84,75 +85,83 @@ def _positions(index: TokenIndex, spec: KVSpec) -> ByToken:
     return jnp.where(has_head[..., None], index.positions, -1)
 
 
-@functools.partial(jax.jit, static_argnums=(8, 9))
-def _score(
-    kv: Storage,
-    slot: Array,
-    index: TokenIndex,
-    seen: Observation | None,
-    record: Record,
-    projections: Projections | None,
+class _Given(NamedTuple):
+    """What a score reads of one layer beside its pages. It is None for what is not read."""
+
+    queries: Array | None = None
+    scale: Array | None = None
+    hidden: Array | None = None
+    totals: Array | None = None
+    notes: Array | None = None
+    tallies: Any = None
+    projection: Array | None = None
+
+
+def _given(score: FrozenScore, seen: Observation | None, layer: int) -> _Given:
+    if seen is None or not score.reads:
+        return _Given()
+    seen = seen.only(score.reads)
+    [record] = seen.records.values() or [Record({}, {})]
+    by_layer = seen.queries, seen.scales, seen.hidden, seen.totals, *record
+    return _Given(*(x.get(layer) for x in by_layer))
+
+
+@jax.jit
+def _call(projections: Projections) -> dict[int, Array]:
+    return projections()
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _score_layer(
+    reader: LayerReader,
+    all_positions: ByToken,
+    given: _Given,
     span: Span,
     program: Traced,
     width: int,
     probe_size: int,
-) -> tuple[ByToken, ByToken]:
-    """Returns the scores and the positions. What the score does not read is given as zeros."""
-    spec, size, every_layer = kv.spec, index.positions.shape[2], []
-    matrices = projections() if projections else {}
-    for pool_index, number in enumerate(spec.owners(GLOBAL)):
-        layer = spec.layers[number]
-        positions = index.positions[pool_index, : layer.kv_heads]
-        keys, values = take_tokens(kv, index.heads, number, jnp.arange(size))
-        queries, scale = jnp.zeros((0, layer.q_heads, layer.head_dim)), jnp.zeros(())
-        if seen is not None and seen.queries:
-            queries, scale = seen.queries[number], seen.scales[number]
-        totals = seen.totals.get(number) if seen else None
-        projection = matrices.get(number, jnp.zeros((layer.q_heads, layer.head_dim, width)))
-        hidden = seen.hidden.get(number) if seen else None
-        tokens = Tokens(
-            layer=number,
-            length=kv.table.lengths[slot],
-            keys=keys,
-            values=values,
-            positions=positions,
-            scored=(positions >= span.start) & (positions < span.end),
-            _queries=_last(queries, MAX_QUERIES),
-            _first_query=jnp.int32(span.probe_start),
-            _scale=scale,
-            _totals=jnp.zeros(positions.shape) if totals is None else _held(totals, positions),
-            _rope_offset=rope_offset(kv, slot),
-            _rope=layer.rope,
-            _notes=_held(record.notes[number], positions) if record.notes else None,
-            _tallies=record.tallies.get(number),
-            _projection=projection.astype(jnp.float32) if width else None,
-            _probe=_probe(kv, slot, number, queries, hidden, span, probe_size, width),
+) -> Annotated[Array, "most_heads tokens"]:
+    """Runs a layer's program. It gets zeros for what it does not read, and XLA leaves those out."""
+    layer, heads, positions = reader.spec, reader.heads, reader.own(all_positions)
+    keys, values = (x.astype(jnp.float32) for x in reader.take(jnp.arange(positions.shape[1])))
+
+    def or_zeros(x: Array | None, *shape: int) -> Array:
+        return jnp.zeros(shape) if x is None else x.astype(jnp.float32)
+
+    queries, probe = or_zeros(given.queries, 0, layer.q_heads, layer.head_dim), None
+    if probe_size:  # Its tokens are the last that were observed.
+        hidden = None if given.hidden is None else _last(given.hidden, probe_size)
+        record, count = (
+            AttentionRecord(_last(queries, probe_size), None, hidden=hidden),
+            heads.length - span.probe_start,
         )
-        every_layer.append(tokens)
+        probe = chunk_of(reader, record, probe_size - count, count, jnp.arange(probe_size), width)
+    tokens = Tokens(
+        length=heads.length,
+        keys=keys,
+        values=values,
+        positions=positions,
+        scored=(positions >= span.start) & (positions < span.end),
+        _layer=0,  # A traced program takes only the arrays.
+        _queries=_last(queries, MAX_QUERIES),
+        _first_query=jnp.int32(span.probe_start),
+        _scale=or_zeros(given.scale),
+        _totals=_held(or_zeros(given.totals, *positions.shape), positions),
+        _rope_offset=heads.rope_offset,
+        _rope=layer.rope,
+        _notes=None if given.notes is None else _held(given.notes, positions),
+        _tallies=given.tallies,
+        _projection=or_zeros(given.projection, layer.q_heads, layer.head_dim, width)
+        if width
+        else None,
+        _probe=probe,
+    )
+    return jnp.pad(program(tokens), ((0, all_positions.shape[1] - layer.kv_heads), (0, 0)))
 
-    most_heads = spec.compressed_shape[1]
-    scores = [jnp.pad(x, ((0, most_heads - len(x)), (0, 0))) for x in program(every_layer)]
+
+@functools.partial(jax.jit, static_argnums=2)
+def _stack(scores: list[Array], index: TokenIndex, spec: KVSpec) -> tuple[ByToken, ByToken]:
     return replicated((jnp.stack(scores), _positions(index, spec)), spec.mesh)
-
-
-def _probe(
-    kv: Storage,
-    slot: Array,
-    layer: int,
-    queries: Annotated[Array, "n heads dim"],
-    hidden: Annotated[Array, "n width"] | None,
-    span: Span,
-    size: int,
-    width: int,
-) -> Chunk | None:
-    """Returns the probe's tokens, which are the last that were observed."""
-    if not size:
-        return None
-    hidden = None if hidden is None else _last(hidden, size)
-    step = {layer: AttentionRecord(_last(queries, size), None, hidden=hidden)}
-    count = kv.table.lengths[slot] - span.probe_start
-    new = NewTokens(slot=slot, step=step, first=size - count, count=count, at_once=size)
-    return chunk_of(kv, new, layer, jnp.arange(size), width)
 
 
 def _last(x: Array, count: int) -> Array:

@@ -43,20 +43,24 @@ class Chunk(struct.PyTreeNode):
     zero on padding. What a score does not read is never computed.
 
     Attributes:
-        layer: The layer's index in the model.
         positions: ``[n]``, where each token stands in the sequence; -1 on padding.
         queries: ``[heads, n, dim]``, normed and not yet rotated.
         keys: ``[kv_heads, n, dim]``, normed and not yet rotated, as the pages round them.
         values: ``[kv_heads, n, dim]``.
     """
 
-    layer: int = struct.field(pytree_node=False)
+    _layer: int = struct.field(pytree_node=False)
     positions: Annotated[Array, "n"]
     queries: Annotated[Array, "heads n dim"]
     keys: Annotated[Array, "kv_heads n dim"]
     values: Annotated[Array, "kv_heads n dim"]
     _hidden: Annotated[Array, "n width"] | None
     _log: ReadLog = struct.field(pytree_node=False, default_factory=ReadLog)
+
+    @property
+    def layer(self) -> int:
+        """The layer's index in the model."""
+        return self._log.note("layer", self._layer)
 
     @property
     def filled(self) -> Annotated[Array, "n"]:
@@ -79,7 +83,6 @@ class Tokens(struct.PyTreeNode):
     the tallies are theirs alone.
 
     Attributes:
-        layer: The layer's index in the model.
         length: The sequence's length.
         keys: ``[kv_heads, tokens, dim]``, normed and rotated.
         values: ``[kv_heads, tokens, dim]``.
@@ -88,12 +91,12 @@ class Tokens(struct.PyTreeNode):
             those from a probe's ``start`` to its ``end``.
     """
 
-    layer: int = struct.field(pytree_node=False)
     length: Annotated[Array, ""]
     keys: Annotated[Array, "kv_heads tokens dim"]
     values: Annotated[Array, "kv_heads tokens dim"]
     positions: Annotated[Array, "kv_heads tokens"]
     scored: Annotated[Array, "kv_heads tokens"]
+    _layer: int = struct.field(pytree_node=False)
     _queries: Annotated[Array, "n heads dim"]
     _first_query: Annotated[Array, ""]  # Those before this position do not count.
     _scale: Annotated[Array, ""]
@@ -105,6 +108,11 @@ class Tokens(struct.PyTreeNode):
     _projection: Annotated[Array, "heads dim width"] | None = None
     _probe: Chunk | None = None
     _log: ReadLog = struct.field(pytree_node=False, default_factory=ReadLog)
+
+    @property
+    def layer(self) -> int:
+        """The layer's index in the model."""
+        return self._log.note("layer", self._layer)
 
     @property
     def filled(self) -> Annotated[Array, "kv_heads tokens"]:

@@ -1,13 +1,13 @@
 """Sums the attention that each token gets, without ever holding a square matrix of weights."""
 
-import functools
-from typing import Annotated
+from typing import Annotated, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxpaged.cache.compression.passing import AttentionRecord, NewTokens
-from jaxpaged.cache.reading import global_heads, take_tokens
+from jaxpaged.cache.compression.passing import NewTokens
+from jaxpaged.cache.reading import LayerReader, global_heads
+from jaxpaged.cache.spec import LayerSpec
 from jaxpaged.cache.storage import Storage
 
 _QUERY_BLOCK, _KEY_BLOCK = 128, 256  # Weights are only ever held for this many pairs.
@@ -21,44 +21,68 @@ def rank_room(kv: Storage) -> int:
 
 
 def add_attention(kv: Storage, totals: Totals, new: NewTokens) -> Totals:
-    """Adds the new queries' weights to the totals, a block of keys at a time."""
-    heads, queries, keys = (
-        global_heads(kv, new.slot),
-        min(new.at_once, _QUERY_BLOCK),
-        _key_block(kv),
-    )
-    first_ranks = heads.counts - new.count
+    """Adds the new queries' weights to the totals. Alike layers go through one loop."""
+    heads, added = global_heads(kv, new.slot), {}
+    alike: dict[LayerSpec, list[int]] = {}
+    for layer in totals:
+        alike.setdefault(kv.spec.layers[layer], []).append(layer)
+    for layers in alike.values():
+        readers, records = (
+            [LayerReader.of(kv, heads, i) for i in layers],
+            [new.step[i] for i in layers],
+        )
 
-    def add_block(nth: Array, block: Array, totals: Totals) -> Totals:
-        ranks, added = block * keys + jnp.arange(keys), {}
-        for layer, total in totals.items():
-            own_ranks = first_ranks[kv.spec.pool_index(layer), : len(total), None] + nth
-            seen = (ranks <= own_ranks[..., None]) & (nth < new.count)[:, None]
-            stored = take_tokens(kv, heads, layer, ranks).keys
-            weights = _weights(new.step[layer], new.first + nth, stored)
-            sums = jnp.where(seen[:, None], weights, 0).sum(axis=(1, 2)) / weights.shape[1]
-            sums += lax.dynamic_slice_in_dim(total, ranks[0], keys, axis=1)
-            added[layer] = lax.dynamic_update_slice_in_dim(total, sums, ranks[0], axis=1)
-        return added
+        def add(layer: _Layer, first: LayerReader = readers[0]) -> Array:
+            reader = first.replace(nth=layer.nth, pool_index=layer.pool_index)
+            return _add_to_layer(reader, layer, new, _key_block(kv))
 
-    def add_queries(index: Array, totals: Totals) -> Totals:
-        nth = index * queries + jnp.arange(queries)
-        blocks = (first_ranks.max() + jnp.minimum(nth[-1], new.count - 1)) // keys + 1
-        return lax.fori_loop(0, blocks, functools.partial(add_block, nth), totals)
-
-    return lax.fori_loop(0, -(-new.count // queries), add_queries, totals)
+        stacked = _Layer(
+            nth=jnp.array([x.nth for x in readers]),
+            pool_index=jnp.array([x.pool_index for x in readers]),
+            queries=jnp.stack([x.queries.astype(jnp.float32) * x.scale for x in records]),
+            log_sums=jnp.stack([cast(Array, x.log_sums) for x in records]),
+            totals=jnp.stack([totals[i] for i in layers]),
+        )
+        added |= dict(zip(layers, lax.map(add, stacked), strict=True))
+    return added
 
 
-def _weights(
-    layer: AttentionRecord, tokens: Array, keys: Annotated[Array, "kv_heads keys dim"]
-) -> Annotated[Array, "kv_heads group queries keys"]:
-    kv_heads, _, dim = keys.shape
-    assert layer.log_sums is not None, "only sparse attention gives none"
-    queries = layer.queries.at[tokens].get(mode="clip").astype(jnp.float32) * layer.scale
-    queries = queries.swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    log_sums = layer.log_sums.at[tokens].get(mode="clip").T.reshape(kv_heads, -1, 1)
-    logits = jnp.einsum("hqd,hkd->hqk", queries, keys, precision="highest")
-    return jnp.exp(logits - log_sums).reshape(kv_heads, -1, len(tokens), keys.shape[1])
+class _Layer(NamedTuple):
+    nth: Array
+    pool_index: Array
+    queries: Annotated[Array, "tokens heads dim"]  # Scaled.
+    log_sums: Annotated[Array, "tokens heads"]
+    totals: Annotated[Array, "kv_heads ranks"]
+
+
+def _add_to_layer(reader: LayerReader, layer: _Layer, new: NewTokens, keys: int) -> Array:
+    """Returns a layer's new totals. It takes a block of queries and of ``keys`` at a time."""
+    size, first_ranks = min(new.at_once, _QUERY_BLOCK), reader.own(reader.heads.counts) - new.count
+    kv_heads, dim = reader.spec.kv_heads, reader.spec.head_dim
+
+    def add_queries(index: Array, totals: Array) -> Array:
+        nth = index * size + jnp.arange(size)
+        queries = layer.queries.at[new.first + nth].get(mode="clip").swapaxes(0, 1)
+        log_sums = layer.log_sums.at[new.first + nth].get(mode="clip").T
+        last_seen = jnp.where(nth < new.count, first_ranks[:, None] + nth, -1)
+
+        def add_keys(block: Array, totals: Array) -> Array:
+            ranks = block * keys + jnp.arange(keys)
+            stored = reader.take(ranks).keys.astype(jnp.float32)
+            logits = jnp.einsum(
+                "hqd,hkd->hqk", queries.reshape(kv_heads, -1, dim), stored, precision="highest"
+            )
+            weights = jnp.exp(logits - log_sums.reshape(kv_heads, -1, 1)).reshape(
+                kv_heads, -1, size, keys
+            )
+            seen = (ranks <= last_seen[..., None])[:, None]
+            sums = jnp.where(seen, weights, 0).sum(axis=(1, 2)) / weights.shape[1]
+            sums += lax.dynamic_slice_in_dim(totals, ranks[0], keys, axis=1)
+            return lax.dynamic_update_slice_in_dim(totals, sums, ranks[0], axis=1)
+
+        return lax.fori_loop(0, last_seen.max() // keys + 1, add_keys, totals)
+
+    return lax.fori_loop(0, -(-new.count // size), add_queries, layer.totals)
 
 
 def _key_block(kv: Storage) -> int:
