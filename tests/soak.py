@@ -21,9 +21,9 @@ import psutil
 
 import jaxpaged as jp
 from jaxpaged.engine.runner import programs
-from jaxpaged.scores import H2O, KeyDiff, SnapKV, Streaming
+from jaxpaged.scores import H2O, ExpectedAttention, KeyDiff, SnapKV, Streaming
 from tests.methods import oracle
-from tests.methods.scenarios import halve
+from tests.methods.scenarios import halve, uneven_mask
 from tests.support import (
     Spy,
     assert_logits,
@@ -39,10 +39,11 @@ STEMS = [ids(seed, 120) for seed in range(3)]
 MIX = {"generate": 40, "context": 8, "fork": 8, "extend": 10, "rewind": 8, "reply": 8, "close": 6}
 MIX |= {"stream": 8, "interrupt": 3, "save": 0.5, "restore": 0.5}
 MIX |= {"submit": 12, "cancel": 5, "threads": 4, "sleep": 4, "crowd": 10}
-EDITS = {"compress": 6, "transform": 2}
+EDITS = {"compress": 6, "transform": 2, "keep": 3, "scores": 1}
 BLOCK = 500  # Requests between two measurements.
 ROUND = 50  # Requests between two checks that every page is free.
 ON_A_CONTEXT = {"fork", "extend", "rewind", "reply", "close", "threads", "save", *EDITS}
+COMPETING = {"head_share": 0, "layer_share": 0.25}
 # An edit forks its context where a window slides, and borrows its slot where none does.
 # Each setup is a model and its engine's settings. Under a retention, edits themselves preempt.
 SETUPS = {
@@ -55,6 +56,10 @@ SETUPS = {
     "prompt": (
         "gemma4-dense",
         {"num_pages": {"sliding": 12, "global": 14}, "retention": jp.TopTokens(24, SnapKV(8, 1))},
+    ),
+    "uneven": (
+        "llama",
+        {"num_pages": 16, "retention": jp.TopTokens(0.3, ExpectedAttention(8), **COMPETING)},
     ),
 }
 
@@ -222,11 +227,25 @@ class Soak:
         tokens.edits = [edit for edit in tokens.edits if edit[0] <= length]
 
     def compress(self):
-        (context, tokens), budget = self.pick(), self.rng.choice([8, 20, 50])
+        (context, tokens), budget = self.pick(), self.rng.choice([8, 20, 50, 0.25])
         score = self.rng.choice([KeyDiff(), Streaming(), SnapKV(8, 1), H2O(4)])
-        options = self.rng.choice([{}, {"rerotate": True}, {"head_share": 0.5}])
-        context.compress(policy := jp.TopTokens(budget, score, **options))
+        options = self.rng.choice([{}, {"rerotate": True}, {"head_share": 0.5}, COMPETING])
+        best, recent = jp.TopTokens(budget, score, **options), jp.Threshold(-20.5, Streaming())
+        context.compress(policy := self.rng.choice([best, best, recent, jp.Chain(best, recent)]))
         tokens.edits.append((len(tokens), policy))
+
+    def keep(self):
+        context, tokens = self.pick()
+        mask = uneven_mask(self.model.kv_spec, len(tokens), self.rng.getrandbits(16))
+        context.keep(mask & context.kept)
+        tokens.edits.append((len(tokens), mask))
+
+    def scores(self):
+        """A probe takes pages from the others for a moment, and must leave no trace."""
+        context, _ = self.pick()
+        scores = context.scores(lambda x: x.total_attention, probe=self.tokens(40))
+        layers = self.model.kv_spec.owners("global")
+        assert (context.kept[layers] == ~np.isnan(scores[layers])).all()
 
     def transform(self):
         """At one of a few lengths, since it compiles for each."""

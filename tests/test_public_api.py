@@ -8,6 +8,7 @@ import inspect
 import jaxpaged
 import jaxpaged.lm_eval
 import pallas_kernels
+from jaxpaged.api.masks import KeptTokens
 from jaxpaged.api.outputs import Likelihood, Stats
 from jaxpaged.cache.attending import Attending
 from jaxpaged.cache.reading import Resident
@@ -20,15 +21,18 @@ PACKAGES = jaxpaged, jaxpaged.lm_eval, pallas_kernels
 RECORD = DATA / "public_api.txt"
 # Users meet these, but never name them.
 RETURNED = [Attending, Likelihood, Resident, Stats, TextAssets, TextStream, Tokenizer]
-NOT_CONSTRUCTED = {"Context", "DenseKV", "PagedKV", "Pages", "Tokens"}
+NOT_CONSTRUCTED = {"Chunk", "Context", "DenseKV", "PagedKV", "Pages", "Tokens"}
 NOT_CONSTRUCTED |= {x.__name__ for x in RETURNED}
 INTERNAL = {
     "Attending": {"attended", "check_complete", "replace", "spec"},
+    "Chain": {"steps"},
+    "Chunk": {"replace"},
+    "Threshold": {"kept_limits", "select"},
     "DenseKV": {"keys", "max_len", "replace", "values"},
     # The harness's protocol, which changes as it does.
     "JaxPagedLM": {*vars(jaxpaged.lm_eval.JaxPagedLM)},
-    "KVSpec": {"compressed_shape", "copies", "groups", "ropes"}
-    | {"owner", "owners", "pool_heads", "pool_index"},
+    "KVSpec": {"bank", "banks", "compressed_shape", "groups", "has_head", "heads_shape"}
+    | {"model_shape", "origins_bank", "owner", "owners", "pool_index", "ropes"},
     "LayerSpec": {"group_spec"},
     "Pages": {"replace"},
     "PagedKV": {"compression", "origins", "pool_format", "pools", "replace", "ropes"}
@@ -63,6 +67,8 @@ def describe(name, thing):
         for member in {*vars(thing), *fields} - INTERNAL.get(thing.__name__, set()):
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(thing, member, None))
+        if thing is jaxpaged.Context:  # An array that can be called.
+            yield from parameters(f"{name}.kept", KeptTokens.__call__)
     elif inspect.ismodule(thing):
         for member in getattr(thing, "__all__", ()):
             yield from describe(f"{name}.{member}", getattr(thing, member))

@@ -29,7 +29,7 @@ def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
 
         slots = [slot for slot, (_, sequence) in held.items() if only in (None, sequence)]
         slots.sort(key=lambda slot: get_args(Role).index(held[slot][0]))
-        picture = picture_of(table, slots, label)
+        picture = picture_of(table, client.inputs.sizes.memory.spec, slots, label)
         contexts = engine.contexts if only is None else [only]
         if absent := sum(context.slot is None for context in contexts):
             picture.notes.append(f"Contexts that hold no pages until they are used: {absent:,}.")

@@ -170,7 +170,7 @@ class PagedKV(Storage):
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the pages with matplotlib, and returns the axes."""
-        return plot(picture_of(self.table), ax)
+        return plot(picture_of(self.table, self.spec), ax)
 
     def _is_compressed(self, slot: Any) -> bool:
         packing = self.origins and self.global_group.rows.packing
@@ -179,7 +179,7 @@ class PagedKV(Storage):
         return bool(np.asarray(packing.length)[slot])
 
     def _repr_html_(self) -> str | None:
-        return None if why_unreadable(self.lengths) else to_svg(picture_of(self.table))
+        return None if why_unreadable(self.lengths) else to_svg(picture_of(self.table, self.spec))
 
     def __repr__(self) -> str:
         return f"PagedKV({describe_table(self.table)}, backend={self.backend!r})"

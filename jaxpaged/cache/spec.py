@@ -250,6 +250,12 @@ class KVSpec:
         return self.heads_shape(GLOBAL)
 
     @property
+    def has_head(self) -> np.ndarray:
+        """Bools of ``compressed_shape``, which are False for the heads that a layer lacks."""
+        heads = np.array([self.layers[i].kv_heads for i in self.owners(GLOBAL)])
+        return np.arange(self.compressed_shape[1]) < heads[:, None]
+
+    @property
     def model_shape(self) -> tuple[int, int]:
         """The number of all layers and the most KV heads in one: the first axes of users' masks."""
         return len(self.layers), max(layer.kv_heads for layer in self.layers)

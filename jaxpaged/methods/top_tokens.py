@@ -67,8 +67,7 @@ class TopTokens(Compression):
 
     def kept_limits(self, spec: KVSpec, length: int | None) -> KeptLimits:
         budgets = self._budgets(spec)
-        heads = np.array([spec.layers[i].kv_heads for i in spec.owners(GLOBAL)])
-        competes = (np.arange(heads.max()) < heads[:, None]) & ~budgets.keeps_all
+        competes = spec.has_head & ~budgets.keeps_all
         is_limited = competes & (budgets.share.numerator < budgets.share.denominator)
         leaves_whole = int(budgets.least[is_limited].min(initial=validate.INT32_MAX))
         if length is None and (budgets.keeps_all.any() or budgets.share.numerator.any()):
@@ -77,7 +76,9 @@ class TopTokens(Compression):
         sure, in_layer, in_model = _stakes(each, *self._shares())
         # One head may win all that the others are not sure of.
         most = np.maximum((sure + in_layer[:, None] + in_model) * competes, whole).max()
-        return KeptLimits(leaves_whole, int(most), int(-(-(each + whole).sum() // heads.sum())))
+        return KeptLimits(
+            leaves_whole, int(most), int(-(-(each + whole).sum() // spec.has_head.sum()))
+        )
 
     def _shares(self) -> tuple[Share, Share]:
         # As arrays, they are data of the program, so that other values compile nothing.

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from jaxpaged.viz import figure, svg
-from jaxpaged.viz.layout import OUTLINE, SHADE, SMALL_FONT, Layout, printable, text_width
+from jaxpaged.viz.layout import OUTLINE, SHADE, SMALL_FONT, Layout, printable, span, text_width
 
 MOST_WORDS = 768  # The most tokens whose text is written.
 _MOST_ROWS, _MOST_COLUMNS = 192, 512
 _LEFT, _WIDTH, _MAP_HEIGHT, _LINE = 64, 768, 270, 17
+_BAR_GAP, _BAR = 8, 64
 _LONGEST_WORD = 32  # Characters.
 _DARKEST = 178  # Of 255: the opacity behind words, which must stay readable on any background.
 _LEFT_OUT = "tokens are left out: kept(start, end) shows any part"
@@ -47,12 +48,17 @@ class Kept:
         return f"Kept({share.mean():.0%} of {len(share):,} tokens, in {len(self.layers)} layers)"
 
     def _layout(self) -> Layout:
-        layout = Layout("Kept tokens by layer and head", min_width=_LEFT + _WIDTH)
+        layout = Layout("Kept tokens by layer and head", min_width=_LEFT + _WIDTH + _BAR_GAP + _BAR)
         share, start = self.share, self._start
-        layout.line("tokens that each KV head holds", _LINE, bold=True)
+        counts = np.concatenate([held.sum(axis=1) for held in self.layers.values()])
+        each = span(counts.min(), counts.max()) + f", and {counts.mean():,.0f} on average" * int(
+            np.ptp(counts) > 0
+        )
+        layout.line(f"tokens that each KV head holds: {each}", _LINE, bold=True)
         step = 2 ** (len(share) // 10).bit_length()
         for position in range(start + -start % step, start + len(share), step):
             layout.label(f"{position:,}", _LEFT + _WIDTH * (position - start) / len(share))
+        layout.label("share held", _LEFT + _WIDTH + _BAR_GAP)
         layout.line("position", _LINE + 2, SMALL_FONT, color=OUTLINE)
         merged = _map(layout, self.layers)
         for index in range(5):  # The legend.
@@ -73,7 +79,7 @@ class Kept:
 
 
 def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
-    """Adds a row for each head, and returns notes on any rows and columns that it merged."""
+    """Adds a row and a bar for each head, and returns notes on what it merged."""
     rows, tokens = sum(map(len, layers.values())), next(iter(layers.values())).shape[1]
     starts = np.arange(columns := min(tokens, _MOST_COLUMNS)) * tokens // columns
     sizes, notes = np.diff(starts, append=tokens), []
@@ -86,6 +92,9 @@ def _map(layout: Layout, layers: dict[int, np.ndarray]) -> list[str]:
     cells = np.concatenate(blocks)
     row, top = min(max(_MAP_HEIGHT // len(cells), 2), _LINE), layout.height
     layout.map = cells, (_LEFT, top, _WIDTH, row * len(cells))
+    for nth, share in enumerate(np.average(cells, axis=1, weights=sizes)):
+        bar = _LEFT + _WIDTH + _BAR_GAP, top + nth * row, _BAR * share, row - (row > 3)
+        layout.boxes.setdefault(OUTLINE, []).append(bar)
     y, free_from = top, top
     for layer, block in zip(layers, blocks, strict=True):
         if y >= free_from:

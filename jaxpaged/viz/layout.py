@@ -108,7 +108,8 @@ def _rows(layout: Layout, rows: list[Row], left: float, step: int, width: int) -
                 middle = x + step / 2 - 1
                 layout.write(str(page), middle, SMALL_FONT, align="center", color=_INKS[kind])
         tokens = "token" if row.length == 1 else "tokens"
-        layout.write(f"{row.length:,} {tokens}", left + width + _GAP)
+        held = "" if row.held is None else f", of which a head holds {span(*row.held)}"
+        layout.write(f"{row.length:,} {tokens}{held}", left + width + _GAP)
         layout.height += _LINE
 
 
@@ -121,6 +122,10 @@ def _pool(layout: Layout, pool: dict[Kind, int], x: float, width: int) -> None:
             layout.box(FILLS[kind], x, part := (width - 2) * count / total, height=8)
             x += part
     layout.line("pool", _LINE + _GAP)
+
+
+def span(least: int, most: int) -> str:
+    return f"{least:,}" if least == most else f"{least:,} to {most:,}"
 
 
 def printable(text: str) -> str:

@@ -26,6 +26,9 @@ class Row(NamedTuple):
     label: str
     length: int
     cells: list[Cell]
+    held: tuple[int, int] | None = (
+        None  # If it is compressed: the fewest and most tokens in a head.
+    )
 
 
 class Panel(NamedTuple):

@@ -3,16 +3,16 @@ import concurrent.futures
 import pytest
 
 from tests import soak
-from tests.kernels.backends import slow
+from tests.kernels.backends import long, slow
 from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, ids
 
 
 @pytest.mark.parametrize(
     "name",
-    ["sliding", slow("global"), slow("prompt"), pytest.param("interval", marks=pytest.mark.long)],
+    ["sliding", slow("uneven"), long("global"), long("prompt"), long("interval")],
 )
 def test_a_short_soak(tmp_path, ctrl_c, name):
-    edits = {"compress": 16, "transform": 6}
+    edits = {"compress": 16, "transform": 6, "keep": 10, "scores": 4}
     mix = soak.MIX | edits | {"save": 5, "restore": 5, "sleep": 8, "crowd": 3, "threads": 8}
     run = soak.Soak(tmp_path, name, checked=0.5, mix=mix)
     wanted = {*mix, "replies checked", "futures finished", "futures cancelled"}

@@ -66,7 +66,7 @@ class Layer:
                 scores = -np.einsum("hkd,hd->hk", units, units.sum(axis=1))
                 scores /= np.linalg.norm(units.sum(axis=1), axis=1)[:, None]
             case "Streaming":
-                scores = np.where(positions < score.sinks, np.inf, positions)
+                scores = np.where(positions < score.sinks, np.inf, positions - self.length)
             case "TOVA":
                 scores, stay = self.weights(1).mean(axis=(0, 1, 2)) + 0 * positions, 1
             case "SnapKV":
@@ -74,7 +74,8 @@ class Layer:
                 weights = self.weights(stay).mean(axis=(1, 2)) * (positions < self.length - stay)
                 scores = np.zeros_like(weights)
                 for row, held, own in zip(scores, self.held, weights, strict=True):
-                    row[held] = np.convolve(own[held], np.ones(score.kernel), "same")
+                    if held.any():
+                        row[held] = np.convolve(own[held], np.ones(score.kernel), "same")
             case "Observed":
                 scores = self.totals / np.maximum(self.length - positions, 1)
             case "H2O":
@@ -123,13 +124,13 @@ class Layer:
         more = top(np.where(sure, -np.inf, scores).ravel(), of_layer - shares.sum())
         return sure | more.reshape(sure.shape) & self.held, counts.sum() - of_layer
 
-    def compress(self, index, policy):
+    def compress(self, index, policy, others_drop=False):
         if isinstance(policy, jp.Threshold):
             is_recent = np.arange(self.held.shape[1]) >= self.length - policy.recent
             return self.keep((self.scores(policy.score) >= policy.minimum) | is_recent)
         sure, _ = self.chosen(index, policy)
         drops_any, self.held = (sure != self.held).any(), sure
-        if policy.rerotate and drops_any:
+        if policy.rerotate and (drops_any or others_drop):
             most = sure.sum(axis=1).max()
             moved = most - sure[:, ::-1].cumsum(axis=1)[:, ::-1]
             self.keys = self.rotate(self.keys, moved - self.rotations)
@@ -198,6 +199,8 @@ class Oracle:
                 layer.transform(index, getattr(change, "function", change))
             elif layer.spec.window is None and isinstance(change, np.ndarray):
                 layer.keep(change[index])
+            elif layer.spec.window is None and isinstance(change, tuple):
+                layer.compress(index, *change)
             elif layer.spec.window is None:
                 layer.compress(index, change)
             layer.keys, layer.values = self.stored(layer.keys), self.stored(layer.values)
@@ -230,10 +233,20 @@ def run(tokens, edits=(), model=None, retention=None, quest=None, **cache):
     for at, step in sorted((x for x in steps if x[0] <= len(tokens)), key=lambda x: x[0]):
         if getattr(step, "layer_share", 1) < 1:  # One pass cannot see a later layer's scores.
             step = _across_layers(run(tokens[:at], edits, model, **cache)[1], step)
+        elif getattr(step, "rerotate", False) and not all(_is_even(x) for _, x in edits):
+            # Then one layer's drop moves the keys of another that keeps all it has.
+            layers = run(tokens[:at], edits, model, **cache)[1].items()
+            whole = [(x.chosen(i, step)[0] == x.held).all() for i, x in layers if not x.spec.window]
+            step = step, not all(whole)
         edits.append((at, step))
     kv = Oracle(model.kv_spec, len(tokens), edits, quest, **cache)
     hidden, _ = model(jnp.asarray(np.pad(tokens, (0, -len(tokens) % PADDED))), kv)
     return np.asarray(model.logits(hidden))[: len(tokens)], kv.layers
+
+
+def _is_even(change):
+    budget = getattr(change, "budget", None)
+    return callable(change) or (isinstance(budget, int | float) and change.head_share == 1)
 
 
 def _across_layers(layers, policy):

@@ -8,22 +8,21 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cache.compression import compaction, driver, transform
-from jaxpaged.engine import editor
-from jaxpaged.scores import H2O, Observed, SnapKV
+from jaxpaged.cache.compression import compaction, observation, scoring, transform
+from jaxpaged.scores import H2O, ExpectedAttention, SnapKV
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.methods.scenarios import QUEST, halve
 from tests.support import engine, paged, runner_of
 
 pytestmark = pytest.mark.slow
-MODEL = Lookup(layer(2), max_positions=4096)
+MODEL = Lookup(layer(2), layer(2), max_positions=4096)
 
 
 def temporary_bytes(program, *arguments):
     return program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("score", [H2O(8), Observed(), SnapKV()], ids=repr)
+@pytest.mark.parametrize("score", [H2O(8), SnapKV(), ExpectedAttention()], ids=repr)
 def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
     policy = jp.TopTokens(64, score)
 
@@ -47,10 +46,10 @@ def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
 @pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float8_e4m3fn"])
 def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     programs = {
-        editor: ["_observe"],
-        driver: ["_score"],
-        compaction: ["_repage", "_move"],
-        transform: ["_repage", "_write", "_copy_origins", "_with_new_summaries"],
+        observation: ["_observe", "_record"],
+        scoring: ["_score_layer"],
+        compaction: ["_repage", "_plan_moves", "_read", "_write"],
+        transform: ["_repage", "_clear", "_write", "_copy_origins", "_with_new_summaries"],
     }
     taken = {}
 
@@ -67,8 +66,9 @@ def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     context = llm.context(TOKENS[:50])
     context.compress(jp.TopTokens(20, H2O(4), rerotate=True))
     context.transform(halve)
+    context.scores(ExpectedAttention())
     engine(MODEL, sparse=QUEST, **sizes).context(TOKENS[:50]).transform(halve)
-    assert len(taken) == 8
+    assert len(taken) == 12
     assert max(taken.values()) < runner_of(llm).cache.kv.pools[0].keys.nbytes / 16, taken
 
 

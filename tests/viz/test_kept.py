@@ -10,6 +10,7 @@ from matplotlib import image, pyplot
 import jaxpaged as jp
 from jaxpaged.api import pictures
 from jaxpaged.viz.kept import Kept
+from jaxpaged.viz.layout import OUTLINE
 from tests.support import LETTERS, engine, ids, with_letters
 from tests.text.test_text import definition
 from tests.viz.test_viz import HOSTILE, close_figures, words  # noqa: F401
@@ -31,7 +32,7 @@ def drawn_map(svg):
 
 def marks(svg):
     """How many boxes have each opacity, the legend's four included."""
-    paths = ElementTree.fromstring(svg).findall("{*}path")
+    paths = [x for x in ElementTree.fromstring(svg).findall("{*}path") if x.get("fill") != OUTLINE]
     return {round(int(x.get("fill")[7:], 16) / 255, 2): x.get("d").count("M") for x in paths}
 
 
@@ -57,9 +58,11 @@ def test_both_forms_draw_the_same_map_shades_and_words():
     for drawn in (drawn_map(svg), ax.images[0].get_array()):
         np.testing.assert_array_equal(drawn, [*layers[0], *layers[2]])
     assert sorted(marks(svg).items())[1::2] == [(0.35, 2), (0.7, 2)]
-    assert {round(x.get_facecolor()[0, 3], 2): len(x.get_paths()) for x in ax.collections} == marks(
-        svg
-    )
+    bars, *shades = ax.collections
+    assert {round(x.get_facecolor()[0, 3], 2): len(x.get_paths()) for x in shades} == marks(svg)
+    widths = [np.ptp(x.vertices[:, 0]) for x in bars.get_paths()]
+    np.testing.assert_allclose(widths, np.array([2, 1, 1, 2]) / 3 * 64)
+    assert words(svg)[0] == "tokens that each KV head holds: 1 to 2, and 2 on average"
     assert [x.get_text() for x in ax.texts] == words(svg)
     assert words(svg)[-4:] == ["8", "all", "half", "none"] and "layer 2" in words(svg)
     _, (given, other) = pyplot.subplots(1, 2)

@@ -64,7 +64,7 @@ def roles(llm):
 
 
 def test_a_picture_tells_shared_released_and_free_pages_apart(forked):
-    sliding, whole = picture_of(forked.table).panels
+    sliding, whole = picture_of(forked.table, forked.spec).panels
     assert spelled(sliding) == ["...so", "...soo"]
     assert spelled(whole) == ["sssso", "ssssoo"]
     assert sliding.pool == {Kind.SHARED: 1, Kind.OWN: 3, Kind.FREE: 8}
@@ -112,7 +112,7 @@ def test_a_large_cache_is_drawn_small_and_says_what_is_left_out(forked):
     )
     table = forked.table.replace(lengths=np.full(1000, 32000), groups={"global": group})
     start = time.process_time()
-    picture = picture_of(table)
+    picture = picture_of(table, tiny().kv_spec)
     svg = to_svg(picture)
     assert time.process_time() - start < 1 and len(svg) < 40_000
     assert spelled(picture.panels[0]) == ["s" * 32 + "." * 30 + "o"] * 16

@@ -36,7 +36,7 @@ def to_lists(
     packing: Any = row.packing
     later = length - int(packing.length)
     held = packing.packed + row.size * page_size - -length % page_size - packing.vacant
-    kept, stored = (held - later) * _has_head(spec), {}
+    kept, stored = (held - later) * spec.has_head, {}
     for bank in spec.banks(GLOBAL):
         for nth, layer in enumerate(bank.layers):
             places = _places(bank, packing, kept + later, page_size, nth)[0]
@@ -54,7 +54,7 @@ def to_pages(
     if not (
         0 <= lists.rope_offset <= compressed_at <= row.floor <= length
         and 0 <= kept.min() <= kept.max() <= compressed_at
-        and not (kept * ~_has_head(spec)).any()
+        and not (kept * ~spec.has_head).any()
     ):
         raise ValueError("its pages do not agree with its last compression")
     new: Any = arrange(spec, cast(Any, kept), np.int32(compressed_at), page_size)
@@ -103,8 +103,3 @@ def _places_of_origins(spec: KVSpec, packing: Packing, kept: Counts, page_size: 
     bank = spec.origins_bank
     by_layer = [_places(bank, packing, kept, page_size, nth)[0] for nth in range(len(kept))]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *by_layer)
-
-
-def _has_head(spec: KVSpec) -> Counts:
-    heads = np.array([spec.layers[i].kv_heads for i in spec.owners(GLOBAL)])
-    return np.arange(heads.max()) < heads[:, None]

@@ -5,7 +5,6 @@ from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxpaged.cache.compression.frozen_score import FrozenScore
@@ -80,9 +79,7 @@ def with_part(whole: Scored, probed: Scored, span: Span) -> Scored:
 
 
 def _positions(index: TokenIndex, spec: KVSpec) -> ByToken:
-    heads = np.array([spec.layers[i].kv_heads for i in spec.owners(GLOBAL)])
-    has_head = np.arange(spec.compressed_shape[1]) < heads[:, None]
-    return jnp.where(has_head[..., None], index.positions, -1)
+    return jnp.where(spec.has_head[..., None], index.positions, -1)
 
 
 class _Given(NamedTuple):

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxpaged.cache.retention.frozen import name_of
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.viz.picture import Cell, Kind, Panel, Picture, Row
@@ -42,6 +43,7 @@ def describe_table(table: PageTable) -> str:
 
 def picture_of(
     table: PageTable,
+    spec: KVSpec,
     slots: Sequence[int] | None = None,
     label: Callable[[int], str] = "slot {}".format,
 ) -> Picture:
@@ -57,7 +59,10 @@ def picture_of(
 
     panels = []
     for name, group in _groups(table):
-        rows = [Row(text, n, _cells(group, slot, n, stride)) for slot, text, n in drawn]
+        rows = [
+            Row(text, n, _cells(group, slot, n, stride), _held(group, spec, slot, n))
+            for slot, text, n in drawn
+        ]
         window = "" if group.spec.window is None else f", window {group.spec.window:,}"
         matters = group.spec.window is not None or group.policy.interval is not None
         title = f"{name} layers{window}" + (f", {name_of(group.policy)}" if matters else "")
@@ -66,6 +71,10 @@ def picture_of(
     notes = []
     if stride > 1:
         notes.append(f"A cell is {stride:,} pages, and is released only if all of them are.")
+    if any(row.held for panel in panels for row in panel.rows):
+        notes.append(
+            "A compressed row's first pages hold the tokens that it kept from any position."
+        )
     if left_out := len(slots) - len(drawn):
         notes.append(f"Left out: {left_out:,} of {len(slots):,} sequences. The pools count all.")
     return Picture(panels, stride * table.page_size, notes)
@@ -90,6 +99,14 @@ def _cells(group: Group, slot: int, length: int, stride: int) -> list[Cell]:
         else:
             cells.append(Cell(Kind.RELEASED))
     return cells
+
+
+def _held(group: Group, spec: KVSpec, slot: int, length: int) -> tuple[int, int] | None:
+    if (packing := group.rows.packing) is None or not packing.length[slot]:
+        return None
+    offsets = group.rows.size[slot] * group.page_size - -length % group.page_size
+    counts = (packing.packed[slot] + offsets - packing.vacant[slot])[spec.has_head]
+    return int(counts.min()), int(counts.max())
 
 
 def _pool(refs: np.ndarray) -> dict[Kind, int]:
