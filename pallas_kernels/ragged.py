@@ -59,12 +59,26 @@ def packed_runs(rows: Rows, packed: Packed, page_size: int) -> tuple[Packed, Arr
 
     A sound run lies within the pages that its row lists. Their ids are not checked.
     """
+    sound = sound_runs(packed, packed_room(rows, packed.first.shape[1], page_size)[:, None])
+    return sound, (packed.count > sound.count).any(axis=1)
+
+
+def packed_per_page(rows: Rows, kv_heads: int, page_size: int) -> int:
+    """Returns how many packed tokens fit in a page, over all of its layers and heads."""
+    return (rows.layer.count if rows.layer else 1) * kv_heads * page_size
+
+
+def packed_room(rows: Rows, kv_heads: int, page_size: int) -> Array:
+    """Returns how many packed tokens fit in the pages that each row lists."""
+    per_page = packed_per_page(rows, kv_heads, page_size)
+    return jnp.clip(jnp.diff(rows.page_indptr), 0, (NOWHERE - _MARGIN) // per_page) * per_page
+
+
+def sound_runs(packed: Packed, room: Array) -> Packed:
+    """Returns the runs, with zeros for each that is empty or lies outside ``[0, room)``."""
     first, count = packed
-    per_page = (rows.layer.count if rows.layer else 1) * first.shape[1] * page_size
-    room = jnp.clip(jnp.diff(rows.page_indptr), 0, (NOWHERE - _MARGIN) // per_page) * per_page
-    is_run = count > 0
-    sound = is_run & (first >= 0) & (count <= room[:, None] - first)
-    return Packed(first * sound, count * sound), (is_run & ~sound).any(axis=1)
+    sound = (count > 0) & (first >= 0) & (count <= room - first)
+    return Packed(jnp.where(sound, first, 0), jnp.where(sound, count, 0))
 
 
 def owns_tokens(q_indptr: Array, tokens: int) -> Array:

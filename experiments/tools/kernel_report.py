@@ -22,6 +22,7 @@ from experiments.tools import offline
 from jaxpaged.models.families import parse_config
 from pallas_kernels import Norms, RopeTable, Rows, prep
 from pallas_kernels.mosaic import decode, ops, prefill, stream, tuning, work
+from pallas_kernels.mosaic.segments import Edits
 from pallas_kernels.target import Target
 
 H100 = Target(sm=90, cores=132)
@@ -59,7 +60,13 @@ def pieces(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, int]:
         attend = decode.decode if kernel == "decode" else prefill.prefill
         with mock.patch.object(ops, "launch", side_effect=_zeros) as launch:
             attend(
-                H100, q, stream.Paged(pool, pool, rows.page_indices), None, plan, plan.size > 0, 1.0
+                H100,
+                q,
+                stream.Paged(pool, pool, rows.page_indices),
+                Edits(),
+                plan,
+                plan.size > 0,
+                1.0,
             )
         call = launch.call_args_list[0]
         tiles, outputs = call.args[-2], call.kwargs["out_type"]

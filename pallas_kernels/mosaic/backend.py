@@ -9,9 +9,10 @@ from jax import Array
 
 from pallas_kernels.composed.cascade import cascade
 from pallas_kernels.formats.blocks import Matrix
-from pallas_kernels.mosaic import matmul, prepare, work
+from pallas_kernels.mosaic import layers, matmul, prepare, work
 from pallas_kernels.mosaic.decode import decode
 from pallas_kernels.mosaic.prefill import prefill
+from pallas_kernels.mosaic.segments import Edits
 from pallas_kernels.mosaic.stream import Paged
 from pallas_kernels.operands import Attended, Kernels, Mode, Packed, Pools, Rows, Shared
 from pallas_kernels.target import Target
@@ -60,13 +61,17 @@ def _attention(
             partial(attend, window=None), q, rows, packed, shared, pools[0].shape[2], splits
         )
     plan = work.plan(rows, len(q), pools[0], window, mode)
-    operands = target, q, Paged(*pools, rows.page_indices), vacant, plan
+    refused = plan.refused
+    if packed is not None:
+        refused |= work.unsound_runs(rows, packed, pools[0], plan)
+    kv = Paged(*pools, rows.page_indices, layers.as_operand(rows.layer))
+    operands = target, q, kv, Edits(vacant, packed), plan
     if mode == "decode" or (mode == "mixed" and len(q) == 1):
-        return *decode(*operands, plan.size == 1, scale), plan.refused
+        return *decode(*operands, plan.size == 1, scale), refused
     if mode in ("invariant", "prefix") or len(plan.size) == 1:
-        return *prefill(*operands, plan.size > 0, scale), plan.refused
+        return *prefill(*operands, plan.size > 0, scale), refused
     short = decode(*operands, plan.size == 1, scale)
     long = prefill(*operands, plan.size > 1, scale)
     decoded = (plan.size == 1)[plan.row, None]
     out = jnp.where(decoded[..., None], short[0], long[0])
-    return out, jnp.where(decoded, short[1], long[1]), plan.refused
+    return out, jnp.where(decoded, short[1], long[1]), refused

@@ -13,8 +13,9 @@ from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.merge import merge
 from pallas_kernels.mosaic.ops import Layout, Ref
+from pallas_kernels.mosaic.segments import Block, Edits, Keys, PieceEdits, Segment
 from pallas_kernels.mosaic.stream import Paged
-from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
+from pallas_kernels.mosaic.work import Work, pack, take
 from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
 
@@ -22,16 +23,21 @@ _M = 16  # The smallest mma tile. It holds query heads that share a KV head.
 
 
 class _Splits(NamedTuple):
-    """The keys of each split. An unused split has ``lo >= hi``."""
+    """The positions of each split. An unused split has ``hi == 0``.
+
+    Where heads differ, those are its whole row's, and the kernel takes the ``nth`` of ``parts``.
+    """
 
     token: Array
     entry: Array
     lo: Array
     hi: Array
+    nth: Array | None = None
+    parts: Array | None = None
 
 
 def decode(
-    target: Target, q: Array, kv: Paged, vacant: Array | None, work: Work, mask: Array, scale: float
+    target: Target, q: Array, kv: Paged, edits: Edits, work: Work, mask: Array, scale: float
 ) -> tuple[Array, Array]:
     """Returns the output and LSE by token: 0 and -inf for the rows outside ``mask``."""
     tokens, q_heads, dim = q.shape
@@ -47,7 +53,7 @@ def decode(
     per_core = tuning.decode_blocks_per_core(target, dim, ops.shared_bytes(scratch))
     budget = max(target.cores * per_core // (kv_heads * parts), 1)
     most = min(budget, tuning.MAX_SPLITS)
-    splits, row, first, count = _split(work, mask, budget, most, blocks.keys)
+    splits, row, first, count = _split(work, edits, mask, budget, most, blocks.keys)
 
     shape = (len(splits.lo), q_heads)
     check_extent("decode's partial output", (*shape, dim))
@@ -57,7 +63,7 @@ def decode(
         q,
         kv,
         splits,
-        None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
+        edits.for_pieces(work, row),
         grid={"part": parts, "head": kv_heads, "split": len(splits.lo)},
         kernel_name="paged_decode",
         out_type=(
@@ -76,15 +82,20 @@ def decode(
 
 
 def _split(
-    work: Work, mask: Array, budget: int, most: int, keys: int
+    work: Work, edits: Edits, mask: Array, budget: int, most: int, keys: int
 ) -> tuple[_Splits, Array, Array, Array]:
     """Cuts all rows into about ``budget`` equal splits, so a long row gets more, up to ``most``.
+
+    A row counts for its positions, vacant or not, since its vacant pages hold its packed runs: so
+    that is about what its mean head reads, and is the same in every layer.
 
     Also returns each split's row, each row's first split, and how many it has.
     """
     lo, hi = take(work.lo, work.first_token), take(work.hi, work.first_token)
     first = lo // keys
     steps = jnp.where(mask & (lo < hi), (hi - 1) // keys - first + 1, 0)
+    if edits.packed is not None:  # A run is seen behind the window, and when no position is.
+        steps = jnp.where(mask, jnp.maximum(steps + work.behind_window // keys, 1), 0)
     share = jnp.maximum(-(-steps.sum(dtype=jnp.int32) // budget), tuning.MIN_SPLIT_BLOCKS)
     # Rounding up gives each row up to one split over its share, and a split over the budget waits
     # for a whole other one. So take the shortest span, up to twice the share, that stays within it.
@@ -95,13 +106,14 @@ def _split(
     count = -(-steps // jnp.maximum(span, 1))
     offset, rows = pack(count), min(len(work.row), len(mask))
     row, nth, live = find_owners(offset, count, min(budget + rows - 1, most * rows))
-    start = (first[row] + nth * span[row]) * keys
-    splits = _Splits(
-        token=work.first_token[row],
-        entry=work.entry[row],
-        lo=jnp.where(live, jnp.maximum(start, lo[row]), 0),
-        hi=jnp.where(live, jnp.minimum(start + span[row] * keys, hi[row]), 0),
-    )
+    if edits.is_none:
+        start = (first[row] + nth * span[row]) * keys
+        lo, hi = jnp.maximum(start, lo[row]), jnp.minimum(start + span[row] * keys, hi[row])
+        which_part: tuple[Array, ...] = ()
+    else:
+        lo, hi, which_part = lo[row], hi[row], (nth, jnp.maximum(count[row], 1))
+    bounds = jnp.where(live, lo, 0), jnp.where(live, hi, 0)
+    splits = _Splits(work.first_token[row], work.entry[row], *bounds, *which_part)
     return splits, row, offset, count
 
 
@@ -111,7 +123,7 @@ def _kernel(
     q: Ref,
     kv: Paged,
     splits: _Splits,
-    vacancy: Vacancy | None,
+    edits: PieceEdits | None,
     out_ref: Ref,
     lse_ref: Ref,
     q_smem: Ref,
@@ -125,22 +137,25 @@ def _kernel(
     # If the parts do not divide the group, the last starts early, and stores only its new heads.
     repeated = jnp.maximum((part + 1) * heads - group, 0) if group % heads else None
     own = pl.ds(head * group + jnp.minimum(part * heads, group - heads), heads)
-    token, entry, lo, hi = (field[split] for field in splits)
-    first_seen = lo
-    if vacancy is not None:
-        first_seen = jnp.maximum(lo, vacancy.first_held(split, head, hi))
-        # The merge reads a wholly vacant split too, so that keeps one key, masked.
-        lo = jnp.maximum(lo, jnp.minimum(first_seen, hi - 1))
+    token, seen = (
+        splits.token[split],
+        Segment(*(x[split] for x in (splits.entry, splits.lo, splits.hi))),
+    )
+    keys = Keys(seen)
+    if edits is not None:
+        assert splits.nth is not None and splits.parts is not None
+        keys = edits.apply(split, head, seen)
+        keys = keys.part(p_smem.shape[1], splits.nth[split], splits.parts[split])
     # The four warps share the 16 rows and divide the columns.
     layout = plgpu.Layout.MMA_ACC(q.dtype, m_warps=1)
 
-    def score(start: Array, k: Ref) -> Array:
+    def score(block: Block, k: Ref) -> Array:
         zeros = ops.full(p_smem.shape, 0, layout)
         return ops.mma(target, zeros, q_smem, k.transpose((1, 0)), m_warps=1)
 
-    def weigh(start: Array, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
-        position = start + ops.iota(scores.shape, 1, layout)
-        visible = (position >= first_seen) & (position < hi)
+    def weigh(block: Block, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
+        number = block.start + ops.iota(scores.shape, 1, layout)
+        visible = (number >= block.segment.lo) & (number < block.segment.hi)
         scores = jnp.where(visible, scores * (scale * softmax.LOG2E), -jnp.inf)
         weights, state = softmax.weigh(target, scores, state, layout)
         p_smem[...] = weights.astype(q.dtype)  # Every warp needs all the columns.
@@ -149,9 +164,10 @@ def _kernel(
     def add(weights: Ref, v: Ref, state: softmax.State) -> softmax.State:
         return state._replace(acc=ops.mma(target, state.acc, weights, v, m_warps=1))
 
-    @pl.when(lo < hi)
+    # The merge reads a split in which this head has no key too, so that writes its 0 and -inf.
+    @pl.when(seen.lo < seen.hi if edits is None else seen.hi > 0)
     def attend() -> None:
-        blocks = stream.Stream(target, kv, kv_smem, entry, head, lo, hi)
+        blocks = stream.Stream(target, kv, kv_smem, head, keys)
         blocks.fill()
         q_smem[...] = _load_rows(q.at[token, own], layout)
         state = blocks.run(stream.Fold(score, weigh, add), softmax.start(_M, dim, layout))

@@ -16,8 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.guards import check_extent
 from pallas_kernels.mosaic import ops, softmax, stream, tuning
 from pallas_kernels.mosaic.ops import Ref
+from pallas_kernels.mosaic.segments import Block, Edits, Keys, PieceEdits, Segment
 from pallas_kernels.mosaic.stream import Paged
-from pallas_kernels.mosaic.work import Vacancy, Work, pack, take
+from pallas_kernels.mosaic.work import Work, pack, take
 from pallas_kernels.ragged import find_owners
 from pallas_kernels.target import Target
 
@@ -67,7 +68,7 @@ class _Tiles(NamedTuple):
 
 
 def prefill(
-    target: Target, q: Array, kv: Paged, vacant: Array | None, work: Work, mask: Array, scale: float
+    target: Target, q: Array, kv: Paged, edits: Edits, work: Work, mask: Array, scale: float
 ) -> tuple[Array, Array]:
     """Returns the output and LSE by token: 0 and -inf for the rows outside ``mask``."""
     tokens, q_heads, dim = q.shape
@@ -92,7 +93,7 @@ def prefill(
         (by_line(work.lo), by_line(work.hi)),
         kv,
         tiles,
-        None if vacant is None else Vacancy(vacant, row, work.oldest[row]),
+        edits.for_pieces(work, row),
         grid={"head": kv_heads, "tile": len(tiles.line)},
         kernel_name="paged_prefill",
         out_type=(
@@ -113,7 +114,8 @@ def prefill(
     head = jnp.arange(q_heads)
     line = (jnp.arange(tokens) - work.first_token[work.row])[:, None] * group + head % group
     index = first_tile[work.row, None] + line // size, head // group, line % size
-    seen = (work.live & mask[work.row] & (work.lo < work.hi))[:, None]
+    has_keys = (work.lo < work.hi) | (edits.packed is not None)
+    seen = (work.live & mask[work.row] & has_keys)[:, None]
     return (
         jnp.where(seen[..., None], take(out, index), 0),
         jnp.where(seen, take(lse, index), -jnp.inf),
@@ -121,7 +123,7 @@ def prefill(
 
 
 def _cut(work: Work, mask: Array, group: int, size: int) -> tuple[_Tiles, Array, Array]:
-    """Returns the tiles (the unused have ``lo >= hi``), their rows, and each row's first tile."""
+    """Returns the tiles (the unused have ``hi == 0``), their rows, and each row's first tile."""
     tokens = len(work.row)
     count = jnp.where(mask, -(-work.size * group // size), 0)
     first_tile = pack(count)
@@ -149,7 +151,7 @@ def _kernel(
     bounds: tuple[Ref, Ref],
     kv: Paged,
     tiles: _Tiles,
-    vacancy: Vacancy | None,
+    edits: PieceEdits | None,
     out_ref: Ref,
     lse_ref: Ref,
     q_smem: Ref,
@@ -162,12 +164,13 @@ def _kernel(
     # Late tiles see the most keys, so they start first.
     tile, head = out_ref.shape[0] - 1 - lax.axis_index("tile"), lax.axis_index("head")
     lo, hi = tiles.lo[tile], tiles.hi[tile]
-    first_held = None if vacancy is None else vacancy.first_held(tile, head, hi)
-    if first_held is not None:  # A wholly vacant tile keeps one key, masked, to write its zeros.
-        lo = jnp.maximum(lo, jnp.minimum(first_held, hi - 1))
+    # A tile in which this head has no key is still gathered, so it writes its 0 and -inf.
+    is_used = lo < hi if edits is None else hi > 0
 
     def open_stream() -> stream.Stream:
-        return stream.Stream(target, kv, kv_smem, tiles.entry[tile], head, lo, hi, team.paired)
+        seen = Segment(tiles.entry[tile], lo, hi)
+        keys = Keys(seen) if edits is None else edits.apply(tile, head, seen)
+        return stream.Stream(target, kv, kv_smem, head, keys, team.paired)
 
     def matmul(acc: Array, a: Array | Ref, b: Ref) -> Array:
         return ops.wgmma(target, acc, a, b) if team.wgmma else ops.mma(target, acc, a, b, warps)
@@ -185,16 +188,21 @@ def _kernel(
             queries[:, pl.ds(at, strip)] = values
         ops.fence(target)  # wgmma reads Q asynchronously.
         inner_lo, inner_hi = tiles.inner_lo[tile], tiles.inner_hi[tile]
-        if first_held is not None:
-            inner_lo = jnp.maximum(inner_lo, first_held)
+        if edits is not None:
+            inner_lo = jnp.maximum(inner_lo, blocks.keys.by_position.lo)
 
-        def mask_scores(start: Array, scores: Array) -> Array:
+        def needs_mask(block: Block, keys: int) -> Array:
+            all_see = _unless_packed(block, inner_lo, inner_hi)
+            return (block.start < all_see[0]) | (block.start + keys > all_see[1])
+
+        def mask_scores(block: Block, scores: Array) -> Array:
+            line_lo, line_hi = (ops.load(ref.at[lines], layout.reduce(1)) for ref in bounds)
+            if edits is not None:
+                line_lo = jnp.maximum(line_lo, block.segment.lo)
             line_lo, line_hi = (
-                ops.spread(ops.load(ref.at[lines], layout.reduce(1)) - start, 0, scores, layout)
-                for ref in bounds
+                ops.spread(bound - block.start, 0, scores, layout)
+                for bound in _unless_packed(block, line_lo, line_hi)
             )
-            if first_held is not None:
-                line_lo = jnp.maximum(line_lo, first_held - start)
             key = ops.iota(scores.shape, 1, layout)
             return jnp.where((key >= line_lo) & (key < line_hi), scores, -jnp.inf)
 
@@ -208,18 +216,17 @@ def _kernel(
         def own_columns(block: Ref) -> Ref:
             return block.at[:, pl.ds(column, width)] if team.halves else block
 
-        def score(start: Array, k: Ref) -> Array:
+        def score(block: Block, k: Ref) -> Array:
             zeros = ops.full((team.lines, k.shape[0]), 0, layout)
-            own = q_smem.at[worker + ops.opaque_zero(start)] if team.halves else queries
+            own = q_smem.at[worker + ops.opaque_zero(block.start)] if team.halves else queries
             return matmul(zeros, own, own_columns(k).transpose((1, 0)))
 
-        def weigh(start: Array, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
-            keys = scores.shape[1]
+        def weigh(block: Block, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
             if team.halves:
-                scores = add_other_half(lax.div(start, keys), scores)
+                scores = add_other_half(block.step, scores)
             scores *= scale * softmax.LOG2E
-            edge = (start < inner_lo) | (start + keys > inner_hi)
-            scores = lax.cond(edge, lambda: mask_scores(start, scores), lambda: scores)
+            edge = needs_mask(block, scores.shape[1])
+            scores = lax.cond(edge, lambda: mask_scores(block, scores), lambda: scores)
             weights, state = softmax.weigh(target, scores, state, layout)
             if p_smem is None:
                 return weights.astype(q.dtype), state
@@ -239,7 +246,7 @@ def _kernel(
 
     warpgroup = lax.axis_index("warpgroup") if team.workers > 1 else 0
     if not team.fetcher:
-        pl.when(lo < hi)(lambda: attend(warpgroup))
+        pl.when(is_used)(lambda: attend(warpgroup))
         return
 
     def compute() -> None:
@@ -250,4 +257,12 @@ def _kernel(
         plgpu.set_max_registers(_REGISTERS_TO_FETCH, action="decrease")
         open_stream().produce()
 
-    pl.when(lo < hi)(lambda: lax.cond(warpgroup < 2, compute, fetch))
+    pl.when(is_used)(lambda: lax.cond(warpgroup < 2, compute, fetch))
+
+
+def _unless_packed(block: Block, lo: Array, hi: Array) -> tuple[Array, Array]:
+    """Returns these bounds on positions, or in a packed block the run's, which every line sees."""
+    if block.is_packed is None:
+        return lo, hi
+    _, run_lo, run_hi = block.segment
+    return jnp.where(block.is_packed, run_lo, lo), jnp.where(block.is_packed, run_hi, hi)

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import ops, tuning
+from pallas_kernels.mosaic import layers, ops, tuning
 from pallas_kernels.mosaic.ops import Layout, Ref
 from pallas_kernels.mosaic.work import take
 from pallas_kernels.operands import Pools, Prepared, RopeTable, Rows
-from pallas_kernels.ragged import find_owners, owns_tokens
+from pallas_kernels.ragged import find_owners, layer_pages, owns_tokens
 from pallas_kernels.target import Target
 
 _IDS = 32  # Page ids that are checked at once, one in each lane.
@@ -65,15 +65,19 @@ def prep(
     angles = None if rope is None else _look_up(rope, start[row] + nth, dim)
     entries = len(rows.page_indices)
     listed = jnp.pad(rows.page_indices, (0, max(_IDS - entries, 0)))
-    rows = rows._replace(page_indices=listed, first_visible=None)
+    rows = rows._replace(
+        page_indices=listed, first_visible=None, layer=layers.as_operand(rows.layer)
+    )
     inputs = _Inputs(q, k, v, q_norm, k_norm, angles, jnp.where(owned, row, -1), rows, rope_offset)
     # A ref, frozen afterwards, is what lets XLA update a donated pool in place.
     refs = None if k is None else (jax.new_ref(pools[0]), jax.new_ref(pools[1]))
-    check_row = functools.partial(_check_row, pools[0].shape, entries, rope and len(rope.cos))
+    pool_pages, _, page_size, _ = pools[0].shape
     per_block = tuning.prep_tokens(target, tokens)
 
     def kernel(inputs: _Inputs, q_out: Ref, sound_out: Ref) -> None:
         weights = [_load_vector(ref, dim) for ref in (inputs.q_norm, inputs.k_norm)]
+        first_page, pages = layer_pages(layers.load(inputs.rows.layer), pool_pages)
+        check_row = functools.partial(_check_row, pages, page_size, entries, rope and len(rope.cos))
 
         def step(token: Array, row: _Row) -> _Row:
             index = inputs.token_rows[token]
@@ -84,7 +88,7 @@ def prep(
             )
             lax.cond(
                 row.sound == 1,
-                lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, refs),
+                lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, refs, first_page),
                 lambda: _clear(q_out.at[token]),
             )
             return row
@@ -118,7 +122,8 @@ def _look_up(rope: RopeTable, positions: Array, dim: int) -> Array:
 
 
 def _check_row(
-    pool_shape: tuple[int, ...],
+    pages: int,
+    page_size: int,
     entries: int,
     positions: int | None,
     rows: Rows,
@@ -128,7 +133,6 @@ def _check_row(
     sound_out: Ref,
 ) -> _Row:
     """Checks a whole row. Every block that has one of its tokens reaches the same verdict."""
-    pages, _, page_size, _ = pool_shape
     row = jnp.maximum(index, 0)
     first_token, end_token = rows.q_indptr[row], rows.q_indptr[row + 1]
     first_entry, end_entry = rows.page_indptr[row], rows.page_indptr[row + 1]
@@ -181,6 +185,7 @@ def _prepare(
     token: Array,
     q_out: Ref,
     pools: tuple[Ref, Ref] | None,
+    first_page: Array | int,
 ) -> None:
     dim = q_out.shape[2]
     half = dim // 2
@@ -207,7 +212,7 @@ def _prepare(
         return
     _, kv_heads, page_size, _ = pools[0].shape
     position = token + row.shift
-    page = inputs.rows.page_indices[row.entry + lax.div(position, page_size)]
+    page = first_page + inputs.rows.page_indices[row.entry + lax.div(position, page_size)]
     for heads, layout in _pieces(kv_heads, dim):
         place = (page, heads, lax.rem(position, page_size))
         k = read(inputs.k, heads, layout)

@@ -1,6 +1,5 @@
 """The pipeline that carries one row's K and V from its pages through shared memory."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,10 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.mosaic import ops
+from pallas_kernels.mosaic import layers, ops
 from pallas_kernels.mosaic.ops import Ref
+from pallas_kernels.mosaic.segments import Block, Keys
 from pallas_kernels.mosaic.softmax import State
 from pallas_kernels.mosaic.tuning import Blocks
+from pallas_kernels.operands import Layer
+from pallas_kernels.ragged import layer_pages
 from pallas_kernels.target import Target
 
 PAIR = "pair"  # The axis of a cluster of two thread blocks that read the same keys.
@@ -23,18 +25,19 @@ _K, _V = _BOTH = 0, 1
 
 
 class Paged(NamedTuple):
-    """A layer's pools, and the rows' lists of page ids."""
+    """The pools, and the rows' lists of page ids."""
 
     k: Ref
     v: Ref
     page_indices: Ref
+    layer: Layer | None = None  # From `layers.as_operand`.
 
 
 class Fold(NamedTuple):
     """What a kernel does with a block, in order. It must mask the scores, but not V."""
 
-    score: Callable[[Array, Ref], Array]  # Of the first position and K.
-    weigh: Callable[[Array, Array, State], tuple[Any, State]]  # Of the first position and scores.
+    score: Callable[[Block, Ref], Array]  # Of K.
+    weigh: Callable[[Block, Array, State], tuple[Any, State]]  # Of the scores.
     add: Callable[[Any, Ref, State], State]  # Of the weights and V.
 
 
@@ -85,18 +88,24 @@ def buffers(
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class Stream:
-    """Positions ``[lo, hi)`` of one row and KV head, in blocks aligned to their size."""
+    """The keys of one row and KV head. One pipeline carries both of their segments.
 
-    target: Target
-    kv: Paged
-    smem: Buffers
-    entry: Array  # Where position 0's page is, or would be, in `page_indices`.
-    head: Array
-    lo: Array
-    hi: Array
-    paired: bool = False  # Each thread block of the `PAIR` fetches half of every copy, for both.
+    With ``paired``, each thread block of the ``PAIR`` fetches half of every copy, for both.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        kv: Paged,
+        smem: Buffers,
+        head: Array,
+        keys: Keys,
+        paired: bool = False,
+    ) -> None:
+        self.target, self.kv, self.smem = target, kv, smem
+        self.head, self.keys, self.paired = head, keys, paired
+        self.first_page, self.layer_pages = layer_pages(layers.load(kv.layer), kv.k.shape[0])
 
     def fill(self, leader: Array | bool = True) -> None:
         """Starts the first copies, for ``run``. Of two warpgroups in step, the leader fetches."""
@@ -113,20 +122,20 @@ class Stream:
 
         def step(i: Array, state: State) -> State:
             pages = self._pages(i + stages)  # They arrive during the fold.
-            start, k, v = self._wait(i, steps)
+            block, k, v = self._wait(i, steps)
 
             @pl.when(leader)
             def _() -> None:
                 if upcast_k is not None:  # mma upcasts K in registers instead.
                     self._rewrite(k, upcast_k)
                 if upcast_v is not None:
-                    self._rewrite(v, upcast_v, start)
+                    self._rewrite(v, upcast_v, block)
                 else:
-                    pl.when(self._is_edge(start))(lambda: self._rewrite(v, v, start))
+                    pl.when(self._is_edge(block))(lambda: self._rewrite(v, v, block))
 
             self.meet()
-            scores = fold.score(start, k if upcast_k is None else upcast_k)
-            weights, state = fold.weigh(start, scores, state)
+            scores = fold.score(block, k if upcast_k is None else upcast_k)
+            weights, state = fold.weigh(block, scores, state)
             state = fold.add(weights, v if upcast_v is None else upcast_v, state)
             ops.fence(self.target)  # Finish reading the stage before it is refilled.
             self.meet()
@@ -171,15 +180,15 @@ class Stream:
                 plgpu.barrier_arrive(self._at(self.smem.freed[which], i))
 
         def step(i: Array, state: State) -> State:
-            start, k, v = self._wait(i, steps)
-            scores = fold.score(start, k)
+            block, k, v = self._wait(i, steps)
+            scores = fold.score(block, k)
             free(i, _K)
-            weights, state = fold.weigh(start, scores, state)
+            weights, state = fold.weigh(block, scores, state)
             plgpu.barrier_wait(self._at(self.smem.landed[_V], i))
 
-            @pl.when(self._is_edge(start))
+            @pl.when(self._is_edge(block))
             def _() -> None:
-                pl.when(leader)(lambda: self._rewrite(v, v, start))
+                pl.when(leader)(lambda: self._rewrite(v, v, block))
                 self.meet()
 
             state = fold.add(weights, v, state)
@@ -195,28 +204,51 @@ class Stream:
             plgpu.barrier_wait(self.smem.met)
 
     def _steps(self) -> Array:
-        keys = self.smem.k.shape[1]
-        return lax.div(self.hi - 1, keys) - lax.div(self.lo, keys) + 1
+        return self.keys.count_blocks(self.smem.k.shape[1])
 
-    def _start(self, i: Array) -> Array:
-        keys = self.smem.k.shape[1]
-        return (lax.div(self.lo, keys) + i) * keys
+    def _block(self, i: Array) -> Block:
+        return self.keys.block(self.smem.k.shape[1], i)
 
     def _at(self, ref: Ref, i: Array) -> Ref:
         stages = self.smem.k.shape[0]
-        return ref.at[lax.rem(i, stages) if stages > 1 else ops.opaque_zero(self._start(i))]
+        return ref.at[lax.rem(i, stages) if stages > 1 else ops.opaque_zero(self._block(i).start)]
 
-    def _is_edge(self, start: Array) -> Array:
-        return (start < self.lo) | (start + self.smem.k.shape[1] > self.hi)
+    def _is_edge(self, block: Block) -> Array:
+        start, (_, lo, hi) = block.start, block.segment
+        return (start < lo) | (start + self.smem.k.shape[1] > hi)
+
+    def _cell(self, block: Block, piece: int) -> Array:
+        """Returns which of its segment's cells holds a piece of a block.
+
+        Outside the segment that is the nearest cell, as a barrier needs a fixed count of copies.
+        """
+        page_size, (_, lo, hi) = self.kv.k.shape[2], block.segment
+        return lax.div(jnp.clip(block.start + piece * page_size, lo, hi - 1), page_size)
+
+    def _cells_per_page(self) -> int:
+        return self.kv.k.shape[0] // self.layer_pages * self.kv.k.shape[1]
 
     def _pages(self, i: Array) -> list[Array]:
-        """Returns the page of each piece of a block.
+        """Returns the listed page id of each piece of a block, which may be past the last."""
+        if self.keys.packed is not None:  # The later segment may be empty, and have no cell.
+            i = jnp.minimum(i, self._steps() - 1)
+        block, pages = self._block(i), []
+        for piece in range(pl.cdiv(self.smem.k.shape[1], self.kv.k.shape[2])):
+            nth = self._cell(block, piece)  # By position, a head has one cell in each page.
+            if block.is_packed is not None:
+                nth = jnp.where(block.is_packed, lax.div(nth, self._cells_per_page()), nth)
+            pages.append(self.kv.page_indices[block.segment.entry + nth])
+        return pages
 
-        Outside ``[lo, hi)`` that is the nearest page, as a barrier needs a fixed count of copies.
-        """
-        keys, page_size, start = self.smem.k.shape[1], self.kv.k.shape[2], self._start(i)
-        inside = (jnp.clip(start + at, self.lo, self.hi - 1) for at in range(0, keys, page_size))
-        return [self.kv.page_indices[self.entry + lax.div(at, page_size)] for at in inside]
+    def _locate(self, block: Block, piece: int, page: Array) -> tuple[Array, Array]:
+        """Returns a piece's page and head in the pools, given its listed page id."""
+        first_page, head, kv_heads = self.first_page, self.head, self.kv.k.shape[1]
+        if block.is_packed is not None:
+            in_page = lax.rem(self._cell(block, piece), self._cells_per_page())
+            its_layer = lax.div(in_page, kv_heads)
+            first_page = jnp.where(block.is_packed, its_layer * self.layer_pages, first_page)
+            head = jnp.where(block.is_packed, lax.rem(in_page, kv_heads), head)
+        return first_page + jnp.clip(page, 0, self.layer_pages - 1), head
 
     def _fetch(self, i: Array, pages: list[Array]) -> None:
         for piece, page in enumerate(pages):
@@ -225,15 +257,15 @@ class Stream:
 
     def _copy(self, i: Array, which: int, piece: int, page: Array) -> None:
         pool, smem = (self.kv.k, self.smem.k) if which == _K else (self.kv.v, self.smem.v)
-        (pages, _, page_size, _), landed = pool.shape, self.smem.landed
+        page_size, landed, block = pool.shape[2], self.smem.landed, self._block(i)
         size = min(smem.shape[1], page_size)
-        offsets = pl.ds(lax.rem(self._start(i), page_size) if size < page_size else 0, size)
-        src = pool.at[jnp.clip(page, 0, pages - 1), self.head, offsets]
+        offsets = pl.ds(lax.rem(block.start, page_size) if size < page_size else 0, size)
+        src = pool.at[*self._locate(block, piece, page), offsets]
         dst = self._at(smem, i).at[pl.ds(piece * size, size)]
         barrier = self._at(landed[which % len(landed)], i) if landed else None
         ops.copy(self.target, src, dst, barrier, PAIR if self.paired else None)
 
-    def _wait(self, i: Array, steps: Array) -> tuple[Array, Ref, Ref]:
+    def _wait(self, i: Array, steps: Array) -> tuple[Block, Ref, Ref]:
         """Waits for K, and for V unless that has barriers of its own."""
         if self.smem.landed:
             plgpu.barrier_wait(self._at(self.smem.landed[_K], i))
@@ -245,10 +277,10 @@ class Stream:
                 lambda: ops.wait_for_copies(self.target, newer),
                 lambda: ops.wait_for_copies(self.target, 0),
             )
-        return self._start(i), self._at(self.smem.k, i), self._at(self.smem.v, i)
+        return self._block(i), self._at(self.smem.k, i), self._at(self.smem.v, i)
 
-    def _rewrite(self, src: Ref, dst: Ref, start: Array | None = None) -> None:
-        """Copies a block, upcast. Given ``start``, zeroes it outside ``[lo, hi)``.
+    def _rewrite(self, src: Ref, dst: Ref, block: Block | None = None) -> None:
+        """Copies a block, upcast. Given ``block``, zeroes it outside its segment.
 
         A weight of 0 does not cancel a stale NaN in V.
         """
@@ -258,9 +290,9 @@ class Stream:
         for column in range(0, dim, width):
             columns = pl.ds(column, width)
             strip = ops.load_as(src.at[:, columns], layout, dst.dtype)
-            if start is not None:
-                position = start + ops.iota(strip.shape, 0, layout)
-                used = (position >= self.lo) & (position < self.hi)
+            if block is not None:
+                number = block.start + ops.iota(strip.shape, 0, layout)
+                used = (number >= block.segment.lo) & (number < block.segment.hi)
                 strip = jnp.where(used, strip, jnp.zeros_like(strip))
             dst[:, columns] = strip
         ops.fence(self.target)  # wgmma reads it next, and TMA overwrites it later.

@@ -24,7 +24,7 @@ _FREE_OPS = {"parameter", "get-tuple-element", "bitcast", "custom-call"}
 
 
 class Program(NamedTuple):
-    """``fn(*args)``. The pools are the leaves of ``args`` with a first axis of POOL_PAGES."""
+    """``fn(*args)``. The pools are the leaves of ``args`` with POOL_PAGES pages for each layer."""
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]  # Arrays or ShapeDtypeStructs.
@@ -52,7 +52,7 @@ def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _pools(tree: Any) -> list[Any]:
-    return [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] == POOL_PAGES]
+    return [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] % POOL_PAGES == 0]
 
 
 def _bytes(array: Any) -> int:
@@ -70,7 +70,8 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> li
     assert build.spill_bytes == 0, f"{case} spills {build.spill_bytes} bytes"
     assert "Performance Loss" not in build.log, build.log  # Serialised wgmma, and the like.
     # The leading space keeps the search linear in a kernel's serialised body, which has none.
-    made = re.findall(rf" (\S+) = \w+\[{POOL_PAGES},\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
+    pages = "|".join({str(x.shape[0]) for x in _pools(args)})
+    made = re.findall(rf" (\S+) = \w+\[(?:{pages}),\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
     assert made, "a pool is at least a parameter, so this pattern must find something"
     # Copy on write replaces one page, in place: the checks of memory below would show otherwise.
     makers = {op for name, op in made if not re.search("dynamic.update.slice", name)}

@@ -9,7 +9,7 @@ from experiments.tools import offline
 from jaxpaged.cache import sparse
 from jaxpaged.cache.pools.floats import FloatFormat
 from jaxpaged.cache.protocols import KeysValues
-from pallas_kernels import Norms, RopeTable, Rows, Shared, attention, prep
+from pallas_kernels import Layer, Norms, Packed, RopeTable, Rows, Shared, attention, prep
 from tests.kernels.backends import long
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds
 
@@ -21,6 +21,7 @@ OTHERS = [
     {"dim": 32, "q_heads": 20, "kv_heads": 1, "dtype": "float16"},
     {"dim": 128, "q_heads": 32, "kv_heads": 8, "page_size": 128},
 ]
+LAYERS = 3
 GEMMA = [GEMMA_SLIDING, GEMMA_GLOBAL]
 
 
@@ -34,29 +35,42 @@ def layers(
     k_is_v=False,
     compressed=False,
 ):
-    """A loop of prep, decode and prefill over the same pools."""
+    """A loop of prep, decode and prefill over the same pools.
 
-    def run(k_pool, v_pool, q, k, rows, table, weight, offset, vacant):
-        def layer(_, carry):
+    If ``compressed``, those hold several layers, and every optional operand is given.
+    """
+
+    def run(k_pool, v_pool, q, k, rows, table, weight, offset, vacant, packed):
+        def layer(index, carry):
             q, *pools = carry
+            own = rows._replace(layer=Layer(index, LAYERS)) if compressed else rows
             options = {"rope": RopeTable(table, -table), "norms": Norms(weight, weight, v=True)}
             v = None if k_is_v else -k
             q, *pools, _ = prep(
-                q, k, v, *pools, rows, **options, rope_offset=offset, backend="pallas"
+                q, k, v, *pools, own, **options, rope_offset=offset, backend="pallas"
             )
             q, *_ = attention(
-                q, *pools, rows, scale=0.1, window=1024, vacant=vacant, backend="pallas"
+                q,
+                *pools,
+                own,
+                scale=0.1,
+                window=1024,
+                vacant=vacant,
+                packed=packed,
+                backend="pallas",
             )
             return q, *pools
 
-        return jax.lax.fori_loop(0, 4, layer, (q, k_pool, v_pool))
+        return jax.lax.fori_loop(0, LAYERS, layer, (q, k_pool, v_pool))
 
     spec = jax.ShapeDtypeStruct
-    pool = spec((POOL_PAGES, kv_heads, page_size, dim), kv_dtype or dtype)
+    pages = POOL_PAGES * (LAYERS if compressed else 1)
+    pool = spec((pages, kv_heads, page_size, dim), kv_dtype or dtype)
     q, k = (spec((32, heads, dim), dtype) for heads in (q_heads, kv_heads))
     rows = Rows(*(spec((size,), jnp.int32) for size in (3, 2, 3, 512, 2)))
     args = pool, pool, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
-    edits = (spec(shape, jnp.int32) if compressed else None for shape in [(2,), (2, kv_heads)])
+    offset, by_head = (spec(shape, jnp.int32) for shape in [(2,), (2, kv_heads)])
+    edits = (offset, by_head, Packed(by_head, by_head)) if compressed else (None,) * 3
     return Program(run, (*args, *edits), donate=(0, 1))
 
 
@@ -84,9 +98,14 @@ def test_fp8_pools_build(sm):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sm", "shapes"),
-    [(90, [LLAMA_SMALL]), long(90, [*GEMMA, *OTHERS]), long(80, [LLAMA_SMALL, *GEMMA, *OTHERS])],
+    [
+        (90, [LLAMA_SMALL]),
+        long(90, [*GEMMA, *OTHERS, {**GEMMA_GLOBAL, "kv_dtype": FP8}]),
+        long(80, [LLAMA_SMALL, *GEMMA, *OTHERS]),
+        long(89, [{**GEMMA_GLOBAL, "kv_dtype": FP8}]),
+    ],
 )
-def test_rope_offsets_and_vacant_tokens_build(sm, shapes):
+def test_layers_rope_offsets_vacant_tokens_and_packed_runs_build(sm, shapes):
     assert_builds(sm, layers, *({**shape, "compressed": True} for shape in shapes))
 
 

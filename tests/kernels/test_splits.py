@@ -12,6 +12,7 @@ from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare, compare_attention, make_case
 from pallas_kernels.mosaic import decode, ops, work
 from pallas_kernels.mosaic.merge import merge
+from pallas_kernels.mosaic.segments import Edits
 from pallas_kernels.mosaic.stream import Paged
 from pallas_kernels.target import INTERPRETED, Target
 
@@ -30,7 +31,7 @@ def splits_on_an_h100(lengths, kv_heads, dim):
         q, pool = (jnp.zeros(x, jnp.bfloat16) for x in [(count, 16, dim), (1, kv_heads, 16, dim)])
         plan = work.plan(rows, count, pool, None, "decode")
         with mock.patch.object(ops, "launch", side_effect=zeros) as launch:
-            operands = q, Paged(pool, pool, rows.page_indices), None
+            operands = q, Paged(pool, pool, rows.page_indices), Edits()
             decode.decode(Target(90, 132), *operands, plan, plan.size > 0, 1)
         return launch.call_args_list[0].args[-2]
 
