@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from pallas_kernels import api
 from pallas_kernels.checks import reference
 from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
-from pallas_kernels.operands import Backend, Mode, Norms, RopeTable, Rows, Shared
+from pallas_kernels.operands import Backend, Layer, Mode, Norms, Packed, RopeTable, Rows, Shared
 
 _PREFILL_TILE = 128  # The most pairs of a query and a head in one tile of any prefill kernel.
+PACKED_LAYERS = 3  # In the pools of `make_packed_case`.
 
 
 class KernelMismatchError(RuntimeError):
@@ -29,6 +30,15 @@ class Case(NamedTuple):
     k_pool: np.ndarray
     v_pool: np.ndarray
     rows: Rows
+
+
+class PackedRow(NamedTuple):
+    """One row of ``make_packed_case``."""
+
+    front: int  # Its first pages, which are vacant and hold the runs.
+    tokens: int  # That follow those pages.
+    queries: int
+    runs: Sequence[tuple[int, int]]  # Each KV head's first packed token, and how many it has.
 
 
 def check_kernels(
@@ -54,13 +64,16 @@ def check_kernels(
     def run() -> None:
         # Long enough to refill every pipeline and to split, and past the window if that is cheap.
         long = 400 + (window if window is not None and window <= 4096 else 0)
-        _check_prep(backend, case((page_size - 2, 3), (0, 0), (long, 1)))
+        _check_prep(backend, _as_second_layer(case((page_size - 2, 3), (0, 0), (long, 1))))
         check_attention(backend, "decode", case((long, 1), (0, 0), (4, 1)), window)
         # A whole tile and part of the next, so that every warp of every warpgroup is compared.
         queries = _PREFILL_TILE * kv_heads // q_heads + 5
         check_attention(backend, "invariant", case((long, queries), (0, 0), (0, 3)), window)
         if window is None:
             _check_cascade(backend, case((long, 1), (long + 20, 1), (0, 0), (4, 1)))
+        rows = [_uneven_row(count, kv_heads, page_size) for count in (1, queries)]
+        packed, edits = make_packed_case(rows, q_heads, head_dim, page_size, dtype, kv_dtype)
+        check_attention(backend, "mixed", packed, window, **edits)
         _check_matmul(backend, dtype)
 
     # A new thread is outside the caller's trace, and outside any mesh that it has set.
@@ -101,6 +114,58 @@ def make_case(
     q[: new.sum()] = rng.standard_normal((new.sum(), q_heads, dim))
     k_pool, v_pool = pools.astype(kv_dtype or dtype)
     return Case(q.astype(dtype), k_pool, v_pool, rows)
+
+
+def make_packed_case(
+    rows: Sequence[PackedRow],
+    q_heads: int,
+    dim: int,
+    page_size: int = 16,
+    dtype: DTypeLike = jnp.bfloat16,
+    kv_dtype: DTypeLike | None = None,
+    *,
+    layer: int = 1,
+    width: int | None = None,
+) -> tuple[Case, dict[str, Any]]:
+    """Builds rows in one of several layers, with NaN in every token that no head owns.
+
+    Each row lists ``width`` pages, by default as many as the longest needs. Also returns
+    ``attention``'s ``vacant`` and ``packed``.
+    """
+    rng = np.random.default_rng(0)
+    fronts, tokens, queries, runs = (np.array(x, np.int32) for x in zip(*rows, strict=True))
+    width, kv_heads = width or int((fronts - (-tokens // page_size)).max()), runs.shape[1]
+    lists = rng.permutation(len(rows) * width).reshape(-1, width)
+    pools = np.full((2, PACKED_LAYERS, lists.size, kv_heads, page_size, dim), np.nan, np.float32)
+    for (row, head), first in np.ndenumerate(runs[..., 0]):
+        nth, its_layer, its_head, offset = np.unravel_index(
+            first + np.arange(runs[row, head, 1]), (width, PACKED_LAYERS, kv_heads, page_size)
+        )
+        pools[:, its_layer, lists[row, nth], its_head, offset] = rng.normal(size=(2, len(nth), dim))
+        nth, offset = np.divmod(fronts[row] * page_size + np.arange(tokens[row]), page_size)
+        pools[:, layer, lists[row, nth], head, offset] = rng.normal(size=(2, len(nth), dim))
+    origin, starts = 7 * np.arange(len(rows)), width * np.arange(len(rows) + 1)
+    lengths = (origin + fronts) * page_size + tokens
+    fields = np.cumsum([0, *queries]), lengths, starts, lists.ravel(), origin, None
+    batch = Rows(*jax.tree.map(np.int32, (*fields, Layer(layer, PACKED_LAYERS))))  # type: ignore[arg-type]
+    q = rng.normal(size=(queries.sum() + 1, q_heads, dim)).astype(dtype)
+    k_pool, v_pool = pools.reshape(2, -1, kv_heads, page_size, dim).astype(kv_dtype or dtype)
+    vacant = np.repeat(fronts[:, None] * page_size, kv_heads, axis=1)
+    packed = Packed(*np.moveaxis(runs, 2, 0))
+    return Case(q, k_pool, v_pool, batch), {"vacant": vacant, "packed": packed}
+
+
+def _uneven_row(queries: int, kv_heads: int, page_size: int) -> PackedRow:
+    """Returns a row whose first head's run fills most of its front. The others' are short."""
+    front = max(256 // page_size, 2)  # Enough for decode to split the row.
+    long = (PACKED_LAYERS * front - 1) * page_size
+    short = [(long + 7 + 3 * head, head % 3) for head in range(1, kv_heads)]
+    return PackedRow(front, queries + 20, queries, [(5, long), *short])
+
+
+def _as_second_layer(case: Case) -> Case:
+    k_pool, v_pool = (np.concatenate([np.zeros_like(x), x]) for x in (case.k_pool, case.v_pool))
+    return Case(case.q, k_pool, v_pool, case.rows._replace(layer=Layer(jnp.int32(1), 2)))
 
 
 def compare(name: str, got: ArrayLike, want: np.ndarray, *, rtol: float, atol: float) -> None:
@@ -170,15 +235,22 @@ def _check_matmul(backend: Backend, dtype: DTypeLike) -> None:
 
 
 def check_attention(
-    backend: Backend, mode: Mode, case: Case, window: int | None, shared: Shared | None = None
+    backend: Backend,
+    mode: Mode,
+    case: Case,
+    window: int | None,
+    shared: Shared | None = None,
+    **edits: Any,
 ) -> None:
+    """Raises unless attention matches the reference. ``edits`` are ``vacant`` and ``packed``."""
     name = "cascade" if shared else "decode" if mode == "decode" else "prefill"
-    scale = case.q.shape[2] ** -0.5
+    name = "packed attention" if edits else name
+    options: dict[str, Any] = {"scale": case.q.shape[2] ** -0.5, "window": window, **edits}
     *got, refused = api.attention(
-        *jax.device_put(case), scale=scale, window=window, mode=mode, shared=shared, backend=backend
+        *jax.device_put(case), **options, mode=mode, shared=shared, backend=backend
     )
     _expect_no_refusal(name, refused)
-    compare_attention(name, got, reference.attention(*case, scale=scale, window=window))
+    compare_attention(name, got, reference.attention(*case, **options))
 
 
 def _expect_no_refusal(name: str, refused: ArrayLike) -> None:

@@ -4,48 +4,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Layer, Packed, Rows, Shared, attention, prep
+from pallas_kernels import Layer, Rows, Shared, attention, prep
 from pallas_kernels.checks import reference
-from pallas_kernels.checks.selfcheck import compare_attention, compare_rounded
-from tests.kernels.backends import GENERAL, LONG_ON_KERNELS, SLOW_ON_KERNELS
+from pallas_kernels.checks.selfcheck import (
+    PACKED_LAYERS,
+    compare_attention,
+    compare_rounded,
+    make_packed_case,
+)
+from pallas_kernels.target import INTERPRETED, assume
+from tests.kernels.backends import GENERAL, KERNELS, LONG_ON_KERNELS, SLOW_ON_KERNELS, long, slow
 
-LAYERS, PAGES, HEADS, WIDTH = 3, 64, 2, 16
-PER_PAGE = LAYERS * HEADS * 16
+WIDTH = 16
+PER_PAGE = PACKED_LAYERS * 2 * 16
 
 
 def case_for(backend, rows, layer=1):
-    """A row is its packed pages, the tokens that follow those, its queries, and each head's run.
-
-    The tokens that no head owns are NaN, so reading one shows.
-    """
-    random, dtype = np.random.default_rng(0), np.float32 if backend in GENERAL else jnp.bfloat16
-    fronts, tokens, queries, runs = map(np.int32, zip(*rows, strict=True))
-    lists = random.permutation(PAGES)[: len(rows) * WIDTH].reshape(-1, WIDTH).astype(np.int32)
-    pools = np.full((2, LAYERS, PAGES, HEADS, 16, 32), np.nan)
-    for ids, front, count, own in zip(lists, fronts, tokens, runs, strict=True):
-        for head, (first, size) in enumerate(own):
-            nth, of_layer, of_head, offset = np.unravel_index(
-                np.arange(first, first + size), (WIDTH, LAYERS, HEADS, 16)
-            )
-            pools[:, of_layer, ids[nth], of_head, offset] = random.normal(size=(2, len(nth), 32))
-            nth, offset = np.divmod(front * 16 + np.arange(count), 16)
-            pools[:, layer, ids[nth], head, offset] = random.normal(size=(2, count, 32))
-    origin = np.arange(len(rows), dtype=np.int32) * 7
-    batch = Rows(
-        q_indptr=np.int32([0, *queries.cumsum()]),
-        kv_lens=(origin + fronts) * 16 + tokens,
-        page_indptr=np.arange(len(rows) + 1, dtype=np.int32) * WIDTH,
-        page_indices=lists.ravel(),
-        page_origin=origin,
-        layer=Layer(np.int32(layer), LAYERS),
-    )
-    q = random.normal(size=(queries.sum() + 1, 4, 32)).astype(dtype)
-    options = {
-        "scale": 0.2,
-        "vacant": np.repeat(fronts[:, None] * 16, HEADS, axis=1),
-        "packed": Packed(runs[..., 0], runs[..., 1]),
-    }
-    return [q, *pools.reshape(2, -1, HEADS, 16, 32).astype(dtype), batch], options
+    """A row is a ``PackedRow``. The tokens that no head owns are NaN, so reading one shows."""
+    dtype = np.float32 if backend in GENERAL else jnp.bfloat16
+    case, edits = make_packed_case(rows, 4, 32, dtype=dtype, layer=layer, width=WIDTH)
+    return case, {"scale": 0.2, **edits}
 
 
 def check(backend, operands, options, **more):
@@ -77,6 +55,40 @@ def test_each_head_of_each_row_has_a_run_of_any_length(backend):
 def test_a_window_hides_none_of_a_run(backend):
     operands, options = case_for(backend, [(2, 60, 1, [(0, 100), (100, 17)])] * 2, layer=2)
     check(backend, operands, options | {"window": 10}, mode="decode")
+
+
+@pytest.mark.parametrize("backend", LONG_ON_KERNELS)
+@pytest.mark.parametrize("mode", ["decode", "invariant"])
+def test_a_query_that_sees_no_position_still_sees_its_run(backend, mode):
+    (*arrays, rows), options = case_for(backend, [(2, 16, 1, [(9, 150), (0, 0)])] * 2)
+    rows = rows._replace(first_visible=np.int32([*rows.kv_lens, 0]))
+    out = check(backend, [*arrays, rows], options, mode=mode)
+    assert out[:2, :2].all() and not out[:2, 2:].any()
+
+
+@pytest.mark.parametrize(
+    ("sm", "page_size", "blocks", "kv_dtype"),
+    [
+        slow(90, 64, (32, 2), "float8_e4m3fn"),
+        long(90, 32, (64, 1), "bfloat16"),
+        long(80, 32, (64, 3), "bfloat16"),
+        long(80, 64, (32, 2), "bfloat16"),
+        long(89, 32, (32, 2), "float8_e4m3fn"),
+    ],
+)
+def test_blocks_may_be_smaller_or_larger_than_a_page(sm, page_size, blocks, kv_dtype):
+    """Three cores split the first row, and one of its splits takes in both segments."""
+    rows = [(256 // page_size, 70, 1, [(37, 300), (337, 0), (400, 2)]), (1, 9, 5, [(1, 70)] * 3)]
+    case, edits = make_packed_case(rows, 3, 32, page_size, kv_dtype=kv_dtype, layer=2)
+    with assume(INTERPRETED._replace(sm=sm, cores=3, blocks=blocks)):
+        check("interpret", case, {"scale": 0.2, **edits})
+
+
+@pytest.mark.long
+def test_empty_runs_change_no_bit():
+    case, options = case_for(KERNELS, [(0, 250, 1, [(0, 0)] * 2), (0, 90, 20, [(7, -1)] * 2)])
+    plain = check(KERNELS, case, {"scale": options["scale"]})
+    np.testing.assert_array_equal(check(KERNELS, case, options), plain)
 
 
 @pytest.mark.parametrize("backend", SLOW_ON_KERNELS)
@@ -112,7 +124,7 @@ def test_a_run_outside_its_row_is_refused_alone(backend, fault):
         case "huge":
             first[0, 1] = count[0, 1] = 2**31 - 1
         case "bad id":
-            rows.page_indices[1] = PAGES  # Which the pool has, for the next layer.
+            rows.page_indices[1] = 2 * WIDTH  # Which the pool has, for the next layer.
     out, _, refused = attention(*operands, **options, mode="decode", backend=backend)
     assert refused.tolist() == [True, False]
     np.testing.assert_allclose(np.float32(out[1]), np.float32(want[1]), rtol=0, atol=2e-2)
@@ -127,7 +139,7 @@ def test_prep_writes_only_its_own_layer(backend):
     assert not refused.any()
     for ours, theirs in zip(got, reference.prep(*operands, rows), strict=True):
         compare_rounded("prep", ours, theirs)
-    rows.page_indices[3] = PAGES
+    rows.page_indices[3] = 2 * WIDTH
     assert prep(*operands, rows, backend=backend)[-1].tolist() == [True, False]
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import api, attention, prep
+from pallas_kernels import Layer, api, attention, prep
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import (
     KernelMismatchError,
@@ -65,6 +65,20 @@ def test_names_a_cascade_that_drops_the_shared_pages(monkeypatch):
     monkeypatch.setattr(api, "attention", broken)
     with pytest.raises(KernelMismatchError, match="cascade's output differs"):
         check_kernels("xla", **layer)
+
+
+@pytest.mark.parametrize("fault", ["no runs", "wrong layer"])
+def test_names_a_kernel_that_ignores_runs_or_layers(monkeypatch, fault):
+    def broken(q, k, v, rows, **options):
+        if fault == "no runs":
+            options["packed"] = None
+        elif rows.layer is not None:
+            rows = rows._replace(layer=Layer(jnp.int32(0), rows.layer.count))
+        return attention(q, k, v, rows, **options)
+
+    monkeypatch.setattr(api, "attention", broken)
+    with pytest.raises(KernelMismatchError, match="packed attention's output differs"):
+        check_kernels("xla", **LAYER)
 
 
 def test_names_a_product_that_drops_a_slice(monkeypatch):

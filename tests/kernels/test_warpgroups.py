@@ -8,7 +8,7 @@ import pytest
 
 from pallas_kernels import attention
 from pallas_kernels.checks import reference
-from pallas_kernels.checks.selfcheck import compare_attention, make_case
+from pallas_kernels.checks.selfcheck import compare_attention, make_case, make_packed_case
 from pallas_kernels.target import Target, assume
 from tests.kernels.backends import long
 from tests.kernels.builds import ROOT
@@ -19,11 +19,17 @@ from tests.kernels.builds import ROOT
     "case",
     [
         long("90 256 bfloat16"),
-        "90 512 bfloat16 32 2",
+        long("90 512 bfloat16 32 2"),
         long("90 512 bfloat16 64 1"),
         long("90 512 float8_e4m3fn"),
         long("80 256 bfloat16"),
         "80 512 bfloat16",
+        long("90 256 bfloat16 packed"),
+        "90 512 bfloat16 32 2 packed",
+        long("90 512 bfloat16 64 1 packed"),
+        long("90 512 float8_e4m3fn packed"),
+        long("80 256 bfloat16 packed"),
+        long("80 512 bfloat16 packed"),
     ],
 )
 def test_warpgroups_share_blocks_without_a_race(case):
@@ -36,10 +42,17 @@ def test_warpgroups_share_blocks_without_a_race(case):
 
 if __name__ == "__main__":
     sm, dim, kv_dtype = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-    case = make_case([(260, 45), (0, 0), (3, 2)], 3, 1, dim, 150, kv_dtype=kv_dtype, padding=1)
-    with assume(Target(sm, cores=1, blocks=tuple(map(int, sys.argv[4:])) or None)):
-        *got, refused = attention(
-            *case, scale=0.05, window=150, mode="invariant", backend="interpret"
-        )
+    if sys.argv[-1] == "packed":
+        # The first row's run ends in an even block of 16, 32 or 64 keys, and
+        # its positions begin in one, so the workers cannot take turns by a block's number.
+        rows = [(8, 9, 2, [(3, 10)]), (3, 60, 45, [(21, 110)]), (0, 3, 2, [(0, 0)])]
+        case, edits = make_packed_case(rows, 3, dim, kv_dtype=kv_dtype)
+    else:
+        rows, edits = [(260, 45), (0, 0), (3, 2)], {}
+        case = make_case(rows, 3, 1, dim, 150, kv_dtype=kv_dtype, padding=1)
+    blocks = tuple(int(word) for word in sys.argv[4:] if word != "packed")
+    options = {"scale": 0.05, "window": 150, **edits}
+    with assume(Target(sm, cores=1, blocks=blocks or None)):
+        *got, refused = attention(*case, **options, mode="invariant", backend="interpret")
     assert not refused.any()
-    compare_attention("prefill", got, reference.attention(*case, scale=0.05, window=150))
+    compare_attention("prefill", got, reference.attention(*case, **options))
