@@ -3,6 +3,7 @@
 It needs the ``cubin`` extra, and ``JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1``.
 """
 
+import argparse
 import math
 import re
 from typing import Any, NamedTuple
@@ -13,19 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from experiments.benchmarks.gpu.cases import draw, page_table
-from experiments.benchmarks.gpu.contenders import paged
+from experiments.benchmarks.gpu.cases import Case, draw, page_table
 from experiments.benchmarks.gpu.decode import least_bytes
 from experiments.benchmarks.gpu.prefill import least_flops
 from experiments.benchmarks.gpu.sizes import FULL, GEMMA, Batch, Heads
 from experiments.tools import offline
 from jaxpaged.models.families import parse_config
-from pallas_kernels import Norms, RopeTable, Rows, prep
+from pallas_kernels import Layer, Norms, Packed, RopeTable, Rows, attention, prep
 from pallas_kernels.mosaic import decode, ops, prefill, stream, tuning, work
 from pallas_kernels.mosaic.segments import Edits
+from pallas_kernels.operands import Mode
 from pallas_kernels.target import Target
 
 H100 = Target(sm=90, cores=132)
+_LAYERS = 8  # In the pools, with `--compressed`.
 _VIEWS = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "custom-call"}
 
 
@@ -83,9 +85,33 @@ def _zeros(*_: Any, out_type: Any, **__: Any) -> list[Array]:
     return [jnp.zeros(x.shape, x.dtype) for x in out_type]
 
 
-def attention_cost(kernel: str, heads: Heads) -> Cost:
+def shapes(heads: Heads, batch: Batch, compressed: bool) -> Case:
+    """The shapes of one layer's operands. If ``compressed``, its pools hold other layers too."""
+
+    def drawn() -> Case:
+        case = draw(heads, batch)
+        if not compressed:
+            return case
+        q, *pools = case.layers[0]
+        k_pool, v_pool = (jnp.concatenate([pool] * _LAYERS) for pool in pools)
+        rows = case.rows._replace(layer=Layer(jnp.int32(0), _LAYERS))
+        return Case([(q, k_pool, v_pool)], case.table, rows)
+
+    return jax.eval_shape(drawn)
+
+
+def attention_cost(kernel: str, heads: Heads, compressed: bool) -> Cost:
     batch, dim = FULL.decode if kernel == "decode" else FULL.prefill, heads.dim
-    build = offline.compile_for(90, paged("pallas").run, jax.eval_shape(lambda: draw(heads, batch)))
+    mode: Mode = "decode" if kernel == "decode" else "mixed"
+
+    def run(case: Case, edits: dict[str, Any]) -> tuple[Array, Array]:
+        operands = *case.layers[0], case.rows
+        out, _, refused = attention(*operands, scale=0.1, mode=mode, **edits, backend="pallas")
+        return out, refused
+
+    by_head: Any = jax.ShapeDtypeStruct((batch.seqs, heads.kv), jnp.int32)
+    edits = {"vacant": by_head, "packed": Packed(by_head, by_head)} if compressed else {}
+    build = offline.compile_for(90, run, shapes(heads, batch, compressed), edits)
     keys, stored = pieces(kernel, heads, batch)
     if kernel == "decode":
         lines, read = 16, heads.q // heads.kv  # The tile is multiplied whole, used or not.
@@ -98,7 +124,7 @@ def attention_cost(kernel: str, heads: Heads) -> Cost:
     return Cost(build, moved, least_bytes(heads, batch), flops, least_flops(heads, batch))
 
 
-def prep_cost(heads: Heads) -> Cost:
+def prep_cost(heads: Heads, compressed: bool) -> Cost:
     layer = next(x for x in parse_config(GEMMA).layers if x.head_dim == heads.dim)
     assert layer.rope is not None
     tokens, pairs, has_v = FULL.prefill.new, len(layer.rope.frequencies), layer.window is not None
@@ -107,7 +133,7 @@ def prep_cost(heads: Heads) -> Cost:
         (k, v), norms = kv, Norms(w, w, v=True)
         return prep(q, k, v, k_pool, v_pool, rows, rope=rope, norms=norms, backend="pallas")
 
-    case, spec = jax.eval_shape(lambda: draw(heads, FULL.prefill)), jax.ShapeDtypeStruct
+    case, spec = shapes(heads, FULL.prefill, compressed), jax.ShapeDtypeStruct
     q, *pools = case.layers[0]
     k, table = spec((tokens, heads.kv, heads.dim), q.dtype), spec((tokens, pairs), jnp.float32)
     rest = case.rows, RopeTable(table, table), spec((heads.dim,), jnp.float32)  # type: ignore[arg-type]
@@ -117,8 +143,9 @@ def prep_cost(heads: Heads) -> Cost:
     return Cost(build, moved + 4 * tokens * heads.dim, moved + 8 * tokens * pairs)
 
 
-def row(kernel: str, heads: Heads) -> str:
-    cost = prep_cost(heads) if kernel == "prep" else attention_cost(kernel, heads)
+def row(kernel: str, heads: Heads, compressed: bool) -> str:
+    is_prep = kernel == "prep"
+    cost = prep_cost(heads, compressed) if is_prep else attention_cost(kernel, heads, compressed)
     build, around = cost.build, xla_bytes(cost.build.hlo)
     shared_kib = f"{build.smem_bytes / 1024:.0f}"
     cells = [kernel, heads.dim, build.registers, shared_kib, build.spill_bytes]
@@ -132,12 +159,17 @@ def row(kernel: str, heads: Heads) -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--compressed", action="store_true", help="give a layer, vacant tokens and packed runs"
+    )
+    compressed = parser.parse_args().compressed
     columns = ["Kernel", "Head dim", "Registers", "Shared KiB", "Spilled bytes", "Kernel MB"]
     columns += ["XLA MB", "Least MB", "Bytes over least", "GFLOP", "FLOPs over least"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for kernel in ("prep", "decode", "prefill"):
         for heads in FULL.heads:
-            print(row(kernel, heads), flush=True)
+            print(row(kernel, heads, compressed), flush=True)
 
 
 if __name__ == "__main__":

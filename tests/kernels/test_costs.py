@@ -4,15 +4,17 @@ import os
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from experiments.tools import offline
-from pallas_kernels import attention, prep
+from pallas_kernels import Layer, attention, prep
 from tests.kernels.backends import long
 from tests.kernels.builds import run_alone
-from tests.kernels.test_builds import GEMMA_GLOBAL, GEMMA_SLIDING, layers
+from tests.kernels.test_builds import GEMMA_GLOBAL, GEMMA_SLIDING, LLAMA_SMALL, layers
 
 pytestmark = pytest.mark.slow
+PAGES = 2**17  # For each of eight layers, which takes the smallest pool here past 2**31 elements.
 
 
 def build(sm, mode, heads):
@@ -30,23 +32,56 @@ def tensor_flops(ptx):
     )
 
 
-def launches_of_two_layers():
-    def run(pools, q, k, rows):
-        written = []
-        for pair in pools:
-            q, *pair, _ = prep(q, k, k, *pair, rows, backend="pallas")
-            q = attention(q, *pair, rows, scale=0.1, mode="decode", backend="pallas")[0]
-            written.append(pair)
-        return written, q
+def decode_step(sm, heads, count, compressed):
+    """Compiles ``count`` layers over one pair of pools, which they divide if ``compressed``."""
 
-    pool, _, q, k, rows, *_ = layers(**GEMMA_SLIDING).args
+    def run(pools, q, k, rows, edits):
+        refused = False
+        for index, (vacant, packed) in enumerate(edits):
+            own = rows._replace(layer=Layer(jnp.int32(index), count)) if compressed else rows
+            options = {"scale": 0.1, "mode": "decode", "vacant": vacant, "packed": packed}
+            q, *pools, by_prep = prep(q, k, k, *pools, own, backend="pallas")
+            q, _, by_attention = attention(q, *pools, own, **options, backend="pallas")
+            refused |= by_prep | by_attention
+        return pools, q, refused
+
+    os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
+    pool, _, q, k, rows, *_, vacant, packed = layers(**heads, compressed=compressed).args
+    pool = jax.ShapeDtypeStruct((count * PAGES, *pool.shape[1:]), pool.dtype)
     q, k = (jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype) for x in (q, k))  # One token a row.
-    return offline.compile_for(90, run, [[pool] * 2] * 2, q, k, rows, donate=(0,)).schedule.launches
+    edits = [(vacant, packed)] * count
+    return offline.compile_for(sm, run, [pool] * 2, q, k, rows, edits, donate=(0,))
 
 
-def test_a_decode_layer_is_three_launches_once_the_step_is_planned():
-    launches = run_alone(launches_of_two_layers)
-    assert launches[-4:] == ["paged_merge", "paged_prep", "paged_decode", "paged_merge"]
+def costs_of_eight_layers(sm, compressed):
+    step = decode_step(sm, LLAMA_SMALL, 8, compressed)
+    # A page has 3,072 elements in 6,144 bytes, and nothing else is multiplied by those.
+    by_page = r"\b(?:mul|mad)\.(\w+\.\w+)\s[^;]*, (?:3072|6144)\b"
+    kernels = re.findall(r"\.entry \w*?(paged_[a-z]+)(.*?)\n}\n", step.log, re.S)
+    products = [(name, re.findall(by_page, ptx)) for name, ptx in kernels]
+    return step.schedule.launches, step.schedule.host_waits, products
+
+
+@pytest.fixture(scope="module", params=[(80, True), long((90, True)), long((90, False))], ids=str)
+def eight_layers(request):
+    return request.param[0], *run_alone(costs_of_eight_layers, *request.param)
+
+
+def test_a_decode_layer_is_three_launches_and_the_layers_share_a_plan_and_kernels(eight_layers):
+    _, launches, host_waits, kernels = eight_layers
+    ours = [name for name in launches if name.startswith("paged_")]
+    assert ours == ["paged_prep", "paged_decode", "paged_merge"] * 8
+    assert len(launches) - len(ours) <= 18 and not host_waits  # The plan takes about 12.
+    assert sorted(name for name, _ in kernels) == sorted(ours[:3])
+
+
+def test_offsets_into_pools_of_over_2_31_elements_have_64_bits(eight_layers):
+    sm, *_, kernels = eight_layers
+    products = dict(kernels)
+    # TMA takes no offset, but the number of a cell, and strides of 64 bits from the host.
+    assert products["paged_prep"] and bool(products["paged_decode"]) == (sm < 90)
+    for product in products["paged_prep"] + products["paged_decode"]:
+        assert re.fullmatch(r"wide\.[su]32|lo\.[su]64", product)
 
 
 def prefill_at_512(sm):

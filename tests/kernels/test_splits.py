@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Rows, attention
+from pallas_kernels import Packed, Rows, attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare, compare_attention, make_case
 from pallas_kernels.mosaic import decode, ops, work
 from pallas_kernels.mosaic.merge import merge
-from pallas_kernels.mosaic.segments import Edits
+from pallas_kernels.mosaic.segments import Edits, Keys, Segment
 from pallas_kernels.mosaic.stream import Paged
 from pallas_kernels.target import INTERPRETED, Target
 
 
-def splits_on_an_h100(lengths, kv_heads, dim):
+def splits_on_an_h100(lengths, kv_heads, dim, window=None, packed=None):
     """The first position of each split that has keys, and its end."""
     count = len(lengths)
     each = np.arange(count + 1)
@@ -29,9 +29,9 @@ def splits_on_an_h100(lengths, kv_heads, dim):
     @jax.jit
     def planned(rows):
         q, pool = (jnp.zeros(x, jnp.bfloat16) for x in [(count, 16, dim), (1, kv_heads, 16, dim)])
-        plan = work.plan(rows, count, pool, None, "decode")
+        plan = work.plan(rows, count, pool, window, "decode")
         with mock.patch.object(ops, "launch", side_effect=zeros) as launch:
-            operands = q, Paged(pool, pool, rows.page_indices), Edits()
+            operands = q, Paged(pool, pool, rows.page_indices), Edits(packed=packed)
             decode.decode(Target(90, 132), *operands, plan, plan.size > 0, 1)
         return launch.call_args_list[0].args[-2]
 
@@ -53,6 +53,23 @@ def test_more_rows_than_thread_blocks_are_all_served():
     lengths = [20000, *range(1, 200)]
     lo, hi = splits_on_an_h100(lengths, 1, 512)
     assert (hi - lo).sum() == sum(lengths) and (hi - lo).max() < 400
+
+
+def test_a_window_does_not_keep_a_long_run_in_few_splits():
+    run = Packed(jnp.int32([[0]]), jnp.int32([[60000]]))
+    assert len(splits_on_an_h100([65536], 1, 512, window=128)[0]) == 1
+    assert len(splits_on_an_h100([65536], 1, 512, window=128, packed=run)[0]) >= 0.85 * 132
+
+
+@pytest.mark.parametrize("run", [(37, 4037), (0, 0), (5, 6)])
+@pytest.mark.parametrize("positions", [(2000, 2300), (2300, 2300)])
+def test_a_head_shares_its_run_and_its_positions_evenly_among_splits(run, positions):
+    keys = Keys(Segment(*jnp.int32([0, *positions])), Segment(*jnp.int32([0, *run])))
+    parts = [keys.part(32, jnp.int32(nth), jnp.int32(7)) for nth in range(7)]
+    assert max(part.count_blocks(32) for part in parts) == -(-keys.count_blocks(32) // 7)
+    for whole, *pieces in zip(keys, *parts, strict=True):
+        read = np.concatenate([np.arange(piece.lo, piece.hi) for piece in pieces])
+        np.testing.assert_array_equal(read, np.arange(whole.lo, whole.hi))
 
 
 def test_merge_takes_more_splits_than_one_batch_of_loads():
