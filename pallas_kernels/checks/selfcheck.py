@@ -137,12 +137,13 @@ def make_packed_case(
     width, kv_heads = width or int((fronts - (-tokens // page_size)).max()), runs.shape[1]
     lists = rng.permutation(len(rows) * width).reshape(-1, width)
     pools = np.full((2, PACKED_LAYERS, lists.size, kv_heads, page_size, dim), np.nan, np.float32)
-    for (row, head), first in np.ndenumerate(runs[..., 0]):
+    for row, head in np.ndindex(len(rows), kv_heads):
+        first, count = runs[row, head].tolist()
         nth, its_layer, its_head, offset = np.unravel_index(
-            first + np.arange(runs[row, head, 1]), (width, PACKED_LAYERS, kv_heads, page_size)
+            first + np.arange(count), (width, PACKED_LAYERS, kv_heads, page_size)
         )
         pools[:, its_layer, lists[row, nth], its_head, offset] = rng.normal(size=(2, len(nth), dim))
-        nth, offset = np.divmod(fronts[row] * page_size + np.arange(tokens[row]), page_size)
+        nth, offset = np.divmod(fronts[row] * page_size + np.arange(int(tokens[row])), page_size)
         pools[:, layer, lists[row, nth], head, offset] = rng.normal(size=(2, len(nth), dim))
     origin, starts = 7 * np.arange(len(rows)), width * np.arange(len(rows) + 1)
     lengths = (origin + fronts) * page_size + tokens

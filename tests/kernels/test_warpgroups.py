@@ -43,9 +43,9 @@ def test_warpgroups_share_blocks_without_a_race(case):
 if __name__ == "__main__":
     sm, dim, kv_dtype = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     if sys.argv[-1] == "packed":
-        # The first row's run ends in an even block of 16, 32 or 64 keys, and
-        # its positions begin in one, so the workers cannot take turns by a block's number.
-        rows = [(8, 9, 2, [(3, 10)]), (3, 60, 45, [(21, 110)]), (0, 3, 2, [(0, 0)])]
+        # The first row's run ends with an even block of 32 keys, and its positions begin with one,
+        # so workers that took turns by a block's number would race.
+        rows = [(8, 9, 2, [(3, 93)]), (3, 60, 45, [(21, 110)]), (0, 3, 2, [(0, 0)])]
         case, edits = make_packed_case(rows, 3, dim, kv_dtype=kv_dtype)
     else:
         rows, edits = [(260, 45), (0, 0), (3, 2)], {}
