@@ -110,19 +110,21 @@ def test_layers_rope_offsets_vacant_tokens_and_packed_runs_build(sm, shapes):
 
 
 def forks():
-    def run(k_pool, v_pool, q, rows, shared):
-        options = {"scale": 0.1, "mode": "decode", "backend": "pallas"}
-        return attention(q, k_pool, v_pool, rows, shared=shared, **options)
+    def run(k_pool, v_pool, q, rows, shared, vacant, packed):
+        options = {"scale": 0.1, "mode": "decode", "vacant": vacant, "packed": packed}
+        return attention(q, k_pool, v_pool, rows, shared=shared, **options, backend="pallas")
 
-    k_pool, v_pool, q, *_ = layers(**GEMMA_GLOBAL).args
-    *rows, each = (jax.ShapeDtypeStruct((size,), jnp.int32) for size in (33, 32, 33, 8192, 32))
-    return Program(run, (k_pool, v_pool, q, Rows(*rows), Shared(each, each)))
+    k_pool, v_pool, q, *_ = layers(**GEMMA_GLOBAL, compressed=True).args
+    shapes = (33,), (32,), (33,), (8192,), (32,), (32, 1), ()
+    *lists, each, by_head, index = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes)
+    rows, edits = Rows(*lists, layer=Layer(index, LAYERS)), (by_head, Packed(by_head, by_head))
+    return Program(run, (k_pool, v_pool, q, rows, Shared(each, each), *edits))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sm", [long(80), 90])
-def test_cascade_builds(sm):
-    assert_builds(sm, forks)
+def test_cascade_builds_and_never_makes_the_host_wait(sm):
+    assert assert_builds(sm, forks) == [[]]
 
 
 def quest(mode="decode", **shape):
