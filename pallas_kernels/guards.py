@@ -131,7 +131,7 @@ def check_attention(
     if window is not None and not 1 <= window <= MAX_ELEMENTS:
         raise ValueError(f"window is {window}; it must be a positive int32, or None for no window")
     first, count = packed or (None, None)
-    for name, x in (("vacant", vacant), ("packed.first", first), ("packed.count", count)):
+    for name, x in (("vacant", vacant), ("packed.first", first), ("packed.length", count)):
         if x is not None:
             _check_array(name, x, (len(rows.kv_lens), pool.shape[1]), jnp.int32)
     if shared is not None:

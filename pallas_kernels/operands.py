@@ -80,11 +80,11 @@ class Packed(NamedTuple):
 
     Attributes:
         first: The number of the run's first token.
-        count: How many tokens it has. A count below 1 is no run.
+        length: How many tokens it has. A length below 1 is no run.
     """
 
     first: Annotated[Array, "rows kv_heads"]
-    count: Annotated[Array, "rows kv_heads"]
+    length: Annotated[Array, "rows kv_heads"]
 
 
 class Shared(NamedTuple):

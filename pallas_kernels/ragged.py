@@ -60,7 +60,7 @@ def packed_runs(rows: Rows, packed: Packed, page_size: int) -> tuple[Packed, Arr
     A sound run lies within the pages that its row lists. Their ids are not checked.
     """
     sound = sound_runs(packed, packed_room(rows, packed.first.shape[1], page_size)[:, None])
-    return sound, (packed.count > sound.count).any(axis=1)
+    return sound, (packed.length > sound.length).any(axis=1)
 
 
 def packed_per_page(rows: Rows, kv_heads: int, page_size: int) -> int:

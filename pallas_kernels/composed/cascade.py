@@ -55,7 +55,7 @@ def cascade(
     pages = jnp.where(member, shared.pages, 0)
     origin = 0 if rows.page_origin is None else rows.page_origin
     own_rows = rows._replace(first_visible=((origin + pages) * page_size)[row_of])
-    own_packed = packed and packed._replace(count=packed.count * ~member[:, None])
+    own_packed = packed and packed._replace(length=packed.length * ~member[:, None])
     own = attend(q, rows=own_rows, packed=own_packed, mode="decode")
 
     together = (shared.leader[:, None] == shared.leader) & member & member[:, None]
@@ -100,7 +100,7 @@ def cascade(
 
 def _part(packed: Packed, nth: Annotated[Array, "rows"], parts: Annotated[Array, "rows"]) -> Packed:
     """Returns the ``nth`` of about equal ``parts`` of each run."""
-    count = jnp.maximum(packed.count, 0)
+    count = jnp.maximum(packed.length, 0)
     size = -(-count // parts[:, None])
     skipped = nth[:, None] * size
     return Packed(packed.first + skipped, jnp.minimum(size, count - skipped))

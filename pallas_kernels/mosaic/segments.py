@@ -107,6 +107,6 @@ class PieceEdits(NamedTuple):
             seen = seen._replace(lo=jnp.maximum(seen.lo, first_held))
         if packed is None:
             return Keys(seen)
-        run = Packed(packed.first[row, head], packed.count[row, head])
+        run = Packed(packed.first[row, head], packed.length[row, head])
         first, count = sound_runs(run, self.room[piece])  # `work.unsound_runs` refuses the rest.
         return Keys(seen, Segment(self.first_entry[piece], first, first + count))

@@ -276,7 +276,7 @@ def _packed_blocks(
     pool_pages, kv_heads, page_size = pool_shape
     _, num_pages = layer_pages(rows.layer, pool_pages)
     cells_per_page = pool_pages // num_pages * kv_heads
-    lo, hi = packed.first[..., None], (packed.first + packed.count)[..., None]
+    lo, hi = packed.first[..., None], (packed.first + packed.length)[..., None]
     first = lo // page_size * page_size
 
     def block_at(step: Array) -> _Block:

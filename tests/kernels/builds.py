@@ -74,7 +74,7 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> li
     made = re.findall(rf" (\S+) = \w+\[(?:{pages}),\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
     assert made, "a pool is at least a parameter, so this pattern must find something"
     # Copy on write replaces one page, in place: the checks of memory below would show otherwise.
-    makers = {op for name, op in made if not re.search("dynamic.update.slice", name)}
+    makers = {op for name, op in made if not re.search("dynamic.update.slice|scatter", name)}
     assert makers <= _FREE_OPS, f"{case} copies a pool: {makers - _FREE_OPS}"
     # The tokens' positions are paged too, but are smaller than a step's own activations.
     smallest_kv = min(_bytes(x) for x in _pools(args) if x.dtype != np.int32)

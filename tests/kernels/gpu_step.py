@@ -31,7 +31,10 @@ SM = 90
 
 
 def measure_step(layers: int, rows: int, sharing: bool = False) -> Schedule:
-    """What one step launches. With ``sharing``, some of its rows have a prefix in common."""
+    """What one step launches. With ``sharing``, some of its rows have a prefix in common.
+
+    Its cache can hold packed heads, which is the most that a step is given. No pool may be copied.
+    """
     return Schedule(*run_alone(_schedule, layers, rows, sharing))
 
 
@@ -54,7 +57,11 @@ def decode_arguments(layers: int, rows: int) -> tuple[Any, ...]:
 def compile_step(layers: int, rows: int, sharing: bool) -> offline.Build:
     kind = StepKind("decode", preallocated=True, no_shared_prefix=not sharing)
     step = functools.partial(programs.decode.__wrapped__, kind=kind)
-    return offline.compile_for(SM, step, *decode_arguments(layers, rows), donate=(1,))
+    arguments = decode_arguments(layers, rows)
+    build = offline.compile_for(SM, step, *arguments, donate=(1,), options=programs.STEP_OPTIONS)
+    sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(arguments[1].pools)]
+    assert build.temp_bytes < min(sizes) and build.aliased_bytes >= sum(sizes), "a pool is copied"
+    return build
 
 
 def _schedule(layers: int, rows: int, sharing: bool) -> Schedule:

@@ -9,8 +9,9 @@ import jaxpaged as jp
 from jaxpaged.api.saving.digests import describe_lossy_methods
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.io.saved import archive
-from jaxpaged.scores import H2O, KeyDiff, SnapKV
+from jaxpaged.scores import H2O, ExpectedAttention, KeyDiff, SnapKV
 from tests.methods import oracle
+from tests.methods.scenarios import assert_keeps, uneven_mask
 from tests.support import DATA, assert_logits, assert_no_page_lost, engine, greedy, ids, tiny
 
 TOKENS = ids(1, 128)
@@ -20,6 +21,11 @@ MOVED, UNEVEN = (
 )
 EDITS = [(60, MOVED), (70, UNEVEN)]
 SAVED = DATA / "context-v2"  # The first 75 tokens on llama, with those edits.
+# `context-v3` has the first 115, with these. Its heads are packed.
+EDITS_3 = [
+    (100, uneven_mask(tiny("llama").kv_spec, 100)),
+    (110, jp.TopTokens(0.25, ExpectedAttention(16), head_share=0.2, layer_share=0)),
+]
 
 
 def version(folder):
@@ -63,6 +69,56 @@ def test_a_file_that_disagrees_with_itself_is_refused(tmp_path, damage):
     with pytest.raises(jp.CheckpointError, match="is damaged"):
         llm.restore(tmp_path)
     assert_no_page_lost(llm)
+
+
+@pytest.mark.slow
+def test_totals_of_version_2_stay_with_their_tokens():
+    """That file numbered them by offset, with the vacant ones. The next compression reads them."""
+    policy = jp.TopTokens(30, H2O(4), 24, head_share=0.2)
+    llm, want = (
+        engine(tiny("llama"), retention=policy),
+        oracle.run(TOKENS, [], tiny("llama"), policy),
+    )
+    context = llm.restore(DATA / "context-v2-totals")
+    assert_logits(context.extend(TOKENS[80:], all_logits=True), want[0][80:])
+    assert_keeps(context, want[1])
+    assert llm.stats().prefill_tokens == 48
+
+
+def test_a_file_of_version_3_opens_with_no_recomputing_and_replays_its_mask(tmp_path):
+    llm, want = engine(tiny("llama"), num_pages=40), oracle.run(TOKENS, EDITS_3, tiny("llama"))
+    context = llm.restore(DATA / "context-v3")
+    assert context.pages == {"global": 4}
+    assert_logits(context.extend(TOKENS[115:], all_logits=True), want[0][115:])
+    assert_keeps(context, want[1])
+    assert llm.stats().prefill_tokens == 13
+
+    context.save(tmp_path)
+    arrays = archive.open_archive(tmp_path, "context").arrays(2**20)
+    assert sum(len(arrays[f"keys_{i}"]) for i in range(3)) == context.kept.sum()
+    llm.sleep()
+    assert_logits(llm.restore(tmp_path).logits, want[0][-1])
+    assert_keeps(context, want[1])
+    assert llm.stats().prefill_tokens == 13 + 128
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda arrays: arrays.update(packing_kept=arrays["packing_kept"] + 1),
+        lambda arrays: arrays.update(packing_kept=-arrays["packing_kept"]),
+        lambda arrays: arrays.update(packing_length=arrays["packing_length"] - 1),
+        lambda arrays: arrays.update(keys_1=arrays["keys_1"][1:]),
+        lambda arrays: arrays.update(kept_0=arrays["kept_0"][1:]),
+        lambda arrays: arrays.pop("values_2"),
+    ],
+)
+def test_lists_of_tokens_that_disagree_with_their_counts_are_refused(tmp_path, damage):
+    saved = archive.open_archive(DATA / "context-v3", "context")
+    damage(arrays := saved.arrays(2**20))
+    archive.write_archive(tmp_path, "context", saved.contents, arrays, None)
+    with pytest.raises(jp.CheckpointError, match="is damaged"):
+        engine(tiny("llama"), num_pages=40).restore(tmp_path)
 
 
 def test_a_file_that_names_an_unknown_score_says_which(tmp_path):

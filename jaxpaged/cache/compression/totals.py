@@ -22,7 +22,7 @@ def rank_room(kv: Storage) -> int:
 
 def add_attention(kv: Storage, totals: Totals, new: NewTokens) -> Totals:
     """Adds the new queries' weights to the totals. Alike layers go through one loop."""
-    heads, added = global_heads(kv, new.slot), {}
+    heads, added = global_heads(kv, new.slot), dict[int, Array]()
     alike: dict[LayerSpec, list[int]] = {}
     for layer in totals:
         alike.setdefault(kv.spec.layers[layer], []).append(layer)

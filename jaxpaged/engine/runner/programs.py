@@ -60,8 +60,12 @@ class Outputs(NamedTuple):
 
 Stepped = tuple[PagedKV, PageCounts, Outputs]
 
+# That pass counts a pool three times where it is updated in place. So on a GPU it would take a step
+# to be out of memory, and repeat work to save some.
+STEP_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 
-@functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
+
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=3, compiler_options=STEP_OPTIONS)
 def forward(
     model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
 ) -> Stepped:
@@ -70,7 +74,7 @@ def forward(
     return kv, PageCounts.of(kv.table), Outputs(status, hidden.tokens, None, hidden.records)
 
 
-@functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=3, compiler_options=STEP_OPTIONS)
 def decode(
     model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
 ) -> Stepped:

@@ -80,7 +80,7 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffe
   if (given(packed_count)) {
     const Shape by_head{rows.count, pools.shape.heads};
     sight.packed_first = array<ffi::S32>("packed.first", packed_first, by_head);
-    sight.packed_count = array<ffi::S32>("packed.count", packed_count, by_head);
+    sight.packed_count = array<ffi::S32>("packed.length", packed_count, by_head);
   }
   if (given(leader)) {
     require(sight.mode == Mode::kDecode, "shared pages", "need the decode mode");
