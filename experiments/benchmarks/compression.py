@@ -25,7 +25,7 @@ SLIDING |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + [
 SLIDING |= {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 128, "global_head_dim": 128}
 SLIDING |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 TINY = {"model_type": "llama", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64}
-TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 8192}
+TINY |= {"num_hidden_layers": 4, "num_attention_heads": 2, "max_position_embeddings": 8192}
 
 
 def greedy(max_tokens: int) -> jp.SamplingParams:
@@ -123,10 +123,10 @@ def decode(llm: jp.LLM, full: jp.Context, budget: int) -> None:
 def most_at_once(length: int, retention: jp.TopTokens | None, reply: int = 128) -> int:
     """The most requests that gain a token in one step, in a pool that holds two whole.
 
-    Pages are counted alike on any model, so it has one layer.
+    Pages are counted alike on any model, so it is a tiny one.
     """
     pages = 2 * -(-(length + reply) // PAGE)
-    llm = jp.LLM(jp.init_model(TINY), num_pages=pages, retention=retention, prefix_cache=False)
+    llm = jp.LLM(jp.init_model(TINY), num_pages=pages, retention=retention)
     prompts, gains = np.random.default_rng(0).integers(256, size=(16, length)).tolist(), []
     futures = [
         llm.submit(prompt, greedy(reply), on_update=lambda _, index=index: gains.append(index))
@@ -157,7 +157,7 @@ def main() -> None:
 
     llm = llm_for(jp.init_model(SLIDING), args.tokens)
     new_programs("sliding", llm, beside_the_prefill("sliding", llm, document, budget), budget)
-    whole, small = (most_at_once(args.tokens, x) for x in (None, METHODS["SnapKV"](budget, 1)))
+    whole, small = (most_at_once(args.tokens, x) for x in (None, METHODS["SnapKV"](budget, LAYERS)))
     print(f"requests at once in one pool (target 12): {whole} whole, {small} compressed")
 
 
