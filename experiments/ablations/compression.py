@@ -15,7 +15,7 @@ from experiments.ablations.subject import CHUNK, Subject
 from experiments.ablations.tasks import LOSS, TASKS, example
 from experiments.methods import METHODS, policy_named
 from experiments.timing import MODEL
-from jaxpaged.cache.compression.frozen import freeze_compression
+from jaxpaged.cache.compression.frozen_score import freeze_score
 
 
 class Document:
@@ -72,7 +72,8 @@ def identify(subject: Subject, settings: Settings) -> str | None:
         return None
     spec = subject.model.kv_spec
     policy = policy_named(str(settings["score"]), int(settings["budget"]), len(spec.layers))
-    [(score, _)] = freeze_compression(policy, spec, 1, [CHUNK]).programs.values()
+    probe_size = CHUNK * hasattr(policy.score, "probes")
+    score = freeze_score(policy.score, spec, 1, [CHUNK], probe_size)
     return score.digest()[:16]
 
 

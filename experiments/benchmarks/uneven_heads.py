@@ -53,11 +53,12 @@ def memory_and_decode(llm: jp.LLM, full: jp.Context, name: str, method: jp.TopTo
         uneven.compress(method)
         counts, per_token = uneven.kept.sum(axis=2), full.nbytes / full.kept.sum()
         kept = counts.sum() * per_token
+        spare = (uneven.nbytes - kept) / per_token / counts.size
         uneven.save(folder)
         saved = sum(x.stat().st_size for x in Path(folder).rglob("*") if x.is_file())
         print(
             f"{name}: heads keep {counts.min()} to {counts.max()}, and {counts.mean():.0f} on "
-            f"average. Beyond those, each holds {(uneven.nbytes - kept) / per_token / counts.size:.1f} "
+            f"average. Beyond those, each holds {spare:.1f} "
             f"tokens (target {2 * PAGE}). Records add {8 / per_token:.1%} (target 7%), and a save "
             f"is {saved / kept:.2f}x the kept bytes",
             flush=True,

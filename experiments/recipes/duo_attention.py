@@ -51,9 +51,15 @@ def main() -> None:
 
     llm = jp.LLM(args.model, max_seqs=1, chunk_size=64)
     noise = np.random.default_rng(0).integers(llm.model.kv_spec.vocab_size, size=args.recent + 200)
-    duo = duo_attention(llm, far_attention(llm, noise.tolist(), args.recent), args.share, args.recent)
+    duo = duo_attention(
+        llm, far_attention(llm, noise.tolist(), args.recent), args.share, args.recent
+    )
     even = round(args.share * args.length + (1 - args.share) * (SINKS + args.recent))
-    methods = {"full": jp.TopTokens(1.0, duo.score), "duo": duo, "even": jp.TopTokens(even, duo.score)}
+    methods = {
+        "full": jp.TopTokens(1.0, duo.score),
+        "duo": duo,
+        "even": jp.TopTokens(even, duo.score),
+    }
     with llm.context(llm.encode(" ".join(topics["specialnames"].split()))[: args.length]) as full:
         for name, method in methods.items():
             with full.fork() as small:

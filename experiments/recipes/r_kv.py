@@ -1,4 +1,4 @@
-"""R-KV (Cai et al., 2025): during a long reply, keep tokens that are attended to and not repeated."""
+"""R-KV (Cai et al., 2025): in a long reply, keep tokens that get attention and are no repeats."""
 
 import argparse
 import dataclasses

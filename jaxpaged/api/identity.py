@@ -78,8 +78,4 @@ def _step(step: Step, spec: KVSpec) -> str:
     probe_size = _TRACED_TOKENS if getattr(step.score, "probes", None) else 0
     score = freeze_score(step.score, spec, 1, [_TRACED_TOKENS], probe_size)
     [select] = freeze_compression(step, score, spec, 1).select.values()
-    programs = [
-        *score.programs[_TRACED_TOKENS].values(),
-        *(score.recorder.programs.values() if score.recorder else ()),
-    ]
-    return digest(vars(step) | {"score": [x.digest() for x in programs], "select": select.digest()})
+    return digest(vars(step) | {"score": score.digest(), "select": select.digest()})

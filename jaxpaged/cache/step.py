@@ -170,6 +170,8 @@ class PagedStep(Attending):
         layout = along(1), along(None)
         results, refused = split(kernels, kv.spec.mesh, layout, layout)(by_head, common)
         out, q, log_sums, pool, summaries = results
+        if len(bank.layers) > 1:  # Or XLA copies it for a layer that does not depend on this one.
+            out, pool = lax.optimization_barrier((out, pool))
 
         kv = kv.replace(pools=kv.pools | {bank.key: pool})
         if summaries is not None:

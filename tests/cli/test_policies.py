@@ -55,7 +55,7 @@ def test_a_user_s_own_comes_from_the_working_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("snap", "one of keep-window, keep-all, KeepAll, KeepWindow"),
+        ("snap", "one of keep-window, keep-all, Chain, KeepAll"),
         ("TopTokens(8,", "is not a policy"),
         ("TopTokens(8)", "missing 1 required"),
         ("TopTokens(0, KeyDiff)", "budget must be at least 1"),

@@ -131,12 +131,12 @@ def quest(mode="decode", **shape):
     def run(k_pool, v_pool, bounds, q, k, rows, chosen):
         q, *pools, _ = prep(q, k, k, k_pool, v_pool, rows, backend="pallas")
         pool, options = KeysValues(*pools), {"scale": 0.1, "mode": mode, "backend": "pallas"}
-        bounds = sparse.update_summaries(*static, bounds, pool, rows.page_indices[:2])
+        bounds = sparse.update_summaries(*static, bounds, pool, None, rows.page_indices[:2])
         return *pools, bounds, sparse.attend(*static, q, q, pool, bounds, rows, chosen, **options)
 
     k_pool, v_pool, q, k, rows, *_ = layers(**shape).args
     static, chosen = (jp.Quest(64), FloatFormat(k_pool.dtype)), jax.ShapeDtypeStruct((2,), bool)
-    bounds = sparse.empty_summaries.eval_shape(*static, KeysValues(k_pool, v_pool))
+    bounds = sparse.empty_summaries.eval_shape(*static, len(k_pool), KeysValues(k_pool, v_pool))
     return Program(run, (k_pool, v_pool, bounds, q, k, rows, chosen), donate=(0, 1, 2))
 
 

@@ -46,9 +46,9 @@ def _go_on(context, count, want, atol):
 
 
 def check_compression(llm, model, atol=1e-3, folder=None, **how):
-    """A mask, a transform of that, AdaKV on H2O's totals, and moved keys. ``how`` is the oracle's."""
+    """A mask, a transform, AdaKV on H2O's totals, and moved keys. ``how`` is the oracle's."""
     edits = [
-        (35, uneven_mask(model.kv_spec, 35)),
+        (35, uneven_mask(model.kv_spec, 35, seed=5)),
         (41, halve),
         (47, jp.TopTokens(20, H2O(4), head_share=0.25)),
         (53, jp.TopTokens(18, SnapKV(4, 1), rerotate=True)),

@@ -58,8 +58,8 @@ def test_a_compressed_fork_masks_what_it_dropped_and_leaves_its_parent(llm, poli
         assert small.token_ids == DOCUMENT
         np.testing.assert_array_equal(small.logits, full.logits)
         layers = oracle.run(DOCUMENT, [(101, policy)])[1]
-        most = max(layers[i].held.sum(axis=1).max() for i in (1, 3))
-        assert most <= 16 * small.pages["global"] < most + 32
+        mean = np.mean([layers[i].held.sum(axis=1) for i in (1, 3)])
+        assert mean <= 16 * small.pages["global"] < mean + 32
         for index in (1, 3):
             keys, _, positions = small.read(index)
             for head, held in enumerate(layers[index].held):

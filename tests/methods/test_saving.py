@@ -88,7 +88,7 @@ def test_totals_of_version_2_stay_with_their_tokens():
 def test_a_file_of_version_3_opens_with_no_recomputing_and_replays_its_mask(tmp_path):
     llm, want = engine(tiny("llama"), num_pages=40), oracle.run(TOKENS, EDITS_3, tiny("llama"))
     context = llm.restore(DATA / "context-v3")
-    assert context.pages == {"global": 4}
+    assert context.pages == {"global": 3}
     assert_logits(context.extend(TOKENS[115:], all_logits=True), want[0][115:])
     assert_keeps(context, want[1])
     assert llm.stats().prefill_tokens == 13

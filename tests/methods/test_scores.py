@@ -1,4 +1,4 @@
-"""What scores can read beside keys and values: notes, tallies, projections, rotations and probes."""
+"""What scores read beside keys and values: notes, tallies, projections, rotations and probes."""
 
 import dataclasses
 
@@ -107,7 +107,7 @@ def test_notes_follow_their_tokens_through_decode_a_save_and_the_pure_form(tmp_p
 
     driver = paged(MODEL, retention=policy)
     assert_logits(driver.feed(0, TOKENS[:70], chunk=16), want)
-    with pytest.raises(ValueError, match="pass kv.compress the model="):
+    with pytest.raises(ValueError, match="compress the model="):
         driver.kv.compress(0, policy)
     with pytest.raises(ValueError, match="which this cache has not kept"):
         driver.kv.compress(0, jp.Threshold(0.5, Everything(np.zeros(1, np.float32))), model=MODEL)

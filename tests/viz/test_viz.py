@@ -107,7 +107,9 @@ def test_a_large_cache_is_drawn_small_and_says_what_is_left_out(forked):
     pages[:, 1000:1015] = np.arange(1000, 16000).reshape(1000, 15)
     logical[:, 1000:1015] = np.arange(1985, 2000)
     group = group.replace(
-        rows=group.rows._replace(pages=pages, logical=logical, size=np.full(1000, 1015)),
+        rows=group.rows._replace(
+            pages=pages, logical=logical, size=np.full(1000, 1015), packing=None
+        ),
         allocator=group.allocator._replace(refs=np.bincount(pages[:, :1015].ravel())),
     )
     table = forked.table.replace(lengths=np.full(1000, 32000), groups={"global": group})

@@ -135,6 +135,7 @@ def _repage(
         mode="fill", fill_value=NOWHERE
     )
     block = (_by_place(spec.origins_bank, layout, page_size, x, -1) for x in (positions, rotations))
+    origins, turns = lax.optimization_barrier((origins, turns))  # Or XLA copies them to read later.
     origins = arrays.write_block(origins, group.num_pages, pages, Origins(*block))
     return group, origins, pages, turns, shift
 

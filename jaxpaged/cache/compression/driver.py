@@ -76,7 +76,7 @@ def prepare_transform(
     return Prepared(
         pages={name: group.rows.size[slot] for name, group in kv.table.groups.items()},
         keeps_too_many=False,
-        apply=lambda kv, slot, seen: (transform.rewrite(kv, slot, indices, new.pop), seen),
+        apply=lambda kv, slot, seen: (transform.rewrite(kv, slot, indices, new), seen),
     )
 
 

@@ -1,6 +1,7 @@
 """Traces a score for one model, so that it stays as it was when the user passed it."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -53,6 +54,12 @@ class FrozenScore(struct.PyTreeNode):
         if not self.probe_size:
             return self.reads
         return Reads(recorders=frozenset(x for x in self.reads.recorders if x.has_notes))
+
+    def digest(self) -> str:
+        """Returns a digest of what it computes, with the values of its arrays."""
+        programs = [x for by_layer in self.programs.values() for x in by_layer.values()]
+        programs += self.recorder.programs.values() if self.recorder else []
+        return hashlib.sha256("".join(x.digest() for x in programs).encode()).hexdigest()
 
     def size_for(self, pages: int) -> int:
         """Returns the fewest pages that it was traced for and that cover these."""

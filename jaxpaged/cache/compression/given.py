@@ -65,7 +65,7 @@ def checked_score(score: Any) -> Score:
         return GivenScores(score)
     if isinstance(score, type) or not callable(score):
         raise TypeError(
-            "score must be a function of Tokens, such as scores.SnapKV(), or an array from "
+            "score must be a function of Tokens, such as one of jp.scores, or an array from "
             f"ctx.scores, not {score!r:.80}"
         )
     return score

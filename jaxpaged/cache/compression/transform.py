@@ -1,13 +1,13 @@
 """Replaces a sequence's keys and values by a function of them, on pages of its own."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxpaged import validate
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.pools import arrays
 from jaxpaged.cache.protocols import ByHead, KeysValues, Pool, PoolFormat, TransformFunction
@@ -41,12 +41,15 @@ def call_transform(
 
 
 def rewrite(
-    kv: KV, slot: Array | int, indices: dict[str, TokenIndex], new: Callable[[int], KeysValues]
+    kv: KV, slot: Array | int, indices: dict[str, TokenIndex], new: dict[int, KeysValues]
 ) -> KV:
-    """Stores ``new(layer)``, which is in the order of its group's index, on new pages.
+    """Moves each layer's ``new`` tokens, in the order of its group's index, to new pages.
 
     Each pool must have room, counting the pages that the sequence alone holds.
     """
+    if validate.is_traced(new):  # Unless every read comes before any write, XLA copies each pool.
+        old_pools, new = lax.optimization_barrier((kv.pools, new))
+        kv = kv.replace(pools=old_pools)
     groups, pools, origins, new_heads = {}, {}, kv.origins, {}
     for name, index in indices.items():
         num_pages, old = kv.table.groups[name].num_pages, index.heads
@@ -56,7 +59,7 @@ def rewrite(
             # Attention weighs vacant offsets by 0, which would not cancel a stale NaN.
             pool = _clear(kv.pools[bank.key], num_pages, pages)
             for nth, layer in enumerate(bank.layers):
-                pool = _write(pool, heads, nth, new(layer), bank, kv.pool_format)
+                pool = _write(pool, heads, nth, new.pop(layer), bank, kv.pool_format)
             pools[bank.key] = pool
         if name == GLOBAL and origins is not None:
             span = index.positions.shape[2] // kv.table.page_size
