@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import json
 import statistics
 import subprocess
@@ -121,22 +120,20 @@ def decode(llm: jp.LLM, full: jp.Context, budget: int) -> None:
 
 
 def most_at_once(length: int, retention: jp.TopTokens | None, reply: int = 128) -> int:
-    """The most requests that gain a token in one step, in a pool that holds two whole.
+    """The most requests that run together past their prompts, in a pool that holds two whole.
 
     Pages are counted alike on any model, so it is a tiny one.
     """
     pages = 2 * -(-(length + reply) // PAGE)
     llm = jp.LLM(jp.init_model(TINY), num_pages=pages, retention=retention)
-    prompts, gains = np.random.default_rng(0).integers(256, size=(16, length)).tolist(), []
-    futures = [
-        llm.submit(prompt, greedy(reply), on_update=lambda _, index=index: gains.append(index))
-        for index, prompt in enumerate(prompts)
-    ]
-    futures[0].result()
+    prompts = np.random.default_rng(0).integers(256, size=(16, length)).tolist()
+    futures, most = [llm.submit(prompt, greedy(reply)) for prompt in prompts], 0
+    while not futures[0].done():
+        stats = llm.stats()  # Which waits for the end of a step.
+        if not stats.preemptions:
+            most = max(most, min(stats.running, stats.prefill_tokens // length))
     llm.close()
-    # The oldest request is never preempted, so its tokens mark the steps.
-    steps = [at for at, index in enumerate(gains) if index == 0]
-    return max(len(set(gains[a:b])) for a, b in itertools.pairwise(steps))
+    return most
 
 
 def main() -> None:

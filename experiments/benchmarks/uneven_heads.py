@@ -19,7 +19,7 @@ EXPECTED = jp.TopTokens(0.1, ExpectedAttention(), **ALL_COMPETE)
 
 
 def llm_for(length: int, **settings: object) -> jp.LLM:
-    sizes = {"num_pages": 4 * length // PAGE + 256, "max_len": 2 * length + 128, "max_seqs": 8}
+    sizes = {"num_pages": 4 * length // PAGE + 256, "max_seqs": 8}
     return jp.LLM(MODEL, **sizes, **settings)
 
 

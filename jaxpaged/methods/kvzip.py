@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ _ASK_FIRST = "\n\nRepeat the previous context exactly."
 _ASK_LATER = "\n\nRepeat the part of the previous context exactly, starting with"
 _CUE_TOKENS = 8
 
-_QUERY_BLOCK, _KEY_BLOCK = 128, 256  # Logits are only ever held for this many pairs.
+_QUERY_BLOCK, _KEY_BLOCK = 64, 256
 _FLOOR = -1e30  # A finite running maximum, so that a masked block never computes inf - inf.
 
 
@@ -141,38 +140,55 @@ def _highest_weights(
         own = functools.partial(_block, index=index, size=_QUERY_BLOCK)
         block, at = own(queries, axis=2).reshape(kv_heads, -1, dim), own(query_positions)
 
-        def logits_of(nth: Array) -> Annotated[Array, "kv_heads group queries keys"]:
-            some = functools.partial(_block, index=nth, size=_KEY_BLOCK, axis=1)
+        def logits_of(
+            start: Array | int, count: int
+        ) -> Annotated[Array, "kv_heads group queries keys"]:
+            some = functools.partial(
+                lax.dynamic_slice_in_dim, start_index=start, slice_size=count, axis=1
+            )
             logits = jnp.einsum("hqd,hkd->hqk", block, some(keys), precision="highest")
             is_earlier = some(positions)[:, None, None] <= at[:, None]
             return jnp.where(is_earlier, logits.reshape(kv_heads, group, len(at), -1), -jnp.inf)
 
-        log_sums = _log_sums(logits_of, blocks_up_to(at.max()), (kv_heads, group, len(at)))
-        log_divisors = jnp.where(at >= 0, log_sums + jnp.log(own(damping)), jnp.inf)
+        def add_to_softmax(nth: Array, sums: _Sums) -> _Sums:
+            return sums.add(logits_of(nth * _KEY_BLOCK, _KEY_BLOCK))
+
+        first = logits_of(0, front * _KEY_BLOCK)
+        sums = _Sums(jnp.float32(_FLOOR), jnp.float32(0)).add(first)
+        top, total = lax.fori_loop(front, blocks_up_to(at.max()), add_to_softmax, sums)
+        log_divisors = jnp.where(at >= 0, top + jnp.log(total * own(damping)), jnp.inf)
+
+        def with_logits(highest: Array, start: Array | int, logits: Array) -> Array:
+            old = lax.dynamic_slice_in_dim(highest, start, logits.shape[3], axis=2)
+            new = jnp.maximum(old, (logits - log_divisors[..., None]).max(axis=2))
+            return lax.dynamic_update_slice_in_dim(highest, new, start, axis=2)
 
         def add_keys(nth: Array, highest: Array) -> Array:
-            new = (logits_of(nth) - log_divisors[..., None]).max(axis=2)
-            new = jnp.maximum(new, _block(highest, nth, _KEY_BLOCK, axis=2))
-            return lax.dynamic_update_slice_in_dim(highest, new, nth * _KEY_BLOCK, axis=2)
+            return with_logits(highest, nth * _KEY_BLOCK, logits_of(nth * _KEY_BLOCK, _KEY_BLOCK))
 
-        return lax.fori_loop(0, blocks_up_to(query_positions[0] - 1), add_keys, highest)
+        return lax.fori_loop(
+            front, blocks_up_to(query_positions[0] - 1), add_keys, with_logits(highest, 0, first)
+        )
 
+    # A chunk is no longer than its probe, so these blocks hold it. Their logits serve both passes.
+    front = min(room, len(query_positions) + _KEY_BLOCK - 1) // _KEY_BLOCK
     blocks = -(-(query_positions >= 0).sum() // _QUERY_BLOCK)
     highest = lax.fori_loop(0, blocks, add_queries, jnp.full((kv_heads, group, room), -jnp.inf))
     return jnp.take_along_axis(jnp.exp(highest), place[:, None], 2, "fill", 0)
 
 
-def _log_sums(logits_of: Callable[[Array], Array], blocks: Array, shape: tuple[int, ...]) -> Array:
-    """Returns the log-sum-exp along the last axis, over that many blocks of logits."""
+class _Sums(NamedTuple):
+    """A running softmax's highest logit, and its sum of exponentials relative to that."""
 
-    def add(nth: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (top, total), logits = state, logits_of(nth)
-        new_top = jnp.maximum(top, logits.max(axis=-1))
-        added = jnp.exp(logits - new_top[..., None]).sum(axis=-1)
-        return new_top, total * jnp.exp(top - new_top) + added
+    top: Array
+    total: Array
 
-    top, total = lax.fori_loop(0, blocks, add, (jnp.full(shape, _FLOOR), jnp.zeros(shape)))
-    return top + jnp.log(total)
+    def add(self, logits: Array) -> "_Sums":
+        top = jnp.maximum(self.top, logits.max(axis=-1))
+        return _Sums(
+            top,
+            self.total * jnp.exp(self.top - top) + jnp.exp(logits - top[..., None]).sum(axis=-1),
+        )
 
 
 def _block(x: Array, index: Array, size: int, axis: int = 0) -> Array:
