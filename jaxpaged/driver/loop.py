@@ -167,6 +167,7 @@ class Loop:
                 )
                 self._background.start()
                 _with_background.add(self)
+                _threads.add(self._background)
 
     def close(self) -> None:
         """Cancels the futures, lets calls that have a waiting thread finish, and fails the rest."""
@@ -183,10 +184,8 @@ class Loop:
     def stop_background(self) -> None:
         """Cancels the futures for good, even if their callbacks would submit more."""
         with self._changed:
-            self._is_exiting, thread = True, self._background
+            self._is_exiting = True
         self._cancel_futures()
-        if thread is not None:
-            thread.join()
 
     def _outstanding(self) -> list[Future]:
         with self._changed:
@@ -270,6 +269,8 @@ class Loop:
 
 
 _with_background: weakref.WeakSet[Loop] = weakref.WeakSet()
+# A thread may outlive its loop: as the last to hold that, it is still freeing the loop's arrays.
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):  # A child has none of those threads, and may find a lock held.
     os.register_at_fork(after_in_child=_with_background.clear)
 
@@ -279,3 +280,5 @@ def _stop_background_threads() -> None:
     """Ends our threads, since the interpreter must not exit while one is inside XLA."""
     for loop in list(_with_background):
         loop.stop_background()
+    for thread in list(_threads):
+        thread.join()

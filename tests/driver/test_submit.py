@@ -474,3 +474,28 @@ def test_a_forked_child_is_told_to_spawn(llm):
     process.join(HANG)
     process.kill()
     assert process.exitcode == 0
+
+
+LAST_HOLDER = """
+import threading, time, weakref
+from tests.support import engine, greedy, tiny
+
+def free_slowly():
+    time.sleep(0.5)
+    print(threading.current_thread().name)
+
+llm, dropped = engine(tiny("llama")), threading.Event()
+weakref.finalize(llm._loop, free_slowly).atexit = False
+future = llm.submit([5], greedy(1))
+future.add_done_callback(lambda _: dropped.wait())
+future.result()
+del llm, future
+dropped.set()
+time.sleep(0.2)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_waits_for_the_thread_that_frees_a_dropped_llm():
+    done = subprocess.run([sys.executable, "-c", LAST_HOLDER], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "jaxpaged\n"), done.stderr
