@@ -99,6 +99,7 @@ def test_the_cuda_extra_allows_a_jax_that_each_python_has(python, jax):
     assert jax in chosen.specifier and chosen.extras == {"cuda13"}
 
 
+@pytest.mark.long
 def test_with_no_compiler_it_installs_and_warns_once(tmp_path):
     wheel = build_wheel(tmp_path, CXX="no-such-compiler")
     result = generate_from(wheel, tmp_path / "unpacked")

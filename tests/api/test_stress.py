@@ -9,7 +9,7 @@ from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, i
 
 @pytest.mark.parametrize(
     "name",
-    ["sliding", slow("uneven"), long("global"), long("prompt"), long("interval")],
+    [slow("sliding"), slow("uneven"), long("global"), long("prompt"), long("interval")],
 )
 def test_a_short_soak(tmp_path, ctrl_c, name):
     edits = {"compress": 16, "transform": 6, "keep": 10, "scores": 4}
@@ -24,7 +24,7 @@ def test_a_short_soak(tmp_path, ctrl_c, name):
     assert run.llm.stats().preemptions > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_crowds_whose_edits_preempt_one_another(tmp_path):
     run = soak.Soak(tmp_path, "interval", checked=0, mix={"crowd": 1})
     run.run(250, seed=0)

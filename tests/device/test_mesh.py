@@ -52,12 +52,12 @@ def test_compression_transforms_and_quest_on_a_mesh(tmp_path, devices):
     run(["edits", devices, tmp_path])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_quantised_weights_and_a_lora_on_a_mesh():
     run(["blocks"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sizes_that_do_not_divide_are_replicated_and_train():
     run(["odd"])
 

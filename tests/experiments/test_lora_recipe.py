@@ -15,7 +15,7 @@ def share_of_odd_ids(reply):
     return 1 - share_of_even_ids(reply)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_reward_rises_and_the_folder_gives_the_trained_logits(tmp_path):
     base, tokens = written(tmp_path, quant="Q8_0"), ids(0, 20)
     model = jp.load_model(base, dtype="float32", weights="stored")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import Norms, RopeTable, Rows, Shared, api, attention, prep
+from pallas_kernels import Layer, Norms, Packed, RopeTable, Rows, Shared, api, attention, prep
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, compare_rounded, make_case
 from pallas_kernels.native import library
@@ -223,7 +223,7 @@ def test_random_tables_are_written_and_refused_as_by_xla(each_set):
     assert 50 < refusals < 600
 
 
-def test_wild_sharing_vacancy_and_first_visible_read_only_what_rows_list(each_set):
+def test_wild_sharing_vacancy_runs_and_first_visible_read_only_what_rows_list(each_set):
     """The sanitizers judge this too. Every value is 1, so any mix of them is 1, or 0 of none."""
     q, pool, rng = noise(20, 6, 6), np.ones((32, 2, 4, 6), F32), np.random.default_rng(2)
     wild = np.int32([0, 0, 1, 1, 2, 3, 8, 9, 30, -1, INT_MAX, INT_MIN])
@@ -232,6 +232,9 @@ def test_wild_sharing_vacancy_and_first_visible_read_only_what_rows_list(each_se
         limited = random_table(rng, 5)._replace(first_visible=rng.choice(wild, 20))
         for table, options in ((rows, {"mode": "decode", "shared": shared}), (limited, {})):
             options["vacant"] = rng.choice(wild, (4, 2)) * rng.integers(2, dtype=np.int32)
+            runs = rng.choice(wild, (2, 4, 2)) * rng.integers(2, size=(4, 2), dtype=np.int32)
+            options["packed"] = Packed(*runs)
+            table = table._replace(layer=[None, Layer(np.int32(1), 2)][rng.integers(2)])
             out, lse, _ = attention(q, pool, pool, table, scale=1, **options, backend="native")
             np.testing.assert_allclose(out, np.isfinite(lse)[..., None] * np.ones(6), atol=1e-6)
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import pytest
 
-from tests.kernels.backends import BACKEND, KERNELS
+from tests.kernels.backends import BACKEND, KERNELS, long
 from tests.methods import oracle
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.methods.scenarios import QUEST, check_compression, check_quest, halve
@@ -26,7 +26,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("sparse", [None, QUEST], ids=["compression", "quest"])
+@pytest.mark.parametrize("sparse", [None, long(QUEST)], ids=["compression", "quest"])
 @pytest.mark.parametrize(("backend", "kv_dtype", "page_size", "layers", "atol"), CASES)
 def test_it_equals_the_oracle(backend, kv_dtype, page_size, layers, atol, sparse):
     model, sizes = Lookup(*layers), {"num_pages": 160 // page_size, "max_len": 80, "max_seqs": 1}

@@ -10,6 +10,7 @@ import pytest
 import jaxpaged as jp
 from jaxpaged.cache.compression import compaction, observation, scoring, transform
 from jaxpaged.scores import H2O, ExpectedAttention, SnapKV
+from tests.kernels.backends import long
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.methods.scenarios import QUEST, halve
 from tests.support import engine, paged, runner_of
@@ -43,7 +44,7 @@ def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
     assert long < 4 * 4096**2  # One head's weights.
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("kv_dtype", [long("float32"), "bfloat16", long("float8_e4m3fn")])
 def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     programs = {
         observation: ["_observe", "_record"],

@@ -98,7 +98,7 @@ def test_a_policy_equals_the_masked_dense_run_whatever_the_chunks_and_neighbours
         assert run.pages(1)[group] <= (policy.max_pages(WINDOW, 16) or 10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_group_has_its_own_policy_on_the_kernels_too():
     want, _ = expected("sinks", TOKENS[:80], groups=["sliding"])
     run = lossy({"sliding": CASES["sinks"][0]}, backend=KERNELS, dtype="float16")

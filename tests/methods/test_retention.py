@@ -116,7 +116,7 @@ def test_nothing_compiles_after_warmup(interval):
     assert llm.stats().compiles == before
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("gemma4-edge", marks=slow)])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma4-edge", marks=pytest.mark.long)])
 def test_quest_reads_the_pages_with_the_best_bounds_whatever_is_preempted(name):
     model, quest = tiny(name), jp.Quest(2, dense_layers=2 if name != "llama" else 1)
     llm = engine(model, sparse=quest, num_pages=12)

@@ -52,6 +52,7 @@ def test_the_engine_matches_transformers(engine, atol, request):
         np.testing.assert_allclose(output.logprobs, case["logprobs"], rtol=0, atol=atol)
 
 
+@pytest.mark.long
 def test_paged_equals_contiguous_past_the_window(wide):
     prompt = CASES[-1]["prompt_ids"]
     [paged] = wide.generate(prompt, greedy(32))[0].outputs

@@ -19,6 +19,7 @@ def loss(num_pages=96, **options):
     return -llm.score(tokens)[0].mean()
 
 
+@pytest.mark.long
 def test_sinks_keep_the_loss_on_a_text_four_times_the_pool():
     with_sinks, without = (loss(24, retention=jp.SinkWindow(sinks, 256)) for sinks in (4, 0))
     print(f"full {loss():.3f}, with sinks {with_sinks:.3f}, without {without:.3f}")

@@ -47,7 +47,7 @@ def test_gemma4_runs_across_released_pages(name):
     assert as_close_as_xla(name, *errors(name, KERNELS)) == (True, True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_window_off_by_one_fails_both_bounds():
     wrong = errors("gemma4-dense", KERNELS, sliding_window=23)
     assert as_close_as_xla("gemma4-dense", *wrong) == (False, False)
