@@ -11,7 +11,7 @@ import jax
 from jaxpaged import validate
 from jaxpaged.cache.compression.frozen import FrozenCompression, freeze_compression
 from jaxpaged.cache.compression.frozen_score import FrozenScore, freeze_score
-from jaxpaged.cache.compression.given import GivenScores, check_serves_any_sequence
+from jaxpaged.cache.compression.given import check_serves_any_sequence, given_in
 from jaxpaged.cache.compression.model_inputs import collect, width_of
 from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.config import check_compressible, check_method
@@ -81,8 +81,8 @@ class EditMaker:
         """Freezes a score for the most pages that a replay of these tokens can span."""
         memory, length = self._memory, len(token_ids)
         check_compressible("a score", memory.spec, memory.policies, memory.sparse)
-        if isinstance(score, GivenScores):
-            score.check(memory.spec, length)
+        if given := given_in(score):
+            given.check(memory.spec, length)
         probes = self._probes(token_ids, score) if probe is None else (Probe(probe, 0, length),)
         longest = max((len(x.token_ids) for x in probes or ()), default=0)
         # Kept tokens may start anywhere in their first page.

@@ -4,7 +4,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.cli import main, policies
-from jaxpaged.scores import H2O, KeyDiff, SnapKV
+from jaxpaged.scores import H2O, CriticalKV, KeyDiff, KVzip, SnapKV
 from tests.support import DATA
 
 MINE = """
@@ -36,6 +36,12 @@ class Mine(jp.Retention):
         ("jp.TopTokens([9, 8], jp.scores.H2O(4), 16)", jp.TopTokens([9, 8], H2O(4), 16)),
         ("TopTokens(9, KeyDiff(), rerotate=True)", jp.TopTokens(9, KeyDiff(), rerotate=True)),
         ('{"global":SinkWindow(4, 32)}', {"global": jp.SinkWindow(4, 32)}),
+        (
+            "Chain(Threshold(-4.0, KVzip), TopTokens([[None, 0.5], 9], CriticalKV(SnapKV)))",
+            jp.Chain(
+                jp.Threshold(-4, KVzip()), jp.TopTokens([[None, 0.5], 9], CriticalKV(SnapKV()))
+            ),
+        ),
         ("Quest(64)", jp.Quest(64)),
     ],
 )
@@ -49,6 +55,7 @@ def test_a_user_s_own_comes_from_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     policy = policies.parse("my_cache_idea:policy")
     assert policies.parse("TopTokens(8, my_cache_idea:score)") == policy
+    assert policies.parse("Transform(my_cache_idea:score, 8)") == jp.Transform(policy.score, 8)
     assert [policies.parse(f"my_cache_idea:Mine{x}").interval for x in ("", "(32)")] == [16, 32]
 
 

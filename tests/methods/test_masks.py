@@ -154,6 +154,7 @@ def test_scores_stand_for_a_score_and_new_numbers_compile_nothing(llm):
             ValueError,
             "layers, kv_heads, tokens",
         ),
+        (lambda x: x.scores(jp.scores.CriticalKV(np.ones((5, 4, 9)))), ValueError, r"\(5, 4, 50\)"),
         (lambda x: x.keep(np.ones(49, bool)), ValueError, "does not broadcast"),
         (lambda x: x.keep(np.arange(50)), TypeError, "must be bools"),
         (lambda x: x.keep(np.ones(50, bool)), ValueError, "token 0 in head 0 of layer 0"),

@@ -51,8 +51,16 @@ class GivenScores:
         return f"<scores of shape {self.shape}>"
 
 
+def given_in(score: Any) -> GivenScores | None:
+    """Returns the array that a score is, or that it has as a ``score`` of its own."""
+    if score is None or isinstance(score, GivenScores):
+        return score
+    inner = vars(score).get("score") if hasattr(score, "__dict__") else None
+    return given_in(inner)
+
+
 def check_serves_any_sequence(score: Score) -> None:
-    if isinstance(score, GivenScores):
+    if given_in(score):
         raise ValueError(
             "an array holds the scores of one sequence, so it cannot be a retention's: pass it "
             "to compress, or give the retention a function of Tokens"

@@ -13,7 +13,7 @@ from jaxpaged import validate
 from jaxpaged.cache.compression import driver, observation
 from jaxpaged.cache.compression.frozen import FrozenCompression, freeze_compression
 from jaxpaged.cache.compression.frozen_score import freeze_score
-from jaxpaged.cache.compression.given import GivenScores, check_serves_any_sequence
+from jaxpaged.cache.compression.given import check_serves_any_sequence, given_in
 from jaxpaged.cache.compression.model_inputs import Projections, projections_of
 from jaxpaged.cache.compression.observation import Observation
 from jaxpaged.cache.compression.passing import AttentionRecord, NewTokens
@@ -137,11 +137,11 @@ def _checked_change(
     """Returns what a step does. Raises ``ValueError`` if its score lacks something here."""
     if not isinstance(step, Compression):
         return cast(Rewrite, step).function
-    if isinstance(step.score, GivenScores):
+    if given := given_in(step.score):
         is_known = not validate.is_traced((kv.table.lengths, slots))
         held = dict(enumerate(kv.table.lengths.tolist())) if is_known else {}
         for length in [held.get(slot) for slot in slots.tolist()] if is_known else [None]:
-            step.score.check(kv.spec, length)
+            given.check(kv.spec, length)
     frozen, seen = _freeze(kv, step), kv.global_group.rows.observation
     if frozen.score.reads and not (
         seen and seen.covers(frozen.score.reads) and _records_alike(kv, frozen)
