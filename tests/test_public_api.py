@@ -41,7 +41,7 @@ INTERNAL = {
     "SamplingParams": {"constrained"},
     "Tokenizer": {"has_text"},
     "Tokens": {"replace"},
-    "TopTokens": {"kept_limits", "select"},
+    "TopTokens": {"keeping_at_least", "kept_limits", "select"},
 }
 
 

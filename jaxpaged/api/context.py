@@ -13,6 +13,7 @@ from jaxpaged.api.masks import KeptTokens, checked_mask, kept_tokens
 from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.cache.compression.given import checked_score
+from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.protocols import Method, Score, TransformFunction
 from jaxpaged.cache.reading import Resident
 from jaxpaged.device.sharding import devices
@@ -131,11 +132,11 @@ class Context:
         """
         client, handle = self._client, self._handle
         with client.editing([handle]):
-            ids = None if probe is None else client.inputs.probe(probe)
+            probes = None if probe is None else [Probe(client.inputs.probe(probe), 0, len(self))]
             with client.loop.paused() as engine:
                 context = handle.sequence
                 scoring = engine.scoring(
-                    context.token_ids, context.history, checked_score(score), ids
+                    context.token_ids, context.history, checked_score(score), probes
                 )
             with client.observed(handle, [scoring] if len(self) else []) as (engine, context):
                 return engine.scores(context, scoring)

@@ -18,6 +18,7 @@ from jaxpaged.cache.protocols import (
     Method,
     PoolFormat,
     Retention,
+    Rewrite,
     SparseAttention,
     Step,
 )
@@ -187,6 +188,13 @@ def _read_retention(
     spec: KVSpec, retention: Policies, page_size: int
 ) -> tuple[dict[str, Retention], Method | None]:
     default, method, policies = KeepWindow(), None, {}
+    for group, policy in retention.items() if isinstance(retention, Mapping) else ():
+        steps = policy.steps if isinstance(policy, Method) else ()
+        if any(isinstance(x, Rewrite) for x in steps) and {group, *spec.groups} != {GLOBAL}:
+            raise ValueError(
+                f"a transform acts on every layer, and not only on the {group} ones: make it the "
+                "whole retention, and let its function choose by layer"
+            )
     if isinstance(retention, Method) and not _compresses(retention):  # It acts on every group.
         method, retention = retention, None
     elif isinstance(retention, Method):

@@ -184,6 +184,10 @@ class Compression(Step):
     def kept_limits(self, spec: "KVSpec", length: int | None) -> KeptLimits:
         """Returns the bounds for a sequence of that length, or with None for all sequences."""
 
+    def keeping_at_least(self, count: int, length: int) -> "Compression":
+        """Returns the method for one sequence, in which no probe covers ``count`` tokens."""
+        return self
+
 
 class SparseAttention(abc.ABC):
     """Chooses which pages each query reads after the prompt, from a summary of each full page."""

@@ -38,11 +38,14 @@ class CompressionSchedule:
         self.periodic_reads = all_reads(rounded_up(x.score.reads) for x in tried if x and x.period)
         # For each step. A transform, or a score with probes, is frozen for each sequence.
         self.frozen = [x if x and not x.score.probe_size else None for x in tried]
-        self._keeps_checkpoints = self.reads.from_start and sizes.config.prefix_cache
         # A context that has released its old window cannot run its last tokens again. So a prompt
         # longer than this keeps its last queries, in case the user compresses it.
         window = min(filter(None, memory.spec.windows.values()), default=None)
         self.keeps_queries_past = window if memory.is_compressible and memory.releases else None
+        loses_window = bool(self._steps and window and memory.releases)
+        self._keeps_checkpoints = sizes.config.prefix_cache and (
+            self.reads.from_start or loses_window
+        )
 
     @property
     def acts_after_prompt(self) -> bool:
@@ -72,8 +75,9 @@ class CompressionSchedule:
     def checkpoints(self, job: Job) -> list[int]:
         """Returns the lengths at which the prefix cache is to get a copy of a job's prompt.
 
-        A score that sums over every token can go on only from where its sums were kept. Another
-        question on the same document will branch off somewhere near the end.
+        A score that sums over every token can go on only from where its sums were kept, and a
+        sliding layer from where its window was. Another question on the same document will branch
+        off somewhere near the end.
         """
         sequence, page_size = job.sequence, self._memory.page_size
         is_prompt = job.index is None and job.replaces is None and not sequence.edited_at

@@ -28,6 +28,8 @@ from jaxpaged.models.serving.flat_model import FlatModel
 # A probe is padded to a power of two and this much more, which holds a request to repeat as many.
 _PROBE_MARGIN = 128
 
+Probes = Sequence[Probe] | None  # If they are given, they replace any that a score asks for.
+
 
 class EditMaker:
     """Freezes methods. It reads no state of the cache, so any thread may use it."""
@@ -42,13 +44,15 @@ class EditMaker:
         self._width_of: Callable[[str], int] = functools.cache(functools.partial(_width_of, shapes))
         self.spec = functools.cache(self._find_spec)
 
-    def edits(self, token_ids: list[int], before: History, method: Method) -> list[Edit]:
+    def edits(
+        self, token_ids: list[int], before: History, method: Method, probes: Probes = None
+    ) -> list[Edit]:
         """Returns the edits that a method makes at the end of these tokens."""
         memory = self._memory
         check_method(method, memory.spec, memory.policies, memory.sparse)
         edits: list[Edit] = []
         for step in method.steps:
-            edits.append(self.edit(token_ids, before.then(*edits), step))
+            edits.append(self.edit(token_ids, before.then(*edits), step, probes=probes))
         return edits
 
     def edit(
@@ -57,33 +61,40 @@ class EditMaker:
         before: History,
         step: Step,
         frozen: FrozenCompression | None = None,
+        probes: Probes = None,
     ) -> Edit:
         """Returns one edit. A compression is traced now, unless it comes ``frozen``."""
         length, spec, page_size = len(token_ids), self._memory.spec, self._memory.page_size
         if not isinstance(step, Compression):
             return Edit(length, RecordedTransform(cast(Rewrite, step).function))
-        limits, probes = limits_of(step, spec, page_size, length), tuple[Probe, ...]()
+        fitted = step
         if frozen is None:
-            score, probes = self.scoring(token_ids, before, step.score)
-            frozen = freeze_compression(step, score, spec, page_size)
+            score, probes = self.scoring(token_ids, before, step.score, probes)
+            if score.probe_size:
+                covered = {position for x in probes for position in range(x.start, x.end)}
+                fitted = step.keeping_at_least(length - len(covered), length)
+            frozen = freeze_compression(fitted, score, spec, page_size)
+        limits = limits_of(fitted, spec, page_size, length)
         return Edit(
             length,
             frozen,
             method=step,
-            probes=probes,
+            probes=tuple(probes or ()),
             dropped=max(length - limits.room, 0),
             shortened=max(length - limits.most_kept, 0),
         )
 
     def scoring(
-        self, token_ids: list[int], before: History, score: Score, probe: list[int] | None = None
+        self, token_ids: list[int], before: History, score: Score, probes: Probes = None
     ) -> Scoring:
         """Freezes a score for the most pages that a replay of these tokens can span."""
         memory, length = self._memory, len(token_ids)
         check_compressible("a score", memory.spec, memory.policies, memory.sparse)
         if given := given_in(score):
             given.check(memory.spec, length)
-        probes = self._probes(token_ids, score) if probe is None else (Probe(probe, 0, length),)
+        if probes is None and (ask := getattr(score, "probes", None)):
+            probes = list(ask(list(token_ids), self._tokenizer))
+        probes = None if probes is None else tuple(self._checked(x, length) for x in probes)
         longest = max((len(x.token_ids) for x in probes or ()), default=0)
         # Kept tokens may start anywhere in their first page.
         most = -(-(length - before.shortened + longest) // memory.page_size) + bool(
@@ -131,20 +142,15 @@ class EditMaker:
                 return dataclasses.replace(spec, hidden_size=self._width_of(name))
         return spec
 
-    def _probes(self, token_ids: list[int], score: Score) -> tuple[Probe, ...] | None:
-        """Returns the probes that a score asks for, or None if it has no method for that."""
-        if not (ask := getattr(score, "probes", None)):
-            return None
-        probes = []
-        for given in ask(list(token_ids), self._tokenizer):
-            validate.instance("each of a score's probes", given, Probe, "a jp.Probe")
-            if not len(ids := validate.token_ids("a probe's token_ids", given.token_ids)):
-                raise ValueError("a probe is empty: give it at least one token")
-            validate.in_vocabulary("a probe", ids, self._memory.spec.vocab_size)
-            start = validate.integer("a probe's start", given.start, 0, len(token_ids))
-            end = validate.integer("a probe's end", given.end, start, len(token_ids))
-            probes.append(Probe(ids.tolist(), start, end))
-        return tuple(probes)
+    def _checked(self, probe: Probe, length: int) -> Probe:
+        validate.instance("each of a score's probes", probe, Probe, "a jp.Probe")
+        if not len(ids := validate.token_ids("a probe's token_ids", probe.token_ids)):
+            raise ValueError("a probe is empty: give it at least one token")
+        validate.in_vocabulary("a probe", ids, self._memory.spec.vocab_size)
+        start = validate.integer("a probe's start", probe.start, 0, length)
+        return Probe(
+            ids.tolist(), start, validate.integer("a probe's end", probe.end, start, length)
+        )
 
 
 def _width_of(model: FlatModel, name: str) -> int:

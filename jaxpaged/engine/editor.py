@@ -57,12 +57,19 @@ class Editor:
     def apply_to_context(self, context: Sequence, edits: list[Edit]) -> None:
         """Applies edits, and adds them to the context's history. If it raises, none is made."""
         before, backup = context.history, Sequence(context.token_ids)
+        # An unedited context can do without its backup, since its own pages would hold a replay.
+        may_replay = len(edits) > 1 and not context.edited_at
+
+        def make_room(enough: Callable[[], bool]) -> bool:
+            if not self._scheduler.make_room(enough) and may_replay:
+                self._cache.release(backup)
+            return self._scheduler.make_room(enough)
+
         try:
-            # A replay undoes the first edits if a later one fails, and needs no room meanwhile.
-            if len(edits) > 1 and not before.can_replay:
+            if len(edits) > 1:  # To go back to, if a later one fails.
                 self._cache.allocate(backup, context, context.num_computed)
             for edit in edits:
-                self._apply(context, edit, context.hidden, self._scheduler.make_room)
+                self._apply(context, edit, context.hidden, make_room)
                 context.history = context.history.then(self._with_outcome(edit, context))
                 context.num_applied += 1
         except BaseException:
@@ -132,8 +139,8 @@ class Editor:
             needed = " and ".join(f"{n:,} more {group} pages" for group, n in short().items())
             raise OutOfPages(
                 f"an edit of {sequence.num_computed:,} tokens needs {needed} to copy into, since "
-                "others share those that it has: close some contexts, or raise kv_memory or "
-                f"num_pages{memory_advice()}"
+                "others share those that it has, or a chain of edits keeps them to go back to: "
+                f"close some contexts, or raise kv_memory or num_pages{memory_advice()}"
             )
         sequence.observation = self._commit(prepared, slot, sequence.observation)
         sequence.edited_at, sequence.hidden_at_edit = sequence.num_computed, hidden

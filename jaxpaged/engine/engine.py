@@ -23,7 +23,7 @@ from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.config import EngineConfig, recorded_settings
 from jaxpaged.engine.contexts import Contexts, Snapshot
-from jaxpaged.engine.edit_maker import EditMaker
+from jaxpaged.engine.edit_maker import EditMaker, Probes
 from jaxpaged.engine.editor import Editor
 from jaxpaged.engine.history import Edit, History, Scoring, all_reads
 from jaxpaged.engine.job import Job, Row
@@ -160,15 +160,17 @@ class Engine:
                 )
         return self.contexts.load(snapshot)
 
-    def edits(self, token_ids: list[int], before: History, method: Method) -> list[Edit]:
+    def edits(
+        self, token_ids: list[int], before: History, method: Method, probes: Probes = None
+    ) -> list[Edit]:
         """Checks and freezes a method, for a sequence with these tokens and that history."""
-        return self._maker.edits(token_ids, before, method)
+        return self._maker.edits(token_ids, before, method, probes)
 
     def scoring(
-        self, token_ids: list[int], before: History, score: Score, probe: list[int] | None = None
+        self, token_ids: list[int], before: History, score: Score, probes: Probes = None
     ) -> Scoring:
-        """Does what ``edits`` does for a score. A ``probe`` replaces any that it asks for."""
-        return self._maker.scoring(token_ids, before, score, probe)
+        """Does what ``edits`` does for a score."""
+        return self._maker.scoring(token_ids, before, score, probes)
 
     def unobserved(self, context: Sequence, uses: Iterable[Edit | Scoring]) -> Reads:
         """Returns what a request must first observe for these, by running a context's tokens again.

@@ -140,8 +140,9 @@ class Scorer:
         )
         if not room():
             raise OutOfPages(
-                f"a probe needs pages for {fork.num_pending:,} more tokens, and none is free: "
-                f"shorten it, close some contexts, or raise kv_memory or num_pages{memory_advice()}"
+                f"the score runs a probe after the sequence, which needs pages for "
+                f"{fork.num_pending:,} more tokens, and none is free: shorten the probe, as a "
+                f"smaller chunk= does, or raise kv_memory or num_pages{memory_advice()}"
             )
         return min(wanted, room())
 

@@ -80,6 +80,13 @@ class TopTokens(Compression):
             leaves_whole, int(most), int(-(-(each + whole).sum() // spec.has_head.sum()))
         )
 
+    def keeping_at_least(self, count: int, length: int) -> "TopTokens":
+        def raised(amount: Any) -> Any:
+            is_short = isinstance(amount, float) and Share.of(amount).times(length) < count
+            return max(count, getattr(self.score, "always_keeps", 0)) if is_short else amount
+
+        return dataclasses.replace(self, budget=jax.tree.map(raised, self.budget))
+
     def _shares(self) -> tuple[Share, Share]:
         # As arrays, they are data of the program, so that other values compile nothing.
         return Share.of([self.head_share]), Share.of([self.layer_share])

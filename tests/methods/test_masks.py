@@ -155,6 +155,11 @@ def test_scores_stand_for_a_score_and_new_numbers_compile_nothing(llm):
             "layers, kv_heads, tokens",
         ),
         (lambda x: x.scores(jp.scores.CriticalKV(np.ones((5, 4, 9)))), ValueError, r"\(5, 4, 50\)"),
+        (
+            lambda _: engine(MODEL, retention={"global": jp.Transform(halve)}),
+            ValueError,
+            "every layer",
+        ),
         (lambda x: x.keep(np.ones(49, bool)), ValueError, "does not broadcast"),
         (lambda x: x.keep(np.arange(50)), TypeError, "must be bools"),
         (lambda x: x.keep(np.ones(50, bool)), ValueError, "token 0 in head 0 of layer 0"),
@@ -189,6 +194,19 @@ def test_bad_input_names_its_cause_and_changes_nothing(llm, act, error, message)
             act(context)
         np.testing.assert_array_equal(context.kept, kept)
         assert_logits(context.logits, logits)
+
+
+def test_a_chain_that_fails_in_a_full_pool_loses_nothing(llm):
+    """Neither context could be computed again beside the other."""
+    failing = jp.Chain(jp.TopTokens(8, KeyNorm()), jp.Transform(lambda *_: 0))
+    with llm.context(TOKENS[:200]) as small:
+        small.keep(np.arange(200) >= 170)
+        with llm.context(TOKENS[::-1]) as large, llm.context(TOKENS[1:65]):
+            with pytest.raises(ValueError, match="a transform must"):
+                small.compress(failing)
+            assert counts(small) == [[30, 30]] * 3 and llm.stats().prefill_tokens == 520
+            large.compress(jp.Chain(jp.TopTokens(200, KeyNorm()), jp.TopTokens(8, KeyNorm())))
+            assert counts(large) == [[8, 8]] * 3
 
 
 def test_the_picture_of_the_pages_says_what_the_heads_hold(llm):

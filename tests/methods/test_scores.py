@@ -161,8 +161,8 @@ def test_kvzip_follows_its_definition_beside_sliding_layers_and_is_replayed(tmp_
     context.compress(policy)
     context.save(tmp_path / "saved")
     want = oracle.logits(TOKENS[:75], [(70, np.array(context.kept))], model)[-1]
-    restored = llm.restore(tmp_path / "saved")
-    llm.sleep()
+    restored = (wordless := engine(model, **SIZES)).restore(tmp_path / "saved")
+    wordless.sleep()
     assert_logits(restored.extend(TOKENS[70:75]), want)
 
     retaining, plain = engine(folder, retention=policy, **SIZES), llm.context(TOKENS[:70])
@@ -241,6 +241,29 @@ def test_a_second_question_reuses_the_document_which_gives_way_to_others(score, 
         future.result()
     assert max(running) == 4  # Which is `max_seqs`, though the pool holds two of them whole.
     assert_no_page_lost(llm)
+
+
+@pytest.mark.slow
+def test_a_second_question_reuses_the_document_beside_sliding_layers():
+    policy = jp.TopTokens(0.3, SnapKV(8, 1))
+    llm = engine(retention=policy, **SIZES)
+    for seed, wanted in ((5, 0), (6, 80)):
+        [result] = llm.generate(prompt := TOKENS + ids(seed, 14), greedy(2))
+        oracle.assert_follows(prompt, result.outputs[0], [(214, policy)])
+        assert result.num_cached_tokens == wanted
+
+
+def test_a_share_never_cuts_what_no_probe_covers():
+    class LaterPart:
+        def probes(self, token_ids, tokenizer):
+            return [jp.Probe([5, 6], 25, len(token_ids))]
+
+        def __call__(self, tokens):
+            return tokens.total_attention
+
+    context = engine(MODEL, **SIZES).context(TOKENS[:90])
+    context.compress(jp.TopTokens(0.1, LaterPart()))
+    assert (context.kept == (np.arange(90) < 25)).all()
 
 
 def test_a_prefix_that_was_cached_at_an_interval_is_still_compressed_there():

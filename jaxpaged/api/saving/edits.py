@@ -14,6 +14,7 @@ from jaxpaged.api.saving.named import Arrays, like, named
 from jaxpaged.api.saving.pages import has_vacant_offsets, is_compressed
 from jaxpaged.cache import registry
 from jaxpaged.cache.compression.observation import Observation
+from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import SparseAttention
 from jaxpaged.cache.spec import KVSpec
@@ -37,6 +38,10 @@ def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, An
             "dropped": x.dropped,
             "method": x.method and type(x.method).__name__,
             "policy": registry.arguments_of(x.method) if registry.is_registered(x.method) else None,
+            # As they were, so that a replay does not depend on the tokenizer.
+            "probes": list(x.probes)
+            if getattr(getattr(x.method, "score", None), "probes", None)
+            else None,
         }
         for x in history.edits
     ]
@@ -120,7 +125,8 @@ def _edit(
         method = registry.rebuild(described.get("method", "TopTokens"), **settings)
     else:
         return Edit(length, Unsaved(bool(described["compression"])), dropped=dropped)
-    [edit] = engine.edits(token_ids[:length], before, method)
+    probes = None if described.get("probes") is None else [Probe(*x) for x in described["probes"]]
+    [edit] = engine.edits(token_ids[:length], before, method, probes)
     return dataclasses.replace(edit, dropped=max(edit.dropped, dropped), kept_bits=kept_bits)
 
 

@@ -17,8 +17,8 @@ from jaxpaged.cache.spec import Rope
 Scores = Annotated[Array, "kv_heads tokens"]
 
 _NO_WIDTH = (
-    "which the model does not pass: call kv.attend(..., hidden=..., output_projection=...) in "
-    "each layer, and for a PagedKV also give the KVSpec its hidden_size"
+    "which the model does not pass, or whose width a PagedKV does not know: call "
+    "kv.attend(..., hidden=..., output_projection=...), and give a PagedKV's spec its hidden_size"
 )
 
 

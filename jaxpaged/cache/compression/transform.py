@@ -34,7 +34,7 @@ def call_transform(
     shapes = jax.tree.map(jnp.shape, new)
     if not isinstance(new, tuple | list) or tuple(shapes) != (keys.shape,) * 2:
         raise ValueError(
-            f"a transform must return keys and values of the shape that it was given, "
+            f"a transform must return keys and values, as a pair, of the shape that it was given, "
             f"{keys.shape}: got {shapes} for layer {layer}"
         )
     return KeysValues(*(jnp.asarray(x, jnp.float32) for x in new))
