@@ -75,9 +75,9 @@ class Runner:
         chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
         tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
         sparse = [x.history.is_sparse(x.num_computed) for x, _ in rows]
-        is_unusual = _observing(reads | self._decode_reads) != _observing(self._decode_reads) or (
-            self._memory.sparse and not all(sparse)
-        )
+        is_unusual = (
+            reads and _observing(reads | self._decode_reads) != _observing(self._decode_reads)
+        ) or (self._memory.sparse and not all(sparse))
         if not shapes.decode or len(tokens) > len(rows) or is_unusual:
             counts, size = [count for _, count in rows], bucket(shapes.tokens, len(tokens))
             return self.mixed_inputs(slots, tokens, counts, size, sparse, reads)
