@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxpaged.cache.backend import choose_backend
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat, Retention
 from jaxpaged.cache.retention.frozen import freeze_policy
 from jaxpaged.cache.sparse import empty_summaries, summarised_layers
-from jaxpaged.cache.spec import Bank, Rope
+from jaxpaged.cache.spec import Rope
 from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable

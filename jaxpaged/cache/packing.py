@@ -14,8 +14,9 @@ from typing import Annotated, Any, NamedTuple
 
 from jax import Array
 
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.spec import Bank, KVSpec
+from jaxpaged.cache.spec import KVSpec
 
 ByHead = Annotated[Array, "... layers kv_heads"]  # Over the global layers that have pools.
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.packing import Runs, locate, runs_in
 from jaxpaged.cache.pools.arrays import take_vectors, vector_ids
 from jaxpaged.cache.protocols import KeysValues, Pool, PoolFormat
-from jaxpaged.cache.spec import Bank, KVSpec, LayerSpec
+from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.storage import Origins, Storage
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.device.sharding import replicated

@@ -96,10 +96,8 @@ class EditMaker:
             probes = list(ask(list(token_ids), self._tokenizer))
         probes = None if probes is None else tuple(self._checked(x, length) for x in probes)
         longest = max((len(x.token_ids) for x in probes or ()), default=0)
-        # Kept tokens may start anywhere in their first page.
-        most = -(-(length - before.shortened + longest) // memory.page_size) + bool(
-            before.shortened
-        )
+        most = -(-(length - before.shortened + longest) // memory.page_size)
+        most += bool(before.shortened)  # Kept tokens may start anywhere in their first page.
         sizes = self._sizes.edit_sizes(GLOBAL)
         size = next((x for x in sizes if x >= most), sizes[-1])
         return Scoring(
@@ -110,11 +108,10 @@ class EditMaker:
         """Freezes a retention at every size. One with probes is only tried, at the smallest."""
         check_serves_any_sequence(step.score)
         sizes, has_probes = self._sizes.edit_sizes(GLOBAL), getattr(step.score, "probes", None)
-        score = (
-            self._freeze(step.score, sizes[:1], 0)
-            if has_probes
-            else self._freeze(step.score, sizes)
-        )
+        if has_probes:
+            score = self._freeze(step.score, sizes[:1], probe=0)
+        else:
+            score = self._freeze(step.score, sizes)
         return freeze_compression(step, score, self._memory.spec, self._memory.page_size)
 
     def check_probes_fit(self, length: int, probes: Sequence[Probe]) -> None:

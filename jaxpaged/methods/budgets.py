@@ -45,9 +45,7 @@ class HeadBudgets(NamedTuple):
 
     least: Annotated[Array | np.ndarray, "layers kv_heads"]  # The count.
     share: Share
-    keeps_all: Annotated[
-        Array | np.ndarray, "layers kv_heads"
-    ]  # These take no part in any contest.
+    keeps_all: Annotated[Array | np.ndarray, "layers kv_heads"]  # Such a head does not compete.
 
     def at(self, length: Any) -> Any:
         return self.share.times(length).clip(min=self.least)

@@ -27,7 +27,7 @@ _FLOOR = -1e30  # A finite running maximum, so that a masked block never compute
 class KVzip:
     """Asks the model to repeat the context, and ranks tokens by the most attention that they get.
 
-    It needs no question, and costs about two more prefills. If the context starts with the chat
+    It needs no question, and costs about 2.5 more prefills. If the context starts with the chat
     template's opening, those tokens stay and are not asked for.
 
     Args:
@@ -96,9 +96,8 @@ def _around_a_message(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def _common_start(a: list[int], b: list[int]) -> list[int]:
-    return [
-        x for x, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))
-    ]
+    equal = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))
+    return [x for x, _ in equal]
 
 
 @jax.jit
@@ -132,6 +131,9 @@ def _highest_weights(
     order = jnp.full((kv_heads, room), size).at[heads, place].set(jnp.arange(size), mode="drop")
     keys = keys.at[heads, order].get(mode="fill", fill_value=0)
     positions = positions.at[heads, order].get(mode="fill", fill_value=validate.INT32_MAX)
+
+    # A chunk is no longer than its probe, so these blocks hold it. Their logits serve both passes.
+    front = min(room, len(query_positions) + _KEY_BLOCK - 1) // _KEY_BLOCK
 
     def blocks_up_to(position: Array) -> Array:
         return -(-(positions <= position).sum(axis=1).max() // _KEY_BLOCK)
@@ -170,8 +172,6 @@ def _highest_weights(
             front, blocks_up_to(query_positions[0] - 1), add_keys, with_logits(highest, 0, first)
         )
 
-    # A chunk is no longer than its probe, so these blocks hold it. Their logits serve both passes.
-    front = min(room, len(query_positions) + _KEY_BLOCK - 1) // _KEY_BLOCK
     blocks = -(-(query_positions >= 0).sum() // _QUERY_BLOCK)
     highest = lax.fori_loop(0, blocks, add_queries, jnp.full((kv_heads, group, room), -jnp.inf))
     return jnp.take_along_axis(jnp.exp(highest), place[:, None], 2, "fill", 0)

@@ -9,10 +9,11 @@ from typing import Annotated, Any, NamedTuple, cast
 import jax
 import numpy as np
 
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.packing import Places, arrange, locate, runs_in
 from jaxpaged.cache.protocols import Pool
-from jaxpaged.cache.spec import Bank, KVSpec
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Origins, PageContents
 from jaxpaged.cache.table.group import Packing, TableRows
 from pallas_kernels.ragged import NOWHERE

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxpaged import validate
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.compression.observation import Observation
 from jaxpaged.cache.compression.rotation import frequencies_of, turn
 from jaxpaged.cache.compression.scoring import Scored
@@ -22,7 +23,7 @@ from jaxpaged.cache.packing import Arrangement, arrange, locate, runs_in
 from jaxpaged.cache.pools import arrays
 from jaxpaged.cache.protocols import ByToken, Pool, PoolFormat
 from jaxpaged.cache.reading import TokenIndex
-from jaxpaged.cache.spec import Bank, KVSpec
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Origins, Storage
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.cache.table.page_table import PageTable

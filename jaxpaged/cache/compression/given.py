@@ -40,10 +40,8 @@ class GivenScores:
         kv_heads, size = tokens.positions.shape
         own = self._scores[tokens.layer, :kv_heads]
         # To few sizes, so that another sequence's array compiles nothing.
-        padding = (
-            (0, 0),
-            (0, (size << max((own.shape[1] - 1) // size, 0).bit_length()) - own.shape[1]),
-        )
+        doublings = max((own.shape[1] - 1) // size, 0).bit_length()
+        padding = (0, 0), (0, size * 2**doublings - own.shape[1])
         padded = own.__array_namespace__().pad(own, padding, constant_values=np.nan)
         return jnp.take_along_axis(padded, tokens.positions, axis=1, mode="fill")
 

@@ -27,10 +27,8 @@ def add_attention(kv: Storage, totals: Totals, new: NewTokens) -> Totals:
     for layer in totals:
         alike.setdefault(kv.spec.layers[layer], []).append(layer)
     for layers in alike.values():
-        readers, records = (
-            [LayerReader.of(kv, heads, i) for i in layers],
-            [new.step[i] for i in layers],
-        )
+        readers = [LayerReader.of(kv, heads, i) for i in layers]
+        records = [new.step[i] for i in layers]
 
         def add(layer: _Layer, first: LayerReader = readers[0]) -> Array:
             reader = first.replace(nth=layer.nth, pool_index=layer.pool_index)

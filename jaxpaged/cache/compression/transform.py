@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpaged import validate
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.pools import arrays
 from jaxpaged.cache.protocols import ByHead, KeysValues, Pool, PoolFormat, TransformFunction
 from jaxpaged.cache.reading import Heads, TokenIndex
-from jaxpaged.cache.spec import Bank
 from jaxpaged.cache.storage import Origins, Storage
 from jaxpaged.cache.table.group import Group
 

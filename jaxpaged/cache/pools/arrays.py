@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.packing import Places
 from jaxpaged.cache.protocols import Pool, PoolFormat
-from jaxpaged.cache.spec import Bank
 from jaxpaged.device.sharding import along, split
 from pallas_kernels import Layer
 from pallas_kernels.ragged import NOWHERE, layer_pages
