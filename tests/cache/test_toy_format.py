@@ -72,7 +72,7 @@ def test_it_takes_less_memory_and_forks_rewinds_and_restores(tmp_path):
         engine(MODEL).restore(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_kind_of_method_works_on_it(tmp_path):
     check_compression(toy_engine(), MODEL, ATOL, tmp_path, store=rounded)
     check_quest(toy_engine(sparse=QUEST), MODEL, ATOL, store=rounded)

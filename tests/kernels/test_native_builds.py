@@ -25,7 +25,7 @@ MATMULS = [f"tests/kernels/test_{x}.py" for x in ("native", "blocks", "integer_m
 OTHER_KERNELS = [f"tests/kernels/test_{x}.py" for x in ("attention", "prep", "cascade", "vacant")]
 OTHER_KERNELS += ["tests/kernels/test_packed.py", "tests/methods/test_quest.py"]
 SETS = list(build.instruction_sets())
-IN_CI = "avx2", SETS[-1]
+IN_CI = ("avx2",)
 
 
 def runtime(name):

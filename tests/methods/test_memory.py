@@ -23,7 +23,7 @@ def temporary_bytes(program, *arguments):
     return program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("score", [H2O(8), SnapKV(), ExpectedAttention()], ids=repr)
+@pytest.mark.parametrize("score", [H2O(8), long(SnapKV()), ExpectedAttention()], ids=repr)
 def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
     policy = jp.TopTokens(64, score)
 

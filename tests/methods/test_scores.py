@@ -65,7 +65,7 @@ def assert_scores(got, layers, score, length):
     ("name", "score"),
     [
         ("llama", Everything()),
-        pytest.param("gemma4-edge", ExpectedAttention(16), marks=pytest.mark.slow),
+        pytest.param("gemma4-edge", ExpectedAttention(16), marks=pytest.mark.long),
     ],
 )
 def test_a_score_sees_what_passed_also_after_keys_have_been_packed_and_moved(name, score):

@@ -33,6 +33,7 @@ def test_the_tokenizer_agrees_with_llama_cpp(llm):
     assert llm.model.text.end_tokens == {1, 106}
 
 
+@pytest.mark.long
 def test_forks_equal_the_reset_loop(llm):
     assert_forks_equal_the_reset_loop(llm, CASES[0]["prompt_ids"])
 

@@ -26,6 +26,7 @@ def test_sinks_keep_the_loss_on_a_text_four_times_the_pool():
     assert with_sinks < min(loss() + 0.5, without)
 
 
+@pytest.mark.long
 def test_fp8_pools_cost_little():
     print(f"float32 {loss():.3f}, fp8 {loss(kv_dtype='float8_e4m3fn'):.3f}")
     assert 0 < abs(loss(kv_dtype="float8_e4m3fn") - loss()) < 0.05

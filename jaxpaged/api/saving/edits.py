@@ -55,10 +55,14 @@ def arrays(snapshot: Snapshot) -> Arrays:
     if snapshot.hidden_at_edit is not None:
         saved["hidden_at_edit"] = snapshot.hidden_at_edit
     if seen := snapshot.observation:
-        trim = functools.partial(jax.tree.map, lambda x: np.trim_zeros(x, "b", axis=1))
+        trim = functools.partial(jax.tree.map, _without_trailing_zeros)
         seen = _with_numbered_records(seen, trim)
         saved |= named("observation", seen._replace(totals=trim(seen.totals)))
     return saved
+
+
+def _without_trailing_zeros(by_rank: np.ndarray) -> np.ndarray:
+    return by_rank[:, : len(np.trim_zeros(by_rank.any(axis=0), "b"))]
 
 
 def listed(archive: Archive) -> list[Any]:
