@@ -243,7 +243,8 @@ class Soak:
     def scores(self):
         """A probe takes pages from the others for a moment, and must leave no trace."""
         context, _ = self.pick()
-        scores = context.scores(lambda x: x.total_attention, probe=self.tokens(40))
+        probe = self.tokens(4 if self.at_intervals else 40)  # There a row has one page to spare.
+        scores = context.scores(lambda x: x.total_attention, probe=probe)
         layers = self.model.kv_spec.owners("global")
         assert (context.kept[layers] == ~np.isnan(scores[layers])).all()
 
