@@ -16,7 +16,7 @@ def test_a_short_soak(tmp_path, ctrl_c, name):
     mix = soak.MIX | edits | {"save": 5, "restore": 5, "sleep": 8, "crowd": 3, "threads": 8}
     run = soak.Soak(tmp_path, name, checked=0.5, mix=mix)
     wanted = {*mix, "replies checked", "futures finished", "futures cancelled"}
-    for seed in range(5):  # A rare kind may not come up, or may find no pages.
+    for seed in range(20):  # A rare kind may not come up, or may find no pages.
         run.run(100, seed)
         if run.done.keys() >= wanted:
             break
