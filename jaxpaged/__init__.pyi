@@ -38,3 +38,6 @@ from .models.decoder import init_model as init_model
 from .models.forward import step as step
 from .sampling.draw import sample as sample
 from .sampling.params import SamplingParams as SamplingParams
+from .sweeps.results import SweepResult as SweepResult
+from .sweeps.run import sweep as sweep
+from .sweeps.tasks import TaskRows as TaskRows

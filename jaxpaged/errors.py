@@ -1,5 +1,8 @@
 """The package's own errors. Each message names the cause and the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class OutOfPages(RuntimeError):
     """Raised when a request or a context needs more pages than the pools can give it.
@@ -26,3 +29,13 @@ def not_finite(what: str, dtype: object, kv_dtype: object = None) -> RuntimeErro
         f"{what} are not finite, so the model has overflowed in {dtype}{cache}: "
         "use a dtype of a wider range, or check the weights"
     )
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turns a failed import into an error that says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"pip install 'jaxpaged[{extra}]'"
+        raise RuntimeError(f"this needs {error.name}, which is missing: {remedy}") from None

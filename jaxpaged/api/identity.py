@@ -5,22 +5,31 @@ that a setting which a later release adds changes nothing. A user's own code cou
 that it traces to, which another version of JAX or of this package may change.
 """
 
+import contextlib
+import functools
 import hashlib
+import inspect
 import json
+import linecache
 from typing import Any, cast
+
+import jax
 
 from jaxpaged.api.saving.digests import describe_rewrite
 from jaxpaged.cache.compression.frozen import freeze_compression
 from jaxpaged.cache.compression.frozen_score import freeze_score
+from jaxpaged.cache.compression.given import check_serves_any_sequence
+from jaxpaged.cache.compression.transform import call_transform
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.protocols import Compression, Method, Rewrite, Step
+from jaxpaged.cache.protocols import Compression, Rewrite, Step
 from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
-from jaxpaged.cache.spec import KVSpec
+from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.engine import Engine
 from jaxpaged.models.text import TextAssets
-from jaxpaged.text.tokenizer import contents_of
+from jaxpaged.text.tokenizer import Tokenizer, contents_of
+from jaxpaged.traced import Traced
 
 Settings = dict[str, Any]
 
@@ -45,7 +54,7 @@ def identity_of(engine: Engine, text: TextAssets, fingerprint: str) -> Settings:
         "template": digest(templates),
         "end_tokens": sorted(text.end_tokens),
         **{name: value for name, value in optional.items() if value},
-        **_lossy_methods(engine.cache_config),
+        **lossy_methods(engine.cache_config, text.tokenizer),
     }
 
 
@@ -53,9 +62,16 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _lossy_methods(config: CacheConfig) -> Settings:
-    """Describes the methods that change answers, with the page size on which those depend."""
-    lossy = {GLOBAL: _method(config.method, config.spec)} if config.method else {}
+def lossy_methods(
+    config: CacheConfig, tokenizer: Tokenizer | None, length: int = _TRACED_TOKENS
+) -> Settings:
+    """Describes the methods that change answers, with the page size on which those depend.
+
+    A user's own code is described by what it does to a sequence of that ``length``.
+    """
+    steps = config.method.steps if config.method else ()
+    described = ", ".join(_step(step, config.spec, tokenizer, length) for step in steps)
+    lossy = {GLOBAL: described} if steps else {}
     for group, policy in config.policies.items():
         if policy.interval:
             held = freeze_policy(policy, config.spec, group, config.page_size, _TRACED_PAGES)
@@ -65,17 +81,44 @@ def _lossy_methods(config: CacheConfig) -> Settings:
     return settings and settings | {"page_size": config.page_size}
 
 
-def _method(method: Method, spec: KVSpec) -> str:
-    """Describes a method. A user's own score counts as the program that it traces to."""
-    return ", ".join(_step(step, spec) for step in method.steps)
-
-
-def _step(step: Step, spec: KVSpec) -> str:
+def _step(step: Step, spec: KVSpec, tokenizer: Tokenizer | None, length: int) -> str:
     if is_registered(step):
         return repr(step)
     if not isinstance(step, Compression):
-        return describe_rewrite(cast(Rewrite, step), spec)
-    probe_size = _TRACED_TOKENS if getattr(step.score, "probes", None) else 0
-    score = freeze_score(step.score, spec, 1, [_TRACED_TOKENS], probe_size)
+        return _rewrite(cast(Rewrite, step), spec, length)
+    check_serves_any_sequence(step.score)
+    size = max(_TRACED_TOKENS, 2 ** (length - 1).bit_length())  # As a score's tokens are padded.
+    ask = getattr(step.score, "probes", None)
+    score = freeze_score(step.score, spec, 1, [size], _TRACED_TOKENS if ask else 0)
     [select] = freeze_compression(step, score, spec, 1).select.values()
-    return digest(vars(step) | {"score": score.digest(), "select": select.digest()})
+    calls_back = any(x.program.calls_back for x in score.all_programs)
+    parts = {
+        "score": _source(step.score) if calls_back else score.digest(),
+        "select": select.digest(),
+    }
+    if ask:
+        probes = ask([x % spec.vocab_size for x in range(length)], tokenizer)
+        parts["probes"] = str([(list(map(int, x.token_ids)), x.start, x.end) for x in probes])
+    return digest(vars(step) | parts)
+
+
+def _rewrite(step: Rewrite, spec: KVSpec, length: int) -> str:
+    def trace(index: int, layer: LayerSpec) -> Traced:
+        keys = jax.ShapeDtypeStruct((length, layer.kv_heads, layer.head_dim), "float32")
+        return Traced.of(functools.partial(call_transform, step.function, index), keys, keys)
+
+    # It may need real numbers, as NumPy does. If it is at fault, it raises again below.
+    with contextlib.suppress(Exception):
+        programs = [trace(i, layer) for i, layer in enumerate(spec.layers) if layer.donor is None]
+        if not any(x.program.calls_back for x in programs):
+            return digest([step.interval, *(x.digest() for x in programs)])
+    return digest([describe_rewrite(step, spec, length), _source(step.function)])
+
+
+def _source(function: Any) -> str:
+    """Stands for code that no program shows: a digest of the file or the cell that defines it."""
+    while inner := getattr(function, "score", None) or getattr(function, "func", None):
+        function = inner
+    function = inspect.unwrap(function)
+    defined = function if inspect.isroutine(function) else type(function).__call__
+    return digest([defined.__qualname__, *linecache.getlines(inspect.getfile(defined))])

@@ -122,7 +122,7 @@ class Inputs:
             self.tokenizer, messages, options, functools.partial(self._check_may_fit, what)
         )
         self._check_may_fit(what, chat.text)
-        return encode_rendered(self.tokenizer, chat), chat
+        return encode_rendered(self.tokenizer, chat.text), chat
 
     def ids(self, what: str, tokens: Any, extending: Sequence | None = None) -> list[int]:
         """Returns the checked ids of text, ids or a context, which may extend a context."""

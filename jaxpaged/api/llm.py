@@ -24,6 +24,7 @@ from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.api.saving.context_files import ContextFiles
 from jaxpaged.cache.protocols import Score
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.driver.calls import FutureCall
@@ -78,8 +79,11 @@ class LLM:
             module = served.build()
             text = _text_of(module)
             text = text if config.tokenizer is None else with_tokenizer(text, config.tokenizer)
-            self._engine = engine = Engine(served, module.kv_spec, config, text.tokenizer)
-        self._inputs = Inputs(text, engine, seed_source(module.kv_spec.mesh))
+            self._start(served, module.kv_spec, text, bar)
+
+    def _start(self, served: FlatModel, spec: KVSpec, text: TextAssets, bar: Progress) -> None:
+        self._engine = engine = Engine(served, spec, self._config, text.tokenizer)
+        self._inputs = Inputs(text, engine, seed_source(spec.mesh))
         self._loop = Loop(engine, bar)
         self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
 
@@ -158,7 +162,7 @@ class LLM:
         if isinstance(text_or_messages, str):
             options.check_unused("a text")
             return tokenizer.encode(text_or_messages)
-        return encode_rendered(tokenizer, render(tokenizer, text_or_messages, options))
+        return encode_rendered(tokenizer, render(tokenizer, text_or_messages, options).text)
 
     def check(
         self,
@@ -503,6 +507,19 @@ _model, _ = inspect.signature(LLM).parameters.values()
 _keywords = inspect.signature(EngineConfig).parameters.values()
 LLM.__signature__ = inspect.Signature([_model, *_keywords])  # type: ignore[attr-defined]
 LLM.__doc__ = inspect.cleandoc(LLM.__doc__ or "") + settings_help()
+
+
+def client_of(llm: LLM) -> Client:
+    return validate.instance("llm", llm, LLM, "a jp.LLM")._client
+
+
+def on_same_weights(llm: LLM, **changes: Any) -> LLM:
+    """Returns another ``LLM`` with these settings changed. It has pools of its own."""
+    other, engine = object.__new__(LLM), llm._engine
+    other._config = config = dataclasses.replace(llm._config, **changes)
+    other._name, other._given = llm._name, llm._given
+    other._start(engine.model, engine.spec, llm._inputs.text, Progress(config.progress))
+    return other
 
 
 def _is_pair(item: Any) -> bool:

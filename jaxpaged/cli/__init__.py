@@ -5,11 +5,11 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import jaxpaged as jp
 from jaxpaged.cli import interrupts
+from jaxpaged.cli.compilation_cache import use_compilation_cache
 
 _CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
@@ -38,11 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from jaxpaged.cli import evaluate, generate, plan, serve
+    from jaxpaged.cli import evaluate, generate, plan, serve, sweep
 
     parser = _Parser(prog="jaxpaged", description="Paged attention for JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    modules = {"generate": generate, "serve": serve, "eval": evaluate, "plan": plan}
+    modules = {"generate": generate, "sweep": sweep, "serve": serve, "eval": evaluate, "plan": plan}
     for name, module in modules.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
@@ -55,21 +55,14 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> int:
+    from jaxpaged.cli.on_ray import leave_gpus_to_workers
+
+    leave_gpus_to_workers(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = parser.parse_args(argv)
-        _use_compilation_cache()
+        use_compilation_cache()
         return arguments.run(arguments) or 0
     finally:
         print(end="", flush=True)  # A closed pipe shows only now, if the text was short.
-
-
-def _use_compilation_cache() -> None:
-    """Keeps compiled programs for later runs, since compiling takes longer than most answers."""
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxpaged"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

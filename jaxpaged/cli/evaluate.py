@@ -11,6 +11,8 @@ from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.cli import flags, interrupts, output_file
+from jaxpaged.errors import needs_extra
+from jaxpaged.records import writing
 
 # Each of these is the keyword of that name in the harness's `simple_evaluate`.
 _HARNESS: flags.Flags = {
@@ -49,12 +51,12 @@ def configure(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     _check_flags(arguments)
     path, remedy = arguments.output, "replace it with --overwrite"
-    with output_file.locked(path, not arguments.overwrite, remedy) if path else nullcontext():
+    with writing.locked(path, not arguments.overwrite, remedy) if path else nullcontext():
         _evaluate(arguments)
 
 
 def _evaluate(arguments: Namespace) -> None:
-    with flags.needs_extra("eval"), interrupts.exit_at_once():
+    with needs_extra("eval"), interrupts.exit_at_once():
         from lm_eval import simple_evaluate, utils
 
         from jaxpaged.lm_eval import JaxPagedLM, check_rolling
@@ -87,7 +89,7 @@ def _evaluate(arguments: Namespace) -> None:
     try:
         if arguments.output:
             text = json.dumps(results, indent=2, default=utils.handle_non_serializable)
-            with output_file.replacing(arguments.output, output_file.ELSEWHERE) as file:
+            with writing.replacing(arguments.output, writing.ELSEWHERE) as file:
                 file.write(f"{text}\n".encode())
     finally:
         print(utils.make_table(results))

@@ -1,19 +1,17 @@
 """What the commands share: the flags of ``LLM`` and ``SamplingParams``, and loading the model."""
 
 import argparse
-import contextlib
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args, get_origin
 
 import jax
 
 import jaxpaged as jp
-from jaxpaged import validate
-from jaxpaged.cli import policies
-from jaxpaged.cli.prompt_file.json_files import parse_json
+from jaxpaged import method_text, validate
+from jaxpaged.records.json_files import parse_json
 
 Flags = dict[str, dict[str, Any]]  # The options of `add_argument`, by the name of a keyword.
 
@@ -49,8 +47,11 @@ _ONLY_IN_PYTHON |= {"parallel_tool_calls", "parse_tool_calls"}
 _PARSERS = {str: str, Mapping: _json, float: float}  # The first that a field allows applies.
 # These flags do not follow from their fields' types.
 _SPECIAL: Flags = {
-    "retention": {"type": _argument_type(policies.parse), "metavar": "'TopTokens(256, SnapKV())'"},
-    "sparse": {"type": _argument_type(policies.parse), "metavar": "'Quest(64)'"},
+    "retention": {
+        "type": _argument_type(method_text.parse),
+        "metavar": "'TopTokens(256, SnapKV())'",
+    },
+    "sparse": {"type": _argument_type(method_text.parse), "metavar": "'Quest(64)'"},
     "stop": {"action": "append"},
     "choices": {"action": "append"},
     "stop_token_ids": {"type": _ids, "metavar": "ID,ID"},
@@ -111,13 +112,3 @@ def load(arguments: argparse.Namespace, **defaults: Any) -> jp.LLM:
         size = validate.integer("--devices", arguments.devices, most=jax.device_count())
         options["mesh"] = jax.make_mesh((size,), ("model",), devices=jax.devices()[:size])
     return jp.LLM(arguments.model, **options)
-
-
-@contextlib.contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Turns a failed import into an error that says what to install."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        remedy = f"pip install 'jaxpaged[{extra}]'"
-        raise RuntimeError(f"this command needs {error.name}, which is missing: {remedy}") from None

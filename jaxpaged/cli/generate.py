@@ -2,18 +2,22 @@
 
 import argparse
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from jaxpaged import LLM, RequestOutput, SamplingParams
-from jaxpaged.cli import flags, output_file, prompts
+from jaxpaged.cli import flags, on_ray, output_file, prompts, prompts_on_ray
 from jaxpaged.cli.prompt_file import Record, read_prompts
 from jaxpaged.cli.prompt_file.turns import read_tools
 from jaxpaged.cli.prompts import Request
 from jaxpaged.cli.resume import EarlierOutput
 from jaxpaged.cli.run_settings import RunSettings
+from jaxpaged.records import writing
+from jaxpaged.workers.pool import InProcess
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="Uses no chat template.")
     flags.add(parser, "conversations", flags.CHAT)
     flags.add(parser, "sampling (repeat --stop or --choices for several)", flags.SAMPLING)
+    on_ray.add_flags(parser)
     flags.add_engine(parser)
 
 
@@ -36,8 +41,11 @@ def run(arguments: argparse.Namespace) -> None:
     file = None if not (path := arguments.output) or output_file.is_stream(path) else path
     must_be_empty = not (arguments.resume or arguments.overwrite)
     remedy = "go on from it with --resume, replace it with --overwrite"
-    with output_file.locked(file, must_be_empty, remedy) if file else contextlib.nullcontext():
-        _generate(arguments, file)
+    with (
+        writing.locked(file, must_be_empty, remedy) if file else contextlib.nullcontext(),
+        on_ray.joined(arguments) as start,
+    ):
+        _generate(arguments, file, start)
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -46,6 +54,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty: give it some text")
     if arguments.prompt_field and not arguments.input:
         raise ValueError("--prompt-field names a field of a file: give --input too")
+    if arguments.ray is not None and not arguments.input:
+        raise ValueError("--ray deals out a file of prompts: give --input too")
     if path := arguments.output:
         if arguments.resume and output_file.is_stream(path):
             raise ValueError(f"--resume cannot read {path} back: give --output an ordinary file")
@@ -60,7 +70,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         output_file.check_not_read(Path("/dev/stdout"), *inputs)
 
 
-def _generate(arguments: argparse.Namespace, file: Path | None) -> None:
+def _generate(arguments: argparse.Namespace, file: Path | None, start: on_ray.Start) -> None:
     """Checks every request, and then answers them. ``file`` is the output, if it can be resumed."""
     sampling, chat = flags.given(arguments, flags.SAMPLING), flags.given(arguments, flags.CHAT)
     if "tools" in chat:
@@ -84,17 +94,17 @@ def _generate(arguments: argparse.Namespace, file: Path | None) -> None:
     earlier.check_count(count)
 
     small = {"max_seqs": min(sampling.get("n", 1), 64), "max_contexts": 0}  # It starts sooner.
-    llm = flags.load(arguments, **({} if arguments.input else small))
-    llm.check([0], llm.default_params(**sampling))  # So that no prompt is blamed for a flag.
-    settings = RunSettings(llm, arguments.raw, sampling, chat) if file else None
-    for request in requests():
+    workers = start(functools.partial(flags.load, arguments, **({} if arguments.input else small)))
+    workers.agreed(functools.partial(_check_sampling, sampling))
+    settings = None
+    if file:
+        settings = workers.agreed(lambda llm: RunSettings(llm, arguments.raw, sampling, chat))
+    to_check = ((x, bool(earlier.missing_samples(x))) for x in requests())
+    for request, length in prompts.prompt_lengths(workers, to_check):
         if settings:
-            earlier.check_settings(request, llm, settings)
-        if earlier.missing_samples(request):
-            with prompts.record_errors(request.record):
-                llm.check(request.prompt, llm.default_params(**request.sampling), **request.chat)
-    if not (arguments.input or arguments.output):
-        return _print_replies(llm, next(requests()))
+            earlier.check_settings(request, length, settings)
+    if isinstance(workers, InProcess) and not (arguments.input or arguments.output):
+        return _print_replies(workers.state(), next(requests()))
 
     def write(request: Request, result: RequestOutput) -> None:
         missing = earlier.missing_samples(request)
@@ -104,11 +114,20 @@ def _generate(arguments: argparse.Namespace, file: Path | None) -> None:
     earlier.prepare_to_append()
     append, is_quiet = not (file and arguments.overwrite), not getattr(arguments, "progress", True)
     with (
-        output_file.line_writer(arguments.output, append) as write_lines,
+        writing.line_writer(arguments.output, append, output_file.RESUME) as write_lines,
         tqdm(total=count, initial=answered, unit="prompt", disable=is_quiet) as bar,
     ):
-        prompts.run_in_order(llm, filter(earlier.missing_samples, requests()), write, bar.update)
+        left = filter(earlier.missing_samples, requests())
+        if isinstance(workers, InProcess):
+            prompts.run_in_order(workers.state(), left, write, bar.update)
+        else:
+            prompts_on_ray.run_in_order(workers, left, count - answered, write, bar.update)
     earlier.restore_order()
+
+
+def _check_sampling(sampling: dict[str, Any], llm: LLM) -> None:
+    """Raises if the flags do not suit the model, so that no prompt is blamed for them."""
+    llm.check([0], llm.default_params(**sampling))
 
 
 def _print_replies(llm: LLM, request: Request) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,6 +14,9 @@ from jaxpaged.cli.prompt_file import Record
 from jaxpaged.cli.run_settings import RunSettings
 from jaxpaged.interrupts import deferred_interrupt
 from jaxpaged.server.protocol import GenerationRequest
+from jaxpaged.workers.pool import Item, WorkerLost, Workers
+
+_CHECKED_AT_ONCE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,35 @@ def make_request(
             "leave out --raw, or rename that field"
         )
     return Request(index=index, record=record, prompt=prompt, sampling=sampling, chat=chat)
+
+
+def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    left = iter(items)
+    while batch := list(itertools.islice(left, size)):
+        yield batch
+
+
+def prompt_lengths(
+    workers: Workers[LLM], requests: Iterable[tuple[Request, bool]]
+) -> Iterator[tuple[Request, int]]:
+    """Yields each request with its count of tokens. Raises if one that is marked to run cannot."""
+    for batch, lengths in workers.map(_checked_lengths, batches(requests, _CHECKED_AT_ONCE)):
+        if isinstance(lengths, WorkerLost):
+            raise lengths
+        yield from zip((request for request, _ in batch), lengths, strict=True)
+
+
+def _checked_lengths(llm: LLM, batch: list[tuple[Request, bool]]) -> list[int]:
+    lengths = []
+    for request, is_to_run in batch:
+        ids = request.prompt
+        with record_errors(request.record):
+            if is_to_run:
+                ids = llm.check(ids, llm.default_params(**request.sampling), **request.chat)
+            elif not isinstance(ids[0], int):  # Unlike `check`, `encode` takes any length.
+                ids = llm.encode(ids, **request.chat)
+        lengths.append(len(ids))
+    return lengths
 
 
 def run_in_order(

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxpaged import LLM
-from jaxpaged.cli.output_file import RESUME, replacing, write_errors
-from jaxpaged.cli.prompts import Request, record_errors
+from jaxpaged.cli.output_file import RESUME
+from jaxpaged.cli.prompts import Request
 from jaxpaged.cli.run_settings import RunSettings
+from jaxpaged.records.writing import keep_lines, write_errors, written_lines
 from jaxpaged.warning import warn
 
 _LINE_START = b'{"index": '
@@ -61,16 +61,11 @@ class EarlierOutput:
             if not 0 <= index < prompts:
                 raise self._refusal(answers[0], f"has index {index}, for {prompts:,} prompts")
 
-    def check_settings(self, request: Request, llm: LLM, settings: RunSettings) -> None:
+    def check_settings(self, request: Request, prompt_length: int, settings: RunSettings) -> None:
         """Raises if a request was answered under other settings than this run's."""
-        if not (answers := [x for x in self._answers.get(request.index, ()) if x.settings]):
-            return
-        prompt = request.prompt
-        with record_errors(request.record):  # Unlike `check`, `encode` takes any length.
-            ids = prompt if isinstance(prompt[0], int) else llm.encode(prompt, **request.chat)
-        for answer in answers:
+        for answer in [x for x in self._answers.get(request.index, ()) if x.settings]:
             earlier = json.loads(answer.settings)
-            if found := settings.differences(earlier, len(ids) + answer.reply_length):
+            if found := settings.differences(earlier, prompt_length + answer.reply_length):
                 raise self._refusal(answer, f"is from another run, as {'; '.join(found)}")
 
     def prepare_to_append(self) -> None:
@@ -89,10 +84,7 @@ class EarlierOutput:
         """Replaces the output by a sorted copy, if its lines are out of order."""
         starts = [answer.span[0] for answer in sorted(_read(self._path))] if self._path else []
         if self._path and starts != sorted(starts):
-            with replacing(self._path, RESUME) as copy, self._path.open("rb") as source:
-                for start in starts:
-                    source.seek(start)
-                    copy.write(source.readline())
+            keep_lines(self._path, starts, RESUME)
 
     def _refusal(self, answer: _Answer, cause: str) -> ValueError:
         remedy = "resume with the same input and flags, or choose another --output"
@@ -100,30 +92,21 @@ class EarlierOutput:
 
 
 def _read(path: Path) -> Iterator[_Answer]:
-    end = 0
-    with path.open("rb") as file:
-        for number, text in enumerate(file, start=1):
-            start, end = end, end + len(text)
-            try:
-                line = json.loads(text)
-            except (ValueError, RecursionError):
-                line, is_ours = None, _LINE_START.startswith(text[: len(_LINE_START)])
-                if not text.strip() or (is_ours and not text.endswith(b"\n")):
-                    continue  # It is blank, or was cut short.
-            if not _is_result(line):
-                raise ValueError(
-                    f"{path}, line {number} is not a result of this command: "
-                    "delete that line, or choose another --output"
-                )
-            yield _Answer(
-                prompt=line["index"],
-                sample=line["sample"],
-                line=number,
-                span=(start, end),
-                digest=_digest(line),
-                reply_length=len(line.get("token_ids", ())),
-                settings=sys.intern(json.dumps(line["settings"])) if "settings" in line else "",
+    for number, span, line in written_lines(path, _LINE_START):
+        if not _is_result(line):
+            raise ValueError(
+                f"{path}, line {number} is not a result of this command: "
+                "delete that line, or choose another --output"
             )
+        yield _Answer(
+            prompt=line["index"],
+            sample=line["sample"],
+            line=number,
+            span=span,
+            digest=_digest(line),
+            reply_length=len(line.get("token_ids", ())),
+            settings=sys.intern(json.dumps(line["settings"])) if "settings" in line else "",
+        )
 
 
 def _is_result(line: Any) -> bool:

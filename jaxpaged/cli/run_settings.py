@@ -34,6 +34,12 @@ class RunSettings:
         self._settings = {name: _stored(value) for name, value in settings.items()}
         self._max_len = llm.settings["max_len"]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunSettings) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return json.dumps(self.for_length(self._max_len))
+
     def for_length(self, length: int) -> dict[str, Any]:
         """Returns those of a prompt and reply. ``max_len`` counts only if they reach it."""
         return self._settings | ({"max_len": self._max_len} if length >= self._max_len else {})

@@ -6,6 +6,7 @@ import re
 
 from jaxpaged import validate
 from jaxpaged.cli import flags
+from jaxpaged.errors import needs_extra
 
 KEY_VARIABLE = "JAXPAGED_API_KEY"
 _COUNTS = {
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with flags.needs_extra("serve"):
+    with needs_extra("serve"):
         from jaxpaged.server import launcher
         from jaxpaged.server.access import Access
         from jaxpaged.server.service import Limits

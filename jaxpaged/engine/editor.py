@@ -22,7 +22,7 @@ from jaxpaged.engine.recorded_transform import RecordedTransform
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.shapes import bucket
 from jaxpaged.engine.scheduler import Scheduler
-from jaxpaged.engine.scorer import MakeRoom, Scorer
+from jaxpaged.engine.scorer import KnownScores, MakeRoom, Scorer
 from jaxpaged.engine.sequence import Hidden, Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.errors import CheckpointError, OutOfPages
@@ -54,7 +54,9 @@ class Editor:
             sequence.compression_is_due = self._schedule.compresses_at(end)
             first += end - start
 
-    def apply_to_context(self, context: Sequence, edits: list[Edit]) -> None:
+    def apply_to_context(
+        self, context: Sequence, edits: list[Edit], known: KnownScores | None
+    ) -> None:
         """Applies edits, and adds them to the context's history. If it raises, none is made."""
         before, backup = context.history, Sequence(context.token_ids)
         # An unedited context can do without its backup, since its own pages would hold a replay.
@@ -69,7 +71,8 @@ class Editor:
             if len(edits) > 1:  # To go back to, if a later one fails.
                 self._cache.allocate(backup, context, context.num_computed)
             for edit in edits:
-                self._apply(context, edit, context.hidden, make_room)
+                self._apply(context, edit, context.hidden, make_room, known)
+                known = None  # They were of the tokens before this edit.
                 context.history = context.history.then(self._with_outcome(edit, context))
                 context.num_applied += 1
         except BaseException:
@@ -119,11 +122,16 @@ class Editor:
                 self._commit(driver.prepare_compression(kv, slot, frozen, scored), slot, seen)
 
     def _apply(
-        self, sequence: Sequence, edit: Edit, hidden: Hidden | None, make_room: MakeRoom
+        self,
+        sequence: Sequence,
+        edit: Edit,
+        hidden: Hidden | None,
+        make_room: MakeRoom,
+        known: KnownScores | None = None,
     ) -> None:
         device, slot = self._device, sequence.slot
         assert slot is not None
-        prepared = self._prepare(sequence, slot, edit, make_room)
+        prepared = self._prepare(sequence, slot, edit, make_room, known)
         pages, keeps_too_many = jax.device_get((prepared.pages, prepared.keeps_too_many))
         if keeps_too_many:
             raise ValueError(
@@ -146,7 +154,12 @@ class Editor:
         sequence.edited_at, sequence.hidden_at_edit = sequence.num_computed, hidden
 
     def _prepare(
-        self, sequence: Sequence, slot: int, edit: Edit, make_room: MakeRoom
+        self,
+        sequence: Sequence,
+        slot: int,
+        edit: Edit,
+        make_room: MakeRoom,
+        known: KnownScores | None,
     ) -> driver.Prepared:
         if isinstance(change := edit.change, Unsaved):
             raise CheckpointError(
@@ -156,7 +169,11 @@ class Editor:
             )
         if isinstance(change, FrozenCompression):
             self._device.with_origins()
-            scored = self._scorer.score(sequence, Scoring(change.score, edit.probes), make_room)
+            how = Scoring(change.score, edit.probes)
+            if known is None:
+                scored = self._scorer.score(sequence, how, make_room)
+            else:
+                scored = self._scorer.score_once(sequence, how, make_room, known)
             return driver.prepare_compression(self._device.kv, slot, change, scored)
         spans = self._device.spans(slot)
         sizes = {group: bucket(self._sizes.edit_sizes(group), n) for group, n in spans.items()}

@@ -31,7 +31,7 @@ from jaxpaged.engine.recorder import Recorder, Step
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Runner
 from jaxpaged.engine.scheduler import Scheduler
-from jaxpaged.engine.scorer import Scorer
+from jaxpaged.engine.scorer import KnownScores, Scorer
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.warmup import warmup
@@ -184,11 +184,11 @@ class Engine:
             return Reads()
         return reads | LAST_QUERIES  # Which cost little, and may serve its forks.
 
-    def edit(self, context: Sequence, edits: list[Edit]) -> None:
+    def edit(self, context: Sequence, edits: list[Edit], known: KnownScores | None = None) -> None:
         """Edits a computed, observed context. Requests are preempted if it needs their pages."""
         self._fork_samples()
         try:
-            self._editor.apply_to_context(context, edits)
+            self._editor.apply_to_context(context, edits, known)
         finally:
             self._cache.offer(context)
 
@@ -254,10 +254,15 @@ class Engine:
         return bool(jobs or self._recorder.updates)
 
     @property
+    def spec(self) -> KVSpec:
+        """The model's, with its ``hidden_size`` if the model shows that."""
+        return self._maker.spec()
+
+    @property
     def cache_config(self) -> CacheConfig:
         """The cache's settings. Under a method, the spec has any ``hidden_size`` that it needs."""
         memory = self.sizes.memory
-        return dataclasses.replace(memory, spec=self._maker.spec()) if memory.compresses else memory
+        return dataclasses.replace(memory, spec=self.spec) if memory.compresses else memory
 
     @property
     def model(self) -> FlatModel:

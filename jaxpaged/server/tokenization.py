@@ -65,7 +65,7 @@ class Tokenization:
         self._check_text(chat.text)
         if body.add_special_tokens:
             return self._tokenizer.encode(chat.text)
-        return encode_rendered(self._tokenizer, chat)
+        return encode_rendered(self._tokenizer, chat.text)
 
     def _check_text(self, text: str) -> None:
         """Refuses a text that is far too long, without tokenising all of it."""

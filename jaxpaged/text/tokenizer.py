@@ -142,7 +142,7 @@ class Tokenizer:
             ValueError: There is no template, or it fails on a message or would leave one out.
         """
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
-        return encode_rendered(self, render(self, messages, options))
+        return encode_rendered(self, render(self, messages, options).text)
 
     def stream(
         self, prompt_ids: Sequence[int] = (), skip_special_tokens: bool = True
@@ -207,8 +207,9 @@ def is_special(tokenizer: Tokenizer, text: str) -> bool:
     return tokenizer._backend.token_to_id(text) in tokenizer._special_ids
 
 
-def encode_rendered(tokenizer: Tokenizer, chat: "Chat") -> list[int]:
-    return tokenizer._with_bos(tokenizer.encode(chat.text, add_special_tokens=False))
+def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Returns the ids of a template's text, which spells out its own special tokens."""
+    return tokenizer._with_bos(tokenizer.encode(text, add_special_tokens=False))
 
 
 def count_past(tokenizer: Tokenizer, text: str, limit: int) -> int | None:

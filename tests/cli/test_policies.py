@@ -3,7 +3,8 @@ import sys
 import pytest
 
 import jaxpaged as jp
-from jaxpaged.cli import main, policies
+from jaxpaged import method_text
+from jaxpaged.cli import main
 from jaxpaged.scores import H2O, CriticalKV, KeyDiff, KVzip, SnapKV
 from tests.support import DATA
 
@@ -46,17 +47,17 @@ class Mine(jp.Retention):
     ],
 )
 def test_a_built_in_policy_is_written_as_in_python(text, want):
-    assert policies.parse(text) == want
+    assert method_text.parse(text) == want
 
 
 def test_a_user_s_own_comes_from_the_working_folder(tmp_path, monkeypatch):
     (tmp_path / "my_cache_idea.py").write_text(MINE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    policy = policies.parse("my_cache_idea:policy")
-    assert policies.parse("TopTokens(8, my_cache_idea:score)") == policy
-    assert policies.parse("Transform(my_cache_idea:score, 8)") == jp.Transform(policy.score, 8)
-    assert [policies.parse(f"my_cache_idea:Mine{x}").interval for x in ("", "(32)")] == [16, 32]
+    policy = method_text.parse("my_cache_idea:policy")
+    assert method_text.parse("TopTokens(8, my_cache_idea:score)") == policy
+    assert method_text.parse("Transform(my_cache_idea:score, 8)") == jp.Transform(policy.score, 8)
+    assert [method_text.parse(f"my_cache_idea:Mine{x}").interval for x in ("", "(32)")] == [16, 32]
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,11 @@ def _describe_step(step: Step, spec: KVSpec) -> Description:
     return lambda: _spelled(step, fields | {"score": f"#{_digest(np.sort(best.run()))}"})
 
 
-def describe_rewrite(step: Rewrite, spec: KVSpec) -> str:
+def describe_rewrite(step: Rewrite, spec: KVSpec, tokens: int = _TRANSFORMED_TOKENS) -> str:
     """Describes a transform by a few of its results, rounded. JAX may not be able to trace it."""
     owners, results = [i for i, x in enumerate(spec.layers) if x.donor is None], []
     for index in (owners[0], owners[-1]):
-        shape = _TRANSFORMED_TOKENS, spec.layers[index].kv_heads, spec.layers[index].head_dim
+        shape = tokens, spec.layers[index].kv_heads, spec.layers[index].head_dim
         new = call_transform(
             step.function, index, _noise(3 * index, *shape), _noise(3 * index + 1, *shape)
         )

@@ -55,11 +55,16 @@ class FrozenScore(struct.PyTreeNode):
             return self.reads
         return Reads(recorders=frozenset(x for x in self.reads.recorders if x.has_notes))
 
+    @property
+    def all_programs(self) -> list[Traced]:
+        programs = [x for by_layer in self.programs.values() for x in by_layer.values()]
+        return programs + list(self.recorder.programs.values() if self.recorder else [])
+
     def digest(self) -> str:
         """Returns a digest of what it computes, with the values of its arrays."""
-        programs = [x for by_layer in self.programs.values() for x in by_layer.values()]
-        programs += self.recorder.programs.values() if self.recorder else []
-        return hashlib.sha256("".join(x.digest() for x in programs).encode()).hexdigest()
+        # Layers that are alike share a program, whose arrays may be large.
+        digests = {x: x.digest() for x in set(self.all_programs)}
+        return hashlib.sha256("".join(digests[x] for x in self.all_programs).encode()).hexdigest()
 
     def size_for(self, pages: int) -> int:
         """Returns the fewest pages that it was traced for and that cover these."""

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxpaged.cli.prompt_file.json_files import json_rows
 from jaxpaged.cli.prompt_file.layouts import Record, check_neighbours, prompt_fields, to_record
-from jaxpaged.cli.prompt_file.lines import at, read_lines
-from jaxpaged.cli.prompt_file.tables import table_rows
+from jaxpaged.records.json_files import json_rows
+from jaxpaged.records.lines import at, read_lines
+from jaxpaged.records.tables import table_rows
 
 __all__ = ["Record", "read_prompts"]
 
 _NOT_TEXT = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow")
+_NEEDS_HEADER = (
+    "start with one, such as id,prompt, choose a column with --prompt-field, or name the file .txt "
+    "for a prompt a line"
+)
 
 
 def read_prompts(path: Path, field: str | None = None, hold_out: bool = True) -> Iterator[Record]:
@@ -37,7 +41,7 @@ def _rows(path: Path, field: str | None) -> Iterator[tuple[str, dict[str, Any]]]
     if suffix in (".jsonl", ".ndjson", ".json"):
         return json_rows(path)
     if suffix in (".csv", ".tsv"):
-        return table_rows(path, prompt_fields(field))
+        return table_rows(path, prompt_fields(field), _NEEDS_HEADER)
     if field is not None:
         raise ValueError(f"{path} is read as plain text, with no fields: name it .csv or .jsonl")
     lines = enumerate(read_lines(path), start=1)

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from jaxpaged.cli.prompt_file.json_files import parse_cell
 from jaxpaged.cli.prompt_file.turns import from_history, to_messages, to_tools
+from jaxpaged.records.json_files import parse_cell
+from jaxpaged.records.tables import plain_name
 
 # The first rank that a record has holds its prompt, and two fields of that rank are ambiguous.
 _RANKS = (
@@ -29,10 +30,6 @@ class Record:
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)
     reference: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Turns held out.
     wraps_prompt: bool = False  # Whether a "system" or a "history" made messages of a "prompt".
-
-
-def plain_name(name: str) -> str:
-    return name.strip().lower()
 
 
 def prompt_fields(field: str | None) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from jaxpaged.cli.prompt_file.json_files import parse_cell, parse_json, read_document
+from jaxpaged.records.json_files import parse_cell, parse_json, read_document
 
 _ROLES = {
     "system": "system",

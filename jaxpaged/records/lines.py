@@ -1,4 +1,4 @@
-"""Reads a prompt file's text, a line at a time."""
+"""Reads a text file, a line at a time."""
 
 import functools
 import re

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxpaged.cli.prompt_file.lines import FENCE, at, open_text, read_lines
+from jaxpaged.records.lines import FENCE, at, open_text, read_lines
 
 MAX_NESTING = 32
 MAX_DOCUMENT_BYTES = 2**28  # Of a file that is read whole.
@@ -14,7 +14,7 @@ MAX_DOCUMENT_BYTES = 2**28  # Of a file that is read whole.
 _SPANS_LINES = re.compile(r"\s*(\[|\{\s*\n)")
 _NOT_SPACE = re.compile(r"\S")
 _LAST_COMMA = re.compile(r",\s*([\]}]|$)")
-_REMEDY = 'write one object a line, such as {"prompt": "Hello"}, or one array of them'
+_REMEDY = "write one object a line, with its fields in {braces}, or one array of them"
 
 
 def json_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -46,7 +46,7 @@ def read_document(path: Path) -> str:
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise ValueError(
             f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for JSON that is "
-            "read whole: write prompts as one object a line"
+            "read whole: write one object a line"
         )
     return "".join(read_lines(path, MAX_DOCUMENT_BYTES))
 

@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxpaged.cli.prompt_file.layouts import plain_name
-from jaxpaged.cli.prompt_file.lines import FENCE, at, read_lines
+from jaxpaged.records.lines import FENCE, at, read_lines
 from jaxpaged.validate import MAX_TEXT_LENGTH
 from jaxpaged.warning import warn
 
@@ -29,10 +28,19 @@ class _Header(NamedTuple):
     spaced: bool  # As in "id, prompt", where the space is no part of a cell.
 
 
-def table_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yields each row. The header is the first row that has one of the ``wanted`` names."""
+def plain_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def table_rows(
+    path: Path, wanted: Collection[str], remedy: str
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields each row. The header is the first row that has one of the ``wanted`` names.
+
+    ``remedy`` says what to do if there is no such row.
+    """
     csv.field_size_limit(MAX_TEXT_LENGTH)
-    header = _find_header(path, wanted)
+    header = _find_header(path, wanted, remedy)
     names = header.names
     counts = collections.Counter(plain_name(name) for name in names if name)
     if twice := [name for name, count in counts.items() if count > 1]:
@@ -67,7 +75,7 @@ def _filled_rows(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]
         ) from None
 
 
-def _find_header(path: Path, wanted: Collection[str]) -> _Header:
+def _find_header(path: Path, wanted: Collection[str], remedy: str) -> _Header:
     delimiters, title, above = _DELIMITERS, 0, ""
     for number, line in enumerate(itertools.islice(read_lines(path), MAX_HEADER_LINE), start=1):
         if line.startswith(FENCE):
@@ -83,11 +91,9 @@ def _find_header(path: Path, wanted: Collection[str]) -> _Header:
         elif above := line if line.strip(f'{_DELIMITERS}" \n') else "":
             title = title or number
     if not title:
-        raise ValueError(f"{path} has no header: start with one, such as id,prompt")
+        raise ValueError(f"{path} has no header: {remedy}")
     raise ValueError(
-        f"{at(path, title)} is not a header with a column named {' or '.join(wanted)}: "
-        "start with one, choose a column with --prompt-field, or name the file .txt for a prompt "
-        "a line"
+        f"{at(path, title)} is not a header with a column named {' or '.join(wanted)}: {remedy}"
     )
 
 

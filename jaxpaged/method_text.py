@@ -9,14 +9,31 @@ from typing import Any
 
 import jaxpaged as jp
 
+# The top-level modules that such texts have named, which Ray's workers need too.
+named_modules: set[str] = set()
+
 _SHORT = {"keep-window": "KeepWindow()", "keep-all": "KeepAll()"}
 _METHOD_MODULES = ("jaxpaged.methods.", jp.KeepAll.__module__)
 _OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
 _EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
+_KEEP = "keep"
 
 
-def parse(text: str) -> Any:
-    """Returns the policy. A class that is named with no brackets is made with its defaults."""
+def parse(text: str, keep: float | None = None) -> Any:
+    """Returns the policy. A class that is named with no brackets is made with its defaults.
+
+    In a sweep, the name ``keep`` stands for that number.
+    """
+    return _evaluate(*_tree_of(text), keep)
+
+
+def uses_keep(text: str) -> bool:
+    tree, _ = _tree_of(text)
+    return any(isinstance(node, ast.Name) and node.id == _KEEP for node in ast.walk(tree))
+
+
+def _tree_of(text: str) -> tuple[ast.expr, dict[str, str]]:
+    """Returns a text's syntax, and the ``module:name`` that each made-up name in it stands for."""
     own: dict[str, str] = {}
 
     def stand_in(match: re.Match[str]) -> str:
@@ -24,22 +41,28 @@ def parse(text: str) -> Any:
         return name
 
     try:
-        tree = ast.parse(_OWN.sub(stand_in, _SHORT.get(text, text)).strip(), mode="eval")
+        return ast.parse(_OWN.sub(stand_in, _SHORT.get(text, text)).strip(), mode="eval").body, own
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text!r:.80} is not a policy, such as {_EXAMPLE}") from None
-    return _evaluate(tree.body, own)
 
 
-def _evaluate(node: ast.expr, own: dict[str, str]) -> Any:
+def _evaluate(node: ast.expr, own: dict[str, str], keep: float | None) -> Any:
+    def value_of(part: ast.expr) -> Any:
+        return _evaluate(part, own, keep)
+
     match node:
         case ast.Call(func=function, args=arguments, keywords=keywords):
-            named = {str(x.arg): _evaluate(x.value, own) for x in keywords}
-            return _look_up(function, own)(*(_evaluate(x, own) for x in arguments), **named)
+            named = {str(x.arg): value_of(x.value) for x in keywords}
+            return _look_up(function, own)(*map(value_of, arguments), **named)
+        case ast.Name(id=name) if name == _KEEP and keep is not None:
+            return keep
         case ast.Name() | ast.Attribute():
             found = _look_up(node, own)
             return found() if isinstance(found, type) else found
+        case ast.List(elts=items):
+            return list(map(value_of, items))
         case ast.Dict(keys=keys, values=values):
-            return {_literal(k): _evaluate(x, own) for k, x in zip(keys, values, strict=True)}
+            return {_literal(k): value_of(x) for k, x in zip(keys, values, strict=True)}
         case _:
             return _literal(node)
 
@@ -72,6 +95,7 @@ def _look_up(node: ast.expr, own: dict[str, str]) -> Any:
 def _import(name: str) -> Any:
     if os.getcwd() not in sys.path:  # As `python -m` would have it, but behind what is installed.
         sys.path.append(os.getcwd())
+    named_modules.add(re.split("[.:]", name)[0])
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError, SyntaxError) as error:

@@ -1,0 +1,1 @@
+"""Compares methods on a benchmark: its rows, running them, and the results."""

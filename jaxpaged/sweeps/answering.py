@@ -1,0 +1,193 @@
+"""Answers the questions about one context under each variant, with the work that they can share."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jaxpaged.api.context import Context
+from jaxpaged.api.llm import LLM, on_same_weights
+from jaxpaged.api.outputs import CompletionOutput
+from jaxpaged.api.trunk import Trunk
+from jaxpaged.errors import OutOfPages
+from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sweeps.questions import Question
+from jaxpaged.sweeps.variants import Variant, described
+from jaxpaged.warning import warn
+
+Line = dict[str, Any]  # Of `results.jsonl`.
+
+
+class Trial(NamedTuple):
+    """One question under one variant, which gives one line of the results."""
+
+    question: Question
+    variant: int  # Its place in the sweep's list, so that a user's code is sent only once.
+
+
+class Job(NamedTuple):
+    """The trials of one context that run on one engine. A worker is dealt a whole job."""
+
+    context_ids: list[int]
+    trials: list[Trial]
+
+
+def line_of(question: Question, variant: Variant, **outcome: Any) -> Line:
+    line = {"task": question.task, "row": question.row, "method": variant.name}
+    line |= {"keep": variant.keep, "score": None, "nbytes": None, "prediction": None}
+    return line | outcome | {"row_digest": question.digest}
+
+
+class Answerer:
+    """Runs jobs on an ``LLM``. A failure becomes a line with an ``error``, and stops no other."""
+
+    def __init__(self, llm: LLM, variants: list[Variant], see_question: bool) -> None:
+        self._llm, self._variants, self._see_question = llm, variants, see_question
+        self._own_engine: tuple[Variant, LLM] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Returns those of the ``LLM`` that decide the predictions or the bytes."""
+        settings = self._llm.settings
+        return self._llm.identity | {x: settings[x] for x in ("page_size", "retention", "devices")}
+
+    def answer(self, job: Job) -> list[Line]:
+        """Returns a line for each trial."""
+        lines: dict[tuple[str, int, int], Line] = {}
+        try:
+            llm = self._engine_for(self._variants[job.trials[0].variant])
+            for trial, outcome in _JobRun(llm, self._variants, self._see_question, job).outcomes():
+                lines[_key(trial)] = self._line(trial, **outcome)
+        except Exception as error:  # The context itself failed, and with it what was left.
+            return [lines.get(_key(x)) or self._line(x, error=described(error)) for x in job.trials]
+        return [lines[_key(trial)] for trial in job.trials]
+
+    def close(self) -> None:
+        if self._own_engine:
+            self._own_engine[1].close()
+        self._own_engine = None
+
+    def _line(self, trial: Trial, **outcome: Any) -> Line:
+        return line_of(trial.question, self._variants[trial.variant], **outcome)
+
+    def _engine_for(self, variant: Variant) -> LLM:
+        """A method that acts as a sequence grows needs an engine with that setting."""
+        if not variant.needs_own_engine:
+            return self._llm
+        if not self._own_engine or self._own_engine[0] is not variant:
+            self.close()
+            self._own_engine = variant, on_same_weights(self._llm, **variant.settings)
+        return self._own_engine[1]
+
+
+class _JobRun:
+    """Runs one job on one engine."""
+
+    def __init__(self, llm: LLM, variants: list[Variant], see_question: bool, job: Job) -> None:
+        self._llm, self._variants, self._see_question, self._job = llm, variants, see_question, job
+
+    def outcomes(self) -> Iterator[tuple[Trial, Line]]:
+        cramped = []
+        for trial, outcome in self._shared():
+            if outcome is None:
+                cramped.append(trial)
+            else:
+                yield trial, outcome
+        for trial in cramped:
+            yield trial, self._alone(trial)
+
+    def _shared(self) -> Iterator[tuple[Trial, Line | None]]:
+        """Runs the trials on forks of the context, which is computed once."""
+        context_ids, trials = self._job
+        groups = collections.defaultdict(list)
+        for trial in sorted(trials, key=lambda x: x.variant):
+            groups[tuple(self._split(trial)[0])].append(trial)
+        with contextlib.ExitStack() as stack:
+            start, most = None, self._llm.settings["max_seqs"]
+            # An engine's own method acts at a prompt's end, so there a question cannot be added.
+            if len(groups) > 1 and not self._variants[trials[0].variant].needs_own_engine:
+                start = self._trunk(context_ids, trials, None)
+                stack.enter_context(start.context)
+            for seen, group in groups.items():
+                with (trunk := self._trunk([*context_ids, *seen], group, start)).context:
+                    for first in range(0, len(group), most):
+                        yield from self._together(trunk, group[first : first + most])
+
+    def _split(self, trial: Trial) -> tuple[list[int], list[int]]:
+        """Returns the question's tokens that the method sees, and those that follow it."""
+        token_ids, cut = trial.question.token_ids, -1 if self._see_question else 0
+        return token_ids[:cut], token_ids[cut:]
+
+    def _trunk(self, token_ids: list[int], trials: list[Trial], start: Trunk | None) -> Trunk:
+        edits = (self._variants[index].edit for index in {x.variant for x in trials})
+        return Trunk(self._llm, token_ids, [x for x in edits if x], start)
+
+    def _together(self, trunk: Trunk, trials: list[Trial]) -> list[tuple[Trial, Line | None]]:
+        """Runs trials as one batch. If that fails it runs each half, down to the trial at fault.
+
+        One that finds no room beside the trunk, even by itself, gets None.
+        """
+        try:
+            with contextlib.ExitStack() as stack:
+                forks, compressed = [], {}
+                for trial in trials:
+                    if trial.variant not in compressed:
+                        compressed[trial.variant] = stack.enter_context(trunk.context.fork())
+                        self._compress(trunk, compressed[trial.variant], trial)
+                    forks.append(stack.enter_context(compressed[trial.variant].fork()))
+                return list(zip(trials, self._reply(forks, trials), strict=True))
+        except Exception as error:
+            if len(trials) == 1:
+                is_cramped = isinstance(error, OutOfPages)
+                return [(trials[0], None if is_cramped else {"error": described(error)})]
+        half = len(trials) // 2
+        return self._together(trunk, trials[:half]) + self._together(trunk, trials[half:])
+
+    def _alone(self, trial: Trial) -> Line:
+        """Runs a trial on a context of its own, which is compressed where it lies."""
+        try:
+            trunk = self._trunk(self._job.context_ids + self._split(trial)[0], [trial], None)
+            with trunk.context:
+                self._compress(trunk, trunk.context, trial)
+                [outcome] = self._reply([trunk.context], [trial])
+        except Exception as error:
+            return {"error": described(error)}
+        warn(
+            "the pools have no room for a copy beside some contexts, which are computed again for "
+            "each trial: raise kv_memory to share them"
+        )
+        return outcome
+
+    def _compress(self, trunk: Trunk, context: Context, trial: Trial) -> None:
+        if method := self._variants[trial.variant].edit:
+            trunk.compress(context, method)
+
+    def _reply(self, contexts: list[Context], trials: list[Trial]) -> list[Line]:
+        """Asks each context its question, all in one batch, and grades the replies."""
+        llm, questions = self._llm, [trial.question for trial in trials]
+        outcomes: list[Line] = [{"nbytes": context.nbytes} for context in contexts]
+        llm.extend(contexts, [self._split(trial)[1] for trial in trials])
+        scored = [i for i, x in enumerate(questions) if x.target_ids]
+        likelihoods = llm.loglikelihood(
+            [contexts[i] for i in scored], [questions[i].target_ids for i in scored]
+        )
+        for i, likelihood in zip(scored, likelihoods, strict=True):
+            outcomes[i]["score"] = -likelihood.total / len(likelihood.logprobs)
+        if asked := [i for i, x in enumerate(questions) if not x.target_ids]:
+            greedy = [
+                SamplingParams(temperature=0, max_tokens=questions[i].max_new_tokens) for i in asked
+            ]
+            results = llm.generate([contexts[i] for i in asked], greedy)
+            for i, result in zip(asked, results, strict=True):
+                outcomes[i] |= self._graded(questions[i], result.outputs[0])
+        return outcomes
+
+    def _graded(self, question: Question, reply: CompletionOutput) -> Line:
+        if reply.finish_reason == "length" and len(reply.token_ids) < question.max_new_tokens:
+            raise OutOfPages("the pools cut this reply short: raise kv_memory or num_pages")
+        assert self._llm.tokenizer is not None
+        prediction = self._llm.tokenizer.decode(reply.token_ids)
+        return {"score": question.grade(prediction), "prediction": prediction}
+
+
+def _key(trial: Trial) -> tuple[str, int, int]:
+    return trial.question.task, trial.question.row, trial.variant

@@ -1,0 +1,134 @@
+"""The things that a sweep compares: the full cache, and each method at each ``keep``."""
+
+import collections
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxpaged import method_text, validate
+from jaxpaged.api.identity import digest, lossy_methods
+from jaxpaged.cache.protocols import Method, Retention, SparseAttention
+from jaxpaged.sweeps.model_facts import ModelFacts
+
+FULL_CACHE = "full cache"
+
+Keep = int | float
+Policy = Method | Retention | SparseAttention | Mapping[str, Any]
+MethodLike = str | Callable[[Keep], Policy] | Policy
+Methods = MethodLike | Sequence[MethodLike] | Mapping[str, MethodLike]
+
+_POLICIES = Method, Retention, SparseAttention, Mapping
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variant:
+    """One method at one ``keep``, which is None for a method that takes none."""
+
+    name: str
+    keep: Keep | None
+    policy: Policy | None  # None is the full cache.
+
+    @property
+    def label(self) -> str:
+        takes_keep = self.policy is not None and self.keep is not None
+        return f"{self.name} at keep {self.keep}" if takes_keep else self.name
+
+    @property
+    def edit(self) -> Method | None:
+        """Its method, if that acts once on a computed context, which it can then share."""
+        if isinstance(x := self.policy, Method) and all(y.interval == "prompt" for y in x.steps):
+            return x
+        return None
+
+    @property
+    def needs_own_engine(self) -> bool:
+        return self.policy is not None and self.edit is None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords of an ``LLM`` that applies it."""
+        if self.policy is None:
+            return {}
+        return {"sparse" if isinstance(self.policy, SparseAttention) else "retention": self.policy}
+
+    def versions(self, facts: ModelFacts, lengths: Iterable[int]) -> dict[str, str]:
+        """Returns a digest of what it computes, by length. Raises if it works at none of them."""
+        found, failure = {}, None
+        for length in lengths:
+            try:
+                cache = facts.cache_under(**self.settings)
+                lossy = lossy_methods(cache, facts.tokenizer, length)
+                lossy.pop("page_size", None)  # It is among the model's settings.
+                exact = [repr(x) for x in cache.policies.values() if not x.interval]
+                found[str(length)] = digest([lossy, exact if self.needs_own_engine else []])
+            except Exception as error:  # A user's function may fail in any way.
+                failure = error
+        if failure and not found:
+            raise ValueError(f"the method {self.label} fails: {described(failure)}") from failure
+        return found
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def variants_of(methods: Methods, keeps: Keep | Iterable[Keep]) -> list[Variant]:
+    """Returns the full cache, and then each method at each keep."""
+    given = keeps if isinstance(keeps, Iterable) else [keeps]
+    if not (checked := list(dict.fromkeys(map(_checked_keep, given)))):
+        raise ValueError("there is no keep: give at least one, such as 0.25")
+    variants = [Variant(FULL_CACHE, 1, None)]
+    for name, method in _named(methods).items():
+        if name == FULL_CACHE:
+            raise ValueError(f"a method cannot be named {name!r}, which always runs too")
+        try:
+            variants += _at_each_keep(name, method, checked)
+        except Exception as error:  # As a user's function may raise.
+            cause = error if isinstance(error, TypeError | ValueError) else described(error)
+            raise ValueError(f"the method {name!r:.200} cannot be made: {cause}") from error
+    return variants
+
+
+def _checked_keep(keep: Any) -> Keep:
+    keep = validate.scalar(keep)
+    number = validate.number("keep", keep, least=-math.inf)
+    # An integer is a count of tokens, but 1 among shares means all of them.
+    return int(keep) if isinstance(keep, numbers.Integral) and keep != 1 else number
+
+
+def _named(methods: Methods) -> dict[str, MethodLike]:
+    if isinstance(methods, Mapping):
+        return {validate.text("a method's name", name): x for name, x in methods.items()}
+    named: dict[str, MethodLike] = {}
+    uses = collections.Counter[str]()
+    listed: Any = methods if isinstance(methods, list | tuple) else [methods]
+    for method in listed:
+        if isinstance(method, str):
+            named[method.strip()] = method
+            continue
+        name = getattr(method, "__name__", type(method).__name__).strip("<>")
+        uses[name] += 1
+        named[f"{name} {uses[name]}" if uses[name] > 1 else name] = method
+    return named
+
+
+def _at_each_keep(name: str, method: Any, keeps: list[Keep]) -> Iterator[Variant]:
+    if isinstance(text := method, str):
+        if method_text.uses_keep(text):
+            yield from _at_each_keep(name, lambda keep: method_text.parse(text, keep), keeps)
+            return
+        method = method_text.parse(text)
+    if isinstance(method, _POLICIES):
+        yield Variant(name, None, method)
+        return
+    hint = "if it is a score, write TopTokens(keep, score)"
+    for keep in keeps:
+        try:
+            policy = method(keep)
+        except AttributeError as error:  # As a score raises, when it takes the number for tokens.
+            raise TypeError(f"{error}. It was called with a keep: {hint}") from error
+        if not isinstance(policy, _POLICIES):
+            raise TypeError(f"it gives {policy!r:.80}, which is not a method: {hint}")
+        yield Variant(name, keep, policy)

@@ -1,0 +1,1 @@
+"""Where a model runs: in this process, or in one for each GPU or node of a Ray cluster."""
