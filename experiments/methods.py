@@ -1,6 +1,5 @@
-"""Compression methods by name, for the ablation and the benchmark."""
+"""Compression methods by name, for the benchmarks."""
 
-import pkgutil
 from collections.abc import Callable
 
 import numpy as np
@@ -29,13 +28,3 @@ METHODS: dict[str, Callable[[int, int], jp.TopTokens]] = {
     "AdaKV": lambda budget, _: jp.TopTokens(budget, scores.SnapKV(), head_share=0.2),
     "H2O": lambda budget, _: jp.TopTokens(budget, scores.H2O(recent=budget // 2)),
 }
-
-
-def policy_named(name: str, budget: int, layers: int) -> jp.TopTokens:
-    """One of `METHODS`, or your own score as `module:name`. A class is made with no arguments."""
-    if name in METHODS:
-        return METHODS[name](budget, layers)
-    if ":" not in name:
-        raise ValueError(f"score is {name!r}: use module:name, or one of {list(METHODS)}")
-    score = pkgutil.resolve_name(name)
-    return jp.TopTokens(budget, score() if isinstance(score, type) else score)

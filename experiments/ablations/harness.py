@@ -1,7 +1,6 @@
 """Runs a grid: resumes it, records each run or its failure, and plots what succeeded."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 
 import jax
 import psutil
-from matplotlib.figure import Figure
 
 from experiments.ablations import plots, records, sources
 from experiments.ablations.grid import Grid, Settings, runs
@@ -26,12 +24,9 @@ class Ablation:
     measure: Callable[..., Results]  # Takes the subject, and a run's settings as keywords.
     grid: Grid
     small: Grid
-    panels: Sequence[plots.Panel] = ()
-    draw: Callable[[list[Row], str], Figure] | None = None  # In place of panels; takes a title.
+    panels: Sequence[plots.Panel]
     model: str  # The default.
     needs_window: bool = False
-    # A digest of what a run's settings name outside this checkout, such as a score of one's own.
-    identify: Callable[[Subject, Settings], str | None] = lambda subject, settings: None
 
 
 def run(
@@ -57,7 +52,7 @@ def run(
         "device": jax.devices()[0].device_kind,
     }
     for settings in runs(grid):
-        key = study | {"settings": settings, "own": _identified(ablation, subject, settings)}
+        key = study | {"settings": settings}
         row = records.latest(earlier, key | {"error": None})
         if not (reused := row is not None):
             row = key | _attempt(ablation, subject, settings)
@@ -66,17 +61,9 @@ def run(
         rows.append(row)
     if done := [row for row in rows if row["error"] is None]:
         title = f"{ablation.name}: {subject.label}, seed {subject.seed}, {study['device']}"
-        draw = ablation.draw or functools.partial(plots.draw, ablation.panels)
-        draw(done, title).savefig(path.with_suffix(".png"))
+        plots.draw(ablation.panels, done, title).savefig(path.with_suffix(".png"))
         print(f"wrote {path} and {path.with_suffix('.png')}")
     return rows
-
-
-def _identified(ablation: Ablation, subject: Subject, settings: Settings) -> str | None:
-    try:
-        return ablation.identify(subject, settings)
-    except Exception:  # No earlier run matches this, so the run meets the error and records it.
-        return "unknown"
 
 
 def _attempt(ablation: Ablation, subject: Subject, settings: Settings) -> Row:

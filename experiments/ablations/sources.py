@@ -9,10 +9,10 @@ from typing import Any
 
 CHECKOUT = Path(__file__).parents[2]
 _MEASURING = (
-    *("experiments/ablations/*.py", "experiments/methods.py", "experiments/timing.py"),
+    *("experiments/ablations/*.py", "experiments/timing.py"),
     *("jaxpaged/**/*.py", "pallas_kernels/**/*.py", "pallas_kernels/native/src/*"),
 )
-_ONLY_DRAWING = ("plots.py", "tradeoff.py")
+_ONLY_DRAWING = "plots.py"
 
 
 def digest(measure: Any) -> str:
@@ -24,4 +24,4 @@ def digest(measure: Any) -> str:
 @functools.cache  # An edit does not reach a process that is running.
 def _checkout() -> bytes:
     paths = [path for pattern in _MEASURING for path in sorted(CHECKOUT.glob(pattern))]
-    return b"\0".join(x.read_bytes() for x in paths if x.is_file() and x.name not in _ONLY_DRAWING)
+    return b"\0".join(x.read_bytes() for x in paths if x.is_file() and x.name != _ONLY_DRAWING)

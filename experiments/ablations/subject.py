@@ -73,19 +73,6 @@ class Subject:
             raise ValueError(f"length is {length:,}, but the text has {len(tokens):,} tokens")
         return tokens[:length]
 
-    def passage(self, length: int, rng: random.Random) -> list[int]:
-        """Tokens from a random place in the text, with no special ones."""
-        if length > len(self._plain_tokens):
-            raise ValueError(
-                f"a passage needs {length:,} tokens, but the text has {len(self._plain_tokens):,}"
-            )
-        start = rng.randint(0, len(self._plain_tokens) - length)
-        return self._plain_tokens[start : start + length]
-
-    @functools.cached_property
-    def _plain_tokens(self) -> list[int]:
-        return self.encode(self.text)
-
     def llm(
         self, length: int, *, window: int = 0, page_size: int = 16, seqs: int = 1, **options: Any
     ) -> jp.LLM:

@@ -11,7 +11,7 @@ from jaxpaged.api.saving.context_files import ContextFiles
 from jaxpaged.cache.protocols import Method
 from jaxpaged.driver.calls import Call
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import Edit, Engine, KnownScores, Outcome, Request, Scoring, Sequence
+from jaxpaged.engine import Edit, Engine, Outcome, Request, Scoring, Sequence, SharedScore
 
 
 class Handle:
@@ -71,14 +71,14 @@ class Client:
             contexts = [x.sequence for x in stale if _is_stale(x.sequence, to_draw)]
             self.run(replacing(x, x.token_ids) for x in contexts)
 
-    def edit(self, handle: Handle, method: Method, known: KnownScores | None = None) -> None:
-        """Makes a method's edits now. ``known`` has scores of these very tokens, and gains any."""
+    def edit(self, handle: Handle, method: Method, shared: SharedScore | None = None) -> None:
+        """Makes a method's edits now. ``shared`` holds its first step's score of these tokens."""
         with self.editing([handle]):
             with self.loop.paused() as engine:
                 edits = engine.edits(handle.sequence.token_ids, handle.sequence.history, method)
             if handle.sequence.token_ids:
                 with self.observed(handle, edits) as (engine, context):
-                    engine.edit(context, edits, known)
+                    engine.edit(context, edits, shared)
 
     @contextlib.contextmanager
     def observed(

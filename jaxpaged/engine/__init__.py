@@ -10,6 +10,6 @@ from jaxpaged.engine.engine import Engine, Role
 from jaxpaged.engine.history import Edit, History, Scoring, Unsaved, all_reads
 from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.engine.request import Outcome, Request, Update
-from jaxpaged.engine.scorer import KnownScores
+from jaxpaged.engine.scorer import SharedScore
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes

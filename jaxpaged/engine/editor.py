@@ -22,7 +22,7 @@ from jaxpaged.engine.recorded_transform import RecordedTransform
 from jaxpaged.engine.runner import programs
 from jaxpaged.engine.runner.shapes import bucket
 from jaxpaged.engine.scheduler import Scheduler
-from jaxpaged.engine.scorer import KnownScores, MakeRoom, Scorer
+from jaxpaged.engine.scorer import MakeRoom, Scorer, SharedScore
 from jaxpaged.engine.sequence import Hidden, Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.errors import CheckpointError, OutOfPages
@@ -55,7 +55,7 @@ class Editor:
             first += end - start
 
     def apply_to_context(
-        self, context: Sequence, edits: list[Edit], known: KnownScores | None
+        self, context: Sequence, edits: list[Edit], shared: SharedScore | None
     ) -> None:
         """Applies edits, and adds them to the context's history. If it raises, none is made."""
         before, backup = context.history, Sequence(context.token_ids)
@@ -71,8 +71,8 @@ class Editor:
             if len(edits) > 1:  # To go back to, if a later one fails.
                 self._cache.allocate(backup, context, context.num_computed)
             for edit in edits:
-                self._apply(context, edit, context.hidden, make_room, known)
-                known = None  # They were of the tokens before this edit.
+                self._apply(context, edit, context.hidden, make_room, shared)
+                shared = None  # It was the first edit's.
                 context.history = context.history.then(self._with_outcome(edit, context))
                 context.num_applied += 1
         except BaseException:
@@ -127,11 +127,11 @@ class Editor:
         edit: Edit,
         hidden: Hidden | None,
         make_room: MakeRoom,
-        known: KnownScores | None = None,
+        shared: SharedScore | None = None,
     ) -> None:
         device, slot = self._device, sequence.slot
         assert slot is not None
-        prepared = self._prepare(sequence, slot, edit, make_room, known)
+        prepared = self._prepare(sequence, slot, edit, make_room, shared)
         pages, keeps_too_many = jax.device_get((prepared.pages, prepared.keeps_too_many))
         if keeps_too_many:
             raise ValueError(
@@ -159,7 +159,7 @@ class Editor:
         slot: int,
         edit: Edit,
         make_room: MakeRoom,
-        known: KnownScores | None,
+        shared: SharedScore | None,
     ) -> driver.Prepared:
         if isinstance(change := edit.change, Unsaved):
             raise CheckpointError(
@@ -169,12 +169,11 @@ class Editor:
             )
         if isinstance(change, FrozenCompression):
             self._device.with_origins()
-            how = Scoring(change.score, edit.probes)
-            if known is None:
-                scored = self._scorer.score(sequence, how, make_room)
-            else:
-                scored = self._scorer.score_once(sequence, how, make_room, known)
-            return driver.prepare_compression(self._device.kv, slot, change, scored)
+            shared = shared or SharedScore()
+            if shared.scored is None:
+                how = Scoring(change.score, edit.probes)
+                shared.scored = self._scorer.score(sequence, how, make_room)
+            return driver.prepare_compression(self._device.kv, slot, change, shared.scored)
         spans = self._device.spans(slot)
         sizes = {group: bucket(self._sizes.edit_sizes(group), n) for group, n in spans.items()}
         replay = functools.partial(self._replay, change)

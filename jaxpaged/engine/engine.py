@@ -31,7 +31,7 @@ from jaxpaged.engine.recorder import Recorder, Step
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Runner
 from jaxpaged.engine.scheduler import Scheduler
-from jaxpaged.engine.scorer import KnownScores, Scorer
+from jaxpaged.engine.scorer import Scorer, SharedScore
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.warmup import warmup
@@ -184,11 +184,11 @@ class Engine:
             return Reads()
         return reads | LAST_QUERIES  # Which cost little, and may serve its forks.
 
-    def edit(self, context: Sequence, edits: list[Edit], known: KnownScores | None = None) -> None:
+    def edit(self, context: Sequence, edits: list[Edit], shared: SharedScore | None = None) -> None:
         """Edits a computed, observed context. Requests are preempted if it needs their pages."""
         self._fork_samples()
         try:
-            self._editor.apply_to_context(context, edits, known)
+            self._editor.apply_to_context(context, edits, shared)
         finally:
             self._cache.offer(context)
 

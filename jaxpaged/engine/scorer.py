@@ -27,9 +27,11 @@ from jaxpaged.models.serving.flat_model import FlatModel
 # Frees pages until its argument says that there are enough, and returns whether it got there.
 MakeRoom = Callable[[Callable[[], bool]], bool]
 
-# Scores of one sequence, which serve all its unedited forks. Each is held with its function, since
-# a digest knows a callback only by its address.
-KnownScores = dict[str, tuple[Scoring, Scored]]
+
+class SharedScore:
+    """Holds one score of one sequence from its first use on, for all its unedited forks."""
+
+    scored: Scored | None = None
 
 
 class Scorer:
@@ -56,14 +58,6 @@ class Scorer:
         assert sequence.slot is not None
         new = NewTokens(slot=sequence.slot, step=records, first=first, count=count, at_once=at_once)
         return observation.observe(kv, seen, reads.recorders, new)
-
-    def score_once(
-        self, sequence: Sequence, how: Scoring, make_room: MakeRoom, known: KnownScores
-    ) -> Scored:
-        """Does what ``score`` does, unless ``known`` has the result of the same function."""
-        if (key := f"{how.score.digest()} {how.probes}") not in known:
-            known[key] = how, self.score(sequence, how, make_room)
-        return known[key][1]
 
     def score(self, sequence: Sequence, how: Scoring, make_room: MakeRoom) -> Scored:
         """Scores the tokens that a sequence holds. Its observation must be up to date."""

@@ -22,7 +22,7 @@ def draw(cells: list[Cell], title: str) -> Figure:
     if len(tasks) > _MOST_PANELS:
         title += f"\n{len(tasks) - _MOST_PANELS:,} more tasks are only in the table"
         tasks = tasks[:_MOST_PANELS]
-    methods = list(dict.fromkeys(cell.method for cell in cells))
+    methods = list(dict.fromkeys([FULL_CACHE, *(cell.method for cell in cells)]))
     columns, rows = min(len(tasks), _COLUMNS), math.ceil(len(tasks) / _COLUMNS)
     width = max(columns * _PANEL_INCHES[0], _LEAST_WIDTH)
     height = rows * _PANEL_INCHES[1] + 1 + _LEGEND_LINE_INCHES * math.ceil(len(methods) / 2)

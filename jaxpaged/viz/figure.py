@@ -10,10 +10,7 @@ _PIXELS_PER_INCH, _POINTS_PER_INCH, _MARGIN = 96, 72, 8
 
 def plot(picture: Picture | Layout, ax: Any = None) -> Any:
     """Fits the picture into ``ax``, or into a new figure of its own size. Returns the axes."""
-    try:
-        from matplotlib import collections, colors, patches, pyplot
-    except ImportError as error:
-        raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+    from matplotlib import collections, colors, patches, pyplot
 
     layout = picture if isinstance(picture, Layout) else lay_out(picture)
     width, height = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN

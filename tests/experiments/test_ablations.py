@@ -105,16 +105,11 @@ def test_only_the_same_study_counts_as_done(squares, tmp_path):
         assert squares.calls == [1, 2, 3]
     squares.run()
     assert squares.calls == []
-    squares.ablation = dataclasses.replace(
-        squares.ablation, identify=lambda _, settings: "new" if settings["size"] == 2 else None
-    )
-    squares.run()
-    assert squares.calls == [2]
 
 
 def test_other_weights_or_code_at_the_same_path_run_again(squares, tmp_path, monkeypatch):
     shutil.copytree(DATA / "llama", model := tmp_path / "model")
-    (source := tmp_path / "experiments/methods.py").parent.mkdir()
+    (source := tmp_path / "experiments/timing.py").parent.mkdir()
     monkeypatch.setattr(sources, "CHECKOUT", tmp_path)
     monkeypatch.setattr(sources, "_checkout", sources._checkout.__wrapped__)
     argv = ["--model", str(model), "--out", str(squares.out), "--grid", "size=1"]
@@ -201,11 +196,6 @@ def check_policy_cost(cost):
     assert cost["resident_tokens"] == 64
 
 
-def check_compression(tight, roomy, *_):
-    assert tight["unseen_mib"] < roomy["unseen_mib"] < roomy["unseen_full_mib"]
-    assert len({tight["full"], tight["unseen"], tight["seen"], roomy["unseen"]}) == 4
-
-
 def check_reuse(reused, _):
     assert reused["cached_tokens"] == reused["depth"]
 
@@ -215,7 +205,6 @@ CHECKS = {
     "layout": check_layout,
     "policy": check_policy,
     "policy_cost": check_policy_cost,
-    "compression": check_compression,
     "reuse": check_reuse,
 }
 

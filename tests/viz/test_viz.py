@@ -205,10 +205,8 @@ def test_what_is_closed_has_a_repr_and_no_picture():
             thing.plot()
 
 
-def test_only_plot_needs_matplotlib(forked, monkeypatch):
+def test_only_plot_imports_matplotlib(forked, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "slot 0" in words(forked._repr_html_())
-    with pytest.raises(ImportError, match="plot needs matplotlib"):
-        forked.plot()
     code = "import sys, jaxpaged; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
