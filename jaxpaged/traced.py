@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
@@ -24,9 +27,14 @@ class _Program:
 
     digest: str
     outputs: Any  # Their tree.
-    calls_back: bool  # Into Python, which it does not hold still.
+    portable_digest: str  # Another process gets it too, as it does not tell callbacks apart.
+    callbacks: list[Any] = dataclasses.field(compare=False)  # Python, which it does not hold still.
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     results: Any = dataclasses.field(compare=False, repr=False)  # Their shapes and dtypes.
+
+    @property
+    def calls_back(self) -> bool:
+        return bool(self.callbacks)
 
 
 @jax.tree_util.register_dataclass
@@ -51,9 +59,10 @@ class Traced:
         arrays = [x for part in parts[1:] for x in getattr(part, "consts", ())]
         arrays += [x for part in parts for x in _own_literals(part)]
         callbacks = [x.params["callback"] for y in parts for x in y.eqns if "callback" in x.params]
-        called = [id(getattr(x, "callback_func", x)) for x in callbacks]
-        digest = _digest(f"{jaxpr} {called}", arrays)
-        program = _Program(digest, jax.tree.structure(shapes), bool(callbacks), jaxpr, shapes)
+        called, text = [getattr(x, "callback_func", x) for x in callbacks], str(jaxpr)
+        digest = _digest(f"{text} {list(map(id, called))}", arrays)
+        portable = _digest(_ADDRESS.sub("", text), arrays) if called else digest
+        program = _Program(digest, jax.tree.structure(shapes), portable, called, jaxpr, shapes)
         return cls([_copy(x) for x in closed.consts], program)
 
     @property
@@ -73,6 +82,10 @@ class Traced:
     def digest(self) -> str:
         """Returns a digest of its program and its arrays."""
         return _digest(self.program.digest, self.arrays)
+
+    def portable_digest(self) -> str:
+        """Does what ``digest`` does, but leaves out which functions it calls back."""
+        return _digest(self.program.portable_digest, self.arrays)
 
 
 def _copy(array: Any) -> Any:

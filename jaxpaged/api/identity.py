@@ -93,7 +93,7 @@ def _step(step: Step, spec: KVSpec, tokenizer: Tokenizer | None, length: int) ->
     [select] = freeze_compression(step, score, spec, 1).select.values()
     calls_back = any(x.program.calls_back for x in score.all_programs)
     parts = {
-        "score": _source(step.score) if calls_back else score.digest(),
+        "score": _with_callbacks(step.score, score.all_programs) if calls_back else score.digest(),
         "select": select.digest(),
     }
     if ask:
@@ -110,9 +110,17 @@ def _rewrite(step: Rewrite, spec: KVSpec, length: int) -> str:
     # It may need real numbers, as NumPy does. If it is at fault, it raises again below.
     with contextlib.suppress(Exception):
         programs = [trace(i, layer) for i, layer in enumerate(spec.layers) if layer.donor is None]
-        if not any(x.program.calls_back for x in programs):
-            return digest([step.interval, *(x.digest() for x in programs)])
+        if any(x.program.calls_back for x in programs):
+            return digest([step.interval, _with_callbacks(step.function, programs)])
+        return digest([step.interval, *(x.digest() for x in programs)])
     return digest([describe_rewrite(step, spec, length), _source(step.function)])
+
+
+def _with_callbacks(function: Any, programs: list[Traced]) -> str:
+    """Returns a digest of a function's programs, with the source of the Python that they call."""
+    distinct = dict.fromkeys(programs)
+    called = [callback for x in distinct for callback in x.program.callbacks]
+    return digest([*(x.portable_digest() for x in distinct), *map(_source, [function, *called])])
 
 
 def _source(function: Any) -> str:
@@ -121,4 +129,5 @@ def _source(function: Any) -> str:
         function = inner
     function = inspect.unwrap(function)
     defined = function if inspect.isroutine(function) else type(function).__call__
-    return digest([defined.__qualname__, *linecache.getlines(inspect.getfile(defined))])
+    code = getattr(defined, "__code__", None)  # A compiled function has none.
+    return digest([defined.__qualname__, *(linecache.getlines(code.co_filename) if code else ())])

@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -41,11 +42,12 @@ def run(arguments: argparse.Namespace) -> None:
     file = None if not (path := arguments.output) or output_file.is_stream(path) else path
     must_be_empty = not (arguments.resume or arguments.overwrite)
     remedy = "go on from it with --resume, replace it with --overwrite"
+    output = arguments.output or sys.stdout  # Now, since under Ray that name means stderr.
     with (
         writing.locked(file, must_be_empty, remedy) if file else contextlib.nullcontext(),
         on_ray.joined(arguments) as start,
     ):
-        _generate(arguments, file, start)
+        _generate(arguments, output, file, start)
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
@@ -70,7 +72,9 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         output_file.check_not_read(Path("/dev/stdout"), *inputs)
 
 
-def _generate(arguments: argparse.Namespace, file: Path | None, start: on_ray.Start) -> None:
+def _generate(
+    arguments: argparse.Namespace, output: Path | TextIO, file: Path | None, start: on_ray.Start
+) -> None:
     """Checks every request, and then answers them. ``file`` is the output, if it can be resumed."""
     sampling, chat = flags.given(arguments, flags.SAMPLING), flags.given(arguments, flags.CHAT)
     if "tools" in chat:
@@ -114,7 +118,7 @@ def _generate(arguments: argparse.Namespace, file: Path | None, start: on_ray.St
     earlier.prepare_to_append()
     append, is_quiet = not (file and arguments.overwrite), not getattr(arguments, "progress", True)
     with (
-        writing.line_writer(arguments.output, append, output_file.RESUME) as write_lines,
+        writing.line_writer(output, append, output_file.RESUME) as write_lines,
         tqdm(total=count, initial=answered, unit="prompt", disable=is_quiet) as bar,
     ):
         left = filter(earlier.missing_samples, requests())

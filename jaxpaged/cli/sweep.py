@@ -31,7 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="'TopTokens(keep, SnapKV())'",
         help="A method, or module:function from keep to one. Repeat it. The full cache runs too.",
     )
-    add("--keep", type=_keeps, default="0.5,0.25,0.1", help="What keep stands for: %(default)s.")
+    add(
+        "--keep",
+        type=_keeps,
+        default="0.5,0.25,0.1",
+        help="What keep stands for: %(default)s. Write negative ones as --keep=-4,-2.",
+    )
     add("--task", help=f"Names with commas between: ruler (the default), {', '.join(TASKS)}.")
     add("--data", help="A file of rows, or a dataset on the hub as owner/name[:config].")
     add("--length", type=int, help=f"A generated row's tokens, with its reply: {DEFAULT_LENGTH}.")

@@ -2,14 +2,14 @@
 
 import codecs
 import contextlib
+import functools
 import json
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 ELSEWHERE = "Choose another --output"
 
@@ -40,13 +40,13 @@ def locked(path: Path, must_be_empty: bool, remedy: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def line_writer(
-    path: Path | None, append: bool, remedy: str
+    target: Path | TextIO, append: bool, remedy: str
 ) -> Iterator[Callable[[list[Any]], None]]:
-    """Yields a function that writes values as JSON Lines to a file or, with no path, to stdout."""
-    if path is None:
-        yield _print_lines
+    """Yields a function that writes values as JSON Lines to a file, or to a stream."""
+    if not isinstance(target, Path):
+        yield functools.partial(_print_lines, target)
         return
-    unwritten = bytearray()
+    path, unwritten = target, bytearray()
 
     def write(lines: list[Any]) -> None:
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
@@ -61,11 +61,11 @@ def line_writer(
         yield write
 
 
-def _print_lines(lines: list[Any]) -> None:
+def _print_lines(stream: TextIO, lines: list[Any]) -> None:
     # In any other encoding, JSON's own escapes are the only ones that a reader would undo.
-    escaped = codecs.lookup(sys.stdout.encoding or "utf-8").name != "utf-8"
+    escaped = codecs.lookup(stream.encoding or "utf-8").name != "utf-8"
     for line in lines:
-        print(json.dumps(line, ensure_ascii=escaped), flush=True)
+        print(json.dumps(line, ensure_ascii=escaped), file=stream, flush=True)
 
 
 @contextlib.contextmanager

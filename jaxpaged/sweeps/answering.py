@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 from jaxpaged.api.context import Context
@@ -50,16 +50,18 @@ class Answerer:
         settings = self._llm.settings
         return self._llm.identity | {x: settings[x] for x in ("page_size", "retention", "devices")}
 
-    def answer(self, job: Job) -> list[Line]:
-        """Returns a line for each trial."""
-        lines: dict[tuple[str, int, int], Line] = {}
+    def lines(self, job: Job) -> Generator[Line, None, None]:
+        """Yields a line for each trial, as they finish."""
+        left = {_key(trial): trial for trial in job.trials}
         try:
             llm = self._engine_for(self._variants[job.trials[0].variant])
             for trial, outcome in _JobRun(llm, self._variants, self._see_question, job).outcomes():
-                lines[_key(trial)] = self._line(trial, **outcome)
-        except Exception as error:  # The context itself failed, and with it what was left.
-            return [lines.get(_key(x)) or self._line(x, error=described(error)) for x in job.trials]
-        return [lines[_key(trial)] for trial in job.trials]
+                yield self._line(left.pop(_key(trial)), **outcome)
+        except Exception as error:  # As when a method's own engine cannot be made.
+            yield from (self._line(trial, error=described(error)) for trial in left.values())
+
+    def answer(self, job: Job) -> list[Line]:
+        return list(self.lines(job))
 
     def close(self) -> None:
         if self._own_engine:
@@ -86,29 +88,33 @@ class _JobRun:
         self._llm, self._variants, self._see_question, self._job = llm, variants, see_question, job
 
     def outcomes(self) -> Iterator[tuple[Trial, Line]]:
-        cramped = []
+        left = {_key(trial): trial for trial in self._job.trials}
         for trial, outcome in self._shared():
-            if outcome is None:
-                cramped.append(trial)
-            else:
-                yield trial, outcome
-        for trial in cramped:
+            if outcome is not None:
+                yield left.pop(_key(trial)), outcome
+        for trial in left.values():
             yield trial, self._alone(trial)
 
     def _shared(self) -> Iterator[tuple[Trial, Line | None]]:
-        """Runs the trials on forks of the context, which is computed once."""
+        """Runs the trials on forks of the context, which is computed once.
+
+        It leaves out those whose trunk fails, since the fault may be one method's or question's.
+        """
         context_ids, trials = self._job
         groups = collections.defaultdict(list)
         for trial in sorted(trials, key=lambda x: x.variant):
             groups[tuple(self._split(trial)[0])].append(trial)
-        with contextlib.ExitStack() as stack:
+        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
             start, most = None, self._llm.settings["max_seqs"]
             # An engine's own method acts at a prompt's end, so there a question cannot be added.
             if len(groups) > 1 and not self._variants[trials[0].variant].needs_own_engine:
                 start = self._trunk(context_ids, trials, None)
                 stack.enter_context(start.context)
             for seen, group in groups.items():
-                with (trunk := self._trunk([*context_ids, *seen], group, start)).context:
+                with (
+                    contextlib.suppress(Exception),
+                    (trunk := self._trunk([*context_ids, *seen], group, start)).context,
+                ):
                     for first in range(0, len(group), most):
                         yield from self._together(trunk, group[first : first + most])
 
@@ -152,8 +158,8 @@ class _JobRun:
         except Exception as error:
             return {"error": described(error)}
         warn(
-            "the pools have no room for a copy beside some contexts, which are computed again for "
-            "each trial: raise kv_memory to share them"
+            "some contexts are computed again for each trial, as a method failed on them or the "
+            "pools have no room for a copy beside them: see the errors, or raise kv_memory"
         )
         return outcome
 

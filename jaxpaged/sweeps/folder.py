@@ -98,7 +98,8 @@ class Folder:
         asked = self._plan.contexts.digests.get((task, row))
         if asked is None or (method, keep) not in self._variants:
             what = f"row {row} of {task}" if asked is None else f"{method} at keep {keep}"
-            raise self._refusal(f"has {what}, in {where}, which this run does not ask for")
+            cause = f"has {what}, in {where}, which this run does not ask for"
+            raise self._refusal(cause, "ask for that too, or choose")
         if asked != row_digest:
             raise self._refusal(f"has an answer to another row {row} of {task}, in {where}")
         if key in self.done:
@@ -120,8 +121,8 @@ class Folder:
         placed = sorted((self._plan.place(line), start) for start, _, line in _read(self._lines))
         writing.keep_lines(self._lines, [start for _, start in placed], _AGAIN)
 
-    def _refusal(self, cause: str) -> ValueError:
-        return ValueError(f"the folder {self._path} {cause}: choose another output folder")
+    def _refusal(self, cause: str, remedy: str = "choose") -> ValueError:
+        return ValueError(f"the folder {self._path} {cause}: {remedy} another output folder")
 
 
 def _read(path: Path) -> Iterator[tuple[int, int, Line]]:

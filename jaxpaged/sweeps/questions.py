@@ -8,7 +8,7 @@ from jaxpaged.text.messages import ChatOptions
 from jaxpaged.text.tokenizer import Tokenizer, encode_rendered, render
 
 _CUT = "#jaxpaged:end-of-context#"
-_ANY_REFERENCE = re.compile(r"qa(_.*)?")  # In these tasks, the references spell one answer.
+_ANY_REFERENCE = re.compile(r"qa(_.*)?", re.I)  # Their references all spell one answer.
 
 
 class Question(NamedTuple):

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpaged import validate
-from jaxpaged.records.json_files import parse_cell
 from jaxpaged.records.tables import plain_name
 
 LOSS = "loss"  # The task whose answer is scored by its likelihood, and not generated.
 FIELDS = ("context", "question", "answer_prefix", "answer", "task", "max_new_tokens")
 
 _KNOWN_TASK = re.compile(r"niah_\w+|vt|cwe|fwe|qa_\d|loss")  # A user's own keep their case.
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+["]"""
+_TEXTS = re.compile(rf"\[\s*+(?:(?:{_QUOTED})[\s,]*+)*+\]")
+_NUMBERS = re.compile(r"\[\s*+\d[\d\s,]*+\]")
 
 
 class Row(NamedTuple):
@@ -85,12 +87,19 @@ def _references(value: Any, task: str) -> list[str]:
     return [_text("answer", str(x) if isinstance(x, numbers.Integral) else x) for x in listed]
 
 
-def _list_in_cell(text: str) -> Any:
-    # pandas writes a list as Python prints it. Anything looser could join NumPy's ['a' 'b'].
-    with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        if text.startswith("[") and repr(listed := ast.literal_eval(text)) == text:
-            return listed
-    return parse_cell('"answer"', text)
+def _list_in_cell(text: str) -> str | list[str]:
+    """Reads a list of texts as JSON, pandas or NumPy writes it. Any other text is one answer."""
+    if _NUMBERS.fullmatch(text.strip()):
+        raise ValueError(
+            f'"answer" is {text!r:.60}, which may be a list or one text: list texts in quotes'
+        )
+    if not _TEXTS.fullmatch(text.strip()):
+        return text
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    with contextlib.suppress(SyntaxError, ValueError):
+        return [ast.literal_eval(x) for x in re.findall(_QUOTED, text)]
+    raise ValueError(f'"answer" is {text!r:.60}, which is not a valid list: write it as JSON')
 
 
 def _count(value: Any, least: int) -> int:

@@ -48,7 +48,8 @@ def sweep(
         contextlib.closing(Answerer(llm, variants, see_question)) as answerer,
     ):
         folder = None if output is None else Path(output).expanduser()
-        return run(plan, InProcess(lambda: answerer), folder, llm.settings["model"])
+        result = run(plan, InProcess(lambda: answerer), folder, model := llm.settings["model"])
+        return SweepResult(result.lines, _title(plan, model))  # It outlives the folder's lines.
 
 
 def run(
@@ -86,12 +87,16 @@ def _answer(
 
         for lines in plan.lines_too_long(done):
             record(lines)
+        if isinstance(workers, InProcess):  # Then an interruption loses no finished line.
+            for job in plan.jobs(done):
+                with contextlib.closing(workers.state().lines(job)) as each:
+                    for line in each:
+                        record([line])
+            return
         for job, outcome in workers.map(Answerer.answer, plan.jobs(done)):
-            record(
-                plan.failed(job.trials, str(outcome))
-                if isinstance(outcome, WorkerLost)
-                else outcome
-            )
+            if isinstance(outcome, WorkerLost):
+                outcome = plan.failed(job.trials, str(outcome))
+            record(outcome)
 
 
 def _title(plan: Plan, model: str | None) -> str:

@@ -32,8 +32,10 @@ def read_rows(rows: Rows) -> Iterator[Row]:
         records = _counted("", rows)
     else:
         raise TypeError("rows must be a jp.TaskRows, a list of dicts, a file or a dataset's name")
+    spellings: dict[str, str] = {}  # The first of each task's, whatever the case of later ones.
     for number, (where, record) in enumerate(records):
-        yield checked_row(where, number, record)
+        row = checked_row(where, number, record)
+        yield row._replace(task=spellings.setdefault(row.task.lower(), row.task))
 
 
 def selected(rows: Iterable[Row], tasks: str | None, count: int | None) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """The things that a sweep compares: the full cache, and each method at each ``keep``."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -58,6 +59,7 @@ class Variant:
         found, failure = {}, None
         for length in lengths:
             try:
+                self._check_probes_fit(facts, length)
                 cache = facts.cache_under(**self.settings)
                 lossy = lossy_methods(cache, facts.tokenizer, length)
                 lossy.pop("page_size", None)  # It is among the model's settings.
@@ -69,6 +71,19 @@ class Variant:
             raise ValueError(f"the method {self.label} fails: {described(failure)}") from failure
         return found
 
+    def _check_probes_fit(self, facts: ModelFacts, length: int) -> None:
+        scores = (getattr(step, "score", None) for step in getattr(self.policy, "steps", ()))
+        for ask in filter(None, (getattr(score, "probes", None) for score in scores)):
+            probes = ask([x % facts.spec.vocab_size for x in range(length)], facts.tokenizer)
+            if (
+                length + (most := max((len(x.token_ids) for x in probes), default=0))
+                > facts.max_len
+            ):
+                raise ValueError(
+                    f"its probe of {most:,} tokens follows a context of {length:,}, but "
+                    f"{facts.length_limit}: lower the length, or shorten the probe"
+                )
+
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
@@ -76,7 +91,7 @@ def described(error: BaseException) -> str:
 
 def variants_of(methods: Methods, keeps: Keep | Iterable[Keep]) -> list[Variant]:
     """Returns the full cache, and then each method at each keep."""
-    given = keeps if isinstance(keeps, Iterable) else [keeps]
+    given = keeps if isinstance(keeps, Iterable) and not isinstance(keeps, str) else [keeps]
     if not (checked := list(dict.fromkeys(map(_checked_keep, given)))):
         raise ValueError("there is no keep: give at least one, such as 0.25")
     variants = [Variant(FULL_CACHE, 1, None)]
@@ -94,8 +109,7 @@ def variants_of(methods: Methods, keeps: Keep | Iterable[Keep]) -> list[Variant]
 def _checked_keep(keep: Any) -> Keep:
     keep = validate.scalar(keep)
     number = validate.number("keep", keep, least=-math.inf)
-    # An integer is a count of tokens, but 1 among shares means all of them.
-    return int(keep) if isinstance(keep, numbers.Integral) and keep != 1 else number
+    return int(keep) if isinstance(keep, numbers.Integral) else number  # An integer is a count.
 
 
 def _named(methods: Methods) -> dict[str, MethodLike]:
@@ -103,7 +117,7 @@ def _named(methods: Methods) -> dict[str, MethodLike]:
         return {validate.text("a method's name", name): x for name, x in methods.items()}
     named: dict[str, MethodLike] = {}
     uses = collections.Counter[str]()
-    listed: Any = methods if isinstance(methods, list | tuple) else [methods]
+    listed: Any = methods if isinstance(methods, list | tuple | Iterator) else [methods]
     for method in listed:
         if isinstance(method, str):
             named[method.strip()] = method
@@ -112,6 +126,14 @@ def _named(methods: Methods) -> dict[str, MethodLike]:
         uses[name] += 1
         named[f"{name} {uses[name]}" if uses[name] > 1 else name] = method
     return named
+
+
+def _made(method: Callable[[Keep], Any], keep: Keep) -> Any:
+    if keep == 1:  # That is everything if the method takes shares, and otherwise a count.
+        with contextlib.suppress(TypeError, ValueError):
+            return method(1.0)
+        return method(1)
+    return method(keep)
 
 
 def _at_each_keep(name: str, method: Any, keeps: list[Keep]) -> Iterator[Variant]:
@@ -126,7 +148,7 @@ def _at_each_keep(name: str, method: Any, keeps: list[Keep]) -> Iterator[Variant
     hint = "if it is a score, write TopTokens(keep, score)"
     for keep in keeps:
         try:
-            policy = method(keep)
+            policy = _made(method, keep)
         except AttributeError as error:  # As a score raises, when it takes the number for tokens.
             raise TypeError(f"{error}. It was called with a keep: {hint}") from error
         if not isinstance(policy, _POLICIES):

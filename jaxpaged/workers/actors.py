@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import ray
@@ -13,7 +15,7 @@ from ray.util import ActorPool
 
 from jaxpaged import method_text
 from jaxpaged.workers.cluster import layout
-from jaxpaged.workers.own_code import own_modules
+from jaxpaged.workers.own_code import SentSources, own_modules
 from jaxpaged.workers.pool import Item, Result, State, WorkerLost, Workers
 
 _RETRIES = 3  # Of an item whose worker died.
@@ -22,7 +24,8 @@ _RETRIES = 3  # Of an item whose worker died.
 class _Actor:
     """Makes its state in its first call, since Ray gives up an actor whose constructor raises."""
 
-    def __init__(self, make_state: bytes) -> None:
+    def __init__(self, make_state: bytes, sources: SentSources) -> None:
+        sys.meta_path.append(sources)  # For what is pickled by name, or imported in a function.
         self._state = functools.cache(lambda: pickle.loads(make_state)())
 
     def call(self, function: Callable[..., Any], *items: Any) -> Any:
@@ -39,11 +42,10 @@ class Actors(Workers[State]):
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self.count, options = layout(nodes, count, devices)
         lasting = {"max_restarts": -1, "max_task_retries": _RETRIES}
-        actor, pickled = (
-            ray.remote(_Actor).options(**options, **lasting),
-            _with_own_code(make_state),
-        )
-        self._actors: list[Any] = [actor.remote(pickled) for _ in range(self.count)]
+        actor = ray.remote(_Actor).options(**options, **lasting)
+        modules = own_modules(method_text.named_modules)
+        sent = _with_own_code(make_state, modules), SentSources(modules)
+        self._actors: list[Any] = [actor.remote(*sent) for _ in range(self.count)]
 
     def agreed(self, function: Callable[[State], Result]) -> Result:
         with _plain_errors():
@@ -92,9 +94,8 @@ def _is_lost(future: Any) -> bool:
     return False
 
 
-def _with_own_code(value: Any) -> bytes:
+def _with_own_code(value: Any, modules: list[ModuleType]) -> bytes:
     """Pickles a value with the user's own code and arrays as they are now, and not by name."""
-    modules = own_modules(method_text.named_modules)
     with contextlib.ExitStack() as stack:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)

@@ -4,9 +4,11 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 from jaxpaged.errors import needs_extra
 
@@ -28,7 +30,10 @@ class Layout(NamedTuple):
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """Joins the cluster at that address, or for ``LOCAL`` starts one that ends with the block."""
+    """Joins the cluster at that address, or for ``LOCAL`` starts one that ends with the block.
+
+    Within it, ``sys.stdout`` is stderr, since Ray prints its notices there at any moment.
+    """
     is_local = address == LOCAL
     if address not in (LOCAL, "auto"):
         _check_reachable(address)
@@ -38,15 +43,20 @@ def connected(address: str) -> Iterator[None]:
     with needs_extra("ray"):
         import ray
 
+    # Even with no dashboard and no usage reports, the API server of a new Ray asks the clouds'
+    # metadata services where it runs. No option stops that, and nothing here needs the server.
+    no_api_server = mock.patch("ray._private.node.Node.start_api_server")
     options: dict[str, Any] = {"include_dashboard": False} if is_local else {}
-    try:
-        ray.init(address, logging_level=logging.ERROR, **options)
-    except Exception as error:  # Ray raises its own errors, gRPC's and the system's.
-        raise _unreachable(address, error) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            with no_api_server:
+                ray.init(address, logging_level=logging.ERROR, **options)
+        except Exception as error:  # Ray raises its own errors, gRPC's and the system's.
+            raise _unreachable(address, error) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def layout(nodes: list[dict[str, float]], workers: int | None, devices: int) -> Layout:

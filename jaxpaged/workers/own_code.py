@@ -1,5 +1,8 @@
-"""Finds the modules of a user's own, which the nodes of a cluster may not have."""
+"""Finds and carries the modules of a user's own, which the nodes of a cluster may not have."""
 
+import importlib.abc
+import importlib.machinery
+import importlib.util
 import site
 import sys
 import sysconfig
@@ -8,6 +11,31 @@ from pathlib import Path
 from types import ModuleType
 
 _ON_EVERY_NODE = ("jaxpaged", "pallas_kernels", "__main__")
+
+
+class SentSources(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+    """The source of some top-level modules, which a process that lacks them can import from."""
+
+    def __init__(self, modules: Iterable[ModuleType]) -> None:
+        names = {module.__name__ for module in modules}
+        self._paths = {
+            # A package need not have a file.
+            name: getattr(module, "__file__", None) or f"{name}/__init__.py"
+            for name, module in list(sys.modules.items())
+            if name.partition(".")[0] in names
+        }
+        files = [Path(x) for x in self._paths.values() if x.endswith(".py")]
+        self._sources = {str(x): x.read_bytes() if x.exists() else b"" for x in files}
+
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+        is_sent = self._paths.get(name) in self._sources
+        return importlib.util.spec_from_loader(name, self) if is_sent else None
+
+    def get_filename(self, name: str) -> str:
+        return self._paths[name]
+
+    def get_data(self, path: str) -> bytes:
+        return self._sources[path]
 
 
 def own_modules(named: Iterable[str]) -> list[ModuleType]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
+from jaxpaged.sweeps.variants import variants_of
 from tests.methods import oracle
 from tests.support import spy_on, tiny
 from tests.sweeps.helpers import KEY_DIFF, SIZES, row
@@ -114,6 +115,27 @@ def test_one_rows_failure_stops_no_other(llm):
     assert "(2 failed)" in repr(result)
 
 
+@pytest.mark.slow
+def test_a_score_that_fails_as_tokens_pass_fails_alone(llm):
+    class Broken:
+        def note(self, chunk):
+            shape = jax.ShapeDtypeStruct(chunk.keys.shape[:2], "float32")
+            return jax.pure_callback(lambda _: 1 / 0, shape, chunk.keys)
+
+        def __call__(self, tokens):
+            return tokens.notes
+
+    with pytest.warns(UserWarning, match="a method failed on them"):
+        lines = jp.sweep(llm, [jp.TopTokens(8, Broken()), KEY_DIFF], 0.5, ROWS[:1]).lines
+    assert "division by zero" in lines.pop(1)["error"]
+    assert lines == jp.sweep(llm, KEY_DIFF, 0.5, ROWS[:1]).lines
+
+
+def test_a_keep_of_1_is_a_share_unless_the_method_takes_only_counts():
+    _, share, count = variants_of([KEY_DIFF, "Quest(keep)"], [1])
+    assert (repr(share.policy.budget), count.policy) == ("1.0", jp.Quest(1))
+
+
 def fussy(layer, keys, values):
     if len(keys) == 71:
         raise KeyError("too short for me")
@@ -131,13 +153,14 @@ def fussy(layer, keys, values):
         (KEY_DIFF, float("nan"), "keep"),
         (jp.scores.KeyNorm(), 0.5, r"write TopTokens\(keep, score\)"),
         (lambda keep: jp.TopTokens(keep, lambda tokens: tokens.keys), 0.5, "must return an array"),
+        ("TopTokens(keep, KVzip())", 0.5, "its probe of .* but max_len is 256"),
         ({"full cache": KEY_DIFF}, 0.5, "always runs too"),
     ],
 )
 def test_a_bad_method_is_refused_before_any_work(llm, methods, keeps, message):
     before = llm.stats().prefill_tokens
     with pytest.raises(ValueError, match=message):
-        jp.sweep(llm, methods, keeps, ROWS)
+        jp.sweep(llm, methods, keeps, [row() | {"context": "x" * 200}])
     assert llm.stats().prefill_tokens == before
 
 

@@ -3,6 +3,7 @@
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import jaxpaged as jp
@@ -12,8 +13,11 @@ from tests.sweeps.helpers import SIZES, contents, lines_in, row
 ROWS = [row(0), row(1), row(2)]
 
 
-def method_with(power):
+def method_with(power, calls_back=False):
     def score(tokens):
+        if calls_back:
+            jax.debug.callback(lambda: None)
+            jax.pure_callback(np.negative, tokens.length, tokens.length)
         return jax.nn.relu(tokens.keys[..., 0]) ** power
 
     return {"mine": lambda keep: jp.TopTokens(keep, score)}
@@ -29,12 +33,12 @@ def sweep(llm, tmp_path, monkeypatch):
         jp.sweep(llm, methods or method_with(2), keeps, rows, output=tmp_path, **options)
         return sum(counts)
 
-    def counted(self, job, answer=Answerer.answer):
+    def counted(self, job, answer=Answerer.lines):
         counts.append(len(job.trials))
         return answer(self, job)
 
     counts = []
-    monkeypatch.setattr(Answerer, "answer", counted)
+    monkeypatch.setattr(Answerer, "lines", counted)
     return run
 
 
@@ -49,17 +53,18 @@ def test_an_interrupted_run_goes_on_to_the_same_folder(sweep, tmp_path):
     assert (sweep(), contents(tmp_path)) == (4, whole)
 
 
-def test_ctrl_c_keeps_the_finished_contexts(sweep, tmp_path, monkeypatch):
-    def interrupted(self, job, answer=Answerer.answer):
-        if job.trials[0].question.row == 2:
-            raise KeyboardInterrupt
-        return answer(self, job)
+def test_ctrl_c_keeps_the_finished_lines(sweep, tmp_path, monkeypatch):
+    def interrupted(self, job, answer=Answerer.lines):
+        for line in answer(self, job):
+            yield line
+            if line["row"] == 2:
+                raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Answerer, "answer", interrupted)
+        patch.setattr(Answerer, "lines", interrupted)
         sweep()
-    assert [x["row"] for x in lines_in(tmp_path)] == [0, 0, 1, 1]
-    assert sweep() == 2
+    assert [x["row"] for x in lines_in(tmp_path)] == [0, 0, 1, 1, 2]
+    assert sweep() == 1
 
 
 def test_more_rows_and_keeps_add_to_a_folder(sweep, llm, tmp_path):
@@ -89,6 +94,12 @@ def test_another_experiment_is_refused_with_nothing_lost(
     with pytest.raises(ValueError, match=message):
         sweep(**change)
     assert contents(tmp_path) == before
+
+
+def test_a_score_that_calls_back_resumes_only_unchanged(sweep):
+    assert [sweep(methods=method_with(2, calls_back=True)) for _ in range(2)] == [6, 0]
+    with pytest.raises(ValueError, match="another version of mine"):
+        sweep(methods=method_with(3, calls_back=True))
 
 
 @pytest.mark.parametrize("name", ["results.jsonl", "table.csv", "picture.png", "settings.json"])

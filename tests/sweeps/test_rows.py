@@ -49,6 +49,17 @@ def test_one_answer_needs_no_list(answer):
     assert read([row(answer=answer)])[0]["answer"] == ["007"]
 
 
+@pytest.mark.parametrize(
+    ("cell", "answer"), [("['a'\n \"b's\"]", ["a", "b's"]), ("[1] Smith", ["[1] Smith"])]
+)
+def test_only_quoted_texts_in_brackets_are_a_list(cell, answer):
+    assert read([row(answer=cell)])[0]["answer"] == answer
+
+
+def test_a_task_in_two_letter_cases_is_one():
+    assert [x["task"] for x in read([row(task="Quiz"), row(task="QUIZ")])] == ["Quiz"] * 2
+
+
 @pytest.mark.parametrize("field", row())
 def test_a_missing_field_is_refused_by_name(tmp_path, field):
     lacking = {name: value for name, value in row().items() if name != field}
@@ -61,7 +72,7 @@ def test_a_missing_field_is_refused_by_name(tmp_path, field):
     [
         ({"answer": []}, "at least one text"),
         ({"answer": ["a", " "]}, '"answer" is empty'),
-        ({"answer": "['a' 'b']"}, '"answer"'),
+        ({"answer": "[2, 3]"}, "may be a list or one text"),
         ({"task": "loss"}, "must list one text"),
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"max_new_tokens": "many"}, "max_new_tokens"),

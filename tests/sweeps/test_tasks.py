@@ -124,7 +124,7 @@ def test_what_cannot_be_generated_is_refused(tokenizer, task, options, message):
     [
         ("vt", "it is ROME, or Oslo", 2 / 3),
         ("vt", "Paris", 0),
-        ("qa_1", "in oslo.", 1),
+        ("QA", "in oslo.", 1),
         ("QA_2", "Paris", 0),
         ("qatar", "Bern", 1 / 3),
     ],

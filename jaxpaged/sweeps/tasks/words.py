@@ -7,8 +7,6 @@ import string
 from collections.abc import Callable
 from pydoc_data.topics import topics
 
-import wonderwords
-
 NOISE = "The road is long. The river is wide. The hill is steep. We walk on, and then we rest."
 
 _CODE = re.compile(r"::=|>>>|[=*+-]{4}")  # Grammar, sessions and the rules under headings.
@@ -17,6 +15,8 @@ _CODE = re.compile(r"::=|>>>|[=*+-]{4}")  # Grammar, sessions and the rules unde
 @functools.cache
 def word_list(*kinds: str) -> list[str]:
     """Returns the plain English words of these kinds: ``noun``, ``adjective`` and ``verb``."""
+    import wonderwords  # It reads its lists as it is imported, which no other command needs.
+
     words = wonderwords.RandomWord().filter(include_categories=list(kinds), regex="[a-z]+")
     return sorted(set(wonderwords.filter_profanity(words)))
 
