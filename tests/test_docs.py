@@ -2,11 +2,14 @@
 
 import ast
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 import jaxpaged as jp
+from jaxpaged.cli import main
 from jaxpaged.io.hf.files import Files
 from jaxpaged.io.hf.text import read_text_assets
 from tests.models.helpers import config_of
@@ -24,6 +27,7 @@ EXAMPLES = {
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
+MINE = EXAMPLES.pop("README.md-1")  # A module for the command that follows it.
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +45,20 @@ def small_twin(tmp_path_factory):
 def test_an_example_runs(name, small_twin, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLES[name].replace(SMOLLM, str(small_twin)), {"__name__": "__main__"})
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_the_readmes_sweep_runs(small_twin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    Path("mine.py").write_text(MINE)
+    command = re.search(r"```sh\njaxpaged (sweep .*?)```", PAGES[0].read_text(), re.S)[1]
+    smaller = ["--model", str(small_twin), "--task=fwe", "--length=300", "--rows=1"]
+    assert main([*shlex.split(command.replace("\\\n", "")), *smaller]) == 0
+    assert "mine:outliers" in Path("results/table.md").read_text("utf-8")
+    del sys.modules["mine"]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

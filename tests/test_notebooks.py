@@ -21,7 +21,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 def case(path):
     marks = [pytest.mark.hub] if SMOLLM in path.read_text(encoding="utf-8") else []
-    marks += [pytest.mark.long] * (path.stem in ("3-beam-search", "4-eviction"))
+    marks += [pytest.mark.long] * (path.stem in ("3-beam-search", "4-eviction", "5-compression"))
     return pytest.param(path, marks=marks, id=path.stem)
 
 

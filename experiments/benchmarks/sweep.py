@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import psutil
 
 import jaxpaged as jp
 from experiments.timing import MODEL
@@ -46,10 +47,14 @@ def peak_mib(model: Path, length: int, count: int) -> float:
     command = [sys.executable, "-m", "jaxpaged", "sweep", "--model", model, "--task", "vt"]
     command += ["--length", str(length), "--rows", str(count), "--output", f"{model}-{count}"]
     command += ["--no-progress", *(f"--method={x}" for x in METHODS)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    # It is sampled, since a child's `ru_maxrss` starts from that of its parent.
+    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+    while (status := process.poll()) is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.02)
     if status:
         raise SystemExit(f"the sweep of {count} rows failed")
-    return usage.ru_maxrss / 2**10
+    return peak / 2**20
 
 
 def memory(length: int) -> None:
@@ -57,7 +62,9 @@ def memory(length: int) -> None:
         model = jp.init_model(TINY)
         model.text = jp.load_model(MODEL).text
         jp.save_model(model, path := Path(folder, "tiny"))
-        peak_mib(path, length, 1)  # So that both runs find the same programs compiled.
+        peak_mib(
+            path, length, DEFAULT_COUNT - 1
+        )  # So that both runs find the same programs compiled.
         for count in (DEFAULT_COUNT, 10 * DEFAULT_COUNT):
             print(f"{count} rows: a peak of {peak_mib(path, length, count):,.0f} MiB", flush=True)
 
