@@ -62,9 +62,8 @@ def memory(length: int) -> None:
         model = jp.init_model(TINY)
         model.text = jp.load_model(MODEL).text
         jp.save_model(model, path := Path(folder, "tiny"))
-        peak_mib(
-            path, length, DEFAULT_COUNT - 1
-        )  # So that both runs find the same programs compiled.
+        # So that both runs find the same programs compiled.
+        peak_mib(path, length, DEFAULT_COUNT - 1)
         for count in (DEFAULT_COUNT, 10 * DEFAULT_COUNT):
             print(f"{count} rows: a peak of {peak_mib(path, length, count):,.0f} MiB", flush=True)
 

@@ -19,6 +19,7 @@ from jaxpaged.api.saving.digests import describe_rewrite
 from jaxpaged.cache.compression.frozen import freeze_compression
 from jaxpaged.cache.compression.frozen_score import freeze_score
 from jaxpaged.cache.compression.given import check_serves_any_sequence
+from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.compression.transform import call_transform
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
@@ -97,9 +98,17 @@ def _step(step: Step, spec: KVSpec, tokenizer: Tokenizer | None, length: int) ->
         "select": select.digest(),
     }
     if ask:
-        probes = ask([x % spec.vocab_size for x in range(length)], tokenizer)
+        probes = example_probes(step, spec, tokenizer, length)
         parts["probes"] = str([(list(map(int, x.token_ids)), x.start, x.end) for x in probes])
     return digest(vars(step) | parts)
+
+
+def example_probes(
+    step: Step, spec: KVSpec, tokenizer: Tokenizer | None, length: int
+) -> list[Probe]:
+    """Returns the probes, if any, that a step's score asks of a made-up sequence of that length."""
+    ask = getattr(getattr(step, "score", None), "probes", None)
+    return list(ask([x % spec.vocab_size for x in range(length)], tokenizer)) if ask else []
 
 
 def _rewrite(step: Rewrite, spec: KVSpec, length: int) -> str:

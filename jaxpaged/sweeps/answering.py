@@ -90,12 +90,11 @@ class _JobRun:
     def outcomes(self) -> Iterator[tuple[Trial, Line]]:
         left = {_key(trial): trial for trial in self._job.trials}
         for trial, outcome in self._shared():
-            if outcome is not None:
-                yield left.pop(_key(trial)), outcome
+            yield left.pop(_key(trial)), outcome
         for trial in left.values():
             yield trial, self._alone(trial)
 
-    def _shared(self) -> Iterator[tuple[Trial, Line | None]]:
+    def _shared(self) -> Iterator[tuple[Trial, Line]]:
         """Runs the trials on forks of the context, which is computed once.
 
         It leaves out those whose trunk fails, since the fault may be one method's or question's.
@@ -127,10 +126,10 @@ class _JobRun:
         edits = (self._variants[index].edit for index in {x.variant for x in trials})
         return Trunk(self._llm, token_ids, [x for x in edits if x], start)
 
-    def _together(self, trunk: Trunk, trials: list[Trial]) -> list[tuple[Trial, Line | None]]:
+    def _together(self, trunk: Trunk, trials: list[Trial]) -> list[tuple[Trial, Line]]:
         """Runs trials as one batch. If that fails it runs each half, down to the trial at fault.
 
-        One that finds no room beside the trunk, even by itself, gets None.
+        One that finds no room beside the trunk, even by itself, is left out.
         """
         try:
             with contextlib.ExitStack() as stack:
@@ -144,7 +143,7 @@ class _JobRun:
         except Exception as error:
             if len(trials) == 1:
                 is_cramped = isinstance(error, OutOfPages)
-                return [(trials[0], None if is_cramped else {"error": described(error)})]
+                return [] if is_cramped else [(trials[0], {"error": described(error)})]
         half = len(trials) // 2
         return self._together(trunk, trials[:half]) + self._together(trunk, trials[half:])
 

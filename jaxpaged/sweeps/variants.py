@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxpaged import method_text, validate
-from jaxpaged.api.identity import digest, lossy_methods
+from jaxpaged.api.identity import digest, example_probes, lossy_methods
 from jaxpaged.cache.protocols import Method, Retention, SparseAttention
 from jaxpaged.sweeps.model_facts import ModelFacts
 
@@ -72,13 +72,10 @@ class Variant:
         return found
 
     def _check_probes_fit(self, facts: ModelFacts, length: int) -> None:
-        scores = (getattr(step, "score", None) for step in getattr(self.policy, "steps", ()))
-        for ask in filter(None, (getattr(score, "probes", None) for score in scores)):
-            probes = ask([x % facts.spec.vocab_size for x in range(length)], facts.tokenizer)
-            if (
-                length + (most := max((len(x.token_ids) for x in probes), default=0))
-                > facts.max_len
-            ):
+        for step in getattr(self.policy, "steps", ()):
+            probes = example_probes(step, facts.spec, facts.tokenizer, length)
+            most = max((len(x.token_ids) for x in probes), default=0)
+            if length + most > facts.max_len:
                 raise ValueError(
                     f"its probe of {most:,} tokens follows a context of {length:,}, but "
                     f"{facts.length_limit}: lower the length, or shorten the probe"
