@@ -22,9 +22,9 @@ class CheckpointError(RuntimeError):
     """
 
 
-def not_finite(what: str, dtype: object, kv_dtype: object = None) -> RuntimeError:
+def not_finite(what: str, dtype: object, kv_dtype: str | None = None) -> RuntimeError:
     """Returns the error for a model's results that hold a NaN or an infinity."""
-    cache = "" if kv_dtype is None or kv_dtype == dtype else f", with a cache in {kv_dtype}"
+    cache = "" if kv_dtype in (None, str(dtype)) else f", with a cache in {kv_dtype}"
     return RuntimeError(
         f"{what} are not finite, so the model has overflowed in {dtype}{cache}: "
         "use a dtype of a wider range, or check the weights"

@@ -8,6 +8,7 @@ from jax import Array
 
 from pallas_kernels import guards, xla
 from pallas_kernels.formats.blocks import Matrix
+from pallas_kernels.formats.scaled import Pool
 from pallas_kernels.native import calls as native
 from pallas_kernels.operands import (
     Backend,
@@ -24,7 +25,6 @@ from pallas_kernels.operands import (
 from pallas_kernels.target import find_target
 
 Queries = Annotated[Array, "tokens heads dim"]
-Pool = Annotated[Array, "pages kv_heads page_size dim"]
 Refused = Annotated[Array, "rows"]
 
 
@@ -60,7 +60,8 @@ def prep(
     Args:
         q, k, v: The new tokens. With ``v=None``, ``k`` is the projection of both K and V. With
             ``k=None`` too, only Q is prepared.
-        k_pool, v_pool: The pages. Donate them, or XLA copies them.
+        k_pool, v_pool: The pages: floats of one dtype, or both ``Scaled``. Donate them, or XLA
+            copies them.
         rows: Each row's tokens and pages.
         rope, norms: The rotation, and the norms that come before it.
         rope_offset: What each row subtracts from its positions, for the rotation only.

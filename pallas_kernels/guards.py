@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.formats.fp8 import BYTES, FP8
+from pallas_kernels.formats.scaled import Code, KvType, Pool, Scaled, codes_of, name_of, type_of
 from pallas_kernels.native import library
 from pallas_kernels.operands import (
     MOSAIC,
@@ -26,6 +27,7 @@ from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 MAX_ELEMENTS = 2**31 - 1  # In one array, since offsets into it are int32. A pool counts vectors.
 HEAD_DIMS = (32, 64, 128, 256, 512)
 PAGE_SIZES = (16, 32, 64, 128, 256)
+MIN_INT4_DIM = 64  # A copy to shared memory needs rows of 32 bytes.
 MIN_JAX = (0, 11, 2)
 NATIVE_DTYPES = (*library.FLOATS, FP8.name)
 
@@ -41,7 +43,7 @@ def check_extent(name: str, shape: tuple[int, ...]) -> None:
 
 
 def check_supported(
-    backend: str, *, head_dim: int, page_size: int, dtype: DTypeLike, kv_dtype: DTypeLike
+    backend: str, *, head_dim: int, page_size: int, dtype: DTypeLike, kv_dtype: KvType
 ) -> None:
     """Raises ValueError, with the cause and the remedy, if ``backend`` cannot run this here."""
     if backend not in get_args(Backend):
@@ -52,11 +54,12 @@ def check_supported(
     def refuse(cause: str, remedy: str) -> ValueError:
         return ValueError(f"backend={backend!r} {cause}; {remedy}, or use backend='xla'")
 
-    dtype, kv_dtype = jnp.dtype(dtype), jnp.dtype(kv_dtype)
+    dtype, codes = jnp.dtype(dtype), kv_dtype if isinstance(kv_dtype, tuple) else ()
+    plain = dtype if isinstance(kv_dtype, tuple) else jnp.dtype(kv_dtype)
     if backend == "native":
         if reason := library.why_missing():
             raise ValueError(f"backend='native' {reason}, or use backend='xla'")
-        for unknown in {dtype.name, kv_dtype.name} - {*NATIVE_DTYPES, BYTES.name}:
+        for unknown in {dtype.name, plain.name} - {*NATIVE_DTYPES, BYTES.name}:
             raise refuse(f"does not read {unknown}", f"choose one of {NATIVE_DTYPES}")
         return
     if backend == "pallas" and assume.value is None and (reason := why_unfit()):
@@ -75,23 +78,27 @@ def check_supported(
         raise refuse(f"cannot run on this sm_{target.sm} GPU", "move to sm_80 (Ampere) or later")
     if dtype not in (jnp.bfloat16, jnp.float16):
         raise refuse(f"does not compute in {dtype}", "choose bfloat16 or float16")
-    if kv_dtype not in (dtype, jnp.float8_e4m3fn):
+    if plain not in (dtype, FP8):
         raise refuse(
-            f"cannot pair {dtype} queries with {kv_dtype} pools",
+            f"cannot pair {dtype} queries with {plain} pools",
             f"make the pools {dtype} or float8_e4m3fn",
         )
-    if kv_dtype != dtype and target.sm < 89:
+    if codes and dtype != jnp.bfloat16:  # A scale may take a number past float16's range.
+        raise refuse(f"cannot pair {dtype} queries with {codes[0].value} pools", "choose bfloat16")
+    if (plain == FP8 or Code.FP8 in codes) and target.sm < 89:
         raise refuse(
-            f"needs sm_89 or later for {kv_dtype} pools, and this GPU is sm_{target.sm}",
-            f"make the pools {dtype}",
+            f"needs sm_89 or later for {FP8} pools, and this GPU is sm_{target.sm}",
+            f"make the pools {dtype} or int8",
         )
+    if Code.INT4 in codes and head_dim < MIN_INT4_DIM:
+        raise refuse(f"cannot read int4 pools at head dim {head_dim}", "choose int8")
     if head_dim not in HEAD_DIMS:
         raise refuse(f"does not support head dim {head_dim}", f"pad heads to one of {HEAD_DIMS}")
     if page_size not in PAGE_SIZES:
         raise refuse(f"does not support page size {page_size}", f"choose one of {PAGE_SIZES}")
 
 
-def check_new_tokens(q: Array, k: Array | None, v: Array | None, pool: Array, norms: Norms) -> None:
+def check_new_tokens(q: Array, k: Array | None, v: Array | None, pool: Pool, norms: Norms) -> None:
     tokens, _, dim = q.shape
     if k is None and v is not None:
         raise ValueError("v was given without k; pass both, k alone for K = V, or neither")
@@ -118,7 +125,7 @@ def check_rope(rope: RopeTable | None, rope_offset: Array | None, rows: Rows, di
 
 
 def check_attention(
-    pool: Array,
+    pool: Pool,
     rows: Rows,
     window: int | None,
     mode: str,
@@ -141,10 +148,10 @@ def check_attention(
             _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
 
 
-def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str) -> None:
+def check_batch(q: Array, k_pool: Pool, v_pool: Pool, rows: Rows, backend: str) -> None:
     for name, x, rank, axes in (
         ("q", q, 3, "[tokens, heads, dim]"),
-        ("k_pool", k_pool, 4, "[pages, kv_heads, page_size, dim]"),
+        ("k_pool", codes_of(k_pool), 4, "[pages, kv_heads, page_size, dim]"),
         ("rows.kv_lens", rows.kv_lens, 1, "[rows]"),
         ("rows.page_indices", rows.page_indices, 1, "[entries]"),
     ):
@@ -153,9 +160,7 @@ def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str
     tokens, q_heads, dim = q.shape
     pages, kv_heads, page_size, _ = k_pool.shape
     _check_array("q", q, q.shape)
-    as_bytes = BYTES if backend not in MOSAIC and k_pool.dtype == BYTES else None
-    _check_type("k_pool", k_pool, (pages, kv_heads, page_size, dim), as_bytes)
-    _check_type("v_pool", v_pool, k_pool.shape, k_pool.dtype)
+    kv_dtype = _check_pools(k_pool, v_pool, (pages, kv_heads, page_size, dim), backend)
     check_extent("k_pool, counted in vectors,", (pages, kv_heads, page_size))
     if rows.layer is not None:
         _check_layer(rows.layer, pages)
@@ -169,9 +174,26 @@ def check_batch(q: Array, k_pool: Array, v_pool: Array, rows: Rows, backend: str
     for name, field, size in zip(rows._fields[:-1], rows[:-1], sizes, strict=True):
         if field is not None:
             _check_array(f"rows.{name}", field, (size,), jnp.int32)
-    check_supported(
-        backend, head_dim=dim, page_size=page_size, dtype=q.dtype, kv_dtype=k_pool.dtype
-    )
+    check_supported(backend, head_dim=dim, page_size=page_size, dtype=q.dtype, kv_dtype=kv_dtype)
+
+
+def _check_pools(k_pool: Pool, v_pool: Pool, shape: tuple[int, ...], backend: str) -> KvType:
+    def is_fp8_as_bytes(x: Array) -> bool:
+        return backend not in MOSAIC and x.dtype == BYTES
+
+    if not (isinstance(k_pool, Scaled) or isinstance(v_pool, Scaled)):
+        _check_type("k_pool", k_pool, shape, BYTES if is_fp8_as_bytes(k_pool) else None)
+        _check_type("v_pool", v_pool, shape, k_pool.dtype)
+        return k_pool.dtype
+    if not (isinstance(k_pool, Scaled) and isinstance(v_pool, Scaled)):
+        types = " and ".join(name_of(type_of(x)) for x in (k_pool, v_pool))
+        raise ValueError(f"the pools are {types}; either both must be Scaled, or neither")
+    for name, pool in (("k_pool", k_pool), ("v_pool", v_pool)):
+        code, codes = pool.code, pool.codes
+        dtype = BYTES if code is Code.FP8 and is_fp8_as_bytes(codes) else code.dtype
+        _check_type(f"{name}.codes", codes, (*shape[:3], shape[3] // code.per_byte), dtype)
+        _check_type(f"{name}.scales", pool.scales, shape[:3], code.scale_dtype)
+    return k_pool.code, v_pool.code
 
 
 def _check_layer(layer: Layer, pages: int) -> None:

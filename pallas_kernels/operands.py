@@ -7,11 +7,13 @@ from typing import Annotated, Literal, NamedTuple
 import jax
 from jax import Array
 
+from pallas_kernels.formats.scaled import Pool
+
 Backend = Literal["pallas", "interpret", "native", "xla"]
 MOSAIC = ("pallas", "interpret")  # The backends that run the Pallas kernels.
 Mode = Literal["mixed", "decode", "invariant", "prefix"]  # See `api.attention`.
 
-Pools = tuple[Array, Array]  # K and V, each [pages, kv_heads, page_size, dim].
+Pools = tuple[Pool, Pool]  # K and V.
 Prepared = tuple[Array, Pools, Array]  # Q, the pools, and which rows were refused.
 Attended = tuple[Array, Array, Array]  # The output, its log-sum-exp, and which rows were refused.
 
@@ -100,7 +102,7 @@ class Shared(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """The least and greatest key of each full page, dim by dim. fp8 is held as bytes."""
+    """The least and greatest key of each full page, dim by dim."""
 
     least: Annotated[Array, "pages kv_heads dim"]
     greatest: Annotated[Array, "pages kv_heads dim"]

@@ -82,6 +82,14 @@ class LlamaCpp:
         self.model = llama_cpp.llama_model_load_from_file(bytes(self._path), defaults)
         self.batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         self._held: Prompts = []
+        self._cache_types: list[str] = []
+
+    def use_cache(self, keys: str, values: str) -> float:
+        """Holds later jobs' K and V in these types, such as Q8_0, which need flash attention."""
+        self._cache_types, self._held = [keys, values], []
+        while self._contexts:
+            self.api.llama_free(self._contexts.popitem()[1])
+        return 0.0
 
     def prefill(self, prompts: Prompts) -> float:
         self._open(1, 1024, unified=False)
@@ -119,16 +127,21 @@ class LlamaCpp:
 
         self._open(1, 1024, unified=False)
         start = clock()
-        self._feed([(0, at, token) for at, token in enumerate(prompt)], every=True)
+        tokens, parts = [(0, at, token) for at, token in enumerate(prompt)], []
         vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
-        logits = self.api.llama_get_logits(self.context)
-        np.save(to, np.ctypeslib.as_array(logits, (len(prompt), vocabulary)))
+        for first in range(0, len(prompt), BATCH):
+            self._feed(batch := tokens[first : first + BATCH], every=True)
+            logits = self.api.llama_get_logits(self.context)
+            parts.append(np.ctypeslib.as_array(logits, (len(batch), vocabulary)).copy())
+        np.save(to, np.concatenate(parts))
         return clock() - start
 
     def quantise(self, to: str, quant: str) -> float:
         """Writes the file that llama.cpp's own quantiser makes of this one."""
         start, params = clock(), self.api.llama_model_quantize_default_params()
-        params.ftype = getattr(self.api, f"LLAMA_FTYPE_MOSTLY_{quant}")
+        kind = "ALL" if quant == "F32" else "MOSTLY"
+        params.ftype = getattr(self.api, f"LLAMA_FTYPE_{kind}_{quant}")
+        params.allow_requantize = quant == "F32"
         if status := self.api.llama_model_quantize(bytes(self._path), to.encode(), params):
             raise RuntimeError(f"llama_model_quantize gave {status}")
         return clock() - start
@@ -138,6 +151,10 @@ class LlamaCpp:
             params = self.api.llama_context_default_params()
             params.n_seq_max, params.n_ctx, params.kv_unified = key
             params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+            if self._cache_types:
+                types = (getattr(self.api, f"GGML_TYPE_{x}") for x in self._cache_types)
+                params.type_k, params.type_v = types
+                params.flash_attn_type = self.api.LLAMA_FLASH_ATTN_TYPE_ENABLED
             self._contexts[key] = self.api.llama_init_from_model(self.model, params)
         self.context, self._held = self._contexts[key], []
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)

@@ -42,28 +42,27 @@ def passages(llm: jp.LLM, count: int, length: int) -> list[list[int]]:
     return [text[at : at + length] for at in np.linspace(0, len(text) - length, count, dtype=int)]
 
 
+def all_logits(llm: jp.LLM, prompt: list[int]) -> np.ndarray:
+    with llm.context(prompt[:1]) as context:
+        return np.vstack([context.logits, context.extend(prompt[1:], all_logits=True)])
+
+
+def kl_by_token(wanted: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """The divergence of each row of logits from the wanted one, in nats."""
+    pairs = (log_softmax(np.float64(x), axis=1) for x in zip(wanted, logits, strict=True))
+    return np.array([np.exp(want) @ (want - got) for want, got in pairs])
+
+
 def divergence(python: str, file: Path, folder: Path) -> None:
     """What each engine's arithmetic costs: its KL from float32 on the same file's weights."""
-
-    def all_logits(llm: jp.LLM, prompt: list[int]) -> np.ndarray:
-        with llm.context(prompt[:1]) as context:
-            return np.vstack([context.logits, context.extend(prompt[1:], all_logits=True)])
-
     exact, ours = (jp.LLM(file, weights=x, num_pages=64, max_seqs=1) for x in ("float", "stored"))
     found: dict[str, list[np.ndarray]] = {"jaxpaged": [], "llama.cpp": []}
     with start_peer(python, f"llama.cpp {file}") as peer:
         for prompt in passages(exact, KL_PASSAGES, KL_LENGTH):
             peer("logits", {"prompt": prompt, "to": str(written := folder / "logits.npy")})
-            want, *others = (
-                log_softmax(np.float64(logits), axis=1)
-                for logits in (
-                    all_logits(exact, prompt),
-                    all_logits(ours, prompt),
-                    np.load(written),
-                )
-            )
-            for each, got in zip(found.values(), others, strict=True):
-                each.append((np.exp(want) * (want - got)).sum(axis=1))
+            wanted = all_logits(exact, prompt)
+            found["jaxpaged"].append(kl_by_token(wanted, all_logits(ours, prompt)))
+            found["llama.cpp"].append(kl_by_token(wanted, np.load(written)))
     for name, each in found.items():
         print(f"{file.name}, {name}: mean KL {np.mean(each):.1e}, largest {np.max(each):.1e}")
 

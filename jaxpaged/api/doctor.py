@@ -6,6 +6,7 @@ import platform
 import jax
 
 from jaxpaged.cache.backend import why_not
+from jaxpaged.cache.pools import resolve_format
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.device import cgroups, machine
 from jaxpaged.device.dtypes import resolve_dtype
@@ -47,7 +48,8 @@ def doctor() -> bool:
             end="",
             flush=True,
         )
-        reason = why_not(backend, KVSpec((layer,), 1, 1), 16, resolve_dtype(None, backend))
+        pool_format = resolve_format(resolve_dtype(None, backend))
+        reason = why_not(backend, KVSpec((layer,), 1, 1), 16, pool_format)
         print("FAILED: " + " ".join(reason.split()) if reason else "ok")
         failed |= {backend} if reason else set()
 

@@ -3,9 +3,6 @@
 import functools
 from typing import cast, get_args
 
-import jax.numpy as jnp
-import numpy as np
-
 from jaxpaged.cache.protocols import PoolFormat
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device import machine
@@ -22,11 +19,6 @@ def check_name(backend: str) -> None:
         raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(names)}")
 
 
-def kernel_dtype(kv_dtype: np.dtype) -> np.dtype:
-    """Returns the dtype that the Pallas kernels compute in, over a pool of ``kv_dtype``."""
-    return jnp.dtype(jnp.bfloat16) if kv_dtype.itemsize == 1 else kv_dtype
-
-
 def choose_backend(backend: str, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> Backend:
     """Returns the named backend, or raises if it cannot run.
 
@@ -34,7 +26,7 @@ def choose_backend(backend: str, spec: KVSpec, page_size: int, pool_format: Pool
     takes the Pallas kernels only once they have agreed with the reference on this card.
     """
     check_name(backend)
-    here, kv_dtype = machine.current(), pool_format.dtype
+    here = machine.current()
     if (wanted := here.backend if backend == "auto" else backend) not in pool_format.backends:
         cause = f"the {wanted} backend cannot read pools of {pool_format.name}"
         if backend != "auto":
@@ -42,14 +34,14 @@ def choose_backend(backend: str, spec: KVSpec, page_size: int, pool_format: Pool
         warn(f"using the slower XLA backend: {cause}")
         return "xla"
     if backend != "auto":
-        _check_supported(backend, spec, page_size, kv_dtype)
+        _check_supported(backend, spec, page_size, pool_format)
         return cast(Backend, backend)
     if (preferred := here.backend) == "xla" and here.platform == "gpu" and (reason := why_unfit()):
         _warn_once(f"this GPU is using the slower XLA backend: the Pallas one {reason}")
     if preferred == "native" and (reason := library.why_missing()):
         _warn_once(f"this CPU is using the slower XLA backend: the native one {reason}")
         return "xla"
-    if preferred == "pallas" and (reason := why_not("pallas", spec, page_size, kv_dtype)):
+    if preferred == "pallas" and (reason := why_not("pallas", spec, page_size, pool_format)):
         warn(f"this GPU is using the slower XLA backend: {reason}")
         return "xla"
     return preferred
@@ -58,20 +50,20 @@ def choose_backend(backend: str, spec: KVSpec, page_size: int, pool_format: Pool
 _warn_once = functools.cache(warn)
 
 
-def why_not(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> str | None:
+def why_not(backend: Backend, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> str | None:
     """Runs each kernel that ``spec`` needs against the reference, and returns what went wrong."""
     try:
-        prove_kernels(backend, spec, page_size, kv_dtype)
+        prove_kernels(backend, spec, page_size, pool_format)
     except Exception as error:  # Compilers and drivers raise all sorts.
         return f"{type(error).__name__}: {error}"
     return None
 
 
 @functools.cache  # Which keeps no exception: a failure may pass, as a lack of memory does.
-def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:
+def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> None:
     from pallas_kernels.checks.selfcheck import check_kernels
 
-    _check_supported(backend, spec, page_size, kv_dtype)
+    _check_supported(backend, spec, page_size, pool_format)
     owners = {x: spec.bank(i).device_heads for i, x in enumerate(spec.layers) if x.donor is None}
     for layer, kv_heads in owners.items():
         check_kernels(
@@ -81,12 +73,12 @@ def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, kv_dtype: np.d
             head_dim=layer.head_dim,
             window=layer.window,
             page_size=page_size,
-            dtype=kernel_dtype(kv_dtype),
-            kv_dtype=kv_dtype,
+            dtype=pool_format.working_dtype,
+            kv_dtype=pool_format.kv_type,
         )
 
 
-def _check_supported(backend: str, spec: KVSpec, page_size: int, kv_dtype: np.dtype) -> None:
-    dtype = kernel_dtype(kv_dtype)
+def _check_supported(backend: str, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> None:
+    dtype, kv_dtype = pool_format.working_dtype, pool_format.kv_type
     for dim in {layer.head_dim for layer in spec.layers}:
         check_supported(backend, head_dim=dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype)

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
-from jax.typing import DTypeLike
-
 from jaxpaged import validate
 from jaxpaged.cache.groups import GLOBAL, SLIDING
 from jaxpaged.cache.limits import UNBOUNDED, Limits, limits_of, period_of
-from jaxpaged.cache.pools import resolve_format
+from jaxpaged.cache.pools import KvDtype, resolve_format
 from jaxpaged.cache.pools.arrays import count_bytes, pool_shapes
 from jaxpaged.cache.protocols import (
     Compression,
@@ -47,7 +45,7 @@ class CacheConfig:
         spec: KVSpec,
         *,
         page_size: int,
-        kv_dtype: DTypeLike | PoolFormat,
+        kv_dtype: KvDtype,
         retention: Policies,
         sparse: SparseAttention | None,
     ) -> Self:

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.config import CacheConfig, Policies, pages_by_group
 from jaxpaged.cache.creation import empty_cache, freeze_policies
-from jaxpaged.cache.protocols import Method, PoolFormat, SparseAttention, TransformFunction
+from jaxpaged.cache.pools import KvDtype
+from jaxpaged.cache.protocols import Method, SparseAttention, TransformFunction
 from jaxpaged.cache.reading import Resident, index_tokens, read_layer
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import rowwise
@@ -42,7 +43,8 @@ class PagedKV(Storage):
         max_seqs: int,
         max_len: int,
         page_size: int = 16,
-        dtype: DTypeLike | PoolFormat | None = None,
+        kv_dtype: KvDtype | None = None,
+        dtype: KvDtype | None = None,
         retention: Policies = None,
         sparse: SparseAttention | None = None,
         backend: str = "auto",
@@ -56,7 +58,8 @@ class PagedKV(Storage):
             max_seqs: The number of slots.
             max_len: The longest sequence.
             page_size: The tokens in a page.
-            dtype: What the pools store. By default it is float32 on a CPU, and bfloat16 on a GPU.
+            kv_dtype: What the pools store, as for ``LLM``. By default it is ``dtype``.
+            dtype: By default it is float32 on a CPU, and bfloat16 on a GPU.
             retention: What is kept: one method, or a dict with one for each group.
             sparse: A method that reads few pages once a sequence is past its prompt. See ``step``.
             backend: ``"auto"``, ``"pallas"``, ``"native"``, ``"xla"`` or ``"interpret"``.
@@ -69,8 +72,9 @@ class PagedKV(Storage):
         max_len = validate.integer("max_len", max_len, most=2**30)
         chunk_size = validate.integer("chunk_size", max_len if chunk_size is None else chunk_size)
         dtype = resolve_dtype(None, backend) if dtype is None else dtype
+        kv_dtype = dtype if kv_dtype is None else kv_dtype
         config = CacheConfig.checked(
-            spec, page_size=page_size, kv_dtype=dtype, retention=retention, sparse=sparse
+            spec, page_size=page_size, kv_dtype=kv_dtype, retention=retention, sparse=sparse
         )
         kv = empty_cache(
             cls,

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import Rows, xla
+from pallas_kernels.formats.scaled import KvType
 from pallas_kernels.operands import Backend, Candidates, Mode
 
 if TYPE_CHECKING:
@@ -58,6 +59,16 @@ class PoolFormat(abc.ABC):
     dtype: np.dtype  # Of the numbers that `decode` gives.
     backends: tuple[Backend, ...] = ("xla",)  # Those that `prep` and `attention` can use.
 
+    @property
+    def kv_type(self) -> KvType:
+        """What the kernels' guards and checks call these pools."""
+        return self.dtype
+
+    @property
+    def working_dtype(self) -> np.dtype:
+        """A dtype that loses little of a stored number: of page summaries, and Pallas's matmuls."""
+        return self.dtype
+
     @abc.abstractmethod
     def encode(
         self, keys: Annotated[Array, "... dim"], values: Annotated[Array, "... dim"]
@@ -67,6 +78,10 @@ class PoolFormat(abc.ABC):
     @abc.abstractmethod
     def decode(self, stored: Pool) -> KeysValues:
         """Returns the numbers that some of a pool stands for. Zeros must give zeros."""
+
+    def with_keys(self, stored: Pool, keys: Annotated[Array, "... dim"]) -> Pool:
+        """Returns the same values beside other keys. Override it to keep the values' bits."""
+        return self.encode(keys, self.decode(stored).values.astype(keys.dtype))
 
     def for_backend(self, backend: Backend) -> "PoolFormat":
         """Returns the format that ``backend`` holds, which may give the same bytes other dtypes."""

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from jaxpaged.cache import sparse
 from jaxpaged.cache.attending import Attending, ScoreInputs
-from jaxpaged.cache.backend import kernel_dtype
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.groups import GLOBAL
@@ -217,7 +216,7 @@ class PagedStep(Attending):
         kv, rows, summaries = self.kv, common.rows, by_head.summaries
         q, k, v = by_head.projections
         if kv.backend in MOSAIC:
-            q, k, v = jax.tree.map(lambda x: x.astype(kernel_dtype(kv.dtype)), (q, k, v))
+            q, k, v = jax.tree.map(lambda x: x.astype(kv.pool_format.working_dtype), (q, k, v))
         else:
             k, v = jax.tree.map(lambda x: x.astype(q.dtype), (k, v))
         q, pool, unwritten = kv.pool_format.prep(

@@ -41,6 +41,7 @@ _json = _argument_type(lambda text: parse_json(f"{text!r:.80}", text))
 json_object = _argument_type(lambda text: validate.instance("it", _json(text), dict, "an object"))
 _biases = _argument_type(lambda text: {_id(k): x for k, x in json_object(text).items()})
 _ids = _argument_type(lambda text: [_id(x) for x in text.split(",")])
+_kv_dtype = _argument_type(lambda text: _json(text) if "{" in text else text)
 
 _ONLY_IN_PYTHON = {"tokenizer", "copy_weights", "mesh", "logits_processor", "suppress_tokens"}
 _ONLY_IN_PYTHON |= {"parallel_tool_calls", "parse_tool_calls"}
@@ -51,6 +52,7 @@ _SPECIAL: Flags = {
         "type": _argument_type(method_text.parse),
         "metavar": "'TopTokens(256, SnapKV())'",
     },
+    "kv_dtype": {"type": _kv_dtype},
     "sparse": {"type": _argument_type(method_text.parse), "metavar": "'Quest(64)'"},
     "stop": {"action": "append"},
     "choices": {"action": "append"},

@@ -52,7 +52,7 @@ def memory_advice() -> str:
             setting += f", in place of {variable},"
         return f". JAX may use only {share:.0%} of the GPU: {setting} gives it more"
     return (
-        f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='float8_e4m3fn' "
+        f". {variable} already gives JAX {share:.0%} of the GPU, but kv_dtype='int8' "
         "or a mesh makes room"
     )
 

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxpaged import validate
 from jaxpaged.cache.backend import check_name
 from jaxpaged.cache.config import Policies
-from jaxpaged.cache.pools import FORMATS, resolve_format
+from jaxpaged.cache.pools import FORMATS, KvDtype, resolve_format
 from jaxpaged.cache.protocols import PoolFormat, SparseAttention
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.models.weights.forms import WeightForm
@@ -53,8 +53,10 @@ class EngineConfig:
     )
     mesh: Mesh | None = _setting(None, "The devices to split the model over.", recorded=False)
     backend: str = _setting("auto", "The kernels: auto, pallas, native, xla or interpret.")
-    kv_dtype: DTypeLike | PoolFormat | None = _setting(
-        None, f"What the pools store, by default dtype: {', '.join(FORMATS)}."
+    kv_dtype: KvDtype | None = _setting(
+        None,
+        f"What the pools store, by default dtype: {', '.join(FORMATS)}, or a pair such as "
+        '{"keys": "int8", "values": "int4"}, which int8/int4 spells too.',
     )
     page_size: int = _setting(16, "The tokens in a page.", least=1)
     kv_memory: int | str | None = _setting(
@@ -87,6 +89,8 @@ class EngineConfig:
             elif field.type is bool:
                 store(field.name, bool(value))
         store("overrides", copy.copy(self.overrides))  # The caller may go on changing theirs.
+        if isinstance(self.kv_dtype, Mapping):
+            store("kv_dtype", resolve_format(self.kv_dtype).name)
         if self.kv_memory is not None:
             store("kv_memory", validate.byte_size("kv_memory", self.kv_memory))
             if self.num_pages is not None:

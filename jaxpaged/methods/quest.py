@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxpaged import validate
@@ -11,7 +10,6 @@ from jaxpaged.cache.protocols import SparseAttention
 from jaxpaged.cache.registry import register
 from jaxpaged.cache.spec import KVSpec
 from pallas_kernels.api import best_pages
-from pallas_kernels.formats.fp8 import BYTES, FP8, to_pool
 from pallas_kernels.operands import Backend, Bounds, Candidates, Mode
 
 
@@ -43,8 +41,7 @@ class Quest(SparseAttention):
         return [i for i in later if spec.layers[i].group == GLOBAL]
 
     def summarise(self, keys: Array) -> Bounds:
-        stored, keys = BYTES if keys.dtype == FP8 else keys.dtype, keys.astype(jnp.float32)
-        return Bounds(to_pool(keys.min(axis=2), stored), to_pool(keys.max(axis=2), stored))
+        return Bounds(keys.min(axis=2), keys.max(axis=2))
 
     def choose(
         self, q: Array, summaries: Bounds, candidates: Candidates, mode: Mode, backend: Backend

@@ -14,7 +14,16 @@ from jax.custom_derivatives import SymbolicZero
 from pallas_kernels import xla
 from pallas_kernels.formats.blocks import Matrix, Quantised, array_of
 from pallas_kernels.native.library import FLOATS, multiplies_bfloat16, target
-from pallas_kernels.operands import Attended, Bounds, Candidates, Kernels, Mode, Prepared, Rows
+from pallas_kernels.operands import (
+    Attended,
+    Bounds,
+    Candidates,
+    Kernels,
+    Mode,
+    Pools,
+    Prepared,
+    Rows,
+)
 
 _XLA = xla.kernels(on_cpu=True)
 _Shape = jax.ShapeDtypeStruct
@@ -66,16 +75,17 @@ def _with_rules_of(twin: _Call, call: _Call) -> _Call:
 def _prep(*operands: Any, v_norm: bool, eps: float) -> Prepared:
     q, k, v, pools, rows, rope, offset, *weights = operands
     weights = jax.tree.map(lambda x: x.astype(jnp.float32), weights)
-    written = () if k is None else pools
+    written, tree = jax.tree.flatten(() if k is None else pools)
     run = jax.ffi.ffi_call(
         target("prep"),
         [_like(q), _Shape(rows.kv_lens.shape, bool), *map(_like, written)],
-        input_output_aliases={3: 2, 4: 3} if written else {},
+        input_output_aliases={3 + nth: 2 + nth for nth in range(len(written))},
     )
     layer, layers = _layer(rows)
-    arrays = _or_empty(q, k, v, *pools, layer, *rows[:5], *(rope or (None, None)), *weights, offset)
+    tables = layer, *rows[:5], *(rope or (None, None))
+    arrays = _or_empty(q, k, v, *_pool_arrays(pools), *tables, *weights, offset)
     q, refused, *new = run(*arrays, layers=layers, v_norm=bool(v_norm), eps=np.float32(eps))
-    return q, (new[0], new[1]) if new else pools, refused
+    return q, jax.tree.unflatten(tree, new) if new else pools, refused
 
 
 def _unshared_attention(*operands: Any, **options: Any) -> Attended:
@@ -88,7 +98,8 @@ def _attention(*operands: Any, scale: float, window: int | None, mode: Mode) -> 
     (layer, layers), neither = _layer(rows), (None, None)
     results = _like(q), _Shape(q.shape[:2], jnp.float32), _Shape(rows.kv_lens.shape, bool)
     out, lse, refused = jax.ffi.ffi_call(target("attention"), results)(
-        *_or_empty(q, *pools, layer, *rows[:6], *(shared or neither), vacant, *(packed or neither)),
+        *_or_empty(q, *_pool_arrays(pools), layer, *rows[:6]),
+        *_or_empty(*(shared or neither), vacant, *(packed or neither)),
         layers=layers,
         scale=np.float32(scale),
         window=np.int32(window or 0),
@@ -130,6 +141,12 @@ KERNELS = Kernels(
     project=_project,
     project_grouped=_project_grouped,
 )
+
+
+def _pool_arrays(pools: Pools) -> list[Array | None]:
+    """Returns K and V, or the codes and scales of one and then the other, padded to four."""
+    arrays = jax.tree.leaves(pools)
+    return [*arrays, *[None] * (4 - len(arrays))]
 
 
 def _layer(rows: Rows) -> tuple[Array | None, np.int32]:

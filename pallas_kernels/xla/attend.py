@@ -4,7 +4,7 @@ So one compiled program serves every length, and its work follows the tokens tha
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.composed.cascade import cascade
+from pallas_kernels.composed.mixed import attend_mixed
 from pallas_kernels.formats.fp8 import from_pool
+from pallas_kernels.formats.scaled import Scaled, dequantize
 from pallas_kernels.operands import Attended, Mode, Packed, Pools, Rows, Shared
 from pallas_kernels.ragged import NOWHERE, Spans, layer_pages, packed_runs, spans
 
@@ -65,20 +67,26 @@ def attention(
     **options: Any,
 ) -> Attended:
     options |= {"pool": pools, "vacant": vacant}
-    attend = functools.partial(attention_in_any_format, _decode_floats, **options)
-    if shared is None:
-        return attend(q, rows=rows, packed=packed)
-    # Tiles run one after another here, so cutting a shared prefix gains nothing.
-    return cascade(attend, q, rows, packed, shared, pools[0].shape[2], splits=1)
+    plain = functools.partial(attention_in_any_format, _as_they_lie, **options)
+
+    def attend(q: Array) -> Attended:
+        if shared is None:
+            return plain(q, rows=rows, packed=packed)
+        # Tiles run one after another here, so cutting a shared prefix gains nothing.
+        return cascade(plain, q, rows, packed, shared, pools[0].shape[2], splits=1)
+
+    may_overflow = isinstance(pools[0], Scaled) and q.dtype == jnp.float16
+    out, lse, refused = attend_mixed(attend, q.astype(jnp.float32) if may_overflow else q, pools)
+    return out.astype(q.dtype), lse, refused
 
 
-def _decode_floats(pages: Pools) -> Pools:
-    return from_pool(pages[0]), from_pool(pages[1])
+def _as_they_lie(pages: Pools) -> list[Array]:
+    return [dequantize(x) if isinstance(x, Scaled) else from_pool(x) for x in pages]
 
 
 @functools.partial(jax.jit, static_argnames=("decode_pages", "scale", "window", "mode"))
 def attention_in_any_format(
-    decode_pages: Callable[[Any], Pools],
+    decode_pages: Callable[[Any], Sequence[Array]],
     q: Array,
     pool: Any,
     rows: Rows,
@@ -177,7 +185,7 @@ def _sweep(attend: functools.partial, rounds: _Tiles, count: Array, result: Atte
 
 
 def _attend(
-    decode_pages: Callable[[Any], Pools],
+    decode_pages: Callable[[Any], Sequence[Array]],
     q: Array,
     pool: Any,
     rows: Rows,

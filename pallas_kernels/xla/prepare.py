@@ -6,20 +6,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.formats import scaled
 from pallas_kernels.formats.fp8 import to_pool
-from pallas_kernels.operands import Prepared, RopeTable, Rows
+from pallas_kernels.formats.scaled import Code, Pool, PoolType, Scaled, codes_of, type_of
+from pallas_kernels.operands import Pools, Prepared, RopeTable, Rows
 from pallas_kernels.ragged import NOWHERE, layer_pages, spans
 
 
 def prep(q: Array, k: Any, v: Any, pools: Any, *operands: Any, **options: Any) -> Prepared:
-    return prep_in_any_format(_encoder(pools[0].dtype), q, k, v, pools, *operands, **options)
+    encode = _encoder(*((type_of(x), codes_of(x).dtype) for x in pools))
+    return prep_in_any_format(encode, q, k, v, pools, *operands, **options)
 
 
-@functools.cache  # So that `jit` sees one function for each dtype.
-def _encoder(dtype: Any) -> Callable[[Array, Array], tuple[Array, Array]]:
-    return lambda keys, values: (to_pool(keys, dtype), to_pool(values, dtype))
+@functools.cache  # So that `jit` sees one function for each kind of pools.
+def _encoder(*kinds: tuple[PoolType, np.dtype]) -> Callable[[Array, Array], Pools]:
+    def encode(x: Array, pool_type: PoolType, dtype: np.dtype) -> Pool:
+        if isinstance(pool_type, Code):
+            stored = scaled.encode(x, pool_type)
+            return Scaled(stored.codes.view(dtype), stored.scales, pool_type)
+        return to_pool(x, dtype)
+
+    return lambda keys, values: (encode(keys, *kinds[0]), encode(values, *kinds[1]))
 
 
 @functools.partial(jax.jit, static_argnames=("encode", "v_norm", "eps"))

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.formats.fp8 import from_pool
 from pallas_kernels.operands import Bounds, Candidates, Mode
 from pallas_kernels.ragged import NOWHERE
 
@@ -27,7 +26,7 @@ def best_pages(
         nth = step * chunk + jnp.arange(chunk, dtype=jnp.int32)
         page = lists.page_indices.at[lists.entry[:, None] + nth].get(mode="clip")
         page = jnp.clip(page, 0, len(bounds.least) - 1)
-        least, greatest = (from_pool(x[page]).astype(jnp.float32)[..., None, :] for x in bounds)
+        least, greatest = (x[page].astype(jnp.float32)[..., None, :] for x in bounds)
         bound = (jnp.maximum(q, 0) * greatest + jnp.minimum(q, 0) * least).sum(axis=-1)
         bound = _comparable(bound.max(axis=-1).swapaxes(1, 2))
         new = jnp.where(nth < earlier, bound, -jnp.inf), jnp.broadcast_to(nth, bound.shape)

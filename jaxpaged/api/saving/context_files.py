@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxpaged.api.saving import computation, edits, pages
+from jaxpaged.api.saving import computation, edits, pages, unscaled
 from jaxpaged.api.saving.computation import Computation
 from jaxpaged.api.saving.digests import describe_lossy_methods
 from jaxpaged.cache.groups import GLOBAL
@@ -96,6 +96,7 @@ class ContextFiles:
             unseen = engine.contexts.empty_observation()
         with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             arrays = archive.arrays(self._most_bytes(archive, len(token_ids), (rows, unseen)))
+            would_differ = unscaled.add_scales(arrays, is_exact=provenance["rounding"] is not None)
             lossy = {*provenance["lossy"], *[GLOBAL] * pages.is_compressed(arrays)} & rows.keys()
             for group in lossy if token_ids else ():
                 rows[group] = pages.saved_row(archive, arrays, group, rows[group])
@@ -107,7 +108,7 @@ class ContextFiles:
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
             plain = Snapshot(token_ids, rows, resident, hidden)
             whole = edits.restore(plain, archive, arrays, self._engine, unseen)
-            if is_doubted and whole.history.can_replay:
+            if (is_doubted or would_differ) and whole.history.can_replay:
                 return whole._replace(pages=None)
             saved = archive.contents["model"].get("computation")
             if is_doubted and computation.were_traced_alike(saved, ours):

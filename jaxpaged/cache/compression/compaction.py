@@ -171,15 +171,20 @@ def _plan_moves(
 def _read(
     pool: Pool, moves: _Moves, first: Array, size: int, bank: Bank, pool_format: PoolFormat
 ) -> Pool:
-    """Returns a block of new pages. Tokens move as stored, so only a rotation rounds them again."""
+    """Returns a block of new pages. Bits move as they are, but for those of a key that turns."""
     sources, turns, layers = jax.tree.map(
         lambda x: lax.dynamic_slice_in_dim(x, first, size), moves[:3]
     )
     block = arrays.take_vectors(bank, pool, sources)
     if moves.frequencies is None:
         return block
-    keys, values = (x.astype(jnp.float32) for x in pool_format.decode(block))
-    return pool_format.encode(turn(keys, turns, moves.frequencies[layers]), values)
+    keys = pool_format.decode(block).keys.astype(jnp.float32)
+    turned = pool_format.with_keys(block, turn(keys, turns, moves.frequencies[layers]))
+
+    def where_turned(new: Array, old: Array) -> Array:
+        return jnp.where(jnp.expand_dims(turns != 0, range(turns.ndim, old.ndim)), new, old)
+
+    return jax.tree.map(where_turned, turned, block)
 
 
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=0)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.cache.attending import Attending
-from jaxpaged.cache.pools import resolve_format
-from jaxpaged.cache.protocols import GroupSpec
+from jaxpaged.cache.pools import KvDtype, resolve_format
+from jaxpaged.cache.protocols import GroupSpec, PoolFormat
 from jaxpaged.cache.ragged import locate
 from jaxpaged.cache.spec import KVSpec, LayerSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
@@ -38,21 +38,32 @@ class DenseKV(struct.PyTreeNode):
     values: Layers
     spec: KVSpec = struct.field(pytree_node=False)
     max_len: int = struct.field(pytree_node=False)
+    pool_format: PoolFormat = struct.field(pytree_node=False)
 
     @classmethod
     def create(
-        cls, spec: KVSpec, *, max_seqs: int, max_len: int, dtype: DTypeLike | None = None
+        cls,
+        spec: KVSpec,
+        *,
+        max_seqs: int,
+        max_len: int,
+        kv_dtype: KvDtype | None = None,
+        dtype: KvDtype | None = None,
     ) -> "DenseKV":
-        """Returns an empty cache. ``dtype`` is a float dtype, as in ``PagedKV.create``."""
+        """Returns an empty cache. It rounds as ``PagedKV.create``'s would, but stores floats."""
         check_not_forked()
         shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
-        dtype = resolve_format(resolve_dtype(None) if dtype is None else dtype).dtype
+        dtype = resolve_dtype(None) if dtype is None else dtype
+        pool_format = resolve_format(dtype if kv_dtype is None else kv_dtype)
         owners = {i: x for i, x in enumerate(spec.layers) if x.donor is None}
         keys, values = (
-            {i: jnp.zeros((*shape, x.kv_heads, x.head_dim), dtype) for i, x in owners.items()}
+            {
+                i: jnp.zeros((*shape, x.kv_heads, x.head_dim), pool_format.dtype)
+                for i, x in owners.items()
+            }
             for _ in range(2)
         )
-        return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, spec, max_len)
+        return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, spec, max_len, pool_format)
 
     def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["DenseKV", Array]:
         """Copies each source slot into its destination. Returns the next cache and statuses."""
@@ -113,17 +124,14 @@ class DenseStep(Attending):
             place = jnp.where(live, self.slots[row], len(kv.lengths)), self.positions
 
             def write(layers: Layers, new: Array) -> Layers:
-                largest = float(jnp.finfo(layers[layer].dtype).max)
-                new = jnp.clip(new.astype(jnp.float32), -largest, largest).astype(
-                    layers[layer].dtype
-                )
                 return layers | {layer: layers[layer].at[place].set(new, mode="drop")}
 
             v = k if v is None else v
-            kv = kv.replace(
-                keys=write(kv.keys, prepare(k, norms.k, norms.eps, spec, self.positions)),
-                values=write(kv.values, rms_norm(v, norms.eps) if norms.v else v),
-            )
+            k = prepare(k, norms.k, norms.eps, spec, self.positions)
+            v = rms_norm(v, norms.eps) if norms.v else v
+            stored = kv.pool_format.encode(k.astype(jnp.float32), v.astype(jnp.float32))
+            k, v = kv.pool_format.decode(stored)
+            kv = kv.replace(keys=write(kv.keys, k), values=write(kv.values, v))
         owner = layer if spec.donor is None else spec.donor
 
         def attend_row(index: Array, out: Array) -> Array:

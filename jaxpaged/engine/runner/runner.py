@@ -158,7 +158,7 @@ class Runner:
             yield part, self._head(programs.stack(_repeating_last(hidden[part], size)))
 
     def overflow(self, what: str) -> RuntimeError:
-        return not_finite(what, self.model.dtype, self._memory.pool_format.dtype)
+        return not_finite(what, self.model.dtype, self._memory.pool_format.name)
 
     def place(self, array: np.ndarray) -> Array:
         """Puts an array where a program's result would be, so that ``jit`` treats the two alike."""

@@ -54,17 +54,18 @@ class Results {
   const std::unique_ptr<float[]> parts_;
 };
 
-inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffer v_pool,
+inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffer pool_1, Buffer pool_2, Buffer pool_3,
                       Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
                       Buffer page_indices, Buffer page_origin, Buffer first_visible, Buffer leader,
                       Buffer shared_pages, Buffer vacant, Buffer packed_first, Buffer packed_count,
                       int32_t layers, float scale, int32_t window, int32_t mode, Output out_buffer,
                       Output lse_buffer, Output refused) {
-  const Pools pools(k_pool, v_pool, layer, layers);
-  const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1), dim = pools.shape.dim;
+  const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1),
+                dim = extent("q", q_in, 2);
+  const Pools pools({pool_0, pool_1, pool_2, pool_3}, dim, layer, layers);
   require(heads % pools.shape.heads == 0, "q", "must have a multiple of the KV heads");
   require(mode >= 0 && mode <= static_cast<int32_t>(Mode::kPrefix), "mode", "is unknown");
-  const int64_t group = heads / pools.shape.heads, pitch = round_up(dim, 16);
+  const int64_t group = heads / pools.shape.heads, pitch = pools.pitch();
   const Numbers q = numbers("q", q_in, {tokens, heads, dim});
   const Numbers out = numbers("the output", *out_buffer, {tokens, heads, dim});
   float* lse = array<ffi::F32>("the LSE", *lse_buffer, {tokens, heads});
@@ -114,6 +115,7 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffe
     for (int64_t line = 0; line < task.lines; ++line) {
       const Visit visit = visit_of(line);
       q.get((visit.token * heads + head_of(line)) * dim, dim, lines.queries + line * pitch);
+      if (pools.keys.is_mixed()) hadamard(lines.queries + line * pitch, dim);
       // Only ever narrowed, so that no vacancy leads outside the pages that the plan has checked.
       lines.lo[line] = std::max(visit.lo, task.first_held), lines.hi[line] = visit.hi;
     }
@@ -121,10 +123,7 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffe
     const Blocks blocks{rows, pools.shape, task, *std::min_element(lines.lo, lines.lo + task.lines),
                         *std::max_element(lines.hi, lines.hi + task.lines)};
     if (task.one_query) {
-      pools.keys.visit([&](const auto* keys) {
-        attend_one_query(blocks, keys, static_cast<decltype(keys)>(pools.values.data), lines,
-                         scale);
-      });
+      OneQuery(pools, lines, scale).attend(blocks);
     } else if (task.lines <= kLanes) {
       attend_many<1>(blocks, pools, lines, scale);
     } else {
@@ -132,6 +131,7 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer k_pool, Buffe
     }
     for (int64_t line = 0; line < task.lines; ++line) {
       float* sums = lines.sums + line * pitch;
+      if (pools.values.is_mixed()) hadamard(sums, dim);
       results.put(visit_of(line), head_of(line), sums, lines.top[line], lines.total[line]);
     }
   });

@@ -152,10 +152,10 @@ INLINE Vec load_part(const T* from, int64_t count) {
 
 // Writes whole vectors, so `to` gets zeros up to the next multiple of kLanes.
 template <typename T>
-INLINE void upcast(const T* from, int64_t count, float* to) {
+INLINE void upcast(const T* from, int64_t count, float* to, float scale = 1) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-  if (i < count) store(to + i, load_part(from + i, count - i));
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i) * scale);
+  if (i < count) store(to + i, load_part(from + i, count - i) * scale);
 }
 
 template <typename T>

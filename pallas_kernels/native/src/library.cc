@@ -29,7 +29,7 @@ auto taking() {
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
-                              taking<16>()
+                              taking<18>()
                                   .Attr<int32_t>("layers")
                                   .Attr<bool>("v_norm")
                                   .Attr<float>("eps")
@@ -38,7 +38,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_attention, reporting_errors<attention>,
-                              taking<15>()
+                              taking<17>()
                                   .Attr<int32_t>("layers")
                                   .Attr<float>("scale")
                                   .Attr<int32_t>("window")

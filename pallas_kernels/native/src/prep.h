@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "rows.h"
+#include "pools.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -40,14 +40,16 @@ struct Rope {
   }
 };
 
-// With no `k` the pools are only measured. With one, they are also the last two results.
-inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in, Buffer k_pool,
-                 Buffer v_pool, Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
+// With no `k` the pools are only measured. With one, their arrays are also the last results.
+inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in, Buffer pool_0,
+                 Buffer pool_1, Buffer pool_2, Buffer pool_3, Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
                  Buffer page_indices, Buffer page_origin, Buffer cos, Buffer sin, Buffer q_norm,
                  Buffer k_norm, Buffer rope_offset, int32_t layers, bool v_norm, float eps,
                  Output q_out, Output refused_out, ffi::RemainingRets new_pools) {
-  const Pools pools(k_pool, v_pool, layer, layers);
-  const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1), dim = pools.shape.dim;
+  const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1),
+                dim = extent("q", q_in, 2);
+  const Buffer arrays[] = {pool_0, pool_1, pool_2, pool_3};
+  const Pools pools(arrays, dim, layer, layers);
   const Numbers q = numbers("q", q_in, {tokens, heads, dim});
   const Numbers new_q = numbers("the new q", *q_out, {tokens, heads, dim});
   const int64_t kv_heads = given(k_in) ? pools.shape.heads : 0;
@@ -55,11 +57,11 @@ inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in,
   if (kv_heads) {
     k = numbers("k", k_in, {tokens, kv_heads, dim});
     v = given(v_in) ? numbers("v", v_in, {tokens, kv_heads, dim}) : k;
-    auto is_result = [&](size_t nth, Numbers pool) {
-      return nth < new_pools.size() && (*new_pools.get<Buffer>(nth))->untyped_data() == pool.data;
-    };
-    require(is_result(0, pools.keys) && is_result(1, pools.values), "each pool",
-            "must be aliased to a result");
+    for (size_t nth = 0; nth < 4 && given(arrays[nth]); ++nth) {
+      require(nth < new_pools.size() &&
+                  (*new_pools.get<Buffer>(nth))->untyped_data() == arrays[nth].untyped_data(),
+              "each pool", "must be aliased to a result");
+    }
   }
   const float* q_weight = optional_array<ffi::F32>("q_norm", q_norm, {dim});
   const float* k_weight = optional_array<ffi::F32>("k_norm", k_norm, {dim});
@@ -83,7 +85,7 @@ inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in,
     const Row* row = owners[token];
     if (!row) return new_q.clear(token * heads * dim, heads * dim);
     thread_local Scratch scratch;
-    float* x = scratch.floats(round_up(dim, kLanes));
+    float* x = scratch.floats(pools.pitch());
     const int64_t position = row->start + token - row->first_token;
     auto norm_and_turn = [&](const float* weight) {
       if (weight) rms_norm(x, dim, weight, eps);
@@ -100,10 +102,10 @@ inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in,
       const int64_t index = rows.locate(row->entry, head, position);
       k.get(at, dim, x);
       norm_and_turn(k_weight);
-      pools.keys.set(index, dim, x);
+      pools.keys.set(index, x);
       v.get(at, dim, x);
       if (v_norm) rms_norm(x, dim, nullptr, eps);
-      pools.values.set(index, dim, x);
+      pools.values.set(index, x);
     }
   });
 }

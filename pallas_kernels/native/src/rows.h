@@ -12,8 +12,9 @@ namespace paged {
 struct PoolShape {
   int64_t layers, pages, heads, page_size, dim, layer;
 
+  // The number of a vector in either pool.
   int64_t index(int64_t of_layer, int64_t page, int64_t head, int64_t offset) const {
-    return (((of_layer * pages + page) * heads + head) * page_size + offset) * dim;
+    return ((of_layer * pages + page) * heads + head) * page_size + offset;
   }
 };
 
@@ -105,37 +106,6 @@ class Rows {
   const int64_t entries_, tokens_;
   const PoolShape pool_;
   const int32_t *q_indptr_, *kv_lens_, *page_indptr_, *page_indices_, *page_origin_;
-};
-
-// The pools' shape, and their contents.
-struct Pools {
-  Pools(Buffer k_pool, Buffer v_pool, Buffer layer, int64_t layers)
-      : shape(shape_of(k_pool, layer, layers)),
-        keys(numbers_of("k_pool", k_pool)),
-        values(numbers_of("v_pool", v_pool)) {
-    require(keys.format == values.format, "v_pool", "has the wrong dtype");
-  }
-
-  const PoolShape shape;
-  const Numbers keys, values;
-
- private:
-  static PoolShape shape_of(Buffer pool, Buffer layer, int64_t layers) {
-    const int64_t pages = extent("k_pool", pool, 0);
-    require(layers > 0 && pages % layers == 0, "the layers", "must divide the pages");
-    const int32_t* index = optional_array<ffi::S32>("the layer", layer, {});
-    return {layers,
-            pages / layers,
-            extent("k_pool", pool, 1),
-            extent("k_pool", pool, 2),
-            extent("k_pool", pool, 3),
-            std::clamp<int64_t>(index ? *index : 0, 0, layers - 1)};
-  }
-
-  Numbers numbers_of(const char* name, Buffer pool) const {
-    return numbers(name, pool,
-                   {shape.layers * shape.pages, shape.heads, shape.page_size, shape.dim});
-  }
 };
 
 }  // namespace paged

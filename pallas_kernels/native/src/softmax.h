@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan.h"
+#include "pools.h"
 #include "scratch.h"
 #include "tiles.h"
 
@@ -24,7 +25,7 @@ struct Lines {
 struct Block {
   int64_t start, count;
   bool packed;
-  int64_t offsets[kMostKeys];
+  int64_t vectors[kMostKeys];
 };
 
 // The task's packed run, and then positions [lo, hi), in blocks that are aligned to their numbers.
@@ -49,22 +50,23 @@ struct Blocks {
 
   // Asks for both ends of each page that holds some of these keys. A scattered page begins
   // with a miss in the TLB, and those overlap if they are started together.
-  template <typename T>
-  INLINE void touch(int64_t start, bool packed, int64_t count, const T* keys,
-                    const T* values) const {
+  INLINE void touch(int64_t start, bool packed, int64_t count, const Pools& pools) const {
     if (packed && start >= task.packed.hi) start = lo, packed = false;
     const int64_t end = std::min(start + count, end_of(packed));
     if (start >= end) return;
     for (int64_t at = start - start % pool.page_size; at < end; at += pool.page_size) {
-      const int64_t first = offset_of(at, packed), last = first + pool.page_size * pool.dim - 1;
-      for (const T* data : {keys, values}) prefetch(data + first, 1), prefetch(data + last, 1);
+      const int64_t first = vector_of(at, packed);
+      for (const Pool* one : {&pools.keys, &pools.values}) {
+        prefetch(one->address(first), 1), prefetch(one->address(first + pool.page_size) - 1, 1);
+        if (one->scales()) prefetch(one->scales() + first, pool.page_size * sizeof(uint32_t));
+      }
     }
   }
 
  private:
   int64_t end_of(bool packed) const { return packed ? task.packed.hi : hi; }
 
-  int64_t offset_of(int64_t key, bool packed) const {
+  int64_t vector_of(int64_t key, bool packed) const {
     return packed ? rows.locate_packed(task.packed.entry, key)
                   : rows.locate(task.entry, task.kv_head, key);
   }
@@ -75,89 +77,135 @@ struct Blocks {
     block.count = std::min((start / most() + 1) * most(), end_of(packed)) - start;
     for (int64_t i = 0; i < block.count;) {
       const int64_t end = std::min(i + pool.page_size - (start + i) % pool.page_size, block.count);
-      for (int64_t at = offset_of(start + i, packed); i < end; at += pool.dim) {
-        block.offsets[i++] = at;
-      }
+      for (int64_t at = vector_of(start + i, packed); i < end;) block.vectors[i++] = at++;
     }
   }
 };
 
 // For the few lines of one query, which all see every key. Memory sets the pace, so K and V are
-// read where they lie, and each is asked for while the other is in use.
-template <typename T>
-void attend_one_query(const Blocks& blocks, const T* keys, const T* values, Lines& lines,
-                      float scale) {
-  const int64_t dim = lines.dim, pitch = lines.pitch;
-  alignas(kCacheLine) float weights[kTileLines][kMostKeys];
-  std::fill_n(lines.sums, lines.count * pitch, 0.f);
+// read where they lie, and each is asked for while the other is in use. Scales multiply the scores
+// and the weights, which are far fewer than the codes.
+class OneQuery {
+ public:
+  OneQuery(const Pools& pools, Lines& lines, float scale)
+      : pools_(pools), lines_(lines), scale_(scale) {}
 
-  auto score = [&](const Block& block, int64_t line, auto rows) {
-    for (int64_t key = 0; key < block.count; key += 4) {
-      int64_t at[4];
-      UNROLL for (int i = 0; i < 4; ++i) at[i] = block.offsets[std::min(key + i, block.count - 1)];
-      const T* const four[] = {keys + at[0], keys + at[1], keys + at[2], keys + at[3]};
-      Quad scores[rows()];
-      dot_tile(lines.queries + line * pitch, pitch, four, dim, scores, [&](int64_t d) {
-        UNROLL for (int i = 0; i < 4; ++i) prefetch(values + at[i] + d, 1);
+  void attend(const Blocks& blocks) {
+    std::fill_n(lines_.sums, lines_.count * lines_.pitch, 0.f);
+    blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), pools_);
+    blocks.each([&](const Block& block, const Block& next) {
+      blocks.touch(next.start + next.count, next.packed, blocks.most(), pools_);
+      for (int64_t line = 0; line < lines_.count; line += kDotRows) {
+        with_constant<kDotRows>(lines_.count - line, [&](auto rows) {
+          pools_.keys.each_part([&](auto part) { score<rows()>(part, block, line); });
+          for (int r = 0; r < rows(); ++r) weigh(block.count, line + r, weights_[r]);
+          pools_.values.each_part([&](auto part) { mix<rows()>(part, block, next, line); });
+        });
+      }
+    });
+  }
+
+ private:
+  template <int Rows, typename T>
+  NO_INLINE void score(Part<T> keys, const Block& block, int64_t line) {
+    const Pool values = pools_.values;
+    const int64_t pitch = lines_.pitch, count = block.count;
+    const float* queries = lines_.queries + line * pitch + keys.first;
+    if (keys.scales) gather_scales(keys, block);
+    for (int64_t key = 0; key < count; key += 4) {
+      const T* four[4];
+      const uint8_t* wanted[4];
+      Quad factors = Quad{} + scale_, scores[Rows];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int64_t vector = block.vectors[std::min(key + i, count - 1)];
+        four[i] = keys.at(vector), wanted[i] = values.address(vector);
+      }
+      dot_tile(queries, pitch, four, keys.count, scores, [&](int64_t d) {
+        UNROLL for (int i = 0; i < 4; ++i) prefetch(wanted[i] + values.byte_of(keys.first + d), 1);
       });
-      for (int r = 0; r < rows(); ++r) write(&weights[line + r][key], scores[r] * scale);
+      if (keys.scales) factors *= read<Quad>(scales_ + key);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Quad so_far = keys.first ? read<Quad>(&weights_[r][key]) : Quad{};
+        write(&weights_[r][key], so_far + scores[r] * factors);
+      }
     }
-  };
+  }
 
-  auto weigh = [&](int64_t count, int64_t line) {
-    const int64_t padded = round_up(count, kLanes);
-    float *row = weights[line], *sums = lines.sums + line * pitch;
+  // Turns a line's scores into weights.
+  INLINE void weigh(int64_t count, int64_t line, float* row) {
+    const int64_t padded = round_up(count, kLanes), pitch = lines_.pitch;
+    float* sums = lines_.sums + line * pitch;
     std::fill(row + count, row + padded, -kInfinity);
-    Vec best = splat(lines.top[line]), total = {};
+    Vec best = splat(lines_.top[line]), total = {};
     for (int64_t key = 0; key < padded; key += kLanes) best = larger(best, load(row + key));
-    const float top = largest(best), decay = exp_negative(splat(lines.top[line] - top))[0];
+    const float top = largest(best), decay = exp_negative(splat(lines_.top[line] - top))[0];
     for (int64_t key = 0; key < padded; key += kLanes) {
       const Vec weight = exp_negative(load(row + key) - top);
       store(row + key, weight);
       total += weight;
     }
-    lines.top[line] = top;
-    lines.total[line] = lines.total[line] * decay + sum(total);
+    lines_.top[line] = top;
+    lines_.total[line] = lines_.total[line] * decay + sum(total);
     for (int64_t d = 0; d < pitch; d += kLanes) store(sums + d, load(sums + d) * decay);
-  };
+  }
 
-  auto mix = [&](const Block& block, const Block& next, int64_t line, auto rows) {
-    const Strided own{weights[line], kMostKeys, 1};
-    float* sums = lines.sums + line * pitch;
+  template <int Rows, typename T>
+  NO_INLINE void mix(Part<T> values, const Block& block, const Block& next, int64_t line) {
+    const Pool keys = pools_.keys;
+    const int64_t pitch = lines_.pitch, count = block.count, last = next.count - 1;
+    alignas(kCacheLine) float scaled[Rows][kMostKeys];
+    if (values.scales) {
+      gather_scales(values, block);
+      for (int64_t key = 0; key < count; key += kLanes) {
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          store(&scaled[r][key], load(&weights_[r][key]) * load(scales_ + key));
+        }
+      }
+    }
+    const Strided own{values.scales ? scaled[0] : weights_[0], kMostKeys, 1};
+    float* sums = lines_.sums + line * pitch + values.first;
     int64_t d = 0;
     auto whole = [&](int64_t key, int v) {
-      prefetch(keys + next.offsets[std::min(key, next.count - 1)] + d + v * kLanes, 1);
-      return load(values + block.offsets[key] + d + v * kLanes);
+      if (v * kLanes * sizeof(T) % kCacheLine == 0) {
+        const uint8_t* wanted = keys.address(next.vectors[std::min(key, last)]);
+        prefetch(wanted + keys.byte_of(values.first + d + v * kLanes), 1);
+      }
+      return load(values.at(block.vectors[key]) + d + v * kLanes);
     };
-    auto part = [&](int64_t key, int) {
-      return load_part(values + block.offsets[key] + d, dim - d);
+    auto rest = [&](int64_t key, int) {
+      return load_part(values.at(block.vectors[key]) + d, values.count - d);
     };
-    for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-      outer_tile<rows(), 4>(own, whole, block.count, sums + d, pitch, true);
+    for (; d + 4 * kLanes <= values.count; d += 4 * kLanes) {
+      outer_tile<Rows, 4>(own, whole, count, sums + d, pitch, true);
     }
-    for (; d + kLanes <= dim; d += kLanes) {
-      outer_tile<rows(), 1>(own, whole, block.count, sums + d, pitch, true);
+    for (; d + 2 * kLanes <= values.count; d += 2 * kLanes) {
+      outer_tile<Rows, 2>(own, whole, count, sums + d, pitch, true);
     }
-    if (d < dim) outer_tile<rows(), 1>(own, part, block.count, sums + d, pitch, true);
-  };
+    for (; d + kLanes <= values.count; d += kLanes) {
+      outer_tile<Rows, 1>(own, whole, count, sums + d, pitch, true);
+    }
+    if (d < values.count) outer_tile<Rows, 1>(own, rest, count, sums + d, pitch, true);
+  }
 
-  blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), keys, values);
-  blocks.each([&](const Block& block, const Block& next) {
-    blocks.touch(next.start + next.count, next.packed, blocks.most(), keys, values);
-    for (int64_t line = 0; line < lines.count; line += kDotRows) {
-      with_constant<kDotRows>(lines.count - line, [&](auto rows) {
-        score(block, line, rows);
-        for (int r = 0; r < rows(); ++r) weigh(block.count, line + r);
-        mix(block, next, line, rows);
-      });
-    }
-  });
-}
+  template <typename T>
+  INLINE void gather_scales(Part<T> part, const Block& block) {
+    for (int64_t key = 0; key < block.count; ++key) scales_[key] = part.scale(block.vectors[key]);
+  }
+
+  const Pools& pools_;
+  Lines& lines_;
+  const float scale_;
+  alignas(kCacheLine) float weights_[kDotRows][kMostKeys], scales_[kMostKeys] = {};
+};
 
 // Copies a block to `to`, as [count, pitch] in float32.
-inline void gather(Numbers pool, const Block& block, int64_t dim, int64_t pitch, float* to) {
-  pool.visit([&](const auto* data) {
-    for (int64_t i = 0; i < block.count; ++i) upcast(data + block.offsets[i], dim, to + i * pitch);
+inline void gather(const Pool& pool, const Block& block, int64_t pitch, float* to) {
+  pool.each_part([&](auto part) {
+    for (int64_t key = 0; key < block.count; ++key) {
+      const int64_t vector = block.vectors[key];
+      upcast(part.at(vector), part.count, to + key * pitch + part.first,
+             part.scales ? part.scale(vector) : 1);
+    }
   });
 }
 
@@ -177,7 +225,7 @@ void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float s
 
   blocks.each([&](const Block& block, const Block&) {
     const int64_t count = block.count;
-    gather(pools.keys, block, dim, pitch, copy);
+    gather(pools.keys, block, pitch, copy);
     for (int64_t key = 0; key < count; key += kRows) {  // Scores past `count` are never read.
       outer_tile<kRows, Width>({copy + key * pitch, pitch, 1}, query, dim, weights[key], kWide,
                                false);
@@ -211,7 +259,7 @@ void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float s
       for (float* x = sums + lane; x < sums + pitch * kWide; x += kWide) store(x, load(x) * decay);
     }
 
-    gather(pools.values, block, dim, pitch, copy);
+    gather(pools.values, block, pitch, copy);
     for (int64_t d = 0; d < dim; d += kRows) {
       outer_tile<kRows, Width>({copy + d, 1, pitch}, weight, count, sums + d * kWide, kWide, true);
     }

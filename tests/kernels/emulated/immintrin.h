@@ -25,6 +25,16 @@ inline __m512i _mm512_cvtepu8_epi32(__m128i x) {
   return (__m512i) __builtin_convertvector((Vector<uint8_t, 16>)x, Vector<int32_t, 16>);
 }
 
+inline __m512i _mm512_cvtepi8_epi32(__m128i x) {
+  return (__m512i) __builtin_convertvector((Vector<int8_t, 16>)x, Vector<int32_t, 16>);
+}
+
+inline __m512 _mm512_permutexvar_ps(__m512i places, __m512 table) {
+  __m512 result;
+  for (int i = 0; i < 16; ++i) result[i] = table[((Vector<uint32_t, 16>)places)[i] % 16];
+  return result;
+}
+
 inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
   return (__m512i) __builtin_convertvector((Vector<uint16_t, 16>)x, Vector<int32_t, 16>);
 }
