@@ -62,7 +62,7 @@ def _bytes_of_a_page(llm: jp.LLM) -> int:
 
 
 def speed(python: str, rounds: int) -> None:
-    ours = {name: Ours(kv_dtype=name, num_pages=2200) for name in LIKE}
+    ours = {name: Ours(kv_dtype=name, kv_memory="800MiB") for name in LIKE}
     jobs = {
         "prefill of 512 tokens": JOBS["prefill of 512 tokens"],
         LONG: ("decode", {"prompts": random_prompts(8, 4096), "steps": 32}),

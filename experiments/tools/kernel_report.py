@@ -76,7 +76,7 @@ def pieces(kernel: str, heads: Heads, batch: Batch) -> tuple[np.ndarray, int]:
         return tiles.lo, tiles.hi, stored
 
     lo, hi, stored = jax.device_get(jax.jit(launched)(page_table(batch)[1]))
-    keys = tuning.blocks(kernel, H100, heads.dim, fp8=False).keys
+    keys = tuning.blocks(kernel, H100, heads.dim, narrow=False).keys
     fetched = ((hi - 1) // keys - lo // keys + 1) * keys
     return np.repeat(fetched[lo < hi], heads.kv).astype(np.int64), int(stored)
 

@@ -1,10 +1,14 @@
 """The definitions, in float64 NumPy on the host, for sound rows. They read only live tokens."""
 
+import math
 from collections.abc import Iterator
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pallas_kernels.formats.fp8 import FP8
+from pallas_kernels.formats.scaled import Code, Scaled
 from pallas_kernels.operands import Norms, Packed, RopeTable, Rows
 
 
@@ -43,8 +47,8 @@ def prep(
     q: ArrayLike,
     k: ArrayLike | None,
     v: ArrayLike | None,
-    k_pool: ArrayLike,
-    v_pool: ArrayLike,
+    k_pool: ArrayLike | Scaled,
+    v_pool: ArrayLike | Scaled,
     rows: Rows,
     *,
     rope: RopeTable | None = None,
@@ -82,8 +86,8 @@ def prep(
 
 def attention(
     q: ArrayLike,
-    k_pool: ArrayLike,
-    v_pool: ArrayLike,
+    k_pool: ArrayLike | Scaled,
+    v_pool: ArrayLike | Scaled,
     rows: Rows,
     *,
     scale: float,
@@ -123,5 +127,24 @@ def _origin(rows: Rows, row: int) -> int:
     return 0 if rows.page_origin is None else int(rows.page_origin[row])
 
 
-def _float64(x: ArrayLike) -> np.ndarray:
-    return np.asarray(x).astype(np.float64)
+def decode(stored: Scaled) -> np.ndarray:
+    """Returns the vectors that codes and scales stand for."""
+    codes, scales = np.asarray(stored.codes), np.ascontiguousarray(stored.scales)[..., None]
+    if stored.code is Code.FP8:
+        return _float64(codes.view(FP8)) * scales
+    if stored.code is Code.INT4:
+        unsigned = np.concatenate([codes % 16, codes // 16], axis=-1).astype(int)
+        codes = np.where(unsigned < 8, unsigned, unsigned - 16)
+        scales = scales.view(jnp.bfloat16).repeat(codes.shape[-1] // 2, axis=-1)
+    return hadamard(codes * _float64(scales))
+
+
+def hadamard(x: np.ndarray) -> np.ndarray:
+    """Multiplies each block of the last axis by the orthogonal Hadamard matrix."""
+    size = math.gcd(x.shape[-1], 2**30)
+    signs = (-1.0) ** np.bitwise_count(np.arange(size)[:, None] & np.arange(size))
+    return (x.reshape(-1, size) @ signs).reshape(x.shape) / math.sqrt(size)
+
+
+def _float64(x: ArrayLike | Scaled) -> np.ndarray:
+    return decode(x) if isinstance(x, Scaled) else np.asarray(x).astype(np.float64)

@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike
 from pallas_kernels import api
 from pallas_kernels.checks import reference
 from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
+from pallas_kernels.formats.scaled import Code, KvType, Scaled, encode, is_mixed
 from pallas_kernels.operands import Backend, Layer, Mode, Norms, Packed, RopeTable, Rows, Shared
 
 _PREFILL_TILE = 128  # The most pairs of a query and a head in one tile of any prefill kernel.
+_MOST_ERROR = {Code.INT8: 0.015, Code.FP8: 0.0625, Code.INT4: 0.16}  # For normal numbers.
 PACKED_LAYERS = 3  # In the pools of `make_packed_case`.
 
 
@@ -27,8 +29,8 @@ class Case(NamedTuple):
     """The operands of ``attention``, as NumPy arrays."""
 
     q: np.ndarray
-    k_pool: np.ndarray
-    v_pool: np.ndarray
+    k_pool: np.ndarray | Scaled
+    v_pool: np.ndarray | Scaled
     rows: Rows
 
 
@@ -50,7 +52,7 @@ def check_kernels(
     window: int | None,
     page_size: int,
     dtype: DTypeLike,
-    kv_dtype: DTypeLike,
+    kv_dtype: KvType,
 ) -> None:
     """Raises, with the reason, unless every kernel matches the reference.
 
@@ -89,7 +91,7 @@ def make_case(
     window: int | None = None,
     page_size: int = 16,
     dtype: DTypeLike = jnp.bfloat16,
-    kv_dtype: DTypeLike | None = None,
+    kv_dtype: KvType | None = None,
     *,
     padding: int = 0,
 ) -> Case:
@@ -112,7 +114,7 @@ def make_case(
         pools[:, page, :, slot] = rng.standard_normal((len(page), 2, kv_heads, dim))
     q = np.full((new.sum() + padding, q_heads, dim), np.nan, np.float32)
     q[: new.sum()] = rng.standard_normal((new.sum(), q_heads, dim))
-    k_pool, v_pool = pools.astype(kv_dtype or dtype)
+    k_pool, v_pool = _stored(pools, kv_dtype or dtype)
     return Case(q.astype(dtype), k_pool, v_pool, rows)
 
 
@@ -122,7 +124,7 @@ def make_packed_case(
     dim: int,
     page_size: int = 16,
     dtype: DTypeLike = jnp.bfloat16,
-    kv_dtype: DTypeLike | None = None,
+    kv_dtype: KvType | None = None,
     *,
     layer: int = 1,
     width: int | None = None,
@@ -150,10 +152,19 @@ def make_packed_case(
     fields = np.cumsum([0, *queries]), lengths, starts, lists.ravel(), origin, None
     batch = Rows(*jax.tree.map(np.int32, (*fields, Layer(layer, PACKED_LAYERS))))  # type: ignore[arg-type]
     q = rng.normal(size=(queries.sum() + 1, q_heads, dim)).astype(dtype)
-    k_pool, v_pool = pools.reshape(2, -1, kv_heads, page_size, dim).astype(kv_dtype or dtype)
+    k_pool, v_pool = _stored(pools.reshape(2, -1, kv_heads, page_size, dim), kv_dtype or dtype)
     vacant = np.repeat(fronts[:, None] * page_size, kv_heads, axis=1)
     packed = Packed(*np.moveaxis(runs, 2, 0))
     return Case(q, k_pool, v_pool, batch), {"vacant": vacant, "packed": packed}
+
+
+def _stored(pools: np.ndarray, kv_dtype: KvType) -> list[Any]:
+    if not isinstance(kv_dtype, tuple):
+        return list(pools.astype(kv_dtype))
+    return jax.device_get([_encode(x, code) for x, code in zip(pools, kv_dtype, strict=True)])
+
+
+_encode = jax.jit(encode, static_argnums=1)
 
 
 def _uneven_row(queries: int, kv_heads: int, page_size: int) -> PackedRow:
@@ -165,7 +176,7 @@ def _uneven_row(queries: int, kv_heads: int, page_size: int) -> PackedRow:
 
 
 def _as_second_layer(case: Case) -> Case:
-    k_pool, v_pool = (np.concatenate([np.zeros_like(x), x]) for x in (case.k_pool, case.v_pool))
+    k_pool, v_pool = jax.tree.map(lambda x: np.concatenate([np.zeros_like(x), x]), case[1:3])
     return Case(case.q, k_pool, v_pool, case.rows._replace(layer=Layer(jnp.int32(1), 2)))
 
 
@@ -181,18 +192,33 @@ def compare(name: str, got: ArrayLike, want: np.ndarray, *, rtol: float, atol: f
         )
 
 
-def compare_rounded(name: str, got: ArrayLike, want: np.ndarray) -> None:
-    """Compares a float32 result that was rounded once, to half a unit in the last place."""
+def compare_rounded(name: str, got: ArrayLike | Scaled, want: np.ndarray) -> None:
+    """Compares a float32 result that was rounded once, to half a unit in the last place.
+
+    Scaled vectors are compared whole, to the share of their length that their code may lose.
+    """
+    if isinstance(got, Scaled):
+        vectors, lengths = reference.decode(got), np.linalg.norm(want, axis=-1) + 1e-30
+        compare(f"{name}'s NaN", np.isnan(vectors), np.isnan(want), rtol=0, atol=0)
+        errors = np.linalg.norm(vectors - want, axis=-1) / lengths
+        compare(f"{name}'s error", errors, 0 * lengths, rtol=0, atol=_MOST_ERROR[got.code])
+        return
     info = jnp.finfo(np.asarray(got).dtype)
     atol = float(info.smallest_subnormal) / 2 + 1e-5
     compare(name, got, want, rtol=float(info.eps) / 2, atol=atol)
 
 
-def compare_attention(name: str, got: Sequence[ArrayLike], want: Sequence[np.ndarray]) -> None:
-    """Compares attention over values near 1, whose weights and output are each rounded once."""
+def compare_attention(
+    name: str, got: Sequence[ArrayLike], want: Sequence[np.ndarray], mixed: bool = False
+) -> None:
+    """Compares attention over values near 1, whose weights and output are each rounded once.
+
+    Over ``mixed`` pools, so are the transformed queries and output, and each code times its scale.
+    """
     eps = max(float(jnp.finfo(np.asarray(got[0]).dtype).eps), 1e-5)
-    compare(f"{name}'s output", got[0], want[0], rtol=eps / 2, atol=eps)
-    compare(f"{name}'s LSE", got[1], want[1], rtol=1e-5, atol=1e-4)
+    again = 2 * eps if mixed and eps > 1e-5 else 0
+    compare(f"{name}'s output", got[0], want[0], rtol=eps / 2, atol=eps + again)
+    compare(f"{name}'s LSE", got[1], want[1], rtol=1e-5, atol=1e-4 + again)
 
 
 def _check_prep(backend: Backend, case: Case) -> None:
@@ -251,7 +277,8 @@ def check_attention(
         *jax.device_put(case), **options, mode=mode, shared=shared, backend=backend
     )
     _expect_no_refusal(name, refused)
-    compare_attention(name, got, reference.attention(*case, **options))
+    mixed = is_mixed(case.k_pool) or is_mixed(case.v_pool)
+    compare_attention(name, got, reference.attention(*case, **options), mixed)
 
 
 def _expect_no_refusal(name: str, refused: ArrayLike) -> None:

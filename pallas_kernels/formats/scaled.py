@@ -95,7 +95,7 @@ def codes_of(pool: Pool) -> Array:
     return pool.codes if isinstance(pool, Scaled) else pool
 
 
-def is_mixed(pool: Pool) -> bool:
+def is_mixed(pool: object) -> bool:
     return isinstance(pool, Scaled) and pool.code.is_mixed
 
 
@@ -170,7 +170,7 @@ def _to_integers(
     def codes_at(factor: Array | float) -> Array:
         return jnp.clip(jnp.round(unit * factor), -(2.0 ** (bits - 1)), 2.0 ** (bits - 1) - 1)
 
-    best_fit, best = jnp.zeros_like(peak), jnp.zeros_like(peak) + peaks[0]
+    best_fit, best = peak * 0, peak * 0 + peaks[0]  # In Pallas, a constant has no layout.
     for factor in peaks if len(peaks) > 1 else ():
         codes = codes_at(factor)
         along = (codes * unit).sum(axis=-1)

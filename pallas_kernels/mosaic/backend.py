@@ -2,12 +2,14 @@
 
 import itertools
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.composed.cascade import cascade
+from pallas_kernels.composed.mixed import attend_mixed
 from pallas_kernels.formats.blocks import Matrix
 from pallas_kernels.mosaic import layers, matmul, prepare, work
 from pallas_kernels.mosaic.decode import decode
@@ -32,9 +34,12 @@ def kernels(target: Target | None, xla: Kernels) -> Kernels:
             for matrix, is_taken in zip(matrices, taken, strict=True)
         )
 
+    def attention(q: Array, pools: Pools, *operands: Any, **options: Any) -> Attended:
+        return attend_mixed(lambda q: _attention(target, q, pools, *operands, **options), q, pools)
+
     return xla._replace(
         prep=partial(prepare.prep, target),
-        attention=partial(_attention, target),
+        attention=attention,
         best_pages=partial(xla.best_pages, on_gpu=True),
         project=project,
     )

@@ -44,11 +44,11 @@ def decode(
     kv_heads = kv.k.shape[1]
     group = q_heads // kv_heads
     parts = pl.cdiv(group, _M)
-    blocks = tuning.blocks("decode", target, dim, kv.k.dtype != q.dtype)
+    blocks = tuning.blocks("decode", target, dim, kv.is_narrow)
     scratch = (
         ops.tiled_smem((_M, dim), q.dtype),
         ops.tiled_smem((_M, blocks.keys), q.dtype),
-        stream.buffers(target, blocks, kv.k, q.dtype),
+        stream.buffers(target, blocks, kv, q.dtype),
     )
     per_core = tuning.decode_blocks_per_core(target, dim, ops.shared_bytes(scratch))
     budget = max(target.cores * per_core // (kv_heads * parts), 1)

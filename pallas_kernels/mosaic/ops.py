@@ -110,12 +110,6 @@ def store_transposed(target: Target, ref: Ref, value: Array) -> None:
         store(ref.transpose((1, 0)), plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED))
 
 
-def load_as(ref: Ref, layout: Layout, dtype: DTypeLike) -> Array:
-    """Reads tiled shared memory, upcasting fp8, which has no direct cast to bfloat16."""
-    value = plgpu.load(ref, layout=layout)
-    return value if ref.dtype == dtype else value.astype(jnp.float32).astype(dtype)
-
-
 def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
     """Returns ``acc + a @ b`` from shared memory, on any card."""
     dtype, depth = a.dtype, a.shape[1]
@@ -123,8 +117,8 @@ def mma(target: Target, acc: Array, a: Ref, b: Ref, m_warps: int) -> Array:
     step = depth if target.interpreted or m_warps == 1 else min(depth, 128 // b.dtype.itemsize)
     for part in (pl.ds(at, step) for at in range(0, depth, step)):
         left, right = (a, b) if step == depth else (a.at[:, part], b.at[part])
-        left = load_as(left, plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps), dtype)
-        right = load_as(right, plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps), dtype)
+        left = plgpu.load(left, layout=plgpu.Layout.MMA_LHS(dtype, m_warps=m_warps))
+        right = plgpu.load(right, layout=plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps))
         acc = _dot(acc, left, right) if target.interpreted else plgpu.mma(acc, left, right)
     return acc
 
@@ -202,6 +196,16 @@ def head_layout(heads: int, width: int) -> Layout:
     return plgpu.Layout.TILED(
         plgpu.Tiling(((warps, lanes * vector), (vector,))),
         warp_dims=_over(-3, warps, 4),
+        lane_dims=_over(-2, lanes, 32),
+        vector_dim=-1,
+    )
+
+
+def vector_layout(lanes: int) -> Layout:
+    """Gives each of so many lanes one element of a vector in turn, and every warp the same."""
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(((lanes,), (1,))),
+        warp_dims=(plgpu.Replicated(4),),
         lane_dims=_over(-2, lanes, 32),
         vector_dim=-1,
     )

@@ -43,13 +43,13 @@ class _Team(NamedTuple):
         return self.lines * (1 if self.halves else self.workers) * (2 if self.paired else 1)
 
 
-def _choose_team(target: Target, dim: int, fp8: bool) -> _Team:
+def _choose_team(target: Target, dim: int, narrow: bool) -> _Team:
     wide, wgmma = dim > _MAX_COLUMNS, target.sm == 90
     if wide and (target.one_warpgroup or not target.large):
         return _Team(lines=_M // 2)  # 64 lines of Q would leave a small card no room for K and V.
     if target.one_warpgroup:
         return _Team(wgmma=wgmma)
-    if wgmma and not fp8:
+    if wgmma and not narrow:
         return _Team(workers=2, halves=wide, wgmma=True, fetcher=True, paired=wide)
     # From head dim 256, one thread block fills an SM's shared memory, and should have eight warps.
     two = wide or (dim == _MAX_COLUMNS and target.large and not wgmma)
@@ -72,12 +72,13 @@ def prefill(
 ) -> tuple[Array, Array]:
     """Returns the output and LSE by token: 0 and -inf for the rows outside ``mask``."""
     tokens, q_heads, dim = q.shape
-    kv_heads, fp8 = kv.k.shape[1], kv.k.dtype != q.dtype
+    kv_heads, narrow = kv.k.shape[1], kv.is_narrow
     group = q_heads // kv_heads
-    blocks = tuning.blocks("prefill", target, dim, fp8)
-    team = _choose_team(target, dim, fp8)
+    blocks = tuning.blocks("prefill", target, dim, narrow)
+    team = _choose_team(target, dim, narrow)
     size, warpgroups, each = team.size, team.workers + team.fetcher, (team.workers, team.lines)
     tiles, row, first_tile = _cut(work, mask, group, size)
+    q_swizzle = stream.key_swizzle(blocks, kv, wgmma=True) if team.wgmma else 128
 
     def by_line(x: Array) -> Array:
         """Repeats a token's value for its lines, with room for the last tile to overrun."""
@@ -101,10 +102,10 @@ def prefill(
             jax.ShapeDtypeStruct(shape, jnp.float32),
         ),
         scratch_types=(
-            ops.tiled_smem((*each, dim // 2 if team.halves else dim), q.dtype),
+            ops.tiled_smem((*each, dim // 2 if team.halves else dim), q.dtype, q_swizzle),
             None if team.wgmma else ops.tiled_smem((*each, blocks.keys), q.dtype),
             ops.tiled_smem((*each, blocks.keys), jnp.float32) if team.halves else None,
-            stream.buffers(target, blocks, kv.k, q.dtype, team.wgmma, warpgroups, team.paired),
+            stream.buffers(target, blocks, kv, q.dtype, team.wgmma, warpgroups, team.paired),
         ),
         **({"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}),
         **({"cluster": (2,), "cluster_names": (stream.PAIR,)} if team.paired else {}),

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic import layers, ops, tuning
+from pallas_kernels.formats.scaled import Scaled
+from pallas_kernels.mosaic import layers, ops, quantize, tuning
 from pallas_kernels.mosaic.ops import Layout, Ref
 from pallas_kernels.mosaic.work import take
 from pallas_kernels.operands import Pools, Prepared, RopeTable, Rows
@@ -70,7 +70,7 @@ def prep(
     )
     inputs = _Inputs(q, k, v, q_norm, k_norm, angles, jnp.where(owned, row, -1), rows, rope_offset)
     # A ref, frozen afterwards, is what lets XLA update a donated pool in place.
-    refs = None if k is None else (jax.new_ref(pools[0]), jax.new_ref(pools[1]))
+    refs = None if k is None else jax.tree.map(jax.new_ref, pools)
     pool_pages, _, page_size, _ = pools[0].shape
     per_block = tuning.prep_tokens(target, tokens)
 
@@ -78,6 +78,8 @@ def prep(
         weights = [_load_vector(ref, dim) for ref in (inputs.q_norm, inputs.k_norm)]
         first_page, pages = layer_pages(layers.load(inputs.rows.layer), pool_pages)
         check_row = functools.partial(_check_row, pages, page_size, entries, rope and len(rope.cos))
+
+        prepare = functools.partial(_prepare, target, inputs, weights, v_norm, eps)
 
         def step(token: Array, row: _Row) -> _Row:
             index = inputs.token_rows[token]
@@ -88,7 +90,7 @@ def prep(
             )
             lax.cond(
                 row.sound == 1,
-                lambda: _prepare(inputs, weights, v_norm, eps, row, token, q_out, refs, first_page),
+                lambda: prepare(row, token, q_out, refs, first_page),
                 lambda: _clear(q_out.at[token]),
             )
             return row
@@ -109,7 +111,7 @@ def prep(
         ),
     )
     if refs is not None:
-        pools = jax.freeze(refs[0]), jax.freeze(refs[1])
+        pools = jax.tree.map(jax.freeze, refs)
     # A row whose token bounds are bad owns no token, so the kernel never acts for it.
     return q, pools, jnp.where(count > 0, sound == 0, first != end)
 
@@ -151,12 +153,7 @@ def _check_row(
         sound &= length <= positions
 
     lo, hi = first_entry + first_page, first_entry + last_page + 1
-    layout = plgpu.Layout.TILED(
-        plgpu.Tiling(((_IDS,), (1,))),
-        warp_dims=(plgpu.Replicated(4),),
-        lane_dims=(-2,),
-        vector_dim=-1,
-    )
+    layout = ops.vector_layout(_IDS)
 
     def count_bad(i: Array, total: Array) -> Array:
         at = jnp.minimum(lo + i * _IDS, rows.page_indices.shape[0] - _IDS)
@@ -177,6 +174,7 @@ def _check_row(
 
 
 def _prepare(
+    target: Target,
     inputs: _Inputs,
     weights: list[Array | None],
     v_norm: bool,
@@ -206,6 +204,14 @@ def _prepare(
         a, b, cos, sin = x[:, :half], x[:, half:], both[:, :half], both[:, half:]
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
 
+    def store(pool: Ref | Scaled, place: tuple[Any, ...], x: Array, layout: Layout) -> None:
+        if isinstance(pool, Scaled):
+            codes, scales = quantize.encode(target, x, pool.code, layout)
+            ops.store(pool.codes.at[place], codes)
+            ops.store(pool.scales.at[place], scales)
+        else:
+            _write(pool.at[place], x)
+
     for heads, layout in _pieces(*q_out.shape[1:]):
         _write(q_out.at[token, heads], norm_rope(read(inputs.q, heads, layout), weights[0], layout))
     if pools is None:
@@ -217,8 +223,8 @@ def _prepare(
         place = (page, heads, lax.rem(position, page_size))
         k = read(inputs.k, heads, layout)
         v = k if inputs.v is None else read(inputs.v, heads, layout)
-        _write(pools[0].at[place], norm_rope(k, weights[1], layout))
-        _write(pools[1].at[place], rms_norm(v, layout) if v_norm else v)
+        store(pools[0], place, norm_rope(k, weights[1], layout), layout)
+        store(pools[1], place, rms_norm(v, layout) if v_norm else v, layout)
 
 
 def _clear(q_out: Ref) -> None:

@@ -10,11 +10,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.formats.scaled import Scaled, codes_of
 from pallas_kernels.mosaic import layers, ops
 from pallas_kernels.mosaic.ops import Ref
 from pallas_kernels.mosaic.segments import Block, Keys
 from pallas_kernels.mosaic.softmax import State
 from pallas_kernels.mosaic.tuning import Blocks
+from pallas_kernels.mosaic.widen import is_tiled, widen
 from pallas_kernels.operands import Layer
 from pallas_kernels.ragged import layer_pages
 from pallas_kernels.target import Target
@@ -27,10 +29,15 @@ _K, _V = _BOTH = 0, 1
 class Paged(NamedTuple):
     """The pools, and the rows' lists of page ids."""
 
-    k: Ref
-    v: Ref
+    k: Ref | Scaled
+    v: Ref | Scaled
     page_indices: Ref
     layer: Layer | None = None  # From `layers.as_operand`.
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the pools have 8 bits a number or fewer, and so must be widened."""
+        return codes_of(self.k).dtype.itemsize == 1
 
 
 class Fold(NamedTuple):
@@ -44,30 +51,49 @@ class Fold(NamedTuple):
 class Buffers(NamedTuple):
     k: Ref
     v: Ref
-    upcast_k: Ref | None  # One block of an fp8 pool, in the queries' dtype.
-    upcast_v: Ref | None
+    scales: tuple[Ref, ...]  # Of K and of V, if the pools are scaled.
+    widened: Ref | None  # One block of a narrow pool in the queries' dtype: of K, and then of V.
     # TMA's barriers: one set for K and V, or with `freed` one each. cp.async has none.
     landed: tuple[Ref, ...]
     met: Ref | None  # Only when two warpgroups share the blocks,
     freed: tuple[Ref, ...]  # and these, for K and for V, only when a third fetches for them.
 
 
+def key_swizzle(blocks: Blocks, kv: Paged, wgmma: bool) -> int:
+    """Returns the widest swizzle of the K that is multiplied. For wgmma, Q must have the same."""
+    if not kv.is_narrow:
+        return 128
+    # K and V are widened into one buffer, and each half of an int4 vector into whole tiles.
+    return min(_value_swizzle(blocks, wgmma), *(2 * codes_of(x).shape[3] for x in (kv.k, kv.v)))
+
+
+def _value_swizzle(blocks: Blocks, wgmma: bool) -> int:
+    """wgmma contracts whole swizzle spans, so V's span cannot exceed the block."""
+    return min(128, 2 * blocks.keys) if wgmma else 128
+
+
 def buffers(
     target: Target,
     blocks: Blocks,
-    pool: Array,
+    kv: Paged,
     dtype: DTypeLike,
     wgmma: bool = False,
     warpgroups: int = 1,
     paired: bool = False,
 ) -> Buffers:
     """Returns the scratch that a ``Stream`` takes."""
-    (keys, stages), (page_size, dim) = blocks, pool.shape[2:]
-    piece, upcast, tma = min(keys, page_size), pool.dtype != dtype, target.sm >= 90
-    # cp.async needs a piece to cover four tiles, one for each warp.
-    swizzle = 128 if tma else min(128, dim * pool.dtype.itemsize * piece // 32)
-    # wgmma contracts whole swizzle spans, so V's span cannot exceed the block.
-    v_swizzle = min(128, 2 * keys) if wgmma else 128
+    (keys, stages), (page_size, dim) = blocks, kv.k.shape[2:]
+    piece, tma, pools = min(keys, page_size), target.sm >= 90, (kv.k, kv.v)
+
+    widened = ops.tiled_smem((keys, dim), dtype, key_swizzle(blocks, kv, wgmma))
+
+    def staged(pool: Array, max_swizzle: int) -> Any:
+        shape = stages, keys, pool.shape[3]
+        if not is_tiled(target, pool):
+            return plgpu.SMEM(shape, pool.dtype)
+        if not tma:  # cp.async needs a piece to cover four tiles, one for each warp.
+            max_swizzle = min(max_swizzle, pool.shape[3] * pool.dtype.itemsize * piece // 32)
+        return ops.tiled_smem(shape, pool.dtype, max_swizzle)
 
     def barriers(arrivals: int, count: int) -> Any:
         return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
@@ -78,10 +104,12 @@ def buffers(
     if paired:  # A copy lands in both thread blocks, so both must have finished with its stage.
         freed = plgpu.ClusterBarrier(collective_axes=(PAIR,), num_arrivals=2, num_barriers=stages)
     return Buffers(
-        k=ops.tiled_smem((stages, keys, dim), pool.dtype, swizzle),
-        v=ops.tiled_smem((stages, keys, dim), pool.dtype, min(swizzle, v_swizzle)),
-        upcast_k=ops.tiled_smem((keys, dim), dtype) if upcast and wgmma else None,
-        upcast_v=ops.tiled_smem((keys, dim), dtype, v_swizzle) if upcast else None,
+        k=staged(codes_of(kv.k), 128),
+        v=staged(codes_of(kv.v), _value_swizzle(blocks, wgmma)),
+        scales=tuple(
+            plgpu.SMEM((stages, keys), x.scales.dtype) for x in pools if isinstance(x, Scaled)
+        ),
+        widened=widened if kv.is_narrow else None,
         landed=landed if tma else (),
         met=barriers(2, 1) if warpgroups > 1 else None,
         freed=(freed, freed) if has_fetcher else (),
@@ -112,34 +140,40 @@ class Stream:
 
         @pl.when(leader)
         def _() -> None:
-            count = jnp.minimum(self.smem.k.shape[0], self._steps())
-            pl.loop(0, count)(lambda i: self._fetch(i, self._pages(i)))
+            @pl.loop(0, jnp.minimum(self.smem.k.shape[0], self._steps()))
+            def _(i: Array) -> None:
+                pages = self._pages(i)
+                self._fetch(i, pages, self._scales(i, pages))
 
     def run(self, fold: Fold, state: State, leader: Array | bool = True) -> State:
         """Folds every block, and fetches those that ``fill`` did not."""
         stages, steps = self.smem.k.shape[0], self._steps()
-        upcast_k, upcast_v = self.smem.upcast_k, self.smem.upcast_v
+        widened = self.smem.widened
+
+        def as_floats(i: Array, which: int, stage: Ref, block: Block | None = None) -> Ref:
+            if isinstance(pool := self.kv[which], Scaled):
+                stage = Scaled(stage, self._at(self.smem.scales[which], i), pool.code)
+            pl.when(leader)(lambda: widen(self.target, stage, widened, block))
+            self.meet()
+            return widened
 
         def step(i: Array, state: State) -> State:
             pages = self._pages(i + stages)  # They arrive during the fold.
+            scales = self._scales(i + stages, pages)
             block, k, v = self._wait(i, steps)
-
-            @pl.when(leader)
-            def _() -> None:
-                if upcast_k is not None:  # mma upcasts K in registers instead.
-                    self._rewrite(k, upcast_k)
-                if upcast_v is not None:
-                    self._rewrite(v, upcast_v, block)
-                else:
-                    pl.when(self._is_edge(block))(lambda: self._rewrite(v, v, block))
-
-            self.meet()
-            scores = fold.score(block, k if upcast_k is None else upcast_k)
-            weights, state = fold.weigh(block, scores, state)
-            state = fold.add(weights, v if upcast_v is None else upcast_v, state)
+            if widened is None:
+                pl.when(leader & self._is_edge(block))(lambda: widen(self.target, v, v, block))
+                self.meet()
+                weights, state = fold.weigh(block, fold.score(block, k), state)
+            else:
+                weights, state = fold.weigh(block, fold.score(block, as_floats(i, _K, k)), state)
+                ops.fence(self.target)  # Finish reading K before V takes its place.
+                self.meet()
+                v = as_floats(i, _V, v, block)
+            state = fold.add(weights, v, state)
             ops.fence(self.target)  # Finish reading the stage before it is refilled.
             self.meet()
-            pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages, pages))
+            pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages, pages, scales))
             return state
 
         return lax.fori_loop(0, steps, step, state)
@@ -188,7 +222,7 @@ class Stream:
 
             @pl.when(self._is_edge(block))
             def _() -> None:
-                pl.when(leader)(lambda: self._rewrite(v, v, block))
+                pl.when(leader)(lambda: widen(self.target, v, v, block))
                 self.meet()
 
             state = fold.add(weights, v, state)
@@ -250,18 +284,35 @@ class Stream:
             head = jnp.where(block.is_packed, lax.rem(in_page, kv_heads), head)
         return first_page + jnp.clip(page, 0, self.layer_pages - 1), head
 
-    def _fetch(self, i: Array, pages: list[Array]) -> None:
+    def _place(self, i: Array, piece: int, page: Array) -> tuple[Array, Array, pl.Slice]:
+        """Returns the index of a piece of a block in any array of the pools."""
+        page_size, block = self.kv.k.shape[2], self._block(i)
+        size = min(self.smem.k.shape[1], page_size)
+        offsets = pl.ds(lax.rem(block.start, page_size) if size < page_size else 0, size)
+        return *self._locate(block, piece, page), offsets
+
+    def _scales(self, i: Array, pages: list[Array]) -> list[Array]:
+        """Loads a block's scales, of K and of V. A piece of them is too small for a TMA copy."""
+        if not self.smem.scales:
+            return []
+        places = [self._place(i, piece, page) for piece, page in enumerate(pages)]
+        layout = ops.vector_layout(min(places[0][2].size, 32))
+        return [
+            jnp.concatenate([ops.load(pool.scales.at[place], layout) for place in places])
+            for pool in (self.kv.k, self.kv.v)
+        ]
+
+    def _fetch(self, i: Array, pages: list[Array], scales: list[Array]) -> None:
+        for smem, own in zip(self.smem.scales, scales, strict=True):
+            ops.store(self._at(smem, i), own)
         for piece, page in enumerate(pages):
             for which in _BOTH:
                 self._copy(i, which, piece, page)
 
     def _copy(self, i: Array, which: int, piece: int, page: Array) -> None:
         pool, smem = (self.kv.k, self.smem.k) if which == _K else (self.kv.v, self.smem.v)
-        page_size, landed, block = pool.shape[2], self.smem.landed, self._block(i)
-        size = min(smem.shape[1], page_size)
-        offsets = pl.ds(lax.rem(block.start, page_size) if size < page_size else 0, size)
-        src = pool.at[*self._locate(block, piece, page), offsets]
-        dst = self._at(smem, i).at[pl.ds(piece * size, size)]
+        src, landed = codes_of(pool).at[self._place(i, piece, page)], self.smem.landed
+        dst = self._at(smem, i).at[pl.ds(piece * src.shape[0], src.shape[0])]
         barrier = self._at(landed[which % len(landed)], i) if landed else None
         ops.copy(self.target, src, dst, barrier, PAIR if self.paired else None)
 
@@ -278,21 +329,3 @@ class Stream:
                 lambda: ops.wait_for_copies(self.target, 0),
             )
         return self._block(i), self._at(self.smem.k, i), self._at(self.smem.v, i)
-
-    def _rewrite(self, src: Ref, dst: Ref, block: Block | None = None) -> None:
-        """Copies a block, upcast. Given ``block``, zeroes it outside its segment.
-
-        A weight of 0 does not cancel a stale NaN in V.
-        """
-        keys, dim = src.shape
-        width = min(dim, 128 if keys < 64 else 64 * 2 // src.dtype.itemsize)  # Few live registers.
-        layout = plgpu.Layout.MMA_ACC(dst.dtype, m_warps=min(4, keys // 16))
-        for column in range(0, dim, width):
-            columns = pl.ds(column, width)
-            strip = ops.load_as(src.at[:, columns], layout, dst.dtype)
-            if block is not None:
-                number = block.start + ops.iota(strip.shape, 0, layout)
-                used = (number >= block.segment.lo) & (number < block.segment.hi)
-                strip = jnp.where(used, strip, jnp.zeros_like(strip))
-            dst[:, columns] = strip
-        ops.fence(self.target)  # wgmma reads it next, and TMA overwrites it later.

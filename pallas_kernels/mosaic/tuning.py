@@ -27,7 +27,7 @@ MATMUL_BLOCKS_PER_CORE = 4  # While one dequantizes, the others multiply or wait
 MATMUL_MAX_STAGES = 4
 
 
-def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
+def blocks(kernel: str, target: Target, dim: int, narrow: bool) -> Blocks:
     if target.blocks is not None:
         return Blocks(*target.blocks)
     cards = f"sm_{target.sm}", "large" if target.large else "small"
@@ -36,7 +36,7 @@ def blocks(kernel: str, target: Target, dim: int, fp8: bool) -> Blocks:
         for row in TABLE
         if (row["kernel"], row["dim"]) == (kernel, dim)
         and row["card"] in cards
-        and (8 if fp8 else 16) in row["pool_bits"]
+        and (8 if narrow else 16) in row["pool_bits"]
     )
 
 

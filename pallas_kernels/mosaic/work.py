@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.formats.scaled import Pool
 from pallas_kernels.operands import Mode, Packed, Rows
 from pallas_kernels.ragged import (
     find_owners,
@@ -39,7 +40,7 @@ class Work(NamedTuple):
     hi: Array
 
 
-def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -> Work:
+def plan(rows: Rows, tokens: int, pool: Pool, window: int | None, mode: Mode) -> Work:
     _, kv_heads, page_size, _ = pool.shape
     span = spans(rows, tokens, page_size, causal=mode != "prefix")
     row, nth, live = find_owners(span.first_token, span.size, tokens)
@@ -75,7 +76,7 @@ def plan(rows: Rows, tokens: int, pool: Array, window: int | None, mode: Mode) -
     )
 
 
-def unsound_runs(rows: Rows, packed: Packed, pool: Array, work: Work) -> Array:
+def unsound_runs(rows: Rows, packed: Packed, pool: Pool, work: Work) -> Array:
     """Returns the rows to refuse for a run that leaves their list, or lies on a bad page.
 
     No kernel waits for this: each skips a run that leaves its list, and clamps every page id.
@@ -88,9 +89,9 @@ def unsound_runs(rows: Rows, packed: Packed, pool: Array, work: Work) -> Array:
     return (work.size > 0) & (leaves_list | on_bad_page.any(axis=1))
 
 
-def _lists_bad_page(rows: Rows, pool: Array, first: Array, last: Array) -> Array:
+def _lists_bad_page(rows: Rows, pool: Pool, first: Array, last: Array) -> Array:
     """Returns whether any of the entries from ``first`` to ``last`` is no page of a layer."""
-    _, pages = layer_pages(rows.layer, len(pool))
+    _, pages = layer_pages(rows.layer, pool.shape[0])
     bad = (rows.page_indices < 0) | (rows.page_indices >= pages)
     bad_before = jnp.pad(jnp.cumsum(bad, dtype=jnp.int32), (1, 0))
     return take(bad_before, last + 1) > take(bad_before, first)

@@ -32,7 +32,7 @@ def choices():
 
 def test_the_fastest_sound_candidate_changes_only_its_own_row(table, monkeypatch, capsys):
     def kernel(*args, backend, **options):
-        blocks = assume.value and tuning.blocks("decode", assume.value, 32, fp8=False)
+        blocks = assume.value and tuning.blocks("decode", assume.value, 32, narrow=False)
         if blocks == TOO_LARGE:
             raise ValueError("out of shared memory")
         return attention(*args, **options, window=8 if blocks == WRONG else None, backend="xla")

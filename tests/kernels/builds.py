@@ -52,7 +52,7 @@ def run_alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _pools(tree: Any) -> list[Any]:
-    return [x for x in jax.tree.leaves(tree) if x.ndim == 4 and x.shape[0] % POOL_PAGES == 0]
+    return [x for x in jax.tree.leaves(tree) if x.ndim >= 3 and x.shape[0] % POOL_PAGES == 0]
 
 
 def _bytes(array: Any) -> int:
@@ -71,13 +71,13 @@ def _check(sm: int, factory: Callable[..., Program], case: dict[str, Any]) -> li
     assert "Performance Loss" not in build.log, build.log  # Serialised wgmma, and the like.
     # The leading space keeps the search linear in a kernel's serialised body, which has none.
     pages = "|".join({str(x.shape[0]) for x in _pools(args)})
-    made = re.findall(rf" (\S+) = \w+\[(?:{pages}),\d+,\d+,\d+\]\S* ([\w-]+)\(", build.hlo)
+    made = re.findall(rf" (\S+) = \w+\[(?:{pages}),\d+,\d+(?:,\d+)?\]\S* ([\w-]+)\(", build.hlo)
     assert made, "a pool is at least a parameter, so this pattern must find something"
     # Copy on write replaces one page, in place: the checks of memory below would show otherwise.
     makers = {op for name, op in made if not re.search("dynamic.update.slice|scatter", name)}
     assert makers <= _FREE_OPS, f"{case} copies a pool: {makers - _FREE_OPS}"
-    # The tokens' positions are paged too, but are smaller than a step's own activations.
-    smallest_kv = min(_bytes(x) for x in _pools(args) if x.dtype != np.int32)
+    # Scales and positions are paged too, but are smaller than a step's own activations.
+    smallest_kv = min(_bytes(x) for x in _pools(args) if x.ndim == 4 and x.dtype != np.int32)
     assert build.temp_bytes < smallest_kv, f"{case} has a pool's worth of scratch"
     donated = sum(map(_bytes, _pools([args[i] for i in donate])))
     assert build.aliased_bytes >= donated, f"{case} does not update its pools in place"

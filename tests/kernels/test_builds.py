@@ -1,5 +1,7 @@
 """Every kernel compiles for real cards, with no spill and no copy of a pool."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -10,6 +12,7 @@ from jaxpaged.cache import sparse
 from jaxpaged.cache.pools.floats import FloatFormat
 from jaxpaged.cache.protocols import KeysValues
 from pallas_kernels import Layer, Norms, Packed, RopeTable, Rows, Shared, attention, prep
+from pallas_kernels.formats.scaled import Code, encode
 from tests.kernels.backends import long
 from tests.kernels.builds import POOL_PAGES, Program, assert_builds
 
@@ -32,6 +35,7 @@ def layers(
     page_size=16,
     dtype="bfloat16",
     kv_dtype=None,
+    codes=(),
     k_is_v=False,
     compressed=False,
 ):
@@ -65,10 +69,11 @@ def layers(
 
     spec = jax.ShapeDtypeStruct
     pages = POOL_PAGES * (LAYERS if compressed else 1)
-    pool = spec((pages, kv_heads, page_size, dim), kv_dtype or dtype)
+    numbers = spec((pages, kv_heads, page_size, dim), kv_dtype or dtype)
+    pools = [jax.eval_shape(partial(encode, code=Code(x)), numbers) for x in codes] or [numbers] * 2
     q, k = (spec((32, heads, dim), dtype) for heads in (q_heads, kv_heads))
     rows = Rows(*(spec((size,), jnp.int32) for size in (3, 2, 3, 512, 2)))
-    args = pool, pool, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
+    args = *pools, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
     offset, by_head = (spec(shape, jnp.int32) for shape in [(2,), (2, kv_heads)])
     edits = (offset, by_head, Packed(by_head, by_head)) if compressed else (None,) * 3
     return Program(run, (*args, *edits), donate=(0, 1))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pallas_kernels import attention
+from pallas_kernels import Code, attention
 from pallas_kernels.checks import reference
 from pallas_kernels.checks.selfcheck import compare_attention, make_case, make_packed_case
 from pallas_kernels.target import Target, assume
@@ -22,6 +22,8 @@ from tests.kernels.builds import ROOT
         long("90 512 bfloat16 32 2"),
         long("90 512 bfloat16 64 1"),
         long("90 512 float8_e4m3fn"),
+        long("90 512 int4/int8"),
+        long("80 256 int8/int4 packed"),
         long("80 256 bfloat16"),
         "80 512 bfloat16",
         long("90 256 bfloat16 packed"),
@@ -42,6 +44,8 @@ def test_warpgroups_share_blocks_without_a_race(case):
 
 if __name__ == "__main__":
     sm, dim, kv_dtype = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    if "/" in kv_dtype:
+        kv_dtype = tuple(map(Code, kv_dtype.split("/")))
     if sys.argv[-1] == "packed":
         # The first row's run ends with an even block of 32 keys, and its positions begin with one,
         # so workers that took turns by a block's number would race.
@@ -55,4 +59,5 @@ if __name__ == "__main__":
     with assume(Target(sm, cores=1, blocks=blocks or None)):
         *got, refused = attention(*case, **options, mode="invariant", backend="interpret")
     assert not refused.any()
-    compare_attention("prefill", got, reference.attention(*case, **options))
+    want = reference.attention(*case, **options)
+    compare_attention("prefill", got, want, mixed=isinstance(kv_dtype, tuple))

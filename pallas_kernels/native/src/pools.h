@@ -14,7 +14,7 @@ struct Part {
   int64_t first, count;    // Its place in a vector. Each vector takes `count` elements of `data`.
 
   const T* at(int64_t vector) const { return data + vector * count; }
-  float scale(int64_t vector) const { return scale_of(data, scales[vector]); }
+  Vec scales_of(Bits words) const { return scales_in(words, kIsNibble<T>, first > 0); }
 };
 
 class Pool {

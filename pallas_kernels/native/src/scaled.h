@@ -27,27 +27,30 @@ INLINE Vec load(const Int8* from) {
 #endif
 }
 
+#if defined(__AVX512F__)
+// Returns the code in the low four bits of each lane, which are all that a permutation looks at.
+INLINE Vec nibble_levels(Bits x, float times = 1) {
+  const Vec levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
+  return _mm512_permutexvar_ps((__m512i)x, levels * times);
+}
+#endif
+
 template <int Half>
 INLINE Vec load(const Nibble<Half>* from) {
   const Bits bytes = extend(read<Bytes>(from));
-#if defined(__AVX512F__)  // A permutation looks only at the low four bits of each index.
-  const Vec levels = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-  return _mm512_permutexvar_ps((__m512i)(bytes >> 4 * Half), levels);
+#if defined(__AVX512F__)
+  return nibble_levels(bytes >> 4 * Half);
 #else
   return to_floats((Ints)(bytes << (28 - 4 * Half)) >> 28);
 #endif
 }
 
-// A vector has one part with a float32 scale, or in int4 two whose scales are bfloat16.
 template <typename T>
-INLINE float scale_of(const T*, uint32_t word) {
-  return read<float>(&word);
-}
+constexpr bool kIsNibble = std::is_same_v<T, Nibble<0>> || std::is_same_v<T, Nibble<1>>;
 
-template <int Half>
-INLINE float scale_of(const Nibble<Half>*, uint32_t word) {
-  word = Half ? word & 0xffff0000 : word << 16;
-  return read<float>(&word);
+// A vector's word is one float32 scale, or in int4 a bfloat16 for each half.
+INLINE Vec scales_in(Bits words, bool has_halves, int half) {
+  return (Vec)(!has_halves ? words : half ? words & 0xffff0000 : words << 16);
 }
 
 INLINE Ints lane_numbers() {

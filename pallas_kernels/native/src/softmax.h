@@ -1,6 +1,7 @@
 // Online softmax over one row's pages, for the lines of one task.
 #pragma once
 
+#include "code_tile.h"
 #include "plan.h"
 #include "pools.h"
 #include "scratch.h"
@@ -26,6 +27,20 @@ struct Block {
   int64_t start, count;
   bool packed;
   int64_t vectors[kMostKeys];
+  bool runs[kMostKeys / kLanes];
+
+  INLINE int64_t nearest(int64_t key) const { return vectors[std::min(key, count - 1)]; }
+
+  // Whether kLanes keys lie side by side, from one whose place is a multiple of that.
+  INLINE bool is_run(int64_t key) const { return runs[key / kLanes]; }
+
+  // The words that hold those keys' scales.
+  INLINE Bits scale_words(const Pool& pool, int64_t key) const {
+    if (is_run(key)) return read<Bits>(pool.scales() + vectors[key]);
+    uint32_t words[kLanes];
+    for (int i = 0; i < kLanes; ++i) words[i] = pool.scales()[nearest(key + i)];
+    return read<Bits>(words);
+  }
 };
 
 // The task's packed run, and then positions [lo, hi), in blocks that are aligned to their numbers.
@@ -75,8 +90,10 @@ struct Blocks {
     if (packed && start >= task.packed.hi) start = lo, packed = false;
     block.start = start, block.packed = packed;
     block.count = std::min((start / most() + 1) * most(), end_of(packed)) - start;
+    std::fill_n(block.runs, kMostKeys / kLanes, false);
     for (int64_t i = 0; i < block.count;) {
       const int64_t end = std::min(i + pool.page_size - (start + i) % pool.page_size, block.count);
+      for (int64_t run = ceil_div(i, kLanes); run < end / kLanes; ++run) block.runs[run] = true;
       for (int64_t at = vector_of(start + i, packed); i < end;) block.vectors[i++] = at++;
     }
   }
@@ -91,13 +108,22 @@ class OneQuery {
       : pools_(pools), lines_(lines), scale_(scale) {}
 
   void attend(const Blocks& blocks) {
+    const Pool& keys = pools_.keys;
+    const bool by_lane = keys.is_mixed() && keys.vector_bytes() % kPieceBytes == 0;
+    const int64_t at_once = by_lane ? kMostRows : kDotRows;
     std::fill_n(lines_.sums, lines_.count * lines_.pitch, 0.f);
     blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), pools_);
     blocks.each([&](const Block& block, const Block& next) {
       blocks.touch(next.start + next.count, next.packed, blocks.most(), pools_);
-      for (int64_t line = 0; line < lines_.count; line += kDotRows) {
-        with_constant<kDotRows>(lines_.count - line, [&](auto rows) {
-          pools_.keys.each_part([&](auto part) { score<rows()>(part, block, line); });
+      for (int64_t line = 0; line < lines_.count; line += at_once) {
+        with_constant<kMostRows>(std::min(lines_.count - line, at_once), [&](auto rows) {
+          if (!by_lane) {
+            keys.each_part([&](auto part) { score<rows()>(part, block, line); });
+          } else if (keys.has_halves()) {
+            score_by_lane<rows(), 4>(block, line);
+          } else {
+            score_by_lane<rows(), 8>(block, line);
+          }
           for (int r = 0; r < rows(); ++r) weigh(block.count, line + r, weights_[r]);
           pools_.values.each_part([&](auto part) { mix<rows()>(part, block, next, line); });
         });
@@ -106,27 +132,53 @@ class OneQuery {
   }
 
  private:
+  static constexpr int kMostRows = 4;
+
   template <int Rows, typename T>
   NO_INLINE void score(Part<T> keys, const Block& block, int64_t line) {
     const Pool values = pools_.values;
     const int64_t pitch = lines_.pitch, count = block.count;
     const float* queries = lines_.queries + line * pitch + keys.first;
-    if (keys.scales) gather_scales(keys, block);
+    alignas(kCacheLine) float scales[kMostKeys];
+    for (int64_t key = 0; keys.scales && key < count; key += kLanes) {
+      store(scales + key, keys.scales_of(block.scale_words(pools_.keys, key)));
+    }
     for (int64_t key = 0; key < count; key += 4) {
       const T* four[4];
       const uint8_t* wanted[4];
       Quad factors = Quad{} + scale_, scores[Rows];
       UNROLL for (int i = 0; i < 4; ++i) {
-        const int64_t vector = block.vectors[std::min(key + i, count - 1)];
+        const int64_t vector = block.nearest(key + i);
         four[i] = keys.at(vector), wanted[i] = values.address(vector);
       }
       dot_tile(queries, pitch, four, keys.count, scores, [&](int64_t d) {
         UNROLL for (int i = 0; i < 4; ++i) prefetch(wanted[i] + values.byte_of(keys.first + d), 1);
       });
-      if (keys.scales) factors *= read<Quad>(scales_ + key);
+      if (keys.scales) factors *= read<Quad>(scales + key);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Quad so_far = keys.first ? read<Quad>(&weights_[r][key]) : Quad{};
         write(&weights_[r][key], so_far + scores[r] * factors);
+      }
+    }
+  }
+
+  template <int Rows, int Width>
+  NO_INLINE void score_by_lane(const Block& block, int64_t line) {
+    const Pool keys = pools_.keys, values = pools_.values;
+    const int64_t pitch = lines_.pitch, bytes = keys.vector_bytes();
+    for (int64_t key = 0; key < block.count; key += kLanes) {
+      const uint8_t* first = keys.address(block.vectors[key]);
+      if (!block.is_run(key)) first = copy_of_keys(block, key);
+      Prefetcher wanted(values.address(block.vectors[key]), 0);
+      wanted.spread(kLanes * values.vector_bytes(), bytes / kPieceBytes);
+      Vec sums[Rows][2];
+      code_tile<Rows, Width>(lines_.queries + line * pitch, pitch, {first, bytes}, sums,
+                             [&] { wanted.step(); });
+      const Bits words = block.scale_words(keys, key);
+      const Vec low = scales_in(words, Width == 4, 0) * scale_;
+      const Vec high = scales_in(words, Width == 4, 1) * scale_;
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        store(&weights_[r][key], multiply_add(sums[r][0], low, sums[r][1] * high));
       }
     }
   }
@@ -154,13 +206,9 @@ class OneQuery {
     const Pool keys = pools_.keys;
     const int64_t pitch = lines_.pitch, count = block.count, last = next.count - 1;
     alignas(kCacheLine) float scaled[Rows][kMostKeys];
-    if (values.scales) {
-      gather_scales(values, block);
-      for (int64_t key = 0; key < count; key += kLanes) {
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          store(&scaled[r][key], load(&weights_[r][key]) * load(scales_ + key));
-        }
-      }
+    for (int64_t key = 0; values.scales && key < count; key += kLanes) {
+      const Vec scales = values.scales_of(block.scale_words(pools_.values, key));
+      UNROLL for (int r = 0; r < Rows; ++r) store(&scaled[r][key], load(&weights_[r][key]) * scales);
     }
     const Strided own{values.scales ? scaled[0] : weights_[0], kMostKeys, 1};
     float* sums = lines_.sums + line * pitch + values.first;
@@ -175,7 +223,7 @@ class OneQuery {
     auto rest = [&](int64_t key, int) {
       return load_part(values.at(block.vectors[key]) + d, values.count - d);
     };
-    for (; d + 4 * kLanes <= values.count; d += 4 * kLanes) {
+    for (; Rows <= kDotRows && d + 4 * kLanes <= values.count; d += 4 * kLanes) {
       outer_tile<Rows, 4>(own, whole, count, sums + d, pitch, true);
     }
     for (; d + 2 * kLanes <= values.count; d += 2 * kLanes) {
@@ -187,15 +235,21 @@ class OneQuery {
     if (d < values.count) outer_tile<Rows, 1>(own, rest, count, sums + d, pitch, true);
   }
 
-  template <typename T>
-  INLINE void gather_scales(Part<T> part, const Block& block) {
-    for (int64_t key = 0; key < block.count; ++key) scales_[key] = part.scale(block.vectors[key]);
+  // Puts keys side by side that are too few, or lie in more than one page.
+  NO_INLINE const uint8_t* copy_of_keys(const Block& block, int64_t key) const {
+    thread_local Scratch scratch;
+    const int64_t bytes = pools_.keys.vector_bytes();
+    auto* copy = reinterpret_cast<uint8_t*>(scratch.floats(kLanes * bytes / sizeof(float)));
+    for (int i = 0; i < kLanes; ++i) {
+      std::memcpy(copy + i * bytes, pools_.keys.address(block.nearest(key + i)), bytes);
+    }
+    return copy;
   }
 
   const Pools& pools_;
   Lines& lines_;
   const float scale_;
-  alignas(kCacheLine) float weights_[kDotRows][kMostKeys], scales_[kMostKeys] = {};
+  alignas(kCacheLine) float weights_[kMostRows][kMostKeys];
 };
 
 // Copies a block to `to`, as [count, pitch] in float32.
@@ -204,7 +258,7 @@ inline void gather(const Pool& pool, const Block& block, int64_t pitch, float* t
     for (int64_t key = 0; key < block.count; ++key) {
       const int64_t vector = block.vectors[key];
       upcast(part.at(vector), part.count, to + key * pitch + part.first,
-             part.scales ? part.scale(vector) : 1);
+             part.scales ? part.scales_of(part.scales[vector] + Bits{})[0] : 1);
     }
   });
 }
