@@ -78,7 +78,9 @@ def speed(python: str, rounds: int) -> None:
             for name in LIKE:
                 own, like = seconds[name], seconds.get(f"like {name}")
                 cells = ratio(seconds["float16"], own), ratio(like, own) if like else ""
-                print(f"| {name} | {statistics.median(own):.2f} | {' | '.join(cells)} |", flush=True)
+                print(
+                    f"| {name} | {statistics.median(own):.2f} | {' | '.join(cells)} |", flush=True
+                )
 
 
 def main() -> None:

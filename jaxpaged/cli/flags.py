@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, get_args, get_origin
 
 import jax
@@ -41,7 +41,7 @@ _json = _argument_type(lambda text: parse_json(f"{text!r:.80}", text))
 json_object = _argument_type(lambda text: validate.instance("it", _json(text), dict, "an object"))
 _biases = _argument_type(lambda text: {_id(k): x for k, x in json_object(text).items()})
 _ids = _argument_type(lambda text: [_id(x) for x in text.split(",")])
-_kv_dtype = _argument_type(lambda text: _json(text) if "{" in text else text)
+kv_dtype = _argument_type(lambda text: _json(text) if "{" in text else text)
 
 _ONLY_IN_PYTHON = {"tokenizer", "copy_weights", "mesh", "logits_processor", "suppress_tokens"}
 _ONLY_IN_PYTHON |= {"parallel_tool_calls", "parse_tool_calls"}
@@ -52,7 +52,7 @@ _SPECIAL: Flags = {
         "type": _argument_type(method_text.parse),
         "metavar": "'TopTokens(256, SnapKV())'",
     },
-    "kv_dtype": {"type": _kv_dtype},
+    "kv_dtype": {"type": kv_dtype},
     "sparse": {"type": _argument_type(method_text.parse), "metavar": "'Quest(64)'"},
     "stop": {"action": "append"},
     "choices": {"action": "append"},
@@ -101,11 +101,12 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
     return {name: getattr(arguments, name) for name in names if name in arguments}
 
 
-def add_engine(parser: argparse.ArgumentParser) -> None:
-    """Adds the flags that ``load`` reads."""
+def add_engine(parser: argparse.ArgumentParser, without: Container[str] = ()) -> None:
+    """Adds the flags that ``load`` reads, but for those that a command spells itself."""
     parser.add_argument("--model", default=DEFAULT_MODEL, help=MODEL_HELP)
     parser.add_argument("--devices", type=int, help="Splits the model over this many devices.")
-    add(parser, "engine (a policy is keep-all, as in Python, or module:name)", ENGINE)
+    wanted = {name: options for name, options in ENGINE.items() if name not in without}
+    add(parser, "engine (a policy is keep-all, as in Python, or module:name)", wanted)
 
 
 def load(arguments: argparse.Namespace, **defaults: Any) -> jp.LLM:

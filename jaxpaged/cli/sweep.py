@@ -3,6 +3,7 @@
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 import jaxpaged as jp
 from jaxpaged import validate
@@ -37,6 +38,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="0.5,0.25,0.1",
         help="What keep stands for: %(default)s. Write negative ones as --keep=-4,-2.",
     )
+    add(
+        "--kv-dtype",
+        type=_kv_dtypes,
+        action="extend",
+        dest="kv_dtypes",
+        default=[],
+        metavar="int8,int8/int4,int4",
+        help="Formats of the pools. The full cache and every method run in each of them too.",
+    )
     add("--task", help=f"Names with commas between: ruler (the default), {', '.join(TASKS)}.")
     add("--data", help="A file of rows, or a dataset on the hub as owner/name[:config].")
     add("--length", type=int, help=f"A generated row's tokens, with its reply: {DEFAULT_LENGTH}.")
@@ -45,11 +55,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--see-question", action="store_true", help="Compresses with the question in view.")
     add("--output", type=Path, required=True, help="A folder for the results, or to go on in.")
     on_ray.add_flags(parser)
-    flags.add_engine(parser)
+    flags.add_engine(parser, without={"kv_dtype"})
 
 
 def run(arguments: argparse.Namespace) -> int:
-    variants = variants_of(arguments.method, arguments.keep)
+    variants = variants_of(arguments.method, arguments.keep, arguments.kv_dtypes)
     _check_flags(arguments)
     with on_ray.joined(arguments) as start, _plan(arguments, variants) as plan:
         workers = start(functools.partial(_answerer, arguments, variants))
@@ -101,6 +111,10 @@ def _data(arguments: argparse.Namespace) -> str:
 
 def _answerer(arguments: argparse.Namespace, variants: list[Variant]) -> Answerer:
     return Answerer(flags.load(arguments, **_ENGINE_DEFAULTS), variants, arguments.see_question)
+
+
+def _kv_dtypes(text: str) -> list[Any]:
+    return [flags.kv_dtype(text)] if "{" in text else [x.strip() for x in text.split(",")]
 
 
 def _keeps(text: str) -> list[Keep]:

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from jaxpaged.api.context import Context
@@ -11,11 +11,13 @@ from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.api.trunk import Trunk
 from jaxpaged.errors import OutOfPages
 from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sweeps import loss
 from jaxpaged.sweeps.questions import Question
 from jaxpaged.sweeps.variants import Variant, described
 from jaxpaged.warning import warn
 
 Line = dict[str, Any]  # Of `results.jsonl`.
+_Odds = dict[tuple[str, int], loss.LogProbs]  # By task and row.
 
 
 class Trial(NamedTuple):
@@ -43,7 +45,7 @@ class Answerer:
 
     def __init__(self, llm: LLM, variants: list[Variant], see_question: bool) -> None:
         self._llm, self._variants, self._see_question = llm, variants, see_question
-        self._own_engine: tuple[Variant, LLM] | None = None
+        self._own_engine: tuple[Hashable, LLM] | None = None
 
     def settings(self) -> dict[str, Any]:
         """Returns those of the ``LLM`` that decide the predictions or the bytes."""
@@ -55,8 +57,10 @@ class Answerer:
         left = {_key(trial): trial for trial in job.trials}
         try:
             llm = self._engine_for(self._variants[job.trials[0].variant])
-            for trial, outcome in _JobRun(llm, self._variants, self._see_question, job).outcomes():
-                yield self._line(left.pop(_key(trial)), **outcome)
+            run = _JobRun(llm, self._llm, self._variants, self._see_question, job)
+            with contextlib.closing(run):
+                for trial, outcome in run.outcomes():
+                    yield self._line(left.pop(_key(trial)), **outcome)
         except Exception as error:  # As when a method's own engine cannot be made.
             yield from (self._line(trial, error=described(error)) for trial in left.values())
 
@@ -72,20 +76,28 @@ class Answerer:
         return line_of(trial.question, self._variants[trial.variant], **outcome)
 
     def _engine_for(self, variant: Variant) -> LLM:
-        """A method that acts as a sequence grows needs an engine with that setting."""
-        if not variant.needs_own_engine:
+        """Another format, or a method that acts as a sequence grows, needs another engine."""
+        if variant.engine is None:
             return self._llm
-        if not self._own_engine or self._own_engine[0] is not variant:
+        if not self._own_engine or self._own_engine[0] != variant.engine:
             self.close()
-            self._own_engine = variant, on_same_weights(self._llm, **variant.settings)
+            self._own_engine = variant.engine, on_same_weights(self._llm, **variant.engine_settings)
         return self._own_engine[1]
 
 
 class _JobRun:
-    """Runs one job on one engine."""
+    """Runs one job on one engine. Losses are compared with the full cache, on ``baseline``."""
 
-    def __init__(self, llm: LLM, variants: list[Variant], see_question: bool, job: Job) -> None:
+    def __init__(
+        self, llm: LLM, baseline: LLM, variants: list[Variant], see_question: bool, job: Job
+    ) -> None:
         self._llm, self._variants, self._see_question, self._job = llm, variants, see_question, job
+        self._baseline = baseline
+        self._full_context: Context | None = None  # Opened only if the two engines differ.
+
+    def close(self) -> None:
+        if self._full_context is not None:
+            self._full_context.close()
 
     def outcomes(self) -> Iterator[tuple[Trial, Line]]:
         left = {_key(trial): trial for trial in self._job.trials}
@@ -106,7 +118,7 @@ class _JobRun:
         with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
             start, most = None, self._llm.settings["max_seqs"]
             # An engine's own method acts at a prompt's end, so there a question cannot be added.
-            if len(groups) > 1 and not self._variants[trials[0].variant].needs_own_engine:
+            if len(groups) > 1 and not self._variants[trials[0].variant].acts_while_growing:
                 start = self._trunk(context_ids, trials, None)
                 stack.enter_context(start.context)
             for seen, group in groups.items():
@@ -133,13 +145,13 @@ class _JobRun:
         """
         try:
             with contextlib.ExitStack() as stack:
-                forks, compressed = [], {}
+                forks, compressed, full = [], {}, self._full_odds(trunk, trials)
                 for trial in trials:
                     if trial.variant not in compressed:
                         compressed[trial.variant] = stack.enter_context(trunk.context.fork())
                         self._compress(trunk, compressed[trial.variant], trial)
                     forks.append(stack.enter_context(compressed[trial.variant].fork()))
-                return list(zip(trials, self._reply(forks, trials), strict=True))
+                return list(zip(trials, self._reply(forks, trials, full), strict=True))
         except Exception as error:
             if len(trials) == 1:
                 is_cramped = isinstance(error, OutOfPages)
@@ -152,8 +164,9 @@ class _JobRun:
         try:
             trunk = self._trunk(self._job.context_ids + self._split(trial)[0], [trial], None)
             with trunk.context:
+                full = self._full_odds(trunk, [trial])
                 self._compress(trunk, trunk.context, trial)
-                [outcome] = self._reply([trunk.context], [trial])
+                [outcome] = self._reply([trunk.context], [trial], full)
         except Exception as error:
             return {"error": described(error)}
         warn(
@@ -166,18 +179,30 @@ class _JobRun:
         if method := self._variants[trial.variant].edit:
             trunk.compress(context, method)
 
-    def _reply(self, contexts: list[Context], trials: list[Trial]) -> list[Line]:
-        """Asks each context its question, all in one batch, and grades the replies."""
+    def _full_odds(self, trunk: Trunk, trials: list[Trial]) -> _Odds:
+        """Returns what the full cache predicts of each answer that is scored by its loss."""
+        odds = {}
+        for key, trial in {_key(x)[:2]: x for x in trials if x.question.target_ids}.items():
+            if self._llm is self._baseline:
+                start, asked = trunk.context, self._split(trial)[1]
+            else:
+                if self._full_context is None:
+                    self._full_context = self._baseline.context(self._job.context_ids)
+                start, asked = self._full_context, trial.question.token_ids
+            with start.fork() as fork:
+                odds[key] = loss.predict(fork, asked, trial.question.target_ids)
+        return odds
+
+    def _reply(self, contexts: list[Context], trials: list[Trial], full: _Odds) -> list[Line]:
+        """Asks each context its question, and grades the replies, which decode in one batch."""
         llm, questions = self._llm, [trial.question for trial in trials]
         outcomes: list[Line] = [{"nbytes": context.nbytes} for context in contexts]
-        llm.extend(contexts, [self._split(trial)[1] for trial in trials])
-        scored = [i for i, x in enumerate(questions) if x.target_ids]
-        likelihoods = llm.loglikelihood(
-            [contexts[i] for i in scored], [questions[i].target_ids for i in scored]
-        )
-        for i, likelihood in zip(scored, likelihoods, strict=True):
-            outcomes[i]["score"] = -likelihood.total / len(likelihood.logprobs)
+        for context, trial, outcome in zip(contexts, trials, outcomes, strict=True):
+            if answer := trial.question.target_ids:
+                odds = loss.predict(context, self._split(trial)[1], answer)
+                outcome |= loss.outcome(odds, full[_key(trial)[:2]], answer)
         if asked := [i for i, x in enumerate(questions) if not x.target_ids]:
+            llm.extend([contexts[i] for i in asked], [self._split(trials[i])[1] for i in asked])
             greedy = [
                 SamplingParams(temperature=0, max_tokens=questions[i].max_new_tokens) for i in asked
             ]

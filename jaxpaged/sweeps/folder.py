@@ -137,7 +137,7 @@ def _read(path: Path) -> Iterator[tuple[int, int, Line]]:
                 "score": int() | float() | None,
                 "nbytes": int() | None,
                 "row_digest": str(),
-            }:
+            } if isinstance(line.get("kl", 0), int | float):
                 yield start, number, line
             case _:
                 raise ValueError(f"{path}, line {number} is not a sweep's result: delete that line")

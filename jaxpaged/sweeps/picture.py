@@ -11,6 +11,7 @@ from jaxpaged.sweeps.rows import LOSS
 from jaxpaged.sweeps.summary import MEAN, Cell
 from jaxpaged.sweeps.variants import FULL_CACHE
 
+_KL = "KL from the full cache"
 _COLUMNS, _MOST_PANELS = 4, 24
 _PANEL_INCHES, _LEAST_WIDTH, _LEGEND_LINE_INCHES = (3.2, 2.6), 8.0, 0.22
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -18,6 +19,11 @@ _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 def draw(cells: list[Cell], title: str) -> Figure:
     """Returns a figure that no backend has seen, so it needs no display."""
+    cells = cells + [
+        x._replace(task=_KL, score=x.kl, standard_error=x.kl_standard_error)
+        for x in cells
+        if x.kl and x.method != FULL_CACHE  # Its scale is logarithmic.
+    ]
     tasks = sorted(dict.fromkeys(cell.task for cell in cells), key=lambda task: task != MEAN)
     if len(tasks) > _MOST_PANELS:
         title += f"\n{len(tasks) - _MOST_PANELS:,} more tasks are only in the table"
@@ -62,8 +68,10 @@ def _panel(axes: Axes, task: str, cells: list[Cell], methods: list[str]) -> dict
             sizes, scores, errors, fillstyle="none", elinewidth=0.7, capsize=2, **style
         )
     axes.set_title(task[:40], size="medium", **_AS_TEXT)
-    axes.set(xlabel="resident MiB", ylabel="nats a token ↓" if task == LOSS else "score ↑")
+    axes.set(xlabel="resident MiB", ylabel="nats a token ↓" if task in (LOSS, _KL) else "score ↑")
     axes.set_xlim(left=0)
-    if task != LOSS:
+    if task == _KL:
+        axes.set_yscale("log")
+    elif task != LOSS:
         axes.set_ylim(-0.05, 1.05)
     return curves

@@ -1,5 +1,6 @@
 """All that a sweep is asked to do, checked, and dealt into jobs. It needs no weights."""
 
+import collections
 import contextlib
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
@@ -55,12 +56,14 @@ class Plan(contextlib.AbstractContextManager["Plan"]):
         return len(self.contexts.digests) * len(self.variants)
 
     def jobs(self, done: Container[LineKey]) -> Iterator[Job]:
-        """Yields a job for each context, and then again for each variant with an engine of its own.
+        """Yields a job for each context, and then again for each other engine that is needed.
 
         So a worker holds only one such engine at a time, and makes each once.
         """
-        own = [[i] for i, x in enumerate(self.variants) if x.needs_own_engine]
-        for indices in [[i for i in range(len(self.variants)) if [i] not in own], *own]:
+        by_engine = collections.defaultdict(list)
+        for index, variant in enumerate(self.variants):
+            by_engine[variant.engine].append(index)
+        for indices in by_engine.values():
             for context_ids, questions in self.contexts:
                 fitting = [x for x in questions if (x.task, x.row) not in self.contexts.too_long]
                 trials = [Trial(question, index) for question in fitting for index in indices]

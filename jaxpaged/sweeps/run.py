@@ -15,7 +15,7 @@ from jaxpaged.sweeps.model_facts import ModelFacts
 from jaxpaged.sweeps.plan import LineKey, Plan
 from jaxpaged.sweeps.results import SweepResult, save_reports
 from jaxpaged.sweeps.sources import Rows
-from jaxpaged.sweeps.variants import Keep, Methods, variants_of
+from jaxpaged.sweeps.variants import Keep, KvDtypes, Methods, variants_of
 from jaxpaged.workers.pool import InProcess, WorkerLost, Workers
 
 
@@ -25,6 +25,7 @@ def sweep(
     keeps: Keep | Iterable[Keep],
     rows: Rows,
     *,
+    kv_dtypes: KvDtypes = (),
     see_question: bool = False,
     output: str | os.PathLike[str] | None = None,
 ) -> SweepResult:
@@ -38,11 +39,13 @@ def sweep(
         rows: A ``TaskRows``, a file, a dataset on the hub, or any iterable of dicts with
             ``context``, ``question``, ``answer_prefix``, ``answer``, ``task`` and
             ``max_new_tokens``.
+        kv_dtypes: Formats of the pools, such as ``["int8", "int4"]``. The full cache and every
+            method run in each of them too, beside that of ``llm``.
         see_question: Compresses with all of the question but its last token. By default a method
             sees the context alone.
         output: A folder for the results, from which the same call goes on after an interruption.
     """
-    facts, variants = ModelFacts.of(llm), variants_of(methods, keeps)
+    facts, variants = ModelFacts.of(llm), variants_of(methods, keeps, kv_dtypes)
     with (
         Plan(facts, variants, rows, see_question) as plan,
         contextlib.closing(Answerer(llm, variants, see_question)) as answerer,

@@ -26,11 +26,14 @@ class Cell(NamedTuple):
     score: float | None
     standard_error: float | None  # Of the mean over rows. It takes two.
     nbytes: float | None
+    kl: float | None = None  # From the full cache, under `loss`.
+    kl_standard_error: float | None = None
 
 
 @dataclasses.dataclass
 class _Tally:
     scores: list[float] = dataclasses.field(default_factory=list)
+    divergences: list[float] = dataclasses.field(default_factory=list)
     nbytes: int = 0
     failed: int = 0
 
@@ -44,6 +47,7 @@ def summarise(lines: Iterable[Line]) -> list[Cell]:
             tally.failed += 1
         else:
             tally.scores.append(line["score"])
+            tally.divergences += [line["kl"]] if "kl" in line else []
             tally.nbytes += line["nbytes"]
     cells = [_cell(*key, tally) for key, tally in tallies.items()]
     by_variant: dict[tuple[str, Keep | None], list[Cell]] = {}
@@ -62,9 +66,15 @@ def _cell(task: str, method: str, keep: Keep | None, tally: _Tally) -> Cell:
         rows=count,
         failed=tally.failed,
         score=statistics.fmean(tally.scores) if count else None,
-        standard_error=float(np.std(tally.scores, ddof=1)) / count**0.5 if count > 1 else None,
+        standard_error=_standard_error(tally.scores),
         nbytes=tally.nbytes / count if count else None,
+        kl=statistics.fmean(tally.divergences) if tally.divergences else None,
+        kl_standard_error=_standard_error(tally.divergences),
     )
+
+
+def _standard_error(values: list[float]) -> float | None:
+    return float(np.std(values, ddof=1)) / len(values) ** 0.5 if len(values) > 1 else None
 
 
 def _mean(cells: list[Cell]) -> Cell:

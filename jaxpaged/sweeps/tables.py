@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
+from jaxpaged.sweeps.rows import LOSS
 from jaxpaged.sweeps.summary import MEAN, Cell
 
 _MARKUP = re.compile(r"[\\`*~\[\]<>|&$]|(?<![^\W_])_|_(?![^\W_])")  # An inner _ means nothing.
@@ -37,15 +38,17 @@ def as_csv(cells: list[Cell]) -> str:
 def _wide(cells: list[Cell], form: str, escaped: Callable[[str], str]) -> str:
     """Has a row for each variant, and a column for each task."""
     tasks = list(dict.fromkeys(cell.task for cell in cells))
+    has_kl = any(cell.kl is not None for cell in cells)
     by_variant: dict[tuple[str, object], dict[str, Cell]] = {}
     for cell in cells:
         by_variant.setdefault((cell.method, cell.keep), {})[cell.task] = cell
     rows = [
         [escaped(method), "" if keep is None else keep, _mebibytes(own)]
         + [_score(own[task]) if task in own else "" for task in tasks]
+        + [_divergence(own.get(LOSS))] * has_kl
         for (method, keep), own in by_variant.items()
     ]
-    header = ["method", "keep", "MiB", *map(escaped, tasks)]
+    header = ["method", "keep", "MiB", *map(escaped, tasks)] + ["KL"] * has_kl
     return str(tabulate(rows, header, form, disable_numparse=True))
 
 
@@ -59,6 +62,13 @@ def _score(cell: Cell) -> str:
     parts += [] if cell.standard_error is None else [f"± {cell.standard_error:.3f}"]
     parts += [f"({cell.failed:,} failed)"] if cell.failed else []
     return " ".join(parts)
+
+
+def _divergence(cell: Cell | None) -> str:
+    if cell is None or cell.kl is None:
+        return ""
+    error = cell.kl_standard_error
+    return f"{cell.kl:.3g}" + ("" if error is None else f" ± {error:.2g}")
 
 
 def _printable(name: str) -> str:

@@ -1,16 +1,17 @@
-"""The things that a sweep compares: the full cache, and each method at each ``keep``."""
+"""What a sweep compares: the full cache and each method at each ``keep``, in each format."""
 
 import collections
 import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxpaged import method_text, validate
 from jaxpaged.api.identity import digest, example_probes, lossy_methods
-from jaxpaged.cache.protocols import Method, Retention, SparseAttention
+from jaxpaged.cache.pools import KvDtype, resolve_format
+from jaxpaged.cache.protocols import Method, PoolFormat, Retention, SparseAttention
 from jaxpaged.sweeps.model_facts import ModelFacts
 
 FULL_CACHE = "full cache"
@@ -19,6 +20,7 @@ Keep = int | float
 Policy = Method | Retention | SparseAttention | Mapping[str, Any]
 MethodLike = str | Callable[[Keep], Policy] | Policy
 Methods = MethodLike | Sequence[MethodLike] | Mapping[str, MethodLike]
+KvDtypes = KvDtype | Sequence[KvDtype]
 
 _POLICIES = Method, Retention, SparseAttention, Mapping
 
@@ -29,7 +31,8 @@ class Variant:
 
     name: str
     keep: Keep | None
-    policy: Policy | None  # None is the full cache.
+    policy: Policy | None  # None keeps every token.
+    pool_format: PoolFormat | None = None  # None is that of the sweep's own engine.
 
     @property
     def label(self) -> str:
@@ -44,15 +47,26 @@ class Variant:
         return None
 
     @property
-    def needs_own_engine(self) -> bool:
+    def acts_while_growing(self) -> bool:
+        """Whether its method is a setting of an engine, and so cannot share a context."""
         return self.policy is not None and self.edit is None
+
+    @property
+    def engine(self) -> Hashable:
+        """What the variants that run on one engine have in common. None is the sweep's own."""
+        return self if self.acts_while_growing else self.pool_format
+
+    @property
+    def engine_settings(self) -> dict[str, Any]:
+        """The keywords in which that engine differs from the sweep's own."""
+        return self.settings if self.acts_while_growing else {"kv_dtype": self.pool_format}
 
     @property
     def settings(self) -> dict[str, Any]:
         """The keywords of an ``LLM`` that applies it."""
-        if self.policy is None:
-            return {}
-        return {"sparse" if isinstance(self.policy, SparseAttention) else "retention": self.policy}
+        keyword = "sparse" if isinstance(self.policy, SparseAttention) else "retention"
+        given = {keyword: self.policy, "kv_dtype": self.pool_format}
+        return {name: value for name, value in given.items() if value is not None}
 
     def versions(self, facts: ModelFacts, lengths: Iterable[int]) -> dict[str, str]:
         """Returns a digest of what it computes, by length. Raises if it works at none of them."""
@@ -64,7 +78,7 @@ class Variant:
                 lossy = lossy_methods(cache, facts.tokenizer, length)
                 lossy.pop("page_size", None)  # It is among the model's settings.
                 exact = [repr(x) for x in cache.policies.values() if not x.interval]
-                found[str(length)] = digest([lossy, exact if self.needs_own_engine else []])
+                found[str(length)] = digest([lossy, exact if self.acts_while_growing else []])
             except Exception as error:  # A user's function may fail in any way.
                 failure = error
         if failure and not found:
@@ -86,8 +100,23 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def variants_of(methods: Methods, keeps: Keep | Iterable[Keep]) -> list[Variant]:
-    """Returns the full cache, and then each method at each keep."""
+def variants_of(
+    methods: Methods, keeps: Keep | Iterable[Keep], kv_dtypes: KvDtypes = ()
+) -> list[Variant]:
+    """Returns the full cache and each method at each keep, and then all again in each format."""
+    plain = _in_own_format(methods, keeps)
+    listed: Any = kv_dtypes if isinstance(kv_dtypes, list | tuple) else [kv_dtypes]
+    variants = plain + [
+        dataclasses.replace(x, name=f"{x.name} in {name}", pool_format=pool_format)
+        for name, pool_format in {x.name: x for x in map(resolve_format, listed)}.items()
+        for x in plain
+    ]
+    if clashes := {x.name for x in plain} & {x.name for x in variants[len(plain) :]}:
+        raise ValueError(f"a method cannot be named {min(clashes)!r}, as another is in that format")
+    return variants
+
+
+def _in_own_format(methods: Methods, keeps: Keep | Iterable[Keep]) -> list[Variant]:
     given = keeps if isinstance(keeps, Iterable) and not isinstance(keeps, str) else [keeps]
     if not (checked := list(dict.fromkeys(map(_checked_keep, given)))):
         raise ValueError("there is no keep: give at least one, such as 0.25")

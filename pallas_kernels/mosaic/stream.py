@@ -85,7 +85,7 @@ def buffers(
     (keys, stages), (page_size, dim) = blocks, kv.k.shape[2:]
     piece, tma, pools = min(keys, page_size), target.sm >= 90, (kv.k, kv.v)
 
-    widened = ops.tiled_smem((keys, dim), dtype, key_swizzle(blocks, kv, wgmma))
+    widened = ops.tiled_smem((1, keys, dim), dtype, key_swizzle(blocks, kv, wgmma))
 
     def staged(pool: Array, max_swizzle: int) -> Any:
         shape = stages, keys, pool.shape[3]
@@ -140,26 +140,26 @@ class Stream:
 
         @pl.when(leader)
         def _() -> None:
-            @pl.loop(0, jnp.minimum(self.smem.k.shape[0], self._steps()))
-            def _(i: Array) -> None:
-                pages = self._pages(i)
-                self._fetch(i, pages, self._scales(i, pages))
+            count = jnp.minimum(self.smem.k.shape[0], self._steps())
+            pl.loop(0, count)(lambda i: self._fetch(i, self._pages(i)))
 
     def run(self, fold: Fold, state: State, leader: Array | bool = True) -> State:
         """Folds every block, and fetches those that ``fill`` did not."""
         stages, steps = self.smem.k.shape[0], self._steps()
-        widened = self.smem.widened
+        widened, has_spare_registers = self.smem.widened, self.kv.k.shape[3] < 256
 
         def as_floats(i: Array, which: int, stage: Ref, block: Block | None = None) -> Ref:
             if isinstance(pool := self.kv[which], Scaled):
                 stage = Scaled(stage, self._at(self.smem.scales[which], i), pool.code)
-            pl.when(leader)(lambda: widen(self.target, stage, widened, block))
+            assert widened is not None
+            floats = widened.at[ops.opaque_zero(self._block(i).start)]
+            pl.when(leader)(lambda: widen(self.target, stage, floats, block))
             self.meet()
-            return widened
+            return floats
 
         def step(i: Array, state: State) -> State:
             pages = self._pages(i + stages)  # They arrive during the fold.
-            scales = self._scales(i + stages, pages)
+            scales = self._scales(i + stages, pages) if has_spare_registers else None
             block, k, v = self._wait(i, steps)
             if widened is None:
                 pl.when(leader & self._is_edge(block))(lambda: widen(self.target, v, v, block))
@@ -296,22 +296,23 @@ class Stream:
         if not self.smem.scales:
             return []
         places = [self._place(i, piece, page) for piece, page in enumerate(pages)]
-        layout = ops.vector_layout(min(places[0][2].size, 32))
+        layout = ops.vector_layout(min(self.smem.k.shape[1], self.kv.k.shape[2], 32))
         return [
             jnp.concatenate([ops.load(pool.scales.at[place], layout) for place in places])
             for pool in (self.kv.k, self.kv.v)
         ]
 
-    def _fetch(self, i: Array, pages: list[Array], scales: list[Array]) -> None:
-        for smem, own in zip(self.smem.scales, scales, strict=True):
-            ops.store(self._at(smem, i), own)
+    def _fetch(self, i: Array, pages: list[Array], scales: list[Array] | None = None) -> None:
         for piece, page in enumerate(pages):
             for which in _BOTH:
                 self._copy(i, which, piece, page)
+        for smem, own in zip(self.smem.scales, scales or self._scales(i, pages), strict=True):
+            ops.store(self._at(smem, i), own)
 
     def _copy(self, i: Array, which: int, piece: int, page: Array) -> None:
         pool, smem = (self.kv.k, self.smem.k) if which == _K else (self.kv.v, self.smem.v)
-        src, landed = codes_of(pool).at[self._place(i, piece, page)], self.smem.landed
+        src: Ref = codes_of(pool).at[self._place(i, piece, page)]
+        landed = self.smem.landed
         dst = self._at(smem, i).at[pl.ds(piece * src.shape[0], src.shape[0])]
         barrier = self._at(landed[which % len(landed)], i) if landed else None
         ops.copy(self.target, src, dst, barrier, PAIR if self.paired else None)

@@ -22,7 +22,7 @@ def widen(target: Target, src: Ref | Scaled, dst: Ref, block: Block | None = Non
 
     A weight of 0 does not cancel a stale NaN in V.
     """
-    stored = codes_of(src)
+    stored: Ref = codes_of(src)
     keys, columns = stored.shape
     width = min(columns, 128 if keys < 64 else 128 // stored.dtype.itemsize)  # Few live registers.
     layout = plgpu.Layout.MMA_ACC(dst.dtype, m_warps=min(4, keys // 16))

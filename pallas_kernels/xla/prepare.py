@@ -17,7 +17,8 @@ from pallas_kernels.ragged import NOWHERE, layer_pages, spans
 
 
 def prep(q: Array, k: Any, v: Any, pools: Any, *operands: Any, **options: Any) -> Prepared:
-    encode = _encoder(*((type_of(x), codes_of(x).dtype) for x in pools))
+    kinds: list[Any] = [(type_of(x), codes_of(x).dtype) for x in pools]
+    encode = _encoder(*kinds)
     return prep_in_any_format(encode, q, k, v, pools, *operands, **options)
 
 

@@ -54,12 +54,13 @@ class Results {
   const std::unique_ptr<float[]> parts_;
 };
 
-inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffer pool_1, Buffer pool_2, Buffer pool_3,
-                      Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
-                      Buffer page_indices, Buffer page_origin, Buffer first_visible, Buffer leader,
-                      Buffer shared_pages, Buffer vacant, Buffer packed_first, Buffer packed_count,
-                      int32_t layers, float scale, int32_t window, int32_t mode, Output out_buffer,
-                      Output lse_buffer, Output refused) {
+inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffer pool_1,
+                      Buffer pool_2, Buffer pool_3, Buffer layer, Buffer q_indptr, Buffer kv_lens,
+                      Buffer page_indptr, Buffer page_indices, Buffer page_origin,
+                      Buffer first_visible, Buffer leader, Buffer shared_pages, Buffer vacant,
+                      Buffer packed_first, Buffer packed_count, int32_t layers, float scale,
+                      int32_t window, int32_t mode, Output out_buffer, Output lse_buffer,
+                      Output refused) {
   const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1),
                 dim = extent("q", q_in, 2);
   const Pools pools({pool_0, pool_1, pool_2, pool_3}, dim, layer, layers);

@@ -33,7 +33,8 @@ INLINE Vec code_at(Bits words, int nth) {
 // c[r][0] + c[r][1] = a[r] . the codes of each lane's key, whose bytes are whole pieces.
 // In int4 those two are the sums over each half. `meanwhile` is called for each piece.
 template <int Rows, int Width, typename F>
-INLINE void code_tile(const float* a, int64_t a_pitch, Column keys, Vec (&c)[Rows][2], F meanwhile) {
+INLINE void code_tile(const float* a, int64_t a_pitch, Column keys, Vec (&c)[Rows][2],
+                      F meanwhile) {
   const int64_t bytes = keys.row_bytes;
   Vec acc[Rows][2] = {};
   for (int64_t at = 0; at < bytes; at += kPieceBytes) {

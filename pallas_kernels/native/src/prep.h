@@ -42,10 +42,11 @@ struct Rope {
 
 // With no `k` the pools are only measured. With one, their arrays are also the last results.
 inline void prep(ffi::ThreadPool threads, Buffer q_in, Buffer k_in, Buffer v_in, Buffer pool_0,
-                 Buffer pool_1, Buffer pool_2, Buffer pool_3, Buffer layer, Buffer q_indptr, Buffer kv_lens, Buffer page_indptr,
-                 Buffer page_indices, Buffer page_origin, Buffer cos, Buffer sin, Buffer q_norm,
-                 Buffer k_norm, Buffer rope_offset, int32_t layers, bool v_norm, float eps,
-                 Output q_out, Output refused_out, ffi::RemainingRets new_pools) {
+                 Buffer pool_1, Buffer pool_2, Buffer pool_3, Buffer layer, Buffer q_indptr,
+                 Buffer kv_lens, Buffer page_indptr, Buffer page_indices, Buffer page_origin,
+                 Buffer cos, Buffer sin, Buffer q_norm, Buffer k_norm, Buffer rope_offset,
+                 int32_t layers, bool v_norm, float eps, Output q_out, Output refused_out,
+                 ffi::RemainingRets new_pools) {
   const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1),
                 dim = extent("q", q_in, 2);
   const Buffer arrays[] = {pool_0, pool_1, pool_2, pool_3};

@@ -208,7 +208,8 @@ class OneQuery {
     alignas(kCacheLine) float scaled[Rows][kMostKeys];
     for (int64_t key = 0; values.scales && key < count; key += kLanes) {
       const Vec scales = values.scales_of(block.scale_words(pools_.values, key));
-      UNROLL for (int r = 0; r < Rows; ++r) store(&scaled[r][key], load(&weights_[r][key]) * scales);
+      UNROLL for (int r = 0; r < Rows; ++r)
+          store(&scaled[r][key], load(&weights_[r][key]) * scales);
     }
     const Strided own{values.scales ? scaled[0] : weights_[0], kMostKeys, 1};
     float* sums = lines_.sums + line * pitch + values.first;
