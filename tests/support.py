@@ -100,7 +100,7 @@ def paged(model=None, **options):
         "max_len": 256,
         "chunk_size": TOKENS,
         "retention": jp.KeepWindow(rewind=0),
-        "dtype": options.get("dtype") or model.dtype,
+        "dtype": options.get("dtype") or options.get("kv_dtype") or model.dtype,
         "backend": BACKEND,
     }
     return Driver(model, jp.PagedKV.create(model.kv_spec, **defaults | options))

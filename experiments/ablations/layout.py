@@ -4,7 +4,7 @@ import sys
 
 from experiments.ablations.cli import main
 from experiments.ablations.harness import Ablation, Results
-from experiments.ablations.measures import resident_mib, step_ms
+from experiments.ablations.measures import step_ms
 from experiments.ablations.plots import Panel
 from experiments.ablations.subject import RANDOM, Subject
 
@@ -14,7 +14,7 @@ def measure(subject: Subject, length: int, window: int, page_size: int, kv_dtype
     llm = subject.llm(length, window=window, page_size=page_size, kv_dtype=kv_dtype)
     loss = -float(llm.score(tokens)[0].mean())
     with llm.context(tokens) as context:
-        mib = resident_mib(context, subject.model.kv_spec, page_size)
+        mib = context.nbytes / 2**20
         return {"loss": loss, "mib": mib, "step_ms": step_ms([(llm, context)])[0]}
 
 

@@ -30,17 +30,6 @@ def grow(llm: jp.LLM, tokens: list[int]) -> list[jp.Context]:
     return contexts
 
 
-def resident_mib(context: jp.Context, spec: jp.KVSpec, page_size: int) -> float:
-    """Whole pages, at the size of the keys and values that the cache gives back."""
-    total = 0
-    for index, layer in enumerate(spec.layers):
-        if layer.donor is None:
-            keys, values, _ = context.read(index)
-            pages = context.pages["sliding" if layer.window else "global"]
-            total += pages * page_size * (keys[0].nbytes + values[0].nbytes)
-    return total / 2**20
-
-
 def step_rounds(
     contexts: Sequence[tuple[jp.LLM, jp.Context]], steps: int, rounds: int
 ) -> list[list[float]]:

@@ -7,20 +7,20 @@ import numpy as np
 import jaxpaged as jp
 from experiments.ablations.cli import main
 from experiments.ablations.harness import Ablation, Results
-from experiments.ablations.measures import grow, resident_mib, step_ms, stops
+from experiments.ablations.measures import grow, step_ms, stops
 from experiments.ablations.plots import Panel
 from experiments.ablations.subject import RANDOM, Subject
 
 
 def measure(subject: Subject, length: int, page_size: int) -> Results:
-    tokens, spec = subject.tokens(length), subject.model.kv_spec
+    tokens = subject.tokens(length)
     results: Results = {"tokens": stops(length)}
     contexts, timed = {}, []
     for name, policy in {"release": jp.KeepWindow(), "keep_all": jp.KeepAll()}.items():
         llm = subject.llm(length, page_size=page_size, retention=policy)
         contexts[name] = grow(llm, tokens)
         results[f"{name}_pages"] = [x.pages["sliding"] for x in contexts[name]]
-        results[f"{name}_mib"] = [resident_mib(x, spec, page_size) for x in contexts[name]]
+        results[f"{name}_mib"] = [x.nbytes / 2**20 for x in contexts[name]]
         timed += [(llm, x) for x in contexts[name]]
     results["release_ms"], results["keep_all_ms"] = np.reshape(step_ms(timed), (2, -1)).tolist()
     gaps = [float(abs(a.logits - b.logits).max()) for a, b in zip(*contexts.values(), strict=True)]

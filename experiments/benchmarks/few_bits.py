@@ -53,7 +53,7 @@ def divergence(python: str, file: Path, folder: Path) -> None:
         beside = " |"
         if name in theirs:
             beside = f"{np.mean(theirs[name]):.2g} | {ratio(ours[name], theirs[name])}"
-        print(f"| {name} | {bits:.3g} | {np.mean(ours[name]):.2g} | {beside} |", flush=True)
+        print(f"| {name} | {bits:.3g} | {np.mean(ours[name]):.2g} | {beside} |")
 
 
 def _bytes_of_a_page(llm: jp.LLM) -> int:

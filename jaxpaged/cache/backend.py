@@ -73,12 +73,12 @@ def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, pool_format: P
             head_dim=layer.head_dim,
             window=layer.window,
             page_size=page_size,
-            dtype=pool_format.working_dtype,
+            dtype=pool_format.pallas_dtype,
             kv_dtype=pool_format.kv_type,
         )
 
 
 def _check_supported(backend: str, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> None:
-    dtype, kv_dtype = pool_format.working_dtype, pool_format.kv_type
+    dtype, kv_dtype = pool_format.pallas_dtype, pool_format.kv_type
     for dim in {layer.head_dim for layer in spec.layers}:
         check_supported(backend, head_dim=dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype)

@@ -65,8 +65,8 @@ class PoolFormat(abc.ABC):
         return self.dtype
 
     @property
-    def working_dtype(self) -> np.dtype:
-        """A dtype that loses little of a stored number: of page summaries, and Pallas's matmuls."""
+    def pallas_dtype(self) -> np.dtype:
+        """What the Pallas kernels multiply in, over these pools."""
         return self.dtype
 
     @abc.abstractmethod

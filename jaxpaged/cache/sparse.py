@@ -23,17 +23,13 @@ def summarised_layers(method: SparseAttention | None, spec: KVSpec) -> list[int]
     return sorted({spec.owner(layer) for layer in method.layers(spec)}) if method else []
 
 
-def _summarise(method: SparseAttention, pool_format: PoolFormat, pages: Pool) -> Any:
-    return method.summarise(pool_format.decode(pages).keys.astype(pool_format.working_dtype))
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_summaries(
     method: SparseAttention, pool_format: PoolFormat, pages: int, pool: Pool
 ) -> Any:
     """Returns the summaries of a layer's ``pages``, none of which is full yet."""
     own = jax.tree.map(lambda x: x[:pages], pool)
-    return jax.tree.map(jnp.zeros_like, _summarise(method, pool_format, own))
+    return jax.tree.map(jnp.zeros_like, method.summarise(pool_format.decode(own).keys))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -52,7 +48,7 @@ def update_summaries(
     return jax.tree.map(
         lambda old, new: old.at[pages].set(new, mode="drop", wrap_negative_indices=False),
         summaries,
-        _summarise(method, pool_format, take_pages(pool, pages, layer)),
+        method.summarise(pool_format.decode(take_pages(pool, pages, layer)).keys),
     )
 
 

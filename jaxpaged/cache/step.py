@@ -216,7 +216,7 @@ class PagedStep(Attending):
         kv, rows, summaries = self.kv, common.rows, by_head.summaries
         q, k, v = by_head.projections
         if kv.backend in MOSAIC:
-            q, k, v = jax.tree.map(lambda x: x.astype(kv.pool_format.working_dtype), (q, k, v))
+            q, k, v = jax.tree.map(lambda x: x.astype(kv.pool_format.pallas_dtype), (q, k, v))
         else:
             k, v = jax.tree.map(lambda x: x.astype(q.dtype), (k, v))
         q, pool, unwritten = kv.pool_format.prep(

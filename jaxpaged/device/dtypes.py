@@ -31,7 +31,7 @@ def dtype_name(dtype: DTypeLike, names: Collection[str], what: str) -> str:
             "jax_enable_x64 is on, but page tables and kernels are 32-bit: turn it off, or work "
             "inside `with jax.enable_x64(False):`"
         )
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-    if name not in names:
-        raise ValueError(f"{what} cannot be {name!r}: use one of {', '.join(names)}")
+    name = jnp.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(f"{what} cannot be {name!r:.80}: use one of {', '.join(names)}")
     return name

@@ -73,9 +73,7 @@ class MemoryModel(CacheConfig):
         """What the cache's methods store beside each global page: origins, or summaries."""
         total = 8 * math.prod(self.spec.compressed_shape) * self.page_size if self.compresses else 0
         for layer in summarised_layers(self.sparse, self.spec):
-            keys = jax.ShapeDtypeStruct(
-                (1, *self.page_shape(layer)), self.pool_format.working_dtype
-            )
+            keys = jax.ShapeDtypeStruct((1, *self.page_shape(layer)), self.pool_format.dtype)
             total += count_bytes(jax.eval_shape(self.sparse.summarise, keys))  # type: ignore[union-attr]
         return total
 

@@ -21,7 +21,7 @@ from tests.support import (
 )
 
 WHOLE = {"sliding": 12, "global": 24}
-NARROW = ["bfloat16", "float8_e4m3fn"]
+NARROW = ["bfloat16", "float8_e4m3fn/int4"]
 TOKENS, LOGITS = golden()["tokens"].tolist(), golden()["logits"]
 
 
@@ -197,7 +197,9 @@ def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
         compiled = step.compile()
         scratch.append(compiled.memory_analysis().temp_size_in_bytes)
     assert scratch[0] == scratch[1]
-    assert not re.search(r"\[(12288,2,16|393216),32\]\S* (copy|convert)\(", compiled.as_text())
+    assert not re.search(
+        r"\[(12288,2,16|393216)(,32|,16)?\]\S* (copy|convert)\(", compiled.as_text()
+    )
 
 
 @pytest.mark.parametrize(

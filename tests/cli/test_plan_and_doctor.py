@@ -60,6 +60,15 @@ def test_plan_shows_the_pools_that_an_llm_takes_here(capsys):
     assert chosen(rows)[:2] == [pages["sliding"], pages["global"]]
 
 
+@pytest.mark.parametrize("kv_dtype", ["int8/int4", '{"keys": "int8", "values": "int4"}'])
+def test_plan_counts_the_codes_and_scales_of_few_bit_pools(capsys, kv_dtype):
+    flags = "--kv-dtype", kv_dtype, "--max-len", "4096", "--max-seqs", "8"
+    row = plan(capsys, DATA / "llama", *flags)["global pool"]
+    tokens, vectors, pair = 8 * 4096, 3 * 2, 32 + 4 + 16 + 4
+    assert row[:2] == [f"{tokens * vectors * pair / 2**20:.1f}", "MiB"]
+    assert "int8/int4," in row
+
+
 def test_plan_says_what_would_help(tmp_path, capsys):
     shutil.copy(GEMMA4_CONFIGS["31b"], tmp_path / "config.json")
     for flags, advice in [

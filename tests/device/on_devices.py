@@ -1,5 +1,6 @@
 """What test_mesh.py runs in processes that have several CPU devices."""
 
+import dataclasses
 import functools
 import gc
 import math
@@ -14,7 +15,8 @@ import pytest
 import jaxpaged as jp
 from experiments.tools import offline
 from jaxpaged.models.weights.sources import named_weights
-from tests.methods import scenarios
+from tests.kernels import rounding
+from tests.methods import lookup, scenarios
 from tests.models.helpers import config_of
 from tests.models.test_quantised_weights import assert_serves, with_lora
 from tests.support import (
@@ -111,6 +113,18 @@ def check_edits(mesh, folder):
             assert array.addressable_shards[0].data.shape[1] == 1
 
 
+def check_few_bits(mesh, folder):
+    """Four devices hold copies of the two KV heads, with their scales."""
+    model = lookup.Lookup(lookup.layer(2))
+    model.kv_spec = dataclasses.replace(model.kv_spec, mesh=mesh)
+    llm = engine(model, kv_dtype="int4", num_pages=10, max_seqs=1, chunk_size=64)
+    scenarios.check_compression(
+        llm, model, 1e-2, folder, store=lambda x: rounding.rounded(x, "int4")
+    )
+    for array in runner_of(llm).cache.kv.pools[0]:
+        assert array.addressable_shards[0].data.shape[1] == 1
+
+
 def check_odd_sizes(mesh):
     """Nothing but the query heads divides by 4."""
     sizes = {
@@ -188,6 +202,8 @@ def main(case, *arguments):
         check_step(arguments[0], mesh_of(4, explicit=True))
     elif case == "edits":
         check_edits(mesh_of(int(arguments[0])), Path(arguments[1]))
+    elif case == "few-bits":
+        check_few_bits(mesh_of(4), Path(arguments[0]))
     elif case == "blocks":
         check_blocks(mesh_of(4))
     elif case == "engine":

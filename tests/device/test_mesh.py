@@ -53,6 +53,11 @@ def test_compression_transforms_and_quest_on_a_mesh(tmp_path, devices):
 
 
 @pytest.mark.long
+def test_few_bit_pools_on_a_mesh(tmp_path):
+    run(["few-bits", tmp_path])
+
+
+@pytest.mark.long
 def test_quantised_weights_and_a_lora_on_a_mesh():
     run(["blocks"])
 

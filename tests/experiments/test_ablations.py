@@ -183,7 +183,8 @@ def check_release(released):
 
 
 def check_layout(narrow, narrow_fp8, wide, _):
-    assert 2 * narrow_fp8["mib"] == narrow["mib"] < wide["mib"]
+    assert 0.5 < narrow_fp8["mib"] / narrow["mib"] <= (32 + 4) / 64  # A vector has a scale too.
+    assert narrow["mib"] < wide["mib"]
 
 
 def check_policy(whole, *lossy):

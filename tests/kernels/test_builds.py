@@ -95,9 +95,26 @@ def test_every_head_dim_builds(sm, shapes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sm", [long(89), 90])
-def test_fp8_pools_build(sm):
+@pytest.mark.parametrize("sm", [long(89), long(90)])
+def test_unscaled_fp8_pools_build(sm):
     assert_builds(sm, layers, {**GEMMA_GLOBAL, "kv_dtype": FP8})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "shapes", "codes"),
+    [
+        (90, [GEMMA_GLOBAL], (FP8, "int4")),
+        *(
+            long(sm, [LLAMA_SMALL, *GEMMA, OTHERS[1]], codes)
+            for sm in (80, 89, 90)
+            for codes in [("int8", "int8"), ("int8", "int4"), ("int4", "int4"), (FP8, FP8)]
+            if sm > 80 or FP8 not in codes
+        ),
+    ],
+)
+def test_scaled_pools_build(sm, shapes, codes):
+    assert_builds(sm, layers, *({**x, "codes": codes, "compressed": True} for x in shapes))
 
 
 @pytest.mark.slow
@@ -146,9 +163,7 @@ def quest(mode="decode", **shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "case", [LLAMA_SMALL, long({**GEMMA_GLOBAL, "mode": "mixed", "kv_dtype": FP8})]
-)
+@pytest.mark.parametrize("case", [LLAMA_SMALL, long({**GEMMA_GLOBAL, "mode": "mixed"})])
 def test_sparse_attention_builds_and_its_decode_never_makes_the_host_wait(case):
     [host_waits] = assert_builds(90, quest, case)
     assert host_waits == [] or case.get("mode") == "mixed"

@@ -23,7 +23,11 @@ sys.exit(pytest.main(sys.argv[2:]))
 """
 MATMULS = [f"tests/kernels/test_{x}.py" for x in ("native", "blocks", "integer_matmuls")]
 OTHER_KERNELS = [f"tests/kernels/test_{x}.py" for x in ("attention", "prep", "cascade", "vacant")]
-OTHER_KERNELS += ["tests/kernels/test_packed.py", "tests/methods/test_quest.py"]
+OTHER_KERNELS += [
+    "tests/kernels/test_scaled.py",
+    "tests/kernels/test_packed.py",
+    "tests/methods/test_quest.py",
+]
 SETS = list(build.instruction_sets())
 IN_CI = ("avx2",)
 

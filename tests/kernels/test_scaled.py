@@ -22,34 +22,11 @@ from pallas_kernels.guards import check_supported
 from pallas_kernels.native import library
 from pallas_kernels.target import INTERPRETED, Target, assume
 from tests.kernels.backends import GENERAL, KERNELS, ON_GPU, SLOW_ON_KERNELS, long, slow
+from tests.kernels.rounding import rounded
 
 INT8, INT4, FP8 = Code
 F32, BF16 = jnp.float32, jnp.bfloat16
 SETS = [] if ON_GPU else library.instruction_sets()
-
-
-def defined(x, code):
-    """The vectors that docs/formats.md says are stored, in float64 and one at a time."""
-
-    def integers(y, bits, peaks):
-        peak = y.max() if y.max() >= -y.min() else y.min()
-        if peak == 0:
-            return y, 0
-        tries = [np.round(y * -at / peak).clip(-(2**bits) // 2, 2**bits // 2 - 1) for at in peaks]
-        codes = max(tries, key=lambda c: (c @ y) ** 2 / (c @ c))
-        return codes, (y @ y) / (codes @ y)
-
-    def one(y):
-        if code is FP8:
-            scale = 2.0 ** (np.frexp(abs(y).max())[1] - 8)
-            return np.float64((y / scale).astype(jnp.float8_e4m3fn)) * scale
-        if code is INT8:
-            return reference.hadamard(np.multiply(*integers(reference.hadamard(y), 8, [127])))
-        peaks = 7, 7.35, 7.7, 8, 8.35, 8.7, 9.05, 9.4
-        halves = (integers(half, 4, peaks) for half in np.split(reference.hadamard(y), 2))
-        return reference.hadamard(np.concatenate([c * float(BF16(s)) for c, s in halves]))
-
-    return np.apply_along_axis(one, -1, np.float64(x))
 
 
 def written(backend, k, v, codes):
@@ -75,7 +52,7 @@ def check_rounding(backend, dim, codes):
     sizes = 10 ** rng.uniform(-12, 12, (2, 16, 5, 1))
     k, v = (rng.normal(size=(2, 16, 5, dim)) * sizes).astype(dtype)
     for pool, given in zip(written(backend, k, v, codes)[0], (k, v), strict=True):
-        want = defined(given, pool.code)
+        want = rounded(given, pool.code)
         # A number half way between two codes, or a scale between two bfloat16, may go either way.
         assert (errors(by_token(pool), want) < 1e-6).mean() > 0.9
         np.testing.assert_allclose(errors(by_token(pool), given), errors(want, given), atol=3e-3)

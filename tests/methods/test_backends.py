@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from tests.kernels.backends import BACKEND, KERNELS, long
+from tests.kernels.rounding import rounded
 from tests.methods import oracle
 from tests.methods.lookup import TOKENS, Lookup, layer
 from tests.methods.scenarios import QUEST, check_compression, check_quest, halve
@@ -19,7 +20,11 @@ CASES = [
     ("xla", "float32", 5, UNEVEN, 1e-3),
     pytest.param(BACKEND, "float32", 1, UNEVEN, 1e-3, marks=pytest.mark.long),
     pytest.param(BACKEND, "bfloat16", 16, [layer(2)], 1e-2, marks=pytest.mark.long),
-    (BACKEND, FP8, 16, [layer(2)], 1e-2),
+    (BACKEND, "int4", 16, [layer(2)], 1e-2),
+    pytest.param(BACKEND, FP8, 16, [layer(2)], 1e-2, marks=pytest.mark.long),
+    pytest.param(BACKEND, "int8", 5, UNEVEN, 1e-2, marks=pytest.mark.long),
+    pytest.param("xla", "int4", 16, [layer(2)], 1e-2, marks=pytest.mark.long),
+    pytest.param(KERNELS, "int8", 16, [layer(2)], 3e-2, marks=pytest.mark.long),
     pytest.param("xla", FP8, 16, [layer(2)], 1e-2, marks=pytest.mark.long),
     (KERNELS, "bfloat16", 16, [layer(2)] * 2, 3e-2),
     pytest.param(KERNELS, FP8, 16, [layer(2)], 3e-2, marks=pytest.mark.long),
@@ -32,7 +37,9 @@ def test_it_equals_the_oracle(backend, kv_dtype, page_size, layers, atol, sparse
     model, sizes = Lookup(*layers), {"num_pages": 160 // page_size, "max_len": 80, "max_seqs": 1}
     options = {"backend": backend, "kv_dtype": kv_dtype, "page_size": page_size, "sparse": sparse}
     llm = engine(model, chunk_size=64, **options, **sizes)
-    how = {"store": jnp.dtype(kv_dtype), "page_size": page_size}
+    is_scaled = kv_dtype in (FP8, "int8", "int4")
+    store = (lambda x: rounded(x, kv_dtype)) if is_scaled else jnp.dtype(kv_dtype)
+    how = {"store": store, "page_size": page_size}
     if backend == KERNELS:
         how["query"] = jnp.bfloat16
     (check_quest if sparse else check_compression)(llm, model, atol, **how)

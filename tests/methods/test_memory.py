@@ -44,7 +44,9 @@ def test_a_score_takes_memory_in_proportion_to_the_tokens(score):
     assert long < 4 * 4096**2  # One head's weights.
 
 
-@pytest.mark.parametrize("kv_dtype", [long("float32"), "bfloat16", long("float8_e4m3fn")])
+@pytest.mark.parametrize(
+    "kv_dtype", [long("float32"), "bfloat16", long("float8_e4m3fn"), long("int4")]
+)
 def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     programs = {
         observation: ["_observe", "_record"],

@@ -150,13 +150,7 @@ def test_invariant_bits_ignore_chunking_and_neighbours(backend):
 def test_long_lists_and_odd_sizes(backend, shape, page_size, pages, kv_dtype):
     requests = [(900, 1), (30, 2), (510, 19), (0, 0), (0, 1)]
     case = padded(backend, requests, shape, 470, page_size=page_size, kv_dtype=kv_dtype)
-    out = check(backend, case, "mixed", pages=pages)
-    if kv_dtype == FP8:
-        k, v = (x.view(np.uint8) for x in case[1:3])
-        bounds = update_bounds(empty_bounds(k), k, np.arange(len(k)))
-        options = {"pages": pages, "scale": SCALE, "mode": "mixed", "backend": backend}
-        as_bytes, _ = sparse_attention(case.q, k, v, bounds, case.rows, CHOSEN, **options)
-        np.testing.assert_array_equal(as_bytes, out)
+    check(backend, case, "mixed", pages=pages)
 
 
 @pytest.mark.parametrize(
@@ -205,23 +199,19 @@ def test_positions_count_from_a_row_s_origin(backend):
     np.testing.assert_equal(got, want)
 
 
-@pytest.mark.parametrize("dtype", [F32, BF16, FP8, np.uint8])
+@pytest.mark.parametrize("dtype", [F32, BF16])
 def test_bounds_are_exact_and_only_the_listed_pages_change_in_place(dtype):
-    numbers = FP8 if dtype == np.uint8 else dtype
-    keys = np.random.default_rng(0).standard_normal((300, 2, 16, 8)).astype(numbers)
-    pool, pages = keys.view(dtype), np.int32([7, NOWHERE, 0, -1, 7])
+    keys = np.random.default_rng(0).standard_normal((300, 2, 16, 8)).astype(dtype)
+    pool, pages = keys, np.int32([7, NOWHERE, 0, -1, 7])
     update = (
         jax.jit(update_bounds, donate_argnums=0).lower(empty_bounds(pool), pool, pages).compile()
     )
     listed = np.isin(np.arange(300), [0, 7])[:, None, None]
     for got, want in zip(update(empty_bounds(pool), pool, pages), bounds_of(keys), strict=True):
-        np.testing.assert_array_equal(
-            np.float32(np.asarray(got).view(numbers)), np.float32(want) * listed
-        )
+        np.testing.assert_array_equal(np.float32(got), np.float32(want) * listed)
     memory = update.memory_analysis()
     assert memory.alias_size_in_bytes == 2 * want.nbytes
-    # A CPU widens a whole array of fp8, which is why its pools are bytes there.
-    assert memory.temp_size_in_bytes < pool.nbytes // 4 or dtype == FP8
+    assert memory.temp_size_in_bytes < pool.nbytes // 4
 
 
 def trace(backend, mode, tokens=4, width=64, pages=8, **changes):

@@ -8,6 +8,8 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.sweeps.variants import variants_of
+from tests.kernels.backends import slow
+from tests.kernels.rounding import rounded
 from tests.methods import oracle
 from tests.support import spy_on, tiny
 from tests.sweeps.helpers import KEY_DIFF, SIZES, row
@@ -57,14 +59,29 @@ def test_each_line_has_the_oracles_reply_and_the_bytes_of_its_pages(llm, see_que
     assert len({x["prediction"] for x in lines}) > 6
 
 
-def test_loss_is_the_oracles_mean_over_the_answer(llm):
+@pytest.mark.parametrize("kv_dtypes", [[], slow(["int4"])])
+def test_loss_and_kl_are_the_oracles_means_over_the_answer(llm, kv_dtypes):
     x = row(question=" so", answer_prefix="", answer=[" it goes"], task="loss", max_new_tokens=0)
     context = llm.encode(x["context"])
     tokens = context + byte_ids(" so it goes")
     edits = [[], [(len(context), jp.TopTokens(0.25, jp.scores.KeyDiff()))]]
-    for line, edit in zip(jp.sweep(llm, KEY_DIFF, 0.25, [x]).lines, edits, strict=True):
-        logprobs = np.log(oracle.softmax(oracle.logits(tokens, edit, tiny("llama")), True))[-9:-1]
+    stores = [np.float32] + [lambda x: rounded(x, "int4")] * len(kv_dtypes)
+    wanted = [
+        np.log(oracle.softmax(oracle.logits(tokens, edit, tiny("llama"), store=store), True))[-9:-1]
+        for store in stores
+        for edit in edits
+    ]
+    result = jp.sweep(llm, {"diff": KEY_DIFF}, 0.25, [x], kv_dtypes=kv_dtypes)
+    for line, logprobs in zip(result.lines, wanted, strict=True):
         assert line["score"] == pytest.approx(-logprobs[np.arange(8), tokens[-8:]].mean(), abs=1e-3)
+        kl = (np.exp(wanted[0]) * (wanted[0] - logprobs)).sum(axis=1).mean()
+        assert line["kl"] == pytest.approx(kl, abs=1e-3)
+    assert [x["kl"] for x in result.table] == [x["kl"] for x in result.lines]
+    assert f"{result.lines[-1]['kl']:.3g}" in repr(result)
+    assert result.plot().axes[1].get_title() == "KL from the full cache"
+    for plain, narrow in zip(result.lines, result.lines[2:], strict=False):
+        assert narrow["method"] == f"{plain['method']} in int4"
+        assert narrow["nbytes"] == plain["nbytes"] * (16 + 4) / (32 * 4)
 
 
 @pytest.mark.slow

@@ -34,6 +34,20 @@ def test_it_prints_the_table_and_writes_what_the_function_gives(command, llm, ca
     assert "10/10" in printed.err
 
 
+@pytest.mark.slow
+def test_formats_can_be_added_to_a_folder_and_go_with_every_kind_of_method(command):
+    write_rows(Path("rows.jsonl"), [row(answer=[" so"], task="loss", max_new_tokens=0)])
+    given = ["--data", "rows.jsonl", "--method", "SinkWindow(4, 16)", *FLAGS]
+    assert command(*given) == 0
+    earlier = lines_in(Path("out"))
+    assert command(*given, "--kv-dtype", '{"keys": "int8", "values": "int4"}') == 0
+    full, window, narrow, both = lines = lines_in(Path("out"))
+    assert lines[:2] == earlier
+    assert both["method"] == "SinkWindow(4, 16) in int8/int4"
+    assert narrow["nbytes"] / full["nbytes"] == both["nbytes"] / window["nbytes"] == 56 / 256
+    assert full["kl"] < 1e-9 < narrow["kl"] < both["kl"]
+
+
 @pytest.mark.filterwarnings("ignore:.*too long")
 def test_a_failed_row_gives_status_1_after_the_others_ran(command, capsys):
     write_rows(Path("rows.jsonl"), [row(0, "?" * 300), row(1)])
@@ -52,6 +66,7 @@ def test_a_failed_row_gives_status_1_after_the_others_ran(command, capsys):
         ("--data lacking.jsonl", 'line 1 lacks the field "question"'),
         ("--data rows.jsonl --max-len 32", "no row fits the model"),
         ("--method TopTokens(keep", "'TopTokens(keep' is not a policy"),
+        ("--kv-dtype int8,int3", "the KV dtype cannot be 'int3'"),
         ("--workers 2", "give --ray too"),
         ("--ray 127.0.0.1:{port}", "cannot reach the Ray cluster at 127.0.0.1:"),
         ("--ray locl", "give local, auto, HOST:PORT"),

@@ -37,25 +37,29 @@ class ScaledFormat(PoolFormat):
     fp8_as_bytes: bool = False  # XLA on a CPU widens a whole fp8 array to touch any of it.
 
     backends = get_args(Backend)
-    dtype = jnp.dtype(jnp.float32)
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return SEPARATOR.join(dict.fromkeys([self.keys.value, self.values.value]))
 
     @property
+    def dtype(self) -> jnp.dtype:  # type: ignore[override]
+        """The narrowest that holds every stored number exactly. fp8's scales are powers of two."""
+        return jnp.dtype(jnp.bfloat16 if self.keys is self.values is Code.FP8 else jnp.float32)
+
+    @property
     def kv_type(self) -> tuple[Code, Code]:
         return self.keys, self.values
 
     @property
-    def working_dtype(self) -> jnp.dtype:
+    def pallas_dtype(self) -> jnp.dtype:
         return jnp.dtype(jnp.bfloat16)
 
     def encode(self, keys: Array, values: Array) -> ScaledPool:
         return ScaledPool(*self._encode(keys, self.keys), *self._encode(values, self.values))
 
     def decode(self, stored: ScaledPool) -> KeysValues:
-        return KeysValues(*map(scaled.decode, self._operands(stored)))
+        return KeysValues(*(scaled.decode(x).astype(self.dtype) for x in self._operands(stored)))
 
     def with_keys(self, stored: ScaledPool, keys: Array) -> ScaledPool:
         return ScaledPool(*self._encode(keys, self.keys), stored.values, stored.value_scales)
