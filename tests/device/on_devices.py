@@ -115,7 +115,7 @@ def check_edits(mesh, folder):
 
 def check_few_bits(mesh, folder):
     """Four devices hold copies of the two KV heads, with their scales."""
-    model = lookup.Lookup(lookup.layer(2))
+    model = lookup.Lookup(lookup.layer(2), lookup.layer(2))
     model.kv_spec = dataclasses.replace(model.kv_spec, mesh=mesh)
     llm = engine(model, kv_dtype="int4", num_pages=10, max_seqs=1, chunk_size=64)
     scenarios.check_compression(
