@@ -52,7 +52,7 @@ class CacheConfig:
         """Refuses a method that cannot work, and warns of one that will not do what it says."""
         page_size = validate.integer("page_size", page_size)
         policies, method = _read_retention(spec, retention, page_size)
-        return cls(
+        config = cls(
             spec=spec,
             page_size=page_size,
             pool_format=resolve_format(kv_dtype),
@@ -60,6 +60,13 @@ class CacheConfig:
             method=method,
             sparse=_read_sparse(spec, sparse, policies, method),
         )
+        turns_often = any(isinstance(x, Compression) and x.rerotate for x in config.periodic_steps)
+        if turns_often and config.pool_format.has_coarse_keys:
+            warn(
+                f"rerotate rounds the kept keys again at every interval, and in "
+                f"{config.pool_format.name} those errors soon add up: hold the keys in int8"
+            )
+        return config
 
     @property
     def compresses(self) -> bool:

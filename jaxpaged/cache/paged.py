@@ -12,7 +12,7 @@ from jaxpaged import validate
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.config import CacheConfig, Policies, pages_by_group
 from jaxpaged.cache.creation import empty_cache, freeze_policies
-from jaxpaged.cache.pools import KvDtype
+from jaxpaged.cache.pools import KvDtype, resolve_format
 from jaxpaged.cache.protocols import Method, SparseAttention, TransformFunction
 from jaxpaged.cache.reading import Resident, index_tokens, read_layer
 from jaxpaged.cache.spec import KVSpec
@@ -59,7 +59,8 @@ class PagedKV(Storage):
             max_len: The longest sequence.
             page_size: The tokens in a page.
             kv_dtype: What the pools store, as for ``LLM``. By default it is ``dtype``.
-            dtype: By default it is float32 on a CPU, and bfloat16 on a GPU.
+            dtype: That of the model's activations: by default float32 on a CPU, and bfloat16 on a
+                GPU. Only the pools follow it, so it may name any of their formats.
             retention: What is kept: one method, or a dict with one for each group.
             sparse: A method that reads few pages once a sequence is past its prompt. See ``step``.
             backend: ``"auto"``, ``"pallas"``, ``"native"``, ``"xla"`` or ``"interpret"``.
@@ -71,7 +72,7 @@ class PagedKV(Storage):
         max_seqs = validate.integer("max_seqs", max_seqs)
         max_len = validate.integer("max_len", max_len, most=2**30)
         chunk_size = validate.integer("chunk_size", max_len if chunk_size is None else chunk_size)
-        dtype = resolve_dtype(None, backend) if dtype is None else dtype
+        dtype = resolve_dtype(None, backend) if dtype is None else resolve_format(dtype)
         kv_dtype = dtype if kv_dtype is None else kv_dtype
         config = CacheConfig.checked(
             spec, page_size=page_size, kv_dtype=kv_dtype, retention=retention, sparse=sparse

@@ -60,6 +60,11 @@ class PoolFormat(abc.ABC):
     backends: tuple[Backend, ...] = ("xla",)  # Those that `prep` and `attention` can use.
 
     @property
+    def has_coarse_keys(self) -> bool:
+        """Whether a key loses several percent each time that it is rounded."""
+        return False
+
+    @property
     def kv_type(self) -> KvType:
         """What the kernels' guards and checks call these pools."""
         return self.dtype

@@ -2,22 +2,24 @@
 
 import collections
 import contextlib
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Generator, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxpaged.api.context import Context
-from jaxpaged.api.llm import LLM, on_same_weights
+from jaxpaged.api.llm import LLM, client_of, on_same_weights
 from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.api.trunk import Trunk
+from jaxpaged.cache.backend import choose_backend
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.errors import OutOfPages
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sweeps import loss
 from jaxpaged.sweeps.questions import Question
-from jaxpaged.sweeps.variants import Variant, described
+from jaxpaged.sweeps.variants import FULL_CACHE, Variant, described
 from jaxpaged.warning import warn
 
 Line = dict[str, Any]  # Of `results.jsonl`.
-_Odds = dict[tuple[str, int], loss.LogProbs]  # By task and row.
+_Odds = dict[tuple[str, int], list[loss.Logits]]  # By task and row.
 
 
 class Trial(NamedTuple):
@@ -46,6 +48,12 @@ class Answerer:
     def __init__(self, llm: LLM, variants: list[Variant], see_question: bool) -> None:
         self._llm, self._variants, self._see_question = llm, variants, see_question
         self._own_engine: tuple[Hashable, LLM] | None = None
+        sizes = client_of(llm).inputs.engine.sizes
+        # Now, and not after all the trials that come before that format's.
+        for pool_format in {x.pool_format for x in variants if x.pool_format}:
+            choose_backend(
+                sizes.config.backend, sizes.memory.spec, sizes.memory.page_size, pool_format
+            )
 
     def settings(self) -> dict[str, Any]:
         """Returns those of the ``LLM`` that decide the predictions or the bytes."""
@@ -145,7 +153,7 @@ class _JobRun:
         """
         try:
             with contextlib.ExitStack() as stack:
-                forks, compressed, full = [], {}, self._full_odds(trunk, trials)
+                forks, compressed, full = [], {}, self._full_odds(trials, trunk)
                 for trial in trials:
                     if trial.variant not in compressed:
                         compressed[trial.variant] = stack.enter_context(trunk.context.fork())
@@ -162,9 +170,9 @@ class _JobRun:
     def _alone(self, trial: Trial) -> Line:
         """Runs a trial on a context of its own, which is compressed where it lies."""
         try:
+            full = self._full_odds([trial], None)
             trunk = self._trunk(self._job.context_ids + self._split(trial)[0], [trial], None)
             with trunk.context:
-                full = self._full_odds(trunk, [trial])
                 self._compress(trunk, trunk.context, trial)
                 [outcome] = self._reply([trunk.context], [trial], full)
         except Exception as error:
@@ -179,28 +187,42 @@ class _JobRun:
         if method := self._variants[trial.variant].edit:
             trunk.compress(context, method)
 
-    def _full_odds(self, trunk: Trunk, trials: list[Trial]) -> _Odds:
+    def _full_odds(self, trials: list[Trial], trunk: Trunk | None) -> _Odds:
         """Returns what the full cache predicts of each answer that is scored by its loss."""
         odds = {}
-        for key, trial in {_key(x)[:2]: x for x in trials if x.question.target_ids}.items():
-            if self._llm is self._baseline:
-                start, asked = trunk.context, self._split(trial)[1]
-            else:
-                if self._full_context is None:
-                    self._full_context = self._baseline.context(self._job.context_ids)
-                start, asked = self._full_context, trial.question.token_ids
-            with start.fork() as fork:
-                odds[key] = loss.predict(fork, asked, trial.question.target_ids)
+        for key, question in {_key(x)[:2]: x.question for x in trials}.items():
+            if not question.target_ids:
+                continue
+            try:
+                with self._open_full_cache(trunk) as context:
+                    asked = (self._job.context_ids + question.token_ids)[len(context) :]
+                    odds[key] = list(loss.predictions(context, asked, question.target_ids))
+            except Exception as error:
+                if trunk is not None and self._llm is self._baseline:
+                    raise  # There may be room once the trial runs alone.
+                warn(f"some losses have no KL, as the full cache failed with {described(error)}")
         return odds
+
+    def _open_full_cache(self, trunk: Trunk | None) -> Context:
+        """Returns the job's context on the baseline, from a fork wherever one is at hand."""
+        if self._llm is self._baseline:
+            return trunk.context.fork() if trunk else self._llm.context(self._job.context_ids)
+        if self._full_context is None:
+            self._full_context = self._baseline.context(self._job.context_ids)
+        return self._full_context.fork()
 
     def _reply(self, contexts: list[Context], trials: list[Trial], full: _Odds) -> list[Line]:
         """Asks each context its question, and grades the replies, which decode in one batch."""
         llm, questions = self._llm, [trial.question for trial in trials]
-        outcomes: list[Line] = [{"nbytes": context.nbytes} for context in contexts]
+        outcomes: list[Line] = [{"nbytes": self._nbytes(context)} for context in contexts]
         for context, trial, outcome in zip(contexts, trials, outcomes, strict=True):
             if answer := trial.question.target_ids:
-                odds = loss.predict(context, self._split(trial)[1], answer)
-                outcome |= loss.outcome(odds, full[_key(trial)[:2]], answer)
+                wanted = full.get(_key(trial)[:2])
+                if wanted is not None and self._variants[trial.variant].name == FULL_CACHE:
+                    got: Iterable[loss.Logits] = wanted
+                else:
+                    got = loss.predictions(context, self._split(trial)[1], answer)
+                outcome |= loss.outcome(got, wanted, answer)
         if asked := [i for i, x in enumerate(questions) if not x.target_ids]:
             llm.extend([contexts[i] for i in asked], [self._split(trials[i])[1] for i in asked])
             greedy = [
@@ -210,6 +232,12 @@ class _JobRun:
             for i, result in zip(asked, results, strict=True):
                 outcomes[i] |= self._graded(questions[i], result.outputs[0])
         return outcomes
+
+    def _nbytes(self, context: Context) -> int:
+        """Returns those of its pages, and of the summaries that sparse attention keeps of them."""
+        memory = client_of(self._llm).inputs.engine.sizes.memory
+        summaries = context.pages[GLOBAL] * memory.method_bytes_per_page if memory.sparse else 0
+        return context.nbytes + summaries
 
     def _graded(self, question: Question, reply: CompletionOutput) -> Line:
         if reply.finish_reason == "length" and len(reply.token_ids) < question.max_new_tokens:

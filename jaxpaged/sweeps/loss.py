@@ -1,31 +1,35 @@
 """Scores a known answer under the ``loss`` task, and compares its odds with the full cache's."""
 
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import numpy as np
-from scipy.special import log_softmax, rel_entr
+from scipy.special import log_softmax
 
 from jaxpaged.api.context import Context
 
-LogProbs = Annotated[np.ndarray, "answer vocab"]
+Logits = Annotated[np.ndarray, "vocab"]
+
+_AT_ONCE = 128  # Tokens whose logits come to the host together.
 
 
-def predict(context: Context, asked: list[int], answer: list[int]) -> LogProbs:
-    """Extends a context by a question and its answer. Returns the odds before each answer token."""
-    first = context.extend(asked)[None]
-    later = [context.extend(answer[:-1], all_logits=True)] if answer[:-1] else []
-    return log_softmax(np.concatenate([first, *later]), axis=1)
+def predictions(context: Context, asked: list[int], answer: list[int]) -> Iterator[Logits]:
+    """Extends a context by a question and its answer, and yields the logits before each token."""
+    yield context.extend(asked)
+    for first in range(0, len(answer) - 1, _AT_ONCE):
+        yield from context.extend(answer[:-1][first : first + _AT_ONCE], all_logits=True)
 
 
-def outcome(got: LogProbs, full: LogProbs, answer: list[int]) -> dict[str, float]:
+def outcome(
+    got: Iterable[Logits], full: list[Logits] | None, answer: list[int]
+) -> dict[str, float]:
     """Returns the answer's negative log-likelihood and the KL from ``full``, in nats a token."""
-    return {
-        "score": -float(got[np.arange(len(answer)), answer].mean(dtype=np.float64)),
-        "kl": float(np.mean([_divergence(*pair) for pair in zip(full, got, strict=True)])),
-    }
-
-
-def _divergence(full: np.ndarray, got: np.ndarray) -> float:
-    # Normalised again in float64, as a divergence may be smaller than float32's rounding.
-    wanted, found = (np.exp(log_softmax(x.astype(np.float64))) for x in (full, got))
-    return max(float(rel_entr(wanted, np.maximum(found, np.finfo(float).tiny)).sum()), 0.0)
+    loss = divergence = 0.0
+    for nth, logits in enumerate(got):
+        logprobs = log_softmax(logits.astype(np.float64))  # A KL may be under float32's rounding.
+        loss -= logprobs[answer[nth]]
+        if full is not None:
+            wanted = log_softmax(full[nth].astype(np.float64))
+            divergence += max(np.exp(wanted) @ (wanted - logprobs), 0)
+    totals = {"score": loss} | ({} if full is None else {"kl": divergence})
+    return {name: float(total) / len(answer) for name, total in totals.items()}

@@ -59,6 +59,7 @@ def summarise(lines: Iterable[Line]) -> list[Cell]:
 
 def _cell(task: str, method: str, keep: Keep | None, tally: _Tally) -> Cell:
     count = len(tally.scores)
+    divergences = tally.divergences if len(tally.divergences) == count else []  # Of all, or none.
     return Cell(
         task=task,
         method=method,
@@ -68,8 +69,8 @@ def _cell(task: str, method: str, keep: Keep | None, tally: _Tally) -> Cell:
         score=statistics.fmean(tally.scores) if count else None,
         standard_error=_standard_error(tally.scores),
         nbytes=tally.nbytes / count if count else None,
-        kl=statistics.fmean(tally.divergences) if tally.divergences else None,
-        kl_standard_error=_standard_error(tally.divergences),
+        kl=statistics.fmean(divergences) if divergences else None,
+        kl_standard_error=_standard_error(divergences),
     )
 
 

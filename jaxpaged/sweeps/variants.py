@@ -20,7 +20,7 @@ Keep = int | float
 Policy = Method | Retention | SparseAttention | Mapping[str, Any]
 MethodLike = str | Callable[[Keep], Policy] | Policy
 Methods = MethodLike | Sequence[MethodLike] | Mapping[str, MethodLike]
-KvDtypes = KvDtype | Sequence[KvDtype]
+KvDtypes = KvDtype | Iterable[KvDtype]
 
 _POLICIES = Method, Retention, SparseAttention, Mapping
 
@@ -105,7 +105,8 @@ def variants_of(
 ) -> list[Variant]:
     """Returns the full cache and each method at each keep, and then all again in each format."""
     plain = _in_own_format(methods, keeps)
-    listed: Any = kv_dtypes if isinstance(kv_dtypes, list | tuple) else [kv_dtypes]
+    is_many = isinstance(kv_dtypes, Iterable) and not isinstance(kv_dtypes, str | Mapping)
+    listed: Any = kv_dtypes if is_many else [kv_dtypes]
     variants = plain + [
         dataclasses.replace(x, name=f"{x.name} in {name}", pool_format=pool_format)
         for name, pool_format in {x.name: x for x in map(resolve_format, listed)}.items()

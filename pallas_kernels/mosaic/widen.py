@@ -11,6 +11,8 @@ from pallas_kernels.mosaic.ops import Layout, Ref
 from pallas_kernels.mosaic.segments import Block
 from pallas_kernels.target import Target
 
+_FEW_KEYS = 16  # The fewest rows that an mma layout takes.
+
 
 def is_tiled(target: Target, pool: Array | Ref) -> bool:
     """Whether a pool is staged in tiles. cp.async cannot tile a page whose rows have 32 bytes."""
@@ -22,6 +24,23 @@ def widen(target: Target, src: Ref | Scaled, dst: Ref, block: Block | None = Non
 
     A weight of 0 does not cancel a stale NaN in V.
     """
+    keys, dim = dst.shape
+    if dim < 256 or not isinstance(src, Scaled):
+        _widen_keys(target, src, dst, block)
+    else:  # Beside the accumulator of a wide head, few registers are free.
+
+        @pl.loop(0, keys // _FEW_KEYS)
+        def _(nth: Array) -> None:
+            rows = pl.ds(nth * _FEW_KEYS, _FEW_KEYS)
+            refs: Ref = src
+            few = Scaled(refs.codes.at[rows], refs.scales.at[rows], refs.code)
+            later = block and block._replace(start=block.start + rows.start)
+            _widen_keys(target, few, dst.at[rows], later)
+
+    ops.fence(target)  # wgmma reads it next, and TMA overwrites it later.
+
+
+def _widen_keys(target: Target, src: Ref | Scaled, dst: Ref, block: Block | None) -> None:
     stored: Ref = codes_of(src)
     keys, columns = stored.shape
     width = min(columns, 128 if keys < 64 else 128 // stored.dtype.itemsize)  # Few live registers.
@@ -36,7 +55,6 @@ def widen(target: Target, src: Ref | Scaled, dst: Ref, block: Block | None = Non
                 used = (number >= block.segment.lo) & (number < block.segment.hi)
                 part = jnp.where(used, part, jnp.zeros_like(part))
             dst[:, pl.ds(nth * columns + column, width)] = part
-    ops.fence(target)  # wgmma reads it next, and TMA overwrites it later.
 
 
 def _numbers(src: Ref | Scaled, codes: Array, layout: Layout) -> list[Array]:

@@ -1,5 +1,7 @@
 """Caches and engines whose pages hold 8 or 4 bits."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -90,6 +92,14 @@ def test_the_dense_oracle_rounds_as_the_pages_do():
     first = jax.device_get(run.kv.read(0, 0))
     np.testing.assert_allclose(first.keys[0], rounded(keys, "int8"), atol=1e-5)
     np.testing.assert_allclose(first.values[0], rounded(values, "int4"), atol=1e-5)
+
+
+def test_turning_coarse_keys_at_every_interval_is_warned_of():
+    policy = jp.TopTokens(16, KeyDiff(), interval=16, rerotate=True)
+    with pytest.warns(UserWarning, match="in int4 those errors soon add up"):
+        paged(MODEL, kv_dtype="int4", retention=policy, num_pages=8)
+    with warnings.catch_warnings(action="error"):
+        paged(MODEL, kv_dtype=PAIR, retention=policy, num_pages=8)
 
 
 def test_a_pair_has_one_name_however_it_is_spelled():

@@ -184,3 +184,30 @@ def test_a_bad_method_is_refused_before_any_work(llm, methods, keeps, message):
 def test_an_engine_with_no_full_cache_is_refused(byte_model):
     with pytest.raises(ValueError, match="give that as one of the methods"):
         jp.sweep(jp.LLM(byte_model, **SIZES, retention=jp.SinkWindow(4, 32)), KEY_DIFF, 0.5, ROWS)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:some contexts are computed again")
+def test_a_loss_keeps_its_score_where_the_full_cache_has_no_room(llm, byte_model):
+    x = row(
+        question=" so", answer_prefix="", answer=[" it goes" * 3], task="loss", max_new_tokens=0
+    )
+    _, want = jp.sweep(llm, KEY_DIFF, 0.25, [x]).lines
+    _, got = jp.sweep(jp.LLM(byte_model, **SIZES | {"num_pages": 7}), KEY_DIFF, 0.25, [x]).lines
+    assert [got["score"], got["kl"]] == pytest.approx([want["score"], want["kl"]], abs=1e-3)
+    with pytest.warns(UserWarning, match="some losses have no KL"):
+        result = jp.sweep(jp.LLM(byte_model, **SIZES | {"num_pages": 6}), KEY_DIFF, 0.25, [x])
+    assert result.lines[1]["score"] == pytest.approx(want["score"], abs=1e-3)
+    assert result.table[1]["kl"] is None
+
+
+@pytest.mark.long
+def test_quests_bytes_include_its_bounds(llm):
+    full, quest = jp.sweep(llm, [jp.Quest(2, dense_layers=0)], 1, [row()]).lines
+    assert quest["nbytes"] == full["nbytes"] * 17 / 16
+
+
+def test_a_format_that_the_backend_cannot_take_is_refused_before_any_trial(byte_model):
+    llm = jp.LLM(byte_model, **SIZES | {"dtype": "bfloat16"}, backend="interpret")
+    with pytest.raises(ValueError, match="cannot read int4 pools at head dim 32"):
+        jp.sweep(llm, [], 1, [row()], kv_dtypes=iter(["int8", "int4"]))

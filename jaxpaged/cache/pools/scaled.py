@@ -48,6 +48,10 @@ class ScaledFormat(PoolFormat):
         return jnp.dtype(jnp.bfloat16 if self.keys is self.values is Code.FP8 else jnp.float32)
 
     @property
+    def has_coarse_keys(self) -> bool:
+        return self.keys is not Code.INT8
+
+    @property
     def kv_type(self) -> tuple[Code, Code]:
         return self.keys, self.values
 
