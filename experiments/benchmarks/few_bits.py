@@ -25,9 +25,10 @@ LIKE = {
     "int4": ("Q4_0", "Q4_0"),
 }
 PASSAGES, LENGTH = 8, 1024
+PASSAGES_OF_OTHERS = 3  # Over a large vocabulary, each takes minutes.
 
 
-def divergence(python: str, file: Path, folder: Path) -> None:
+def divergence(python: str, file: Path, folder: Path, count: int) -> None:
     """Both engines run on float32 weights, so that only the cache is rounded."""
     with start_peer(python, f"llama.cpp {file}") as peer:
         peer("quantise", {"to": str(widened := folder / "float32.gguf"), "quant": "F32"})
@@ -37,7 +38,7 @@ def divergence(python: str, file: Path, folder: Path) -> None:
     )
     ours, theirs = collections.defaultdict(list), collections.defaultdict(list)
     with start_peer(python, f"llama.cpp {widened}") as peer:
-        for passage in passages(exact, PASSAGES, LENGTH):
+        for passage in passages(exact, count, LENGTH):
             prompt = (exact.encode("") + passage)[:LENGTH]  # With a BOS, if the model takes one.
             wanted = all_logits(exact, prompt)
             for (name, types), llm in zip(LIKE.items(), engines, strict=True):
@@ -94,8 +95,10 @@ def main() -> None:
     args = parser.parse_args()
     if "kl" in args.only:
         with tempfile.TemporaryDirectory() as name:
-            for file in (smollm2_gguf(Path(name), "F32"), *args.file):
-                divergence(args.peer_python, file, Path(name))
+            folder = Path(name)
+            divergence(args.peer_python, smollm2_gguf(folder, "F32"), folder, PASSAGES)
+            for file in args.file:
+                divergence(args.peer_python, file, folder, PASSAGES_OF_OTHERS)
     if "speed" in args.only:
         speed(args.peer_python, args.rounds)
 
