@@ -43,14 +43,17 @@ class Code(enum.Enum):
 
     @property
     def dtype(self) -> np.dtype:
+        """That of the array of codes."""
         return jnp.dtype(jnp.uint8 if self is Code.INT4 else self.value)
 
     @property
     def scale_dtype(self) -> np.dtype:
+        """That of the array of scales."""
         return jnp.dtype(jnp.uint32 if self is Code.INT4 else jnp.float32)
 
     @property
     def per_byte(self) -> int:
+        """How many codes a byte holds."""
         return 2 if self is Code.INT4 else 1
 
 

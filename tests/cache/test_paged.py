@@ -212,7 +212,7 @@ def test_a_donated_step_neither_copies_a_pool_nor_grows_with_it(dtype):
         ({"retention": jp.KeepAll}, TypeError, "must be a policy"),
         ({"backend": "triton"}, ValueError, "unknown backend"),
         ({"backend": "interpret"}, ValueError, "float32"),
-        ({"dtype": "int8"}, ValueError, "int8"),
+        ({"dtype": "int16"}, ValueError, "int16"),
     ],
 )
 def test_create_refuses_bad_arguments(options, error, message):
