@@ -152,7 +152,9 @@ class OneQuery {
         four[i] = keys.at(vector), wanted[i] = values.address(vector);
       }
       dot_tile(queries, pitch, four, keys.count, scores, [&](int64_t d) {
-        UNROLL for (int i = 0; i < 4; ++i) prefetch(wanted[i] + values.byte_of(keys.first + d), 1);
+        // Wider than a byte, K is plain floats, and V has the same type.
+        const int64_t byte = sizeof(T) > 1 ? d * sizeof(T) : values.byte_of(keys.first + d);
+        UNROLL for (int i = 0; i < 4; ++i) prefetch(wanted[i] + byte, 1);
       });
       if (keys.scales) factors *= read<Quad>(scales + key);
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -217,7 +219,8 @@ class OneQuery {
     auto whole = [&](int64_t key, int v) {
       if (v * kLanes * sizeof(T) % kCacheLine == 0) {
         const uint8_t* wanted = keys.address(next.vectors[std::min(key, last)]);
-        prefetch(wanted + keys.byte_of(values.first + d + v * kLanes), 1);
+        const int64_t at = d + v * kLanes;
+        prefetch(wanted + (sizeof(T) > 1 ? at * sizeof(T) : keys.byte_of(values.first + at)), 1);
       }
       return load(values.at(block.vectors[key]) + d + v * kLanes);
     };
