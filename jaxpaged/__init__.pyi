@@ -7,11 +7,13 @@ from .api.llm import LLM as LLM
 from .api.outputs import CompletionOutput as CompletionOutput
 from .api.outputs import RequestOutput as RequestOutput
 from .api.plan import plan as plan
+from .api.training import forward as forward
 from .api.training import logprobs as logprobs
 from .cache.compression.tokens import Chunk as Chunk
 from .cache.compression.tokens import Probe as Probe
 from .cache.compression.tokens import Tokens as Tokens
 from .cache.paged import PagedKV as PagedKV
+from .cache.past.value import Past as Past
 from .cache.protocols import Retention as Retention
 from .cache.reference.dense import DenseKV as DenseKV
 from .cache.retention.exact import KeepAll as KeepAll

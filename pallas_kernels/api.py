@@ -95,6 +95,7 @@ def attention(
     shared: Shared | None = None,
     vacant: Annotated[Array, "rows kv_heads"] | None = None,
     packed: Packed | None = None,
+    bias: Annotated[Array, "pages kv_heads page_size"] | None = None,
     backend: Backend,
 ) -> tuple[Queries, Annotated[Array, "tokens heads"], Refused]:
     """Computes causal attention over each row's pages, which already hold the queries' own keys.
@@ -111,6 +112,8 @@ def attention(
             hold finite values. Rows that share pages have equal counts. A negative count is 0.
         packed: More keys that each KV head sees, whatever the window. The pages that hold them
             should be vacant. Rows that share pages have equal runs.
+        bias: A float32 pool with a number for each key, which is added to its scaled scores.
+            ``-inf`` hides a key, whose vectors must still be finite.
 
     Returns:
         The output, the float32 log-sum-exp of the scores, and which rows were refused: for bad CSR
@@ -122,7 +125,8 @@ def attention(
     """
     guards.check_batch(q, k_pool, v_pool, rows, backend)
     guards.check_attention(k_pool, rows, window, mode, shared, vacant, packed)
-    operands = q, (k_pool, v_pool), rows, vacant, packed, shared
+    guards.check_bias(k_pool, bias, scale)
+    operands = q, (k_pool, v_pool), bias, rows, vacant, packed, shared
     return _BACKENDS[backend]().attention(*operands, scale=float(scale), window=window, mode=mode)
 
 

@@ -148,6 +148,13 @@ def check_attention(
             _check_array(f"shared.{name}", field, rows.kv_lens.shape, jnp.int32)
 
 
+def check_bias(pool: Pool, bias: Array | None, scale: float) -> None:
+    if bias is not None:
+        _check_array("bias", bias, pool.shape[:3], jnp.float32)
+        if not scale:  # The Pallas kernels divide by it.
+            raise ValueError("scale is 0; with a bias it must not be, so pass queries of zeros")
+
+
 def check_batch(q: Array, k_pool: Pool, v_pool: Pool, rows: Rows, backend: str) -> None:
     for name, x, rank, axes in (
         ("q", q, 3, "[tokens, heads, dim]"),

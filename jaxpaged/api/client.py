@@ -5,9 +5,12 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
-from jaxpaged.api.inputs import Inputs, replacing
+from jaxpaged import validate
+from jaxpaged.api.inputs import Inputs, check_follows_past, replacing
 from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.saving.context_files import ContextFiles
+from jaxpaged.cache.past.paged import PagedPast, encode_past
+from jaxpaged.cache.past.value import Past, checked_past
 from jaxpaged.cache.protocols import Method
 from jaxpaged.driver.calls import Call
 from jaxpaged.driver.loop import Loop
@@ -71,9 +74,22 @@ class Client:
             contexts = [x.sequence for x in stale if _is_stale(x.sequence, to_draw)]
             self.run(replacing(x, x.token_ids) for x in contexts)
 
+    def page_past(self, past: Past) -> PagedPast | None:
+        """Checks a user's past, and returns the engine's copy of it, or None for an empty one."""
+        memory = self.inputs.sizes.memory
+        past = checked_past(past, memory.spec)
+        if validate.is_traced(past):
+            raise TypeError("an LLM cannot take a traced past: under jit or grad, use jp.forward")
+        if not past.length:
+            return None
+        stored = encode_past(past, memory.pool_format)
+        with self.loop.paused() as engine:
+            return engine.contexts.page_past(past, stored)
+
     def edit(self, handle: Handle, method: Method, shared: SharedScore | None = None) -> None:
         """Makes a method's edits now. ``shared`` holds its first step's score of these tokens."""
         with self.editing([handle]):
+            check_follows_past(handle.sequence)
             with self.loop.paused() as engine:
                 edits = engine.edits(handle.sequence.token_ids, handle.sequence.history, method)
             if handle.sequence.token_ids:
@@ -104,4 +120,4 @@ class Client:
 
 
 def _is_stale(context: Sequence, to_draw: bool) -> bool:
-    return not context.can_draw if to_draw and context.token_ids else not context.is_computed
+    return not context.can_draw if to_draw and not context.is_empty else not context.is_computed

@@ -3,17 +3,19 @@
 import os
 from typing import Annotated, Any, Self
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.api.client import Client, Handle
-from jaxpaged.api.inputs import Tokens, names, replacing
+from jaxpaged.api.inputs import Tokens, check_follows_past, names, replacing
 from jaxpaged.api.masks import KeptTokens, checked_mask, kept_tokens
 from jaxpaged.api.outputs import CompletionOutput
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.cache.compression.given import checked_score
 from jaxpaged.cache.compression.tokens import Probe
+from jaxpaged.cache.past.value import Past
 from jaxpaged.cache.protocols import Method, Score, TransformFunction
 from jaxpaged.cache.reading import Resident
 from jaxpaged.device.sharding import devices
@@ -29,7 +31,7 @@ class Context:
     """One sequence that you hold open in an ``LLM``, from ``llm.context`` or ``llm.restore``.
 
     It always gives what a fresh run of its tokens and edits gives, and a call that fails leaves it
-    as it was. ``len(context)`` counts its tokens.
+    as it was. ``len(context)`` counts its tokens, and not the positions of any past before them.
     """
 
     def __init__(self, client: Client, handle: Handle) -> None:
@@ -38,16 +40,17 @@ class Context:
     @property
     def token_ids(self) -> list[int]:
         """A copy of its tokens, including those that compression has dropped from the cache."""
-        return list(self._handle.sequence.token_ids)
+        return self._handle.sequence.own_ids
 
     def __len__(self) -> int:
-        return len(self._handle.sequence.token_ids)
+        sequence = self._handle.sequence
+        return len(sequence.token_ids) - sequence.history.start
 
     @property
     def logits(self) -> Annotated[np.ndarray, "vocab"]:
         """The float32 logits for the next token, ``[vocab]``."""
         with self._client.computed(self._handle, to_draw=True) as (engine, sequence):
-            if not sequence.token_ids:
+            if sequence.is_empty:
                 raise ValueError("an empty context has no logits: extend it first")
             return engine.contexts.logits(sequence)
 
@@ -98,7 +101,8 @@ class Context:
             with self._client.loop.paused() as engine:
                 sequence = self._handle.sequence
                 length = validate.integer("the length to rewind to", length, 0, len(self))
-                if length == len(self) or engine.contexts.truncate(sequence, length):
+                length += sequence.history.start
+                if length == len(sequence.token_ids) or engine.contexts.truncate(sequence, length):
                     return
             self._client.run([replacing(sequence, sequence.token_ids[:length])])
 
@@ -132,7 +136,9 @@ class Context:
         """
         client, handle = self._client, self._handle
         with client.editing([handle]):
-            probes = None if probe is None else [Probe(client.inputs.probe(probe), 0, len(self))]
+            check_follows_past(handle.sequence)
+            end = len(handle.sequence.token_ids)
+            probes = None if probe is None else [Probe(client.inputs.probe(probe), 0, end)]
             with client.loop.paused() as engine:
                 context = handle.sequence
                 scoring = engine.scoring(
@@ -164,6 +170,12 @@ class Context:
         with self._client.computed(self._handle) as (engine, sequence):
             return engine.contexts.read(sequence, layer)
 
+    def past(self) -> Past:
+        """Returns a copy of its cache as arrays, for ``forward`` and for ``llm.context``."""
+        with self._client.computed(self._handle) as (engine, sequence):
+            past = engine.contexts.past(sequence)
+        return jax.device_put(past).replace(length=past.length, rope_offset=past.rope_offset)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for ``llm.restore``. An earlier save there is replaced atomically."""
         with self._client.computed(self._handle) as (engine, sequence):
@@ -193,7 +205,10 @@ class Context:
         return to_svg(engine_picture(self._client, self._handle.sequence))
 
     def __repr__(self) -> str:
-        return f"Context({len(self):,} tokens)" if self._handle.is_open else "Context(closed)"
+        if not self._handle.is_open:
+            return "Context(closed)"
+        start = self._handle.sequence.history.start
+        return f"Context({len(self):,} tokens{f' after a past of {start:,}' * bool(start)})"
 
 
 def handle_of(context: Context, client: Client) -> Handle:

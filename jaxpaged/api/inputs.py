@@ -14,8 +14,9 @@ from jax.sharding import Mesh
 
 from jaxpaged import validate
 from jaxpaged.cache.compression.given import checked_score
+from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.device.sharding import from_each_host
-from jaxpaged.engine import Engine, History, Outcome, Request, Sequence, all_reads
+from jaxpaged.engine import IN_PAST, Engine, History, Outcome, Request, Sequence, all_reads
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
@@ -47,6 +48,12 @@ def check_edits_apply(context: Sequence, result: str) -> None:
             f"no token of this context was predicted after its last edit, so {result} would "
             "be the baseline's: extend it first, or use loglikelihood"
         )
+
+
+def check_follows_past(context: Sequence) -> None:
+    """Raises for a context of a past alone, since edits and scores act after a token."""
+    if context.is_empty and context.history.past:
+        raise ValueError("this context has only its past: extend it by a token first")
 
 
 def listed(prompts: Any) -> list[Any]:
@@ -127,12 +134,13 @@ class Inputs:
     def ids(self, what: str, tokens: Any, extending: Sequence | None = None) -> list[int]:
         """Returns the checked ids of text, ids or a context, which may extend a context."""
         if isinstance(tokens, Sequence):
-            if not tokens.token_ids:
+            if tokens.is_empty:
                 raise ValueError(f"{what} is an empty context: extend it first")
             return tokens.token_ids
         after = len(extending.token_ids) if extending else 0
         dropped = extending.history.dropped if extending else 0
         whole = f"with {what}, the context" if after else what
+        whole += ", counting its past," if extending and extending.history.past else ""
         if isinstance(tokens, str) and tokens:
             self._check_may_fit(whole, tokens, after, dropped)
         if isinstance(tokens, str) and after:
@@ -234,7 +242,8 @@ class Inputs:
         sample = functools.partial(
             Sample,
             params,
-            prompt_ids=token_ids,
+            prompt_ids=token_ids[history.start :] if history.past else token_ids,
+            start=history.start,
             seed=self.seeds.getrandbits(64) if params.seed is None else params.seed,
             max_tokens=min(params.max_tokens, max(room, 1)),
             end_tokens=frozenset((*ends, *params.stop_token_ids)),
@@ -249,14 +258,15 @@ class Inputs:
             samples=[sample(index=params.first_sample + index) for index in range(params.n)],
             outcome=outcome,
             salt=salt,
-            logit_positions=range(len(token_ids) - 1 if scored else 0),
+            logit_positions=range(history.start, len(token_ids) - 1) if scored else range(0),
             scored=scored,
             top_scores=params.prompt_logprobs,
         )
 
     def to_score(self, what: str, prompt: Any) -> Request:
         token_ids = self.ids(what, prompt)
-        history, logit_positions = self.history(prompt, token_ids), range(len(token_ids) - 1)
+        history = self.history(prompt, token_ids)
+        logit_positions = range(history.start, len(token_ids) - 1)
         if isinstance(prompt, Sequence):
             check_edits_apply(prompt, "its scores")
         else:
@@ -265,10 +275,17 @@ class Inputs:
             token_ids=token_ids, history=history, logit_positions=logit_positions, scored=True
         )
 
-    def to_open(self, what: str, prompt: Any, scores: Any = ()) -> Request:
+    def to_open(
+        self, what: str, prompt: Any, scores: Any = (), past: PagedPast | None = None
+    ) -> Request:
         """Returns the request that opens a context, and records what these scores will read."""
-        token_ids = self.ids(what, prompt)
-        history = self.history(prompt, token_ids)
+        if past is None:
+            token_ids = self.ids(what, prompt)
+            history = self.history(prompt, token_ids)
+        else:
+            bare = Sequence([IN_PAST] * past.length, History(past=past))
+            token_ids = bare.token_ids + self.ids(what, prompt, extending=bare)
+            history = self.engine.prompt_history(token_ids, past)
         reads = all_reads(
             self.engine.scoring(token_ids, history, checked_score(score)).reads
             for score in (scores if isinstance(scores, list | tuple) else [scores])

@@ -97,10 +97,11 @@ def _windows(ids: list[int], bos: list[int], window: int, stride: int) -> Iterat
 
 
 def _whole_context(context: Sequence) -> Request:
-    if (length := len(context.token_ids)) < 2:
+    length, start = len(context.token_ids), context.history.start
+    if length - start < 2:
         raise ValueError("a perplexity needs two tokens or more")
     check_edits_apply(context, "its perplexity")
-    return _scoring(context.token_ids, 1, history=context.history.until(length - 2))
+    return _scoring(context.token_ids, start + 1, history=context.history.until(length - 2))
 
 
 def _check_first_token(what: str, context: Sequence, following: list[int]) -> None:

@@ -23,6 +23,7 @@ from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.api.saving.context_files import ContextFiles
+from jaxpaged.cache.past.value import Past
 from jaxpaged.cache.protocols import Score
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device.dtypes import resolve_dtype
@@ -31,6 +32,7 @@ from jaxpaged.driver.calls import FutureCall
 from jaxpaged.driver.compiler import counted_by
 from jaxpaged.driver.loop import Loop
 from jaxpaged.engine import (
+    IN_PAST,
     Engine,
     EngineConfig,
     Outcome,
@@ -177,7 +179,7 @@ class LLM:
         options = ChatOptions.of(tools, chat_template_kwargs, continue_final_message)
         self._inputs.params(params)
         tokens, _ = self._inputs.rendered("the prompt", self._unwrapped(prompt), options)
-        return list(self._inputs.ids("the prompt", tokens))
+        return [x for x in self._inputs.ids("the prompt", tokens) if x != IN_PAST]
 
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], params: Params = None, keep: bool = False
@@ -340,15 +342,21 @@ class LLM:
         """
         return likelihood.perplexity(self._client, self._handled(text), window, stride)
 
-    def context(self, prompt: PromptLike, *, observe: Score | Sequence[Score] = ()) -> Context:
+    def context(
+        self, prompt: PromptLike, *, observe: Score | Sequence[Score] = (), past: Past | None = None
+    ) -> Context:
         """Computes a prompt, and returns it as a ``Context`` to extend, fork, rewind and save.
 
         Args:
             prompt: Text, ids, or a context to fork.
             observe: Scores that it will be given. What they read is recorded as the prompt is
                 computed, which saves computing it again for them.
+            past: What its cache starts as. The prompt follows it, and the context keeps a copy.
         """
-        request = self._inputs.to_open("the prompt", self._unwrapped(prompt), observe)
+        if past is not None and isinstance(prompt, Context):
+            raise ValueError("a past is followed by text or ids: pass the context's token_ids")
+        paged = None if past is None else self._client.page_past(past)
+        request = self._inputs.to_open("the prompt", self._unwrapped(prompt), observe, paged)
         if isinstance(prompt, Context):
             return prompt.fork()
         [(_, [handle])] = self._client.run([request])

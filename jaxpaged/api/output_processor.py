@@ -105,8 +105,9 @@ class OutputProcessor:
         samples, rules = request.samples, None
         if samples and tokenizer and chat:
             rules = AnswerScope.of(tokenizer, chat, samples[0].params)
-        self._replies = [_Reply(x, request.token_ids, tokenizer, chat, rules) for x in samples]
-        self._prompt_ids = list(request.token_ids)  # The user may change this list.
+        # A copy, since the user may change this list.
+        self._prompt_ids = prompt_ids = request.token_ids[request.history.start :]
+        self._replies = [_Reply(x, prompt_ids, tokenizer, chat, rules) for x in samples]
         self._prompt_was_taken = False
 
     def record(self, update: Update) -> list[int]:
@@ -132,5 +133,5 @@ class OutputProcessor:
         request, prompt_logprobs = self.request, None
         if with_prompt_logprobs and request.scored:
             prompt_logprobs = [None, *(score.top for score in self.scores)]
-        cached = request.num_cached_tokens or 0
+        cached = max((request.num_cached_tokens or 0) - request.history.start, 0)
         return RequestOutput(self._prompt_ids, cached, outputs, prompt_logprobs)

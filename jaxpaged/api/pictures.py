@@ -9,12 +9,13 @@ from jaxpaged.api.client import Client
 from jaxpaged.cache.groups import GLOBAL, SLIDING
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.inspection import picture_of
-from jaxpaged.engine import Role, Sequence
+from jaxpaged.engine import IN_PAST, Role, Sequence
 from jaxpaged.text.tokenizer import Tokenizer
 from jaxpaged.viz.kept import MOST_WORDS, Kept
 from jaxpaged.viz.picture import Picture
 
 _EXCERPT = 20  # Characters.
+_IN_PAST = " •"  # A past has no text.
 
 
 def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
@@ -24,7 +25,7 @@ def engine_picture(client: Client, only: Sequence | None = None) -> Picture:
 
         def label(slot: int) -> str:
             role, sequence = held[slot]
-            computed = sequence.token_ids[: sequence.num_computed]
+            computed = sequence.token_ids[sequence.history.start : sequence.num_computed]
             return f"{role} {_ending(computed, client.inputs.text.tokenizer)}"
 
         slots = [slot for slot, (_, sequence) in held.items() if only in (None, sequence)]
@@ -65,9 +66,13 @@ def kept_picture(
 
 def _words(earlier: list[int], tokens: list[int], tokenizer: Tokenizer | None) -> list[str]:
     """Returns each token's text, or else its id. A split character goes to its last token."""
+    if unknown := tokens.count(IN_PAST):
+        return [_IN_PAST] * unknown + (
+            _words([], tokens[unknown:], tokenizer) if tokens[unknown:] else []
+        )
     if tokenizer is None:
         return [f" {token}" for token in tokens]
-    stream = tokenizer.stream(earlier)
+    stream = tokenizer.stream([x for x in earlier if x != IN_PAST])
     words = [stream.push(x) if tokenizer.has_text(x) else f"[{x}]" for x in tokens]
     return [*words[:-1], words[-1] + stream.flush()]
 

@@ -105,9 +105,9 @@ class PoolFormat(abc.ABC):
         self, q: Array, pool: Pool, rows: Rows, *, scale: float, mode: Mode, **options: Any
     ) -> tuple[Array, Array, Array]:
         """Attends to a pool, with the options and results of ``pallas_kernels.attention``."""
-        vacant, packed, window = map(options.get, ("vacant", "packed", "window"))
+        *edits, window = map(options.get, ("vacant", "packed", "bias", "window"))
         return xla.attention_in_any_format(
-            self.decode, q, pool, rows, vacant, packed, scale=scale, window=window, mode=mode
+            self.decode, q, pool, rows, *edits, scale=scale, window=window, mode=mode
         )
 
 

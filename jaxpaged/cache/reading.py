@@ -1,7 +1,7 @@
 """Reads one sequence out of its pages, head by head. ``packing.py`` says where its tokens lie."""
 
 import functools
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxpaged.cache.packing import Runs, locate, runs_in
 from jaxpaged.cache.pools.arrays import take_vectors, vector_ids
 from jaxpaged.cache.protocols import KeysValues, Pool, PoolFormat
 from jaxpaged.cache.spec import KVSpec, LayerSpec
-from jaxpaged.cache.storage import Origins, Storage
+from jaxpaged.cache.storage import Bias, Origins, Storage
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.device.sharding import replicated
 
@@ -119,6 +119,7 @@ class LayerReader(struct.PyTreeNode):
     """One sequence's tokens in one layer. Which layer is data, so alike ones share programs."""
 
     pool: Pool
+    bias: Bias | None
     heads: Heads
     nth: Array | int  # The layer's place in its bank,
     pool_index: Array | int  # and among the pools of its group.
@@ -131,6 +132,7 @@ class LayerReader(struct.PyTreeNode):
         spec, owner, bank = kv.spec, kv.spec.owner(layer), kv.spec.bank(layer)
         return cls(
             pool=kv.pools[bank.key],
+            bias=kv.biases.get(bank.key),
             heads=heads,
             nth=bank.nth(owner),
             pool_index=spec.pool_index(owner),
@@ -146,10 +148,20 @@ class LayerReader(struct.PyTreeNode):
     @jax.jit
     def take(self, ranks: Annotated[Array, "... n"]) -> Annotated[KeysValues, "kv_heads n dim"]:
         """Returns the tokens of these ranks, and zeros where a head has none."""
+        return self.pool_format.decode(self._take(self.pool, ranks))
+
+    @jax.jit
+    def take_bias(self, ranks: Annotated[Array, "n"]) -> Annotated[Array, "kv_heads n"]:
+        """Does what ``take`` does for the bias."""
+        if self.bias is None:
+            return jnp.zeros((self.bank.kv_heads, len(ranks)), jnp.float32)
+        return replicated(self._take(self.bias, ranks), self.bank.mesh)
+
+    def _take(self, arrays: Any, ranks: Array) -> Any:
         bank, shape = self.bank, (self.bank.kv_heads, ranks.shape[-1])
         ranks = jnp.broadcast_to(ranks, shape).repeat(bank.copies, axis=0)
-        stored = take_vectors(bank, self.pool, self.heads.vectors(bank, self.pool, ranks, self.nth))
-        return self.pool_format.decode(jax.tree.map(lambda x: x[:: bank.copies], stored))
+        stored = take_vectors(bank, arrays, self.heads.vectors(bank, self.pool, ranks, self.nth))
+        return jax.tree.map(lambda x: x[:: bank.copies], stored)
 
 
 def read_layer(kv: Storage, index: TokenIndex, layer: int, by_head: bool) -> Resident:

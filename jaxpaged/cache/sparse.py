@@ -15,7 +15,7 @@ from jaxpaged.cache.protocols import Pool, PoolFormat, SparseAttention
 from jaxpaged.cache.spec import KVSpec
 from pallas_kernels import Layer, Rows
 from pallas_kernels.composed.sparse import sparse_attention
-from pallas_kernels.operands import Backend, Mode
+from pallas_kernels.operands import Attended, Backend, Mode
 
 
 def summarised_layers(method: SparseAttention | None, spec: KVSpec) -> list[int]:
@@ -66,11 +66,15 @@ def attend(
     scale: float,
     mode: Mode,
     backend: Backend,
+    bias: Annotated[Array, "pages kv_heads page_size"] | None = None,
 ) -> tuple[Annotated[Array, "tokens heads dim"], Annotated[Array, "rows"]]:
     """Returns the output and the refused rows. See ``sparse_attention`` for the arguments."""
-    plain = functools.partial(pool_format.attention, scale=scale, backend=backend)
+
+    def plain(q: Array, paged: tuple[Pool, Array | None], rows: Rows, mode: Mode) -> Attended:
+        options = {"scale": scale, "mode": mode, "backend": backend, "bias": paged[1]}
+        return pool_format.attention(q, paged[0], rows, **options)  # type: ignore[arg-type]
 
     def choose(q: Array, candidates: Any) -> Array:
         return method.choose(q, summaries, candidates, mode, backend)
 
-    return sparse_attention(plain, choose, q, choosers, pool, rows, sparse_rows, mode)
+    return sparse_attention(plain, choose, q, choosers, (pool, bias), rows, sparse_rows, mode)

@@ -11,10 +11,11 @@ from jaxpaged.cache import sparse
 from jaxpaged.cache.attending import Attending, ScoreInputs
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.compression.passing import AttentionRecord
+from jaxpaged.cache.derivatives import without_derivative, without_gradient
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.packing import Runs, runs_in
 from jaxpaged.cache.paged import PagedKV
-from jaxpaged.cache.pools.arrays import copy_pages
+from jaxpaged.cache.pools.arrays import copy_pages, zero_pages
 from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
 from jaxpaged.cache.retention.pages import LayerView
@@ -44,6 +45,7 @@ class _ByHead(NamedTuple):
 
     projections: tuple[Array, Array | None, Array | None]
     pool: Pool
+    bias: Array | None
     vacant: Array | None
     packed: Packed | None
     summaries: Any
@@ -70,6 +72,7 @@ class PagedStep(Attending):
     plans: dict[str, Rows]  # Built once for each group, and shared by its layers.
     shared: Shared | None  # Where forks decode together, their common global pages are read once.
     runs: dict[int, Runs]  # By global bank, if the cache may be compressed.
+    rope_offset: Array | None  # Of each row's global layers, in the same case.
     newest_queries: dict[int, Array]  # Of each row, in the layers that have a lossy policy.
     records: dict[int, AttentionRecord]  # Of the global layers that have pools.
     sparse_rows: Array | None  # The rows that are past their prompts, if the cache reads sparsely.
@@ -100,6 +103,7 @@ class PagedStep(Attending):
             plans[name] = group.plan(rows, append.lengths, indptr(append.counts), row, positions)
             if may_share and name == GLOBAL:
                 shared = find_shared(rows.pages, jnp.where(append.counts > 0, rows.size - 1, 0))
+        kv = _without_stale_biases(kv, append.reserved)
         kv = kv if kind.preallocated else _copy_tails(kv, append.reserved)
         packing = append.reserved[GLOBAL].rows.packing if GLOBAL in append.reserved else None
         return cls(
@@ -113,6 +117,7 @@ class PagedStep(Attending):
             runs={x.key: runs_in(x, packing.packed, packing.vacant) for x in kv.spec.banks(GLOBAL)}
             if packing
             else {},
+            rope_offset=packing and packing.rope_offset + plans[GLOBAL].kv_lens - append.lengths,
             newest_queries={},
             records={},
             sparse_rows=sparse_rows,
@@ -148,6 +153,7 @@ class PagedStep(Attending):
         by_head = _ByHead(
             projections=(q, k, v),
             pool=kv.pools[bank.key],
+            bias=kv.biases.get(bank.key),
             vacant=runs.vacant if runs else None,
             packed=Packed(runs.first, runs.length) if runs else None,
             summaries=kv.summaries.get(owner),
@@ -156,7 +162,7 @@ class PagedStep(Attending):
             rows=rows._replace(layer=bank.kernel_layer(owner)),
             shared=self.shared if spec.group == GLOBAL else None,
             rope=rope,
-            rope_offset=packing.rope_offset if packing and rope else None,
+            rope_offset=self.rope_offset if packing and rope else None,
             q_norm=norms.q,
             k_norm=norms.k,
             sparse_rows=self.sparse_rows,
@@ -166,6 +172,8 @@ class PagedStep(Attending):
         def kernels(by_head: _ByHead, common: _Replicated) -> tuple[Any, Array]:
             return self._run_kernels(layer, scale, norms, by_head, common)
 
+        if kv.backend in MOSAIC:
+            by_head, common = without_derivative((by_head, common))
         layout = along(1), along(None)
         results, refused = split(kernels, kv.spec.mesh, layout, layout)(by_head, common)
         out, q, log_sums, pool, summaries = results
@@ -180,7 +188,7 @@ class PagedStep(Attending):
             newest[layer] = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
         if spec.group == GLOBAL and layer == owner:
             records[layer] = AttentionRecord(queries=q, log_sums=log_sums, scale=scale)
-        return out, self.replace(
+        return without_gradient(out), self.replace(
             kv=kv, newest_queries=newest, records=records, refused=self.refused | refused
         )
 
@@ -203,6 +211,7 @@ class PagedStep(Attending):
             views.setdefault(self.spec.layers[layer].group, {})[layer] = LayerView(
                 pool=self.kv.pools[bank.key],
                 queries=queries,
+                bias=self.kv.biases.get(bank.key),
                 pool_format=self.kv.pool_format,
                 copies=bank.copies,
                 layer=bank.kernel_layer(self.spec.owner(layer)),
@@ -224,7 +233,8 @@ class PagedStep(Attending):
             rope=common.rope, rope_offset=common.rope_offset,
             norms=norms._replace(q=common.q_norm, k=common.k_norm), backend=kv.backend,
         )  # fmt: skip
-        method, options = kv.sparse, {"scale": scale, "mode": self.mode, "backend": kv.backend}
+        method = kv.sparse
+        options = {"scale": scale, "mode": self.mode, "backend": kv.backend, "bias": by_head.bias}
         if summaries is not None and k is not None:
             summaries = sparse.update_summaries(
                 method, kv.pool_format, summaries, pool, rows.layer, common.filled_pages
@@ -269,6 +279,16 @@ def copy_on_write(kv: PagedKV, slots: Array, active: Array) -> PagedKV:
     """Copies now the shared, partly filled last pages that these rows' next append would copy."""
     table, reserved = kv.table.unshare_tails(slots, active)
     return _copy_tails(kv, reserved).replace(table=table)
+
+
+def _without_stale_biases(kv: PagedKV, reserved: dict[str, Reservation]) -> PagedKV:
+    """Gives new pages a bias of 0, since prep writes only keys and values."""
+    biases = dict(kv.biases)
+    for name, own in reserved.items() if biases else ():
+        num_pages = kv.table.groups[name].num_pages
+        for bank in kv.spec.banks(name):
+            biases[bank.key] = zero_pages(biases[bank.key], num_pages, own.taken)
+    return kv.replace(biases=biases)
 
 
 def _copy_tails(kv: PagedKV, reserved: dict[str, Reservation]) -> PagedKV:

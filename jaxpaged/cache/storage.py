@@ -13,7 +13,7 @@ from jaxpaged.cache.sparse import update_summaries
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.cache.table.page_table import PageTable
-from jaxpaged.device.sharding import along, replicated, split
+from jaxpaged.device.sharding import along, replicated, sharding, split
 from pallas_kernels import RopeTable
 from pallas_kernels.guards import check_extent
 from pallas_kernels.operands import Backend
@@ -29,11 +29,15 @@ class Origins(NamedTuple):
     rotations: Annotated[Array, "layers*pages kv_heads page_size"]  # The position in its RoPE.
 
 
+Bias = Annotated[Array, "layers*pages kv_heads page_size"]  # Added to each key's logits.
+
+
 class PageContents(NamedTuple):
     """What pages hold: whole pools, or blocks of them."""
 
     pools: dict[int, Pool]  # By the key of each bank.
     origins: Origins | None = None  # If any of the pages may be compressed.
+    biases: dict[int, Bias] | None = None  # By the same keys as the pools, if any may be biased.
 
 
 class Storage(struct.PyTreeNode):
@@ -48,6 +52,8 @@ class Storage(struct.PyTreeNode):
     sparse: SparseAttention | None = struct.field(pytree_node=False)
     summaries: dict[int, Any]  # By layer, for `sparse`.
     origins: Origins | None = None  # An engine goes without them until it first compresses.
+    # By the same keys as the pools. An engine goes without them until a past has a bias.
+    biases: dict[int, Bias] = struct.field(default_factory=dict)
     # What `step` applies at its interval. An engine has none here, since it schedules its own.
     compression: "FrozenCompression | None" = None
 
@@ -66,10 +72,25 @@ class Storage(struct.PyTreeNode):
     def contents(self, group: str) -> PageContents:
         """Returns all that lies in a group's pages."""
         pools = {bank.key: self.pools[bank.key] for bank in self.spec.banks(group)}
-        return PageContents(pools, self.origins if group == GLOBAL else None)
+        biases = {key: self.biases[key] for key in pools} if self.biases else None
+        return PageContents(pools, self.origins if group == GLOBAL else None, biases)
 
     def with_contents(self, new: PageContents) -> Self:
-        return self.replace(pools=self.pools | new.pools, origins=new.origins or self.origins)
+        return self.replace(
+            pools=self.pools | new.pools,
+            origins=new.origins or self.origins,
+            biases=self.biases | (new.biases or {}),
+        )
+
+    def with_biases(self) -> Self:
+        """Returns the cache with a bias for each key, which is 0 until a past brings another."""
+        if self.biases:
+            return self
+        layout = sharding(self.spec.mesh, 1)
+        shapes = {key: pool[0].shape[:3] for key, pool in self.pools.items()}
+        return self.replace(
+            biases={k: jnp.zeros(x, jnp.float32, device=layout) for k, x in shapes.items()}
+        )
 
     def with_origins(self) -> Self:
         """Returns the cache with the records that a compressed sequence needs."""

@@ -54,10 +54,14 @@ def write_block(kv: PagedKV, group: str, slot: Array, first: Array, block: PageC
     """Stores what ``read_block`` gave. That of an uncompressed sequence may lack origins."""
     pages, num_pages = _page_ids(kv, group, slot, first), kv.table.groups[group].num_pages
     old = kv.contents(group)._replace(origins=block.origins and kv.origins)
+    if old.biases and not block.biases:
+        zeros = {
+            key: jnp.zeros(pool[0].shape[:4], jnp.float32) for key, pool in block.pools.items()
+        }
+        block = block._replace(biases=zeros)
     kv = kv.with_contents(arrays.write_block(old, num_pages, pages, block))
     return kv.with_new_summaries(pages) if group == GLOBAL else kv
 
 
 def _page_ids(kv: PagedKV, group: str, slot: Array, first: Array) -> Array:
-    pages = kv.table.groups[group].rows.pages
-    return pages.at[slot, first + jnp.arange(BLOCK)].get(mode="fill", fill_value=NOWHERE)
+    return kv.table.groups[group].page_ids(slot, first + jnp.arange(BLOCK))

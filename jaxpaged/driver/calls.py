@@ -112,5 +112,5 @@ class FutureCall(Call):
 def _task(requests: list[Request]) -> Task:
     if to_draw := sum(sample.max_tokens for request in requests for sample in request.samples):
         return Task("generating", to_draw, "token")
-    known = sum(request.context.num_computed for request in requests if request.context)
+    known = sum(max(x.context.num_computed if x.context else 0, x.history.start) for x in requests)
     return Task("reading", max(sum(len(x.token_ids) for x in requests) - known, 1), "token")

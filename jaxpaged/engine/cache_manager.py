@@ -47,6 +47,13 @@ class CacheManager:
             sequence.start_from(source, length)
         return slot
 
+    def load_past(self, sequence: Sequence) -> None:
+        """Writes its past into a sequence's empty slot. The pages must be free."""
+        past = sequence.history.past
+        assert sequence.slot is not None and past is not None
+        self.table.load_past(sequence.slot, past)
+        sequence.num_computed = sequence.edited_at = past.length
+
     def release(self, sequence: Sequence) -> None:
         self._index.remove(sequence)
         self.cached.pop(sequence, None)

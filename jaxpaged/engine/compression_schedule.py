@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from jaxpaged.cache.compression.reads import MAX_QUERIES, Reads
+from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.limits import limits_of, period_of
+from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.cache.protocols import Compression
 from jaxpaged.engine.edit_maker import EditMaker
 from jaxpaged.engine.history import Edit, History, all_reads, rounded_up
@@ -52,10 +54,10 @@ class CompressionSchedule:
         """Whether a method acts only once a prompt has been computed in full."""
         return self._memory.sparse is not None or not all(map(period_of, self._steps))
 
-    def after_prompt(self, token_ids: list[int]) -> History:
+    def after_prompt(self, token_ids: list[int], past: PagedPast | None) -> History:
         """Returns what the engine's own methods do to a new prompt."""
         memory, length = self._memory, len(token_ids)
-        history = History(sparse_from=length if memory.sparse else None)
+        history = History(sparse_from=length if memory.sparse else None, past=past)
         for step, frozen in zip(self._steps, self.frozen, strict=True):
             whole = limits_of(step, memory.spec, memory.page_size, length).leaves_whole
             if not period_of(step) and length > whole:
@@ -93,7 +95,16 @@ class CompressionSchedule:
     def is_compressed(self, context: Sequence) -> bool:
         drops = any(isinstance(step, Compression) for step in self._memory.periodic_steps)
         by_retention = drops and self._next_compression(0) <= len(context.token_ids)
-        return by_retention or any(edit.is_compression for edit in context.history.edits)
+        past, edits = context.history.past, context.history.edits
+        return (
+            by_retention or bool(past and past.is_by_head) or any(x.is_compression for x in edits)
+        )
+
+    def next_eviction(self, group: str, length: int) -> int | None:
+        """Returns the next length at which a lossy method acts on a group, if there is one."""
+        if interval := self._memory.policies[group].interval:
+            return (length // interval + 1) * interval
+        return self._next_compression(length) if self.period and group == GLOBAL else None
 
     def chunk_limits(self, job: Job) -> list[int]:
         """Returns the lengths that a job's next chunk must not pass."""

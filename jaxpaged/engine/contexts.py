@@ -1,22 +1,27 @@
 """Opens, edits and reads contexts, between steps. None of this runs the model."""
 
-from collections.abc import Iterable, Iterator
-from typing import Annotated, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxpaged.cache.compression.observation import Observation, empty_observation
+from jaxpaged.cache.past.paged import PagedPast, page_past
+from jaxpaged.cache.past.value import Past
+from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.storage import PageContents
 from jaxpaged.cache.table.group import TableRows
+from jaxpaged.device.memory import memory_advice
 from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.runner import Runner, are_finite
 from jaxpaged.engine.sequence import Sequence
-from jaxpaged.errors import OutOfPages
+from jaxpaged.engine.sizing import Sizes
+from jaxpaged.errors import OutOfPages, TooLong
 
 
 class Snapshot(NamedTuple):
@@ -36,8 +41,10 @@ class Snapshot(NamedTuple):
 class Contexts:
     """The open contexts. To change one with the model, add a request with ``Outcome.REPLACE``."""
 
-    def __init__(self, runner: Runner, cache: CacheManager, schedule: CompressionSchedule) -> None:
-        self._schedule = schedule
+    def __init__(
+        self, runner: Runner, cache: CacheManager, schedule: CompressionSchedule, sizes: Sizes
+    ) -> None:
+        self._schedule, self._sizes = schedule, sizes
         self._runner, self._device, self._cache = runner, runner.cache, cache
         self._promised = 0  # To requests that will open them.
         self._being_edited: set[Sequence] = set()
@@ -126,11 +133,43 @@ class Contexts:
         return self._device.held_pages(context.slot)
 
     def read(self, context: Sequence, layer: int) -> Resident:
-        keys, values, positions = self._device.read(context.slot, layer)
-        if not all(np.isfinite(np.asarray(x)).all() for x in (keys, values)):
-            raise self._runner.overflow(f"the keys and values of layer {layer}")
+        keys, values, positions = self._device.read(self._slot_to_read(context), layer)
+        self._check_finite(layer, keys, values)
         by_head = self._schedule.is_compressed(context)
         return Resident(keys, values, positions if by_head else positions[:, 0])
+
+    def past(self, context: Sequence) -> Past:
+        """Returns all that a context holds, on the host."""
+        past = self._device.read_past(
+            self._slot_to_read(context), self._schedule.is_compressed(context)
+        )
+        for layer, keys in past.keys.items():
+            self._check_finite(layer, keys, past.values[layer])
+        return past
+
+    def page_past(self, past: Past, stored: Mapping[int, Pool]) -> PagedPast:
+        """Lays out a checked past for a request's history. Raises if it could never fit."""
+        sizes, memory, length = self._sizes, self._sizes.memory, int(past.length)
+        sizes.check_fits("the past", length, dropped=length)  # Its pages are not known yet.
+        paged = page_past(past, stored, memory, self.fresh_rows(length))
+        for group, row in paged.rows.items():
+            if row.size > (total := sizes.num_pages[group]):
+                raise OutOfPages(
+                    f"the past needs {row.size:,} {group} pages, and the pool has {total:,}: "
+                    f"compress it, or raise kv_memory or num_pages{memory_advice()}"
+                )
+        sizes.check_fits("the past", length, paged.dropped)
+        for group in paged.rows:
+            end = min(self._schedule.next_eviction(group, length) or length, sizes.max_len)
+            held = max(len(paged.layers[i].bias) for i in memory.spec.owners(group))
+            width = memory.row_width(group, sizes.max_len, sizes.longest_step)
+            most = width * memory.page_size - -end % memory.page_size - (end - length)
+            if end > length and held > most and memory.max_pages(group):
+                raise TooLong(
+                    f"the past has {held:,} tokens in a {group} head, but this LLM's retention "
+                    f"leaves room for {max(most, 0):,}: compress it first, or raise that budget"
+                )
+        return paged
 
     def kept(self, context: Sequence) -> Annotated[np.ndarray, "layers kv_heads tokens"]:
         """Returns True for each token that each head of each of the model's layers holds."""
@@ -146,6 +185,8 @@ class Contexts:
         rows, pages = (
             ({}, PageContents({})) if context.slot is None else self._device.export(context.slot)
         )
+        if not (context.history.past and context.history.past.has_bias):
+            pages = pages._replace(biases=None)
         reads = self._schedule.periodic_reads
         seen = context.observation.only(reads) if context.observation and reads else None
         hidden, at_edit, seen = jax.device_get((context.hidden, context.hidden_at_edit, seen))
@@ -186,6 +227,14 @@ class Contexts:
             )
         self._cache.open(context)
         return context
+
+    def _slot_to_read(self, context: Sequence) -> int:
+        """Returns a computed context's slot. An empty one has none, and reads as a free slot."""
+        return self._cache.free_slots[-1] if context.slot is None else context.slot
+
+    def _check_finite(self, layer: int, *arrays: Any) -> None:
+        if not all(np.isfinite(x).all() for x in arrays):
+            raise self._runner.overflow(f"the keys and values of layer {layer}")
 
     def _share_observation(self, context: Sequence) -> None:
         seen = context.observation

@@ -72,7 +72,8 @@ class EditMaker:
             score, probes = self.scoring(token_ids, before, step.score, probes)
             if score.probe_size:
                 covered = {position for x in probes for position in range(x.start, x.end)}
-                fitted = step.keeping_at_least(length - len(covered), length)
+                held = length - (before.past.shortened if before.past else 0)
+                fitted = step.keeping_at_least(held - len(covered), length)
             frozen = freeze_compression(fitted, score, spec, page_size)
         limits = limits_of(fitted, spec, page_size, length)
         return Edit(
@@ -93,7 +94,11 @@ class EditMaker:
         if given := given_in(score):
             given.check(memory.spec, length)
         if probes is None and (ask := getattr(score, "probes", None)):
-            probes = list(ask(list(token_ids), self._tokenizer))
+            start = before.start  # A past has no tokens to make probes of.
+            own = (
+                self._checked(x, length - start) for x in ask(token_ids[start:], self._tokenizer)
+            )
+            probes = [x._replace(start=start + x.start, end=start + x.end) for x in own]
         probes = None if probes is None else tuple(self._checked(x, length) for x in probes)
         longest = max((len(x.token_ids) for x in probes or ()), default=0)
         most = -(-(length - before.shortened + longest) // memory.page_size)

@@ -14,6 +14,7 @@ from jax.stages import Lowered
 from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.cache.protocols import Method, Score
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.page_table import PageTable
@@ -70,7 +71,7 @@ class Engine:
         self._scorer = Scorer(runner, self._cache, sizes)
         self._editor = Editor(self._cache, self._scorer, self._scheduler, sizes, schedule)
         self._recorder = Recorder(runner, self._sampler, self._cache, schedule)
-        self.contexts = Contexts(runner, self._cache, schedule)
+        self.contexts = Contexts(runner, self._cache, schedule, sizes)
         self.backend, self.max_rows = runner.backend, self._scheduler.max_rows
         # Set if `step` has stopped short of a new shape, so that its caller may compile that while
         # it listens for Ctrl-C. Otherwise the next `step` compiles it.
@@ -210,9 +211,9 @@ class Engine:
         """Returns them as a ``Sample`` takes them, or raises if they do not suit the model."""
         return self._sampler.check(params)
 
-    def prompt_history(self, token_ids: list[int]) -> History:
+    def prompt_history(self, token_ids: list[int], past: PagedPast | None = None) -> History:
         """Returns what the engine's own methods do to a new prompt."""
-        return self._schedule.after_prompt(token_ids)
+        return self._schedule.after_prompt(token_ids, past)
 
     @property
     def acts_after_prompt(self) -> bool:
@@ -366,7 +367,8 @@ class Engine:
         if not (rows and self._scheduler.still_holds(rows)):
             rows = self._scheduler.schedule()
         if not rows:
-            if self._scheduler.running:
+            running = self._scheduler.running
+            if running and not any(job.is_complete for job in running):  # As a bare past is.
                 request, error = self._scheduler.stuck()
                 self._recorder.update_for(request).error = error
             return None

@@ -1,4 +1,4 @@
-"""A sequence's edits. With its tokens, they are enough to compute its cache again."""
+"""A sequence's past and edits. With its tokens, they are enough to compute its cache again."""
 
 import dataclasses
 import functools
@@ -13,8 +13,11 @@ from jaxpaged.cache.compression.frozen import FrozenCompression
 from jaxpaged.cache.compression.frozen_score import FrozenScore
 from jaxpaged.cache.compression.reads import MAX_QUERIES, Reads
 from jaxpaged.cache.compression.tokens import Probe
+from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.cache.protocols import Compression
 from jaxpaged.engine.recorded_transform import RecordedTransform
+
+IN_PAST = -1  # Stands for a token's id at each position that a past covers.
 
 
 class Scoring(NamedTuple):
@@ -62,18 +65,24 @@ class Edit:
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """The edits of a sequence. Those at a retention's interval follow from its length."""
+    """The past and edits of a sequence. Those at a retention's interval follow from its length."""
 
     edits: tuple[Edit, ...] = ()
     sparse_from: int | None = None  # Under sparse attention, the end of the prompt.
+    past: PagedPast | None = None  # What the cache starts as.
+
+    @property
+    def start(self) -> int:
+        """The position of the sequence's first token. Its list has ``IN_PAST`` for those before."""
+        return self.past.length if self.past else 0
 
     def then(self, *edits: Edit) -> "History":
-        return History((*self.edits, *edits), self.sparse_from)
+        return dataclasses.replace(self, edits=(*self.edits, *edits))
 
     def until(self, length: int) -> "History":
         """Returns the history after a rewind, which keeps the edits made at that very length."""
         sparse_from = None if self.sparse_from is None else min(self.sparse_from, length)
-        return History(tuple(x for x in self.edits if x.length <= length), sparse_from)
+        return History(tuple(x for x in self.edits if x.length <= length), sparse_from, self.past)
 
     @property
     def dense_length(self) -> int:
@@ -87,7 +96,7 @@ class History:
 
         It stops short of its own next edit, so that an edit always follows a step.
         """
-        if self.edits[:num_applied] != other.edits[:num_applied]:
+        if self.past is not other.past or self.edits[:num_applied] != other.edits[:num_applied]:
             return 0
         limits = [edit.length - 1 for edit in self.edits[num_applied : num_applied + 1]]
         if self.sparse_from != other.sparse_from:
@@ -96,15 +105,22 @@ class History:
 
     @property
     def dropped(self) -> int:
-        return max((edit.dropped for edit in self.edits), default=0)
+        return saved_room(self.past.dropped if self.past else 0, [x.dropped for x in self.edits])
 
     @property
     def shortened(self) -> int:
-        return max((edit.shortened for edit in self.edits), default=0)
+        return saved_room(
+            self.past.shortened if self.past else 0, [x.shortened for x in self.edits]
+        )
 
     @property
     def can_replay(self) -> bool:
         return not any(isinstance(edit.change, Unsaved) for edit in self.edits)
+
+
+def saved_room(by_past: int, by_edits: Iterable[int]) -> int:
+    """Returns the room that a sequence saves. An edit's count knows of no surplus in a past."""
+    return by_past if by_past < 0 else max([by_past, *by_edits])
 
 
 def rounded_up(reads: Reads) -> Reads:

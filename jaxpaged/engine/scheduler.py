@@ -145,8 +145,12 @@ class Scheduler:
             f"{self._available(group)} of {total} {group}"
             for group, total in sizes.num_pages.items()
         )
+        needs = f"a sequence of {len(job.sequence.token_ids):,} tokens needs another page"
+        if job.sequence.lacks_its_past:
+            each = (f"{n:,} {group}" for group, n in _pages_of_past(job).items())
+            needs = f"the past needs {' and '.join(each)} pages"
         return job.request, OutOfPages(
-            f"a sequence of {len(job.sequence.token_ids):,} tokens needs another page, but with "
+            f"{needs}, but with "
             f"{len(self._cache.contexts):,} contexts open only {free} pages are free: "
             f"close some contexts, or raise kv_memory or num_pages{memory_advice()}"
         )
@@ -217,7 +221,11 @@ class Scheduler:
         """Returns the pages that a job needs past ``length`` tokens, less the free ones."""
         pages = -(-len(job.sequence.token_ids) // self._page_size) - length // self._page_size
         bounds = {group: self._sizes.memory.max_pages(group) or pages for group in self._reserved}
-        return {group: min(pages, most) - self._available(group) for group, most in bounds.items()}
+        needed = {group: min(pages, most) for group, most in bounds.items()}
+        if length < (start := job.sequence.history.start):
+            later = pages - -(-start // self._page_size)
+            needed = {x: max(n, min(n + later, bounds[x])) for x, n in _pages_of_past(job).items()}
+        return {group: count - self._available(group) for group, count in needed.items()}
 
     def _evict_for(self, job: Job, source: Sequence | None, length: int) -> bool:
         """Evicts cached prefixes until a job that starts from ``source`` fits."""
@@ -270,7 +278,7 @@ class Scheduler:
         needed = self._schedule.queries_needed(job, length, source.num_applied)
         if not needed or source.has_observed(*needed, length):
             return length
-        return min(length, needed.first)
+        return min(length, max(needed.first, job.sequence.history.start))
 
     def _longer_prefix_is_coming(self, job: Job, length: int) -> bool:
         """Returns whether a running prompt will soon cache over ``length`` tokens of this one."""
@@ -287,6 +295,8 @@ class Scheduler:
 
     def _reserve(self, job: Job, budget: int) -> int:
         """Reserves pages for as many of the job's tokens as it can, and returns how many."""
+        if job.sequence.lacks_its_past and not self._load_past(job):
+            return 0
         sequence, start = job.sequence, job.sequence.num_computed
         to_limits = (limit - start for limit in self._schedule.chunk_limits(job))
         wanted = min(sequence.num_pending, budget, *to_limits)
@@ -301,6 +311,15 @@ class Scheduler:
                 self._reserved[group] += self._new_pages(sequence, count)
                 self._reserved[group] += self._copies(group, sequence)
         return count
+
+    def _load_past(self, job: Job) -> bool:
+        """Makes room for a job's past and writes it. Returns False if there is no room."""
+        if has_room := self._until(
+            lambda: all(self._available(x) >= n for x, n in _pages_of_past(job).items()),
+            lambda: self._cache.evict() or self._relieve(job),
+        ):
+            self._cache.load_past(job.sequence)
+        return has_room
 
     def _until(self, enough: Callable[[], bool], free_something: Callable[[], bool]) -> bool:
         """Frees things until there is ``enough``, after counting the queued frees."""
@@ -384,3 +403,8 @@ class Scheduler:
             if not self._parents[parent]:
                 del self._parents[parent]
                 self._cache.cache_prefix(parent)
+
+
+def _pages_of_past(job: Job) -> dict[str, int]:
+    past = job.sequence.history.past
+    return {group: int(row.size) for group, row in past.rows.items()} if past else {}

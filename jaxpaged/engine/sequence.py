@@ -22,11 +22,25 @@ class Sequence:
     slot: int | None = None  # Its row in the page table.
     num_computed: int = 0  # The cache holds this many of its first tokens,
     num_applied: int = 0  # with this many of its edits.
-    edited_at: int = 0  # The length at which its KV was last edited, by the retention too.
+    edited_at: int = 0  # The length at which its KV was last edited, or its past ends.
     compression_is_due: bool = False  # It has just reached a multiple of the retention's interval.
     observation: Observation | None = None  # Up to its last computed token.
     hidden: Hidden | None = None  # The model's output after the last token,
     hidden_at_edit: Hidden | None = None  # and at `edited_at`, where a step cannot get it again.
+
+    @property
+    def own_ids(self) -> list[int]:
+        """A copy of the tokens that follow its past."""
+        return self.token_ids[self.history.start :]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no token, though it may have a past."""
+        return len(self.token_ids) == self.history.start
+
+    @property
+    def lacks_its_past(self) -> bool:
+        return self.num_computed < self.history.start
 
     @property
     def num_pending(self) -> int:
@@ -54,7 +68,7 @@ class Sequence:
     def is_cacheable(self) -> bool:
         """Whether its tokens alone decide what the cache holds of it."""
         is_sparse = self.history.is_sparse(self.num_computed - 1)
-        return not (self.edited_at or is_sparse)
+        return not (self.edited_at or self.history.past or is_sparse)
 
     def is_same_as(self, other: "Sequence") -> bool:
         return self.history == other.history and self.token_ids == other.token_ids
@@ -64,7 +78,7 @@ class Sequence:
         seen = self.observation
         if seen is None or length != self.num_computed or not seen.covers(reads):
             return False
-        return int(seen.start) <= first
+        return int(seen.start) <= max(first, self.history.start)
 
     def start_from(self, source: "Sequence", length: int) -> None:
         """Records that it now shares the first ``length`` tokens of ``source`` in the cache."""

@@ -80,6 +80,8 @@ class Sizes:
 
     def longest_without(self, dropped: int) -> int:
         """Returns ``longest`` for a sequence of which compression has dropped that many tokens."""
+        if dropped < 0:  # Its past has more keys than positions.
+            return self.longest + dropped
         freed = {GLOBAL: dropped // self.memory.page_size}
         pages = {group: count + freed.get(group, 0) for group, count in self.num_pages.items()}
         return min(self.max_len, self.memory.capacity(pages))
@@ -120,6 +122,7 @@ class Sizes:
         """Raises ``TooLong`` or ``OutOfPages``, naming ``what``, if that length cannot be held."""
         if length <= self.longest_without(dropped):
             return
+        length, dropped = length - min(dropped, 0), max(dropped, 0)
         memory, positions = self.memory, self.memory.spec.max_positions
         if memory.outruns_positions:
             raise TooLong(

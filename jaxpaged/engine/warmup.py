@@ -67,7 +67,7 @@ def warmup(
     cache.fresh_rows(0)
     rows, pages = cache.export(slot)
     for origins in (pages.origins, None):
-        cache.load(slot, 0, rows, pages._replace(origins=origins))
+        cache.load(slot, 0, rows, pages._replace(origins=origins, biases=None))
     cache.unshared_pages(slot)
     for layer in range(len(runner.spec.layers)):
         cache.read(slot, layer)

@@ -58,7 +58,7 @@ class ExpectedAttention:
         mean_turn = tokens.rotate(unit, tokens.length + jnp.arange(self.future)).mean(axis=0)
         competes = tokens.positions >= self.sinks
         weights = _expected_weights(
-            tokens.keys * tokens.scale, competes, mean_turn, *tokens.tallies
+            tokens.keys * tokens.scale, tokens.bias, competes, mean_turn, *tokens.tallies
         )
         scores = (weights + self.epsilon) * jnp.linalg.norm(tokens.values, axis=2)
         return jnp.where(competes, scores, jnp.inf)
@@ -67,6 +67,7 @@ class ExpectedAttention:
 @jax.jit  # So that layers share one trace.
 def _expected_weights(
     keys: Annotated[Array, "kv_heads tokens dim"],
+    bias: Annotated[Array, "kv_heads tokens"],
     competes: Annotated[Array, "kv_heads tokens"],
     mean_turn: Annotated[Array, "dim"],
     count: Annotated[Array, ""],
@@ -82,5 +83,5 @@ def _expected_weights(
     keys = jnp.concatenate([a * cos + b * sin, b * cos - a * sin], axis=2)
     # The log of the mean of exp(q . k) over Gaussian queries.
     slopes = mean[:, None] + _einsum("htd,hgde->htge", keys, covariance) / 2
-    logits = (slopes * keys[:, :, None]).sum(axis=3).swapaxes(1, 2)
+    logits = (slopes * keys[:, :, None]).sum(axis=3).swapaxes(1, 2) + bias[:, None]
     return jax.nn.softmax(logits, where=competes[:, None]).mean(axis=1)

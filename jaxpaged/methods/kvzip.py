@@ -77,7 +77,9 @@ class KVzip:
             jnp.linalg.norm(probe.hidden, axis=1) if self.plus else jnp.ones(len(probe.positions))
         )
         positions = jnp.where(seen, tokens.positions, -1)
-        weights = _highest_weights(queries, probe.positions, damping, tokens.keys, positions)
+        weights = _highest_weights(
+            queries, probe.positions, damping, tokens.keys, tokens.bias, positions
+        )
         if self.plus:
             weights *= _projected_norms(tokens.values, tokens.output_projection)
         return jnp.where(is_sink, jnp.inf, weights.max(axis=1))
@@ -117,6 +119,7 @@ def _highest_weights(
     query_positions: Annotated[Array, "n"],
     damping: Annotated[Array, "n"],
     keys: Annotated[Array, "kv_heads tokens dim"],
+    bias: Annotated[Array, "kv_heads tokens"],
     positions: Annotated[Array, "kv_heads tokens"],
 ) -> Annotated[Array, "kv_heads group tokens"]:
     """Returns the highest weight, over its query's ``damping``, of each key before the queries.
@@ -129,7 +132,7 @@ def _highest_weights(
     room = size + -size % _KEY_BLOCK
     place = jnp.where(positions >= 0, (positions >= 0).cumsum(axis=1) - 1, room)
     order = jnp.full((kv_heads, room), size).at[heads, place].set(jnp.arange(size), mode="drop")
-    keys = keys.at[heads, order].get(mode="fill", fill_value=0)
+    keys, bias = (x.at[heads, order].get(mode="fill", fill_value=0) for x in (keys, bias))
     positions = positions.at[heads, order].get(mode="fill", fill_value=validate.INT32_MAX)
 
     # A chunk is no longer than its probe, so these blocks hold it. Their logits serve both passes.
@@ -149,6 +152,7 @@ def _highest_weights(
                 lax.dynamic_slice_in_dim, start_index=start, slice_size=count, axis=1
             )
             logits = jnp.einsum("hqd,hkd->hqk", block, some(keys), precision="highest")
+            logits += some(bias)[:, None]
             is_earlier = some(positions)[:, None, None] <= at[:, None]
             return jnp.where(is_earlier, logits.reshape(kv_heads, group, len(at), -1), -jnp.inf)
 

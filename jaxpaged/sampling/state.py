@@ -33,6 +33,7 @@ class Sample:
     index: int
     max_tokens: int
     end_tokens: frozenset[int]
+    start: int = 0  # The position of the prompt's first token, which a past moves.
     grammar: Grammar | None = None
     markers: ChatMarkers | None = None  # They let reasoning and tool calls escape the grammar.
     # Says whether an end token would be plain text if it came next, as it may in reasoning.
@@ -50,7 +51,7 @@ class Sample:
     @property
     def position(self) -> int:
         """The position of its next token."""
-        return self._prompt_length + len(self.token_ids)
+        return self.start + self._prompt_length + len(self.token_ids)
 
     @functools.cached_property
     def penalties(self) -> Penalties | None:

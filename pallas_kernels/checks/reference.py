@@ -62,7 +62,7 @@ def prep(
 
     def norm_rope(x: np.ndarray, weight: ArrayLike | None, position: int) -> np.ndarray:
         if weight is not None:
-            x = rms_norm(x) * _float64(weight)
+            x = rms_norm(x) * as_floats(weight)
         real, imaginary = np.split(x, 2, axis=-1)
         z = real + 1j * imaginary
         if rope is not None:
@@ -70,7 +70,7 @@ def prep(
             z[:, : len(turn)] *= turn
         return np.concatenate([z.real, z.imag], axis=-1)
 
-    q, k_pool, v_pool = _float64(q), _float64(k_pool), _float64(v_pool)
+    q, k_pool, v_pool = as_floats(q), as_floats(k_pool), as_floats(v_pool)
     new_q = np.zeros_like(q)
     for row, token, position in tokens_of(rows):
         rotation = position - (0 if rope_offset is None else int(np.asarray(rope_offset)[row]))
@@ -78,7 +78,7 @@ def prep(
         if k is not None:
             page, offset = locate(rows, row, position, k_pool.shape[2])
             page = _in_pool(rows, page, k_pool)
-            key, value = (_float64(np.asarray(x)[token]) for x in (k, k if v is None else v))
+            key, value = (as_floats(np.asarray(x)[token]) for x in (k, k if v is None else v))
             k_pool[page, :, offset] = norm_rope(key, norms.k, rotation)
             v_pool[page, :, offset] = rms_norm(value) if norms.v else value
     return new_q, k_pool, v_pool
@@ -94,10 +94,16 @@ def attention(
     window: int | None = None,
     vacant: ArrayLike | None = None,
     packed: Packed | None = None,
+    bias: ArrayLike | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the output and LSE of ``pallas_kernels.attention``, before rounding."""
-    q, k_pool, v_pool = _float64(q), _float64(k_pool), _float64(v_pool)
+    q, k_pool, v_pool = as_floats(q), as_floats(k_pool), as_floats(v_pool)
     _, kv_heads, page_size, dim = k_pool.shape
+    pools = (
+        k_pool,
+        v_pool,
+        (np.zeros(k_pool.shape[:3]) if bias is None else as_floats(bias))[..., None],
+    )
     groups = q.reshape(len(q), kv_heads, -1, dim)
     out, lse = np.zeros_like(groups), np.full(groups.shape[:3], -np.inf)
     vacant = np.zeros((len(rows.kv_lens), kv_heads), int) if vacant is None else np.asarray(vacant)
@@ -109,14 +115,15 @@ def attention(
             first_held = _origin(rows, row) * page_size + max(empty, 0)
             visible = np.arange(max(first, first_held), position + 1)
             pages, offsets = locate(rows, row, visible, page_size)
-            keys, values = (x[_in_pool(rows, pages, x), head, offsets] for x in (k_pool, v_pool))
+            seen = [x[_in_pool(rows, pages, x), head, offsets] for x in pools]
             if packed is not None:
                 start, count = (int(np.asarray(x)[row, head]) for x in packed)
                 run = slice(start, start + max(count, 0))
-                keys = np.concatenate([packed_tokens(rows, row, k_pool)[run], keys])
-                values = np.concatenate([packed_tokens(rows, row, v_pool)[run], values])
-            if len(keys):
-                scores = scale * groups[token, head] @ keys.T
+                runs = [packed_tokens(rows, row, x)[run] for x in pools]
+                seen = [np.concatenate(pair) for pair in zip(runs, seen, strict=True)]
+            keys, values, biases = seen
+            if (biases != -np.inf).any():
+                scores = scale * groups[token, head] @ keys.T + biases.T
                 lse[token, head] = np.logaddexp.reduce(scores, axis=-1)
                 weights = np.exp(scores - lse[token, head, :, None])
                 out[token, head] = weights @ values
@@ -131,12 +138,12 @@ def decode(stored: Scaled) -> np.ndarray:
     """Returns the vectors that codes and scales stand for."""
     codes, scales = np.asarray(stored.codes), np.ascontiguousarray(stored.scales)[..., None]
     if stored.code is Code.FP8:
-        return _float64(codes.view(FP8)) * scales
+        return as_floats(codes.view(FP8)) * scales
     if stored.code is Code.INT4:
         unsigned = np.concatenate([codes % 16, codes // 16], axis=-1).astype(int)
         codes = np.where(unsigned < 8, unsigned, unsigned - 16)
         scales = scales.view(jnp.bfloat16).repeat(codes.shape[-1] // 2, axis=-1)
-    return hadamard(codes * _float64(scales))
+    return hadamard(codes * as_floats(scales))
 
 
 def hadamard(x: np.ndarray) -> np.ndarray:
@@ -146,5 +153,6 @@ def hadamard(x: np.ndarray) -> np.ndarray:
     return (x.reshape(-1, size) @ signs).reshape(x.shape) / math.sqrt(size)
 
 
-def _float64(x: ArrayLike | Scaled) -> np.ndarray:
+def as_floats(x: ArrayLike | Scaled) -> np.ndarray:
+    """Returns the float64 numbers of an array or a scaled pool."""
     return decode(x) if isinstance(x, Scaled) else np.asarray(x).astype(np.float64)

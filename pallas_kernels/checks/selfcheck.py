@@ -76,6 +76,7 @@ def check_kernels(
         rows = [_uneven_row(count, kv_heads, page_size) for count in (1, queries)]
         packed, edits = make_packed_case(rows, q_heads, head_dim, page_size, dtype, kv_dtype)
         check_attention(backend, "mixed", packed, window, **edits)
+        check_attention(backend, "mixed", packed, window, **edits, bias=make_bias(packed))
         _check_matmul(backend, dtype)
 
     # A new thread is outside the caller's trace, and outside any mesh that it has set.
@@ -156,6 +157,13 @@ def make_packed_case(
     vacant = np.repeat(fronts[:, None] * page_size, kv_heads, axis=1)
     packed = Packed(*np.moveaxis(runs, 2, 0))
     return Case(q, k_pool, v_pool, batch), {"vacant": vacant, "packed": packed}
+
+
+def make_bias(case: Case) -> np.ndarray:
+    """Returns a bias that hides a tenth of a case's keys, and is NaN wherever they are."""
+    rng, unused = np.random.default_rng(3), np.isnan(reference.as_floats(case.k_pool)[..., 0])
+    bias = np.where(rng.random(unused.shape) < 0.1, -np.inf, rng.normal(size=unused.shape))
+    return np.where(unused, np.nan, bias).astype(np.float32)
 
 
 def _stored(pools: np.ndarray, kv_dtype: KvType) -> list[Any]:
@@ -269,9 +277,9 @@ def check_attention(
     shared: Shared | None = None,
     **edits: Any,
 ) -> None:
-    """Raises unless attention matches the reference. ``edits`` are ``vacant`` and ``packed``."""
+    """Raises unless attention matches the reference. ``edits`` are its other operands."""
     name = "cascade" if shared else "decode" if mode == "decode" else "prefill"
-    name = "packed attention" if edits else name
+    name = "biased attention" if "bias" in edits else "packed attention" if edits else name
     options: dict[str, Any] = {"scale": case.q.shape[2] ** -0.5, "window": window, **edits}
     *got, refused = api.attention(
         *jax.device_put(case), **options, mode=mode, shared=shared, backend=backend

@@ -50,6 +50,7 @@ def _attention(
     target: Target,
     q: Array,
     pools: Pools,
+    bias: Array | None,
     rows: Rows,
     vacant: Array | None,
     packed: Packed | None,
@@ -59,17 +60,16 @@ def _attention(
     mode: Mode,
 ) -> Attended:
     if shared is not None:
-        attend = partial(_attention, target, pools=pools, vacant=vacant, shared=None, scale=scale)
+        common = {"pools": pools, "bias": bias, "vacant": vacant, "shared": None, "window": None}
+        attend = partial(_attention, target, scale=scale, **common)
         # Enough parts of a shared prefix for prefill's tiles to fill the card twice.
         splits = min(max(2 * target.cores * 64 // (q.shape[0] * q.shape[1]), 2), len(q), 16)
-        return cascade(
-            partial(attend, window=None), q, rows, packed, shared, pools[0].shape[2], splits
-        )
+        return cascade(attend, q, rows, packed, shared, pools[0].shape[2], splits)
     plan = work.plan(rows, len(q), pools[0], window, mode)
     refused = plan.refused
     if packed is not None:
         refused |= work.unsound_runs(rows, packed, pools[0], plan)
-    kv = Paged(*pools, rows.page_indices, layers.as_operand(rows.layer))
+    kv = Paged(*pools, rows.page_indices, layers.as_operand(rows.layer), bias)
     operands = target, q, kv, Edits(vacant, packed), plan
     if mode == "decode" or (mode == "mixed" and len(q) == 1):
         return *decode(*operands, plan.size == 1, scale), refused

@@ -149,9 +149,9 @@ def _kernel(
     # The four warps share the 16 rows and divide the columns.
     layout = plgpu.Layout.MMA_ACC(q.dtype, m_warps=1)
 
-    def score(block: Block, k: Ref) -> Array:
-        zeros = ops.full(p_smem.shape, 0, layout)
-        return ops.mma(target, zeros, q_smem, k.transpose((1, 0)), m_warps=1)
+    def score(block: Block, k: Ref, bias: Ref | None) -> Array:
+        first = softmax.first_scores(p_smem.shape, bias, scale, layout)
+        return ops.mma(target, first, q_smem, k.transpose((1, 0)), m_warps=1)
 
     def weigh(block: Block, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
         number = block.start + ops.iota(scores.shape, 1, layout)

@@ -75,6 +75,8 @@ def prefill(
     kv_heads, narrow = kv.k.shape[1], kv.is_narrow
     group = q_heads // kv_heads
     blocks = tuning.blocks("prefill", target, dim, narrow)
+    if kv.bias is not None and dim > _MAX_COLUMNS and not (narrow or target.large):
+        blocks = blocks._replace(stages=1)  # Two fill a small card's shared memory by themselves.
     team = _choose_team(target, dim, narrow)
     size, warpgroups, each = team.size, team.workers + team.fetcher, (team.workers, team.lines)
     tiles, row, first_tile = _cut(work, mask, group, size)
@@ -217,10 +219,11 @@ def _kernel(
         def own_columns(block: Ref) -> Ref:
             return block.at[:, pl.ds(column, width)] if team.halves else block
 
-        def score(block: Block, k: Ref) -> Array:
-            zeros = ops.full((team.lines, k.shape[0]), 0, layout)
+        def score(block: Block, k: Ref, bias: Ref | None) -> Array:
+            summed_scale = 2 * scale if team.halves else scale  # Each half has half of the bias.
+            first = softmax.first_scores((team.lines, k.shape[0]), bias, summed_scale, layout)
             own = q_smem.at[worker + ops.opaque_zero(block.start)] if team.halves else queries
-            return matmul(zeros, own, own_columns(k).transpose((1, 0)))
+            return matmul(first, own, own_columns(k).transpose((1, 0)))
 
         def weigh(block: Block, scores: Array, state: softmax.State) -> tuple[Ref, softmax.State]:
             if team.halves:

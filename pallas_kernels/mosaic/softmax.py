@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.mosaic import ops
-from pallas_kernels.mosaic.ops import Layout
+from pallas_kernels.mosaic.ops import Layout, Ref
 from pallas_kernels.target import Target
 
 LOG2E = math.log2(math.e)
@@ -27,6 +27,17 @@ def start(rows: int, dim: int, layout: Layout) -> State:
         ops.full((rows,), FLOOR, column),
         ops.full((rows,), 0, column),
     )
+
+
+def first_scores(shape: tuple[int, int], bias: Ref | None, scale: float, layout: Layout) -> Array:
+    """Returns what to add a block's products to, so that ``scale`` times the sum has the bias.
+
+    In the matmul's accumulator, the bias takes no register of its own.
+    """
+    zeros = ops.full(shape, 0, layout)
+    if bias is None:
+        return zeros
+    return ops.spread(ops.load(bias, layout.reduce(0)) * (1 / scale), 1, zeros, layout)
 
 
 def weigh(target: Target, scores: Array, state: State, layout: Layout) -> tuple[Array, State]:

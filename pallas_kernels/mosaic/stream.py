@@ -33,6 +33,13 @@ class Paged(NamedTuple):
     v: Ref | Scaled
     page_indices: Ref
     layer: Layer | None = None  # From `layers.as_operand`.
+    bias: Ref | None = None
+
+    @property
+    def by_key(self) -> list[Ref]:
+        """The pools of one number a key: any scales of K and of V, and then any bias."""
+        scales = [x.scales for x in (self.k, self.v) if isinstance(x, Scaled)]
+        return scales if self.bias is None else [*scales, self.bias]
 
     @property
     def is_narrow(self) -> bool:
@@ -43,7 +50,7 @@ class Paged(NamedTuple):
 class Fold(NamedTuple):
     """What a kernel does with a block, in order. It must mask the scores, but not V."""
 
-    score: Callable[[Block, Ref], Array]  # Of K.
+    score: Callable[[Block, Ref, Ref | None], Array]  # Of K and any bias.
     weigh: Callable[[Block, Array, State], tuple[Any, State]]  # Of the scores.
     add: Callable[[Any, Ref, State], State]  # Of the weights and V.
 
@@ -51,7 +58,7 @@ class Fold(NamedTuple):
 class Buffers(NamedTuple):
     k: Ref
     v: Ref
-    scales: tuple[Ref, ...]  # Of K and of V, if the pools are scaled.
+    by_key: tuple[Ref, ...]  # As in `Paged`.
     widened: Ref | None  # One block of a narrow pool in the queries' dtype: of K, and then of V.
     # TMA's barriers: one set for K and V, or with `freed` one each. cp.async has none.
     landed: tuple[Ref, ...]
@@ -83,7 +90,7 @@ def buffers(
 ) -> Buffers:
     """Returns the scratch that a ``Stream`` takes."""
     (keys, stages), (page_size, dim) = blocks, kv.k.shape[2:]
-    piece, tma, pools = min(keys, page_size), target.sm >= 90, (kv.k, kv.v)
+    piece, tma = min(keys, page_size), target.sm >= 90
 
     widened = ops.tiled_smem((1, keys, dim), dtype, key_swizzle(blocks, kv, wgmma))
 
@@ -106,9 +113,7 @@ def buffers(
     return Buffers(
         k=staged(codes_of(kv.k), 128),
         v=staged(codes_of(kv.v), _value_swizzle(blocks, wgmma)),
-        scales=tuple(
-            plgpu.SMEM((stages, keys), x.scales.dtype) for x in pools if isinstance(x, Scaled)
-        ),
+        by_key=tuple(plgpu.SMEM((stages, keys), x.dtype) for x in kv.by_key),
         widened=widened if kv.is_narrow else None,
         landed=landed if tma else (),
         met=barriers(2, 1) if warpgroups > 1 else None,
@@ -150,7 +155,7 @@ class Stream:
 
         def as_floats(i: Array, which: int, stage: Ref, block: Block | None = None) -> Ref:
             if isinstance(pool := self.kv[which], Scaled):
-                stage = Scaled(stage, self._at(self.smem.scales[which], i), pool.code)
+                stage = Scaled(stage, self._at(self.smem.by_key[which], i), pool.code)
             assert widened is not None
             floats = widened.at[ops.opaque_zero(self._block(i).start)]
             pl.when(leader)(lambda: widen(self.target, stage, floats, block))
@@ -159,21 +164,22 @@ class Stream:
 
         def step(i: Array, state: State) -> State:
             pages = self._pages(i + stages)  # They arrive during the fold.
-            scales = self._scales(i + stages, pages) if has_spare_registers else None
+            numbers = self._load_by_key(i + stages, pages) if has_spare_registers else None
             block, k, v = self._wait(i, steps)
             if widened is None:
                 pl.when(leader & self._is_edge(block))(lambda: widen(self.target, v, v, block))
                 self.meet()
-                weights, state = fold.weigh(block, fold.score(block, k), state)
+                weights, state = fold.weigh(block, fold.score(block, k, self._bias(i)), state)
             else:
-                weights, state = fold.weigh(block, fold.score(block, as_floats(i, _K, k)), state)
+                scores = fold.score(block, as_floats(i, _K, k), self._bias(i))
+                weights, state = fold.weigh(block, scores, state)
                 ops.fence(self.target)  # Finish reading K before V takes its place.
                 self.meet()
                 v = as_floats(i, _V, v, block)
             state = fold.add(weights, v, state)
             ops.fence(self.target)  # Finish reading the stage before it is refilled.
             self.meet()
-            pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages, pages, scales))
+            pl.when(leader & (i + stages < steps))(lambda: self._fetch(i + stages, pages, numbers))
             return state
 
         return lax.fori_loop(0, steps, step, state)
@@ -191,8 +197,11 @@ class Stream:
         @pl.loop(0, steps)
         def _(i: Array) -> None:
             pages = self._pages(i)
+            numbers = self._load_by_key(i, pages)
             for which in _BOTH:
                 pl.when(i >= stages)(functools.partial(wait_until_freed, i, which))
+                if which == _K:  # Before the copies, so that K's barrier covers these too.
+                    self._store_by_key(i, numbers)
                 for piece, page in enumerate(pages):
                     self._copy(i, which, piece, page)
 
@@ -215,7 +224,7 @@ class Stream:
 
         def step(i: Array, state: State) -> State:
             block, k, v = self._wait(i, steps)
-            scores = fold.score(block, k)
+            scores = fold.score(block, k, self._bias(i))
             free(i, _K)
             weights, state = fold.weigh(block, scores, state)
             plgpu.barrier_wait(self._at(self.smem.landed[_V], i))
@@ -291,23 +300,29 @@ class Stream:
         offsets = pl.ds(lax.rem(block.start, page_size) if size < page_size else 0, size)
         return *self._locate(block, piece, page), offsets
 
-    def _scales(self, i: Array, pages: list[Array]) -> list[Array]:
-        """Loads a block's scales, of K and of V. A piece of them is too small for a TMA copy."""
-        if not self.smem.scales:
+    def _bias(self, i: Array) -> Ref | None:
+        return None if self.kv.bias is None else self._at(self.smem.by_key[-1], i)
+
+    def _load_by_key(self, i: Array, pages: list[Array]) -> list[Array]:
+        """Loads a block's scales and bias. A piece of them is too small for a TMA copy."""
+        if not self.smem.by_key:
             return []
         places = [self._place(i, piece, page) for piece, page in enumerate(pages)]
         layout = ops.vector_layout(min(self.smem.k.shape[1], self.kv.k.shape[2], 32))
         return [
-            jnp.concatenate([ops.load(pool.scales.at[place], layout) for place in places])
-            for pool in (self.kv.k, self.kv.v)
+            jnp.concatenate([ops.load(pool.at[place], layout) for place in places])
+            for pool in self.kv.by_key
         ]
 
-    def _fetch(self, i: Array, pages: list[Array], scales: list[Array] | None = None) -> None:
+    def _store_by_key(self, i: Array, numbers: list[Array]) -> None:
+        for smem, own in zip(self.smem.by_key, numbers, strict=True):
+            ops.store(self._at(smem, i), own)
+
+    def _fetch(self, i: Array, pages: list[Array], numbers: list[Array] | None = None) -> None:
         for piece, page in enumerate(pages):
             for which in _BOTH:
                 self._copy(i, which, piece, page)
-        for smem, own in zip(self.smem.scales, scales or self._scales(i, pages), strict=True):
-            ops.store(self._at(smem, i), own)
+        self._store_by_key(i, numbers or self._load_by_key(i, pages))
 
     def _copy(self, i: Array, which: int, piece: int, page: Array) -> None:
         pool, smem = (self.kv.k, self.smem.k) if which == _K else (self.kv.v, self.smem.v)

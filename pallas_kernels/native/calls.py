@@ -94,12 +94,12 @@ def _unshared_attention(*operands: Any, **options: Any) -> Attended:
 
 @_jit_with_twin(_unshared_attention, "scale", "window", "mode")
 def _attention(*operands: Any, scale: float, window: int | None, mode: Mode) -> Attended:
-    q, pools, rows, vacant, packed, shared = operands
+    q, pools, bias, rows, vacant, packed, shared = operands
     (layer, layers), neither = _layer(rows), (None, None)
     results = _like(q), _Shape(q.shape[:2], jnp.float32), _Shape(rows.kv_lens.shape, bool)
     out, lse, refused = jax.ffi.ffi_call(target("attention"), results)(
         *_or_empty(q, *_pool_arrays(pools), layer, *rows[:6]),
-        *_or_empty(*(shared or neither), vacant, *(packed or neither)),
+        *_or_empty(*(shared or neither), vacant, *(packed or neither), bias),
         layers=layers,
         scale=np.float32(scale),
         window=np.int32(window or 0),

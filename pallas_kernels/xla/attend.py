@@ -60,13 +60,14 @@ _INVARIANT = _Tiling(queries=8, tiles=1, keys=128)
 def attention(
     q: Array,
     pools: Pools,
+    bias: Array | None,
     rows: Rows,
     vacant: Array | None,
     packed: Packed | None,
     shared: Shared | None,
     **options: Any,
 ) -> Attended:
-    options |= {"pool": pools, "vacant": vacant}
+    options |= {"pool": pools, "vacant": vacant, "bias": bias}
     plain = functools.partial(attention_in_any_format, _as_they_lie, **options)
 
     def attend(q: Array) -> Attended:
@@ -92,6 +93,7 @@ def attention_in_any_format(
     rows: Rows,
     vacant: Array | None,
     packed: Packed | None,
+    bias: Array | None,
     *,
     scale: float,
     window: int | None,
@@ -122,7 +124,7 @@ def attention_in_any_format(
     for tiling, chosen in passes:
         tiles, count = _cut(rows, vacant, packed, span, chosen, tiling, len(q), page_size, window)
         attend = functools.partial(
-            _attend, decode_pages, q, pool, rows, scale=scale, keys=tiling.keys
+            _attend, decode_pages, q, pool, bias, rows, scale=scale, keys=tiling.keys
         )
         result = _sweep(attend, tiles, count, result)
     return result
@@ -188,6 +190,7 @@ def _attend(
     decode_pages: Callable[[Any], Sequence[Array]],
     q: Array,
     pool: Any,
+    bias: Array | None,
     rows: Rows,
     tiles: _Tiles,
     *,
@@ -209,10 +212,11 @@ def _attend(
         packed = _packed_blocks(rows, tiles.row, tiles.packed, pool_shape, keys)
         steps, block_at = _one_after_another(packed, (steps, block_at))
 
+    def take(x: Array, cells: Array) -> Array:
+        return x.reshape(-1, *x.shape[2:]).at[cells].get(mode="promise_in_bounds")
+
     def read(cells: Array) -> list[Array]:
-        block = jax.tree.map(
-            lambda x: x.reshape(-1, *x.shape[2:]).at[cells].get(mode="promise_in_bounds"), pool
-        )
+        block = jax.tree.map(lambda x: take(x, cells), pool)
         return [x.reshape(batch, kv_heads, keys, dim).astype(q.dtype) for x in decode_pages(block)]
 
     def fold(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -222,6 +226,8 @@ def _attend(
         key = number[:, :, None]
 
         scores = matmul("bhmd,bhkd->bhmk", q, block_keys) * scale
+        if bias is not None:
+            scores += take(bias, block.cells).reshape(batch, kv_heads, 1, keys)
         scores = jnp.where((key >= block.query_lo) & (key < block.query_hi), scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)

@@ -19,6 +19,7 @@ from tests.kernels import rounding
 from tests.methods import lookup, scenarios
 from tests.models.helpers import config_of
 from tests.models.test_quantised_weights import assert_serves, with_lora
+from tests.pasts.helpers import fitted
 from tests.support import (
     DATA,
     assert_logits,
@@ -113,6 +114,19 @@ def check_edits(mesh, folder):
             assert array.addressable_shards[0].data.shape[1] == 1
 
 
+def check_pasts(mesh, folder):
+    """A biased, uneven past is served, read and saved on a mesh as it is without one."""
+    past, prompt = fitted(tiny()), ids(1, 20)
+    want = jp.forward(tiny(), prompt, past).logits[-1]
+    llm = engine(mesh=mesh)
+    with llm.context(prompt[:9], past=past) as context:
+        context.save(folder / "past")
+        assert_logits(jp.forward(llm.model, prompt[9:], context.past()).logits[-1], want)
+    for each in (llm, engine()):
+        with each.restore(folder / "past") as context:
+            assert_logits(context.extend(prompt[9:]), want)
+
+
 def check_few_bits(mesh, folder):
     """Four devices hold copies of the two KV heads, with their scales."""
     model = lookup.Lookup(lookup.layer(2), lookup.layer(2))
@@ -204,6 +218,8 @@ def main(case, *arguments):
         check_edits(mesh_of(int(arguments[0])), Path(arguments[1]))
     elif case == "few-bits":
         check_few_bits(mesh_of(4), Path(arguments[0]))
+    elif case == "pasts":
+        check_pasts(mesh_of(4), Path(arguments[0]))
     elif case == "blocks":
         check_blocks(mesh_of(4))
     elif case == "engine":

@@ -58,6 +58,11 @@ def test_few_bit_pools_on_a_mesh(tmp_path):
 
 
 @pytest.mark.long
+def test_pasts_on_a_mesh(tmp_path):
+    run(["pasts", tmp_path])
+
+
+@pytest.mark.long
 def test_quantised_weights_and_a_lora_on_a_mesh():
     run(["blocks"])
 

@@ -38,13 +38,14 @@ def layers(
     codes=(),
     k_is_v=False,
     compressed=False,
+    biased=False,
 ):
     """A loop of prep, decode and prefill over the same pools.
 
     If ``compressed``, those hold several layers, and every optional operand is given.
     """
 
-    def run(k_pool, v_pool, q, k, rows, table, weight, offset, vacant, packed):
+    def run(k_pool, v_pool, q, k, rows, table, weight, offset, vacant, packed, bias):
         def layer(index, carry):
             q, *pools = carry
             own = rows._replace(layer=Layer(index, LAYERS)) if compressed else rows
@@ -61,6 +62,7 @@ def layers(
                 window=1024,
                 vacant=vacant,
                 packed=packed,
+                bias=bias,
                 backend="pallas",
             )
             return q, *pools
@@ -76,7 +78,8 @@ def layers(
     args = *pools, q, k, rows, spec((4096, dim // 8), jnp.float32), spec((dim,), dtype)
     offset, by_head = (spec(shape, jnp.int32) for shape in [(2,), (2, kv_heads)])
     edits = (offset, by_head, Packed(by_head, by_head)) if compressed else (None,) * 3
-    return Program(run, (*args, *edits), donate=(0, 1))
+    bias = spec(numbers.shape[:3], jnp.float32) if biased else None
+    return Program(run, (*args, *edits, bias), donate=(0, 1))
 
 
 def test_lowering_needs_no_cuda_plugin():
@@ -121,14 +124,27 @@ def test_scaled_pools_build(sm, shapes, codes):
 @pytest.mark.parametrize(
     ("sm", "shapes"),
     [
-        (90, [LLAMA_SMALL]),
-        long(90, [*GEMMA, *OTHERS, {**GEMMA_GLOBAL, "kv_dtype": FP8}]),
+        long(90, [LLAMA_SMALL, *GEMMA, *OTHERS, {**GEMMA_GLOBAL, "kv_dtype": FP8}]),
         long(80, [LLAMA_SMALL, *GEMMA, *OTHERS]),
         long(89, [{**GEMMA_GLOBAL, "kv_dtype": FP8}]),
     ],
 )
 def test_layers_rope_offsets_vacant_tokens_and_packed_runs_build(sm, shapes):
     assert_builds(sm, layers, *({**shape, "compressed": True} for shape in shapes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "shapes"),
+    [
+        (90, [LLAMA_SMALL]),
+        long(90, [*GEMMA, *OTHERS]),
+        *(long(sm, [LLAMA_SMALL, *GEMMA, *OTHERS]) for sm in (80, 89)),
+        *(long(sm, [x | {"codes": ("int8", "int4")} for x in GEMMA]) for sm in (80, 89, 90)),
+    ],
+)
+def test_a_bias_builds_beside_every_other_operand(sm, shapes):
+    assert_builds(sm, layers, *({**x, "compressed": True, "biased": True} for x in shapes))
 
 
 def forks():

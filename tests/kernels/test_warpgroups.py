@@ -8,7 +8,12 @@ import pytest
 
 from pallas_kernels import Code, attention
 from pallas_kernels.checks import reference
-from pallas_kernels.checks.selfcheck import compare_attention, make_case, make_packed_case
+from pallas_kernels.checks.selfcheck import (
+    compare_attention,
+    make_bias,
+    make_case,
+    make_packed_case,
+)
 from pallas_kernels.target import Target, assume
 from tests.kernels.backends import long
 from tests.kernels.builds import ROOT
@@ -27,7 +32,13 @@ from tests.kernels.builds import ROOT
         long("80 256 bfloat16"),
         "80 512 bfloat16",
         long("90 256 bfloat16 packed"),
-        "90 512 bfloat16 32 2 packed",
+        long("90 512 bfloat16 32 2 packed"),
+        "90 512 bfloat16 32 2 packed biased",
+        long("90 512 bfloat16 64 1 biased"),
+        long("90 256 bfloat16 biased"),
+        long("90 512 int4/int8 biased"),
+        long("80 256 bfloat16 packed biased"),
+        long("80 512 bfloat16 biased"),
         long("90 512 bfloat16 64 1 packed"),
         long("90 512 float8_e4m3fn packed"),
         long("80 256 bfloat16 packed"),
@@ -46,7 +57,7 @@ if __name__ == "__main__":
     sm, dim, kv_dtype = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
     if "/" in kv_dtype:
         kv_dtype = tuple(map(Code, kv_dtype.split("/")))
-    if sys.argv[-1] == "packed":
+    if "packed" in sys.argv:
         # The first row's run ends with an even block of 32 keys, and its positions begin with one,
         # so workers that took turns by a block's number would race.
         rows = [(8, 9, 2, [(3, 93)]), (3, 60, 45, [(21, 110)]), (0, 3, 2, [(0, 0)])]
@@ -54,7 +65,9 @@ if __name__ == "__main__":
     else:
         rows, edits = [(260, 45), (0, 0), (3, 2)], {}
         case = make_case(rows, 3, 1, dim, 150, kv_dtype=kv_dtype, padding=1)
-    blocks = tuple(int(word) for word in sys.argv[4:] if word != "packed")
+    if "biased" in sys.argv:
+        edits["bias"] = make_bias(case)
+    blocks = tuple(int(word) for word in sys.argv[4:] if word.isdigit())
     options = {"scale": 0.05, "window": 150, **edits}
     with assume(Target(sm, cores=1, blocks=blocks or None)):
         *got, refused = attention(*case, **options, mode="invariant", backend="interpret")

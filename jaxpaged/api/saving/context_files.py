@@ -9,14 +9,18 @@ from typing import Any
 
 import jax
 
-from jaxpaged.api.saving import computation, edits, pages, unscaled
+from jaxpaged.api.saving import computation, edits, pages, pasts, unscaled
 from jaxpaged.api.saving.computation import Computation
 from jaxpaged.api.saving.digests import describe_lossy_methods
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.past.paged import PagedPast
+from jaxpaged.cache.past.value import Past
+from jaxpaged.cache.pools.arrays import count_bytes
+from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.storage import PageContents
 from jaxpaged.device.sharding import devices
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import Engine, Snapshot
+from jaxpaged.engine import IN_PAST, Engine, History, Snapshot
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.saved.archive import (
     Archive,
@@ -69,9 +73,12 @@ class ContextFiles:
         if snapshot.hidden is not None:
             arrays["hidden"] = snapshot.hidden[0]
         contents = {
-            "tokens": snapshot.token_ids,
+            "tokens": snapshot.token_ids[snapshot.history.start :],
             "groups": pages.describe(snapshot.rows),
         } | provenance
+        if past := snapshot.history.past:
+            contents["past"] = pasts.describe(past)
+            arrays |= pasts.arrays(past)
         if described := edits.describe(snapshot, self._memory.sparse):
             contents["edits"] = described
             arrays |= edits.arrays(snapshot)
@@ -96,7 +103,12 @@ class ContextFiles:
             unseen = engine.contexts.empty_observation()
         with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             arrays = archive.arrays(self._most_bytes(archive, len(token_ids), (rows, unseen)))
+            past = pasts.restore(self._memory, archive, arrays)
+        history = History(past=self._page_past(archive, *past) if past else None)
+        with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             would_differ = unscaled.add_scales(arrays, is_exact=provenance["rounding"] is not None)
+            for group, row in rows.items() if past else ():
+                rows[group] = pages.without_pages_behind_past(self._memory, archive, group, row)
             lossy = {*provenance["lossy"], *[GLOBAL] * pages.is_compressed(arrays)} & rows.keys()
             for group in lossy if token_ids else ():
                 rows[group] = pages.saved_row(archive, arrays, group, rows[group])
@@ -106,7 +118,7 @@ class ContextFiles:
                 pages.restore(self._memory, archive, arrays, rows) if usable else (rows, None)
             )
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
-            plain = Snapshot(token_ids, rows, resident, hidden)
+            plain = Snapshot(token_ids, rows, resident, hidden, history)
             whole = edits.restore(plain, archive, arrays, self._engine, unseen)
             if (is_doubted or would_differ) and whole.history.can_replay:
                 return whole._replace(pages=None)
@@ -118,6 +130,15 @@ class ContextFiles:
     @functools.cached_property
     def _lossy_policies(self) -> dict[str, str]:
         return {group: describe() for group, describe in self._descriptions.items()}
+
+    def _page_past(self, archive: Archive, past: Past, stored: dict[int, Pool]) -> PagedPast:
+        with self._loop.paused() as engine:
+            try:
+                return engine.contexts.page_past(past, stored)
+            except ValueError as error:
+                raise CheckpointError(
+                    f"{archive.folder} cannot be restored here: {error}"
+                ) from None
 
     def _may_be_another_model(self, archive: Archive, ours: Computation) -> bool:
         """Returns whether a model of the same config and weights may differ. Raises if it does."""
@@ -133,22 +154,29 @@ class ContextFiles:
         ids, vocab_size = list(archive.contents["tokens"]), self._memory.spec.vocab_size
         if not all(type(token) is int and 0 <= token < vocab_size for token in ids):
             raise ValueError("a token is outside the vocabulary")
-        dropped = edits.dropped(archive)
+        dropped, start = edits.dropped(archive), pasts.described(archive).length
         try:
-            self._engine.sizes.check_fits(str(archive.folder), len(ids), dropped)
+            self._engine.sizes.check_fits(str(archive.folder), start + len(ids), dropped)
         except ValueError as error:
             raise OutOfPages(str(error)) from None
-        return ids
+        return [IN_PAST] * start + ids
 
     def _most_bytes(self, archive: Archive, length: int, states: Any) -> int:
         """Returns a bound on the size of a valid save of that length."""
-        memory = self._memory
+        memory, past = self._memory, pasts.described(archive)
+        if past.length:  # Beside the pages lies the past itself, and a bias and positions for both.
+            length = 2 * (length + min(past.most_tokens, self._engine.sizes.max_len))
+            heads = sum(layer.kv_heads for layer in memory.spec.layers)
+            states = (
+                states,
+                jax.ShapeDtypeStruct((length + 2 * memory.page_size, heads, 3), "int32"),
+            )
         whole = dict.fromkeys(memory.policies, -(-length // memory.page_size))
         per_token = 8 + len(edits.listed(archive))  # Its origins, and a bit in each mask.
         places = (
             per_token * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
         )
-        others = places + sum(x.nbytes for x in jax.tree.leaves(states)) + 8 * MAX_WIDTH
+        others = places + count_bytes(states) + 8 * MAX_WIDTH
         return memory.pool_bytes(whole) * devices(self._mesh) + others
 
 

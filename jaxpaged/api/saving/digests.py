@@ -107,6 +107,7 @@ def _best_tokens(score: Score, spec: KVSpec, index: int) -> Array:
         length=jnp.int32(size),
         keys=keys,
         values=values,
+        bias=jnp.zeros(values.shape[:2]),
         positions=jnp.broadcast_to(jnp.arange(size), values.shape[:2]),
         _queries=_noise(3 * index + 2, MAX_QUERIES, layer.q_heads, layer.head_dim),
         _scale=jnp.float32(layer.head_dim**-0.5),

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxpaged import methods, scores, validate  # noqa: F401  A save may name any of their classes.
+from jaxpaged.api.saving import pasts
 from jaxpaged.api.saving.named import Arrays, like, named
 from jaxpaged.api.saving.pages import has_vacant_offsets, is_compressed
 from jaxpaged.cache import registry
@@ -18,7 +19,7 @@ from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import SparseAttention
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved
+from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved, saved_room
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import Archive
 from jaxpaged.methods.threshold import keeping
@@ -72,7 +73,7 @@ def listed(archive: Archive) -> list[Any]:
 def dropped(archive: Archive) -> int:
     """Returns how many tokens compression has dropped, for which a pool needs no room."""
     each = (validate.integer("the tokens dropped", x["dropped"], 0) for x in listed(archive))
-    return max(each, default=0)
+    return saved_room(pasts.described(archive).dropped, each)
 
 
 def restore(
@@ -85,8 +86,9 @@ def restore(
     """Adds the edits to a snapshot. ``unseen`` is an empty observation, if the engine needs one."""
     memory = engine.sizes.memory
     length, described = len(plain.token_ids), archive.contents.get("edits")
+    past = plain.history.past
     if described is None:
-        if is_compressed(saved):
+        if is_compressed(saved) or past:
             raise ValueError("it is compressed, but lists no edit")
         return plain._replace(
             history=History(sparse_from=_sparse_from(archive, None, memory.sparse, length))
@@ -98,12 +100,18 @@ def restore(
         )
     edits: tuple[Edit, ...] = ()
     for nth, each in enumerate(described["list"]):
-        edits += (_edit(each, saved.get(f"kept_{nth}"), engine, History(edits), plain.token_ids),)
+        edits += (
+            _edit(
+                each, saved.get(f"kept_{nth}"), engine, History(edits, past=past), plain.token_ids
+            ),
+        )
     if [x.length for x in edits] != sorted(x.length for x in edits):
         raise ValueError("its edits are out of order")
-    least = edits[-1].length if edits else 0
+    least = edits[-1].length if edits else plain.history.start
     snapshot = plain._replace(
-        history=History(edits, _sparse_from(archive, described["sparse"], memory.sparse, length)),
+        history=History(
+            edits, _sparse_from(archive, described["sparse"], memory.sparse, length), past
+        ),
         edited_at=validate.integer("the last edit's length", described["last"], least, length),
         hidden_at_edit=saved.get("hidden_at_edit"),
     )
@@ -117,7 +125,9 @@ def restore(
 def _edit(
     described: dict[str, Any], kept_bits: Any, engine: Engine, before: History, token_ids: list[int]
 ) -> Edit:
-    length = validate.integer("an edit's length", described["length"], most=len(token_ids))
+    length = validate.integer(
+        "an edit's length", described["length"], before.start + 1, len(token_ids)
+    )
     dropped = validate.integer("the tokens dropped", described["dropped"], 0, length)
     if kept_bits is not None:
         spec = engine.sizes.memory.spec

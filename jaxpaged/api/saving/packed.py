@@ -4,19 +4,19 @@ A list has the tokens of a layer's first KV head, oldest first, and then those o
 no larger than what is kept, and does not depend on how a mesh has packed the pages.
 """
 
-from typing import Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.packing import Places, arrange, locate, runs_in
+from jaxpaged.cache.packing import Places, locate, runs_in
 from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Origins, PageContents
 from jaxpaged.cache.table.group import Packing, TableRows
-from pallas_kernels.ragged import NOWHERE
+from jaxpaged.cache.table.host_rows import packed_row
 
 Counts = Annotated[np.ndarray, "layers kv_heads"]
 
@@ -48,27 +48,29 @@ def to_lists(
 
 
 def to_pages(
-    spec: KVSpec, page_size: int, length: int, row: TableRows, lists: TokenLists
+    spec: KVSpec, page_size: int, length: int, row: TableRows, lists: TokenLists, surplus: int
 ) -> tuple[TableRows, PageContents]:
-    """Lays the tokens out as that compression would have here. A bad list is a ``ValueError``."""
+    """Lays the tokens out as that compression would have here. A bad list is a ``ValueError``.
+
+    A head may have up to ``surplus`` more tokens than the sequence has positions.
+    """
     kept, compressed_at = lists.kept, lists.compressed_at
     if not (
-        0 <= lists.rope_offset <= compressed_at <= row.floor <= length
-        and 0 <= kept.min() <= kept.max() <= compressed_at
+        -surplus <= lists.rope_offset <= compressed_at <= row.floor <= length
+        and 0 <= kept.min() <= kept.max() <= compressed_at + surplus
         and not (kept * ~spec.has_head).any()
     ):
         raise ValueError("its pages do not agree with its last compression")
-    new: Any = arrange(spec, cast(Any, kept), np.int32(compressed_at), page_size)
-    first, end = -(-compressed_at // page_size) - int(new.pages), -(-length // page_size)
-    logical: Any = np.full(len(row.logical), NOWHERE, np.int32)
-    logical[: end - first] = np.arange(first, end)
-    numbers: Any = np.int32([end - first, compressed_at, lists.rope_offset])
-    packing = Packing(
-        length=numbers[1], packed=new.packed, vacant=new.vacant, rope_offset=numbers[2]
+    width, row = (
+        len(row.logical),
+        packed_row(spec, page_size, row, kept, compressed_at, length, lists.rope_offset),
     )
+    if row.size > width:
+        raise ValueError("it has more pages than a sequence can hold")
+    packing: Any = row.packing
 
     def empty(bank: Bank, like: Any) -> Any:
-        shape = end - first, len(bank.layers), bank.pool_heads, page_size
+        shape = int(row.size), len(bank.layers), bank.pool_heads, page_size
         return jax.tree.map(lambda x: np.zeros(shape + x.shape[1:], x.dtype), like)
 
     pools = {}
@@ -79,7 +81,6 @@ def to_pages(
                 _fill(pools[bank.key], places, lists.stored[layer])
     origins = empty(spec.origins_bank, lists.origins)
     _fill(origins, _places_of_origins(spec, packing, kept, page_size), lists.origins)
-    row = row._replace(pages=logical, logical=logical, size=numbers[0], packing=packing)
     return row, PageContents(pools, origins)
 
 

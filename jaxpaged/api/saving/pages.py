@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpaged.api.saving import pasts
 from jaxpaged.api.saving.named import Arrays, int32s, like, named
 from jaxpaged.api.saving.packed import TokenLists, to_lists, to_pages
 from jaxpaged.cache.config import CacheConfig
@@ -15,6 +16,7 @@ from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Origins, PageContents
 from jaxpaged.cache.table.group import Packing, TableRows
+from jaxpaged.cache.table.host_rows import only_pages
 from jaxpaged.io.saved.archive import Archive
 from pallas_kernels.ragged import NOWHERE
 
@@ -35,6 +37,10 @@ def describe(rows: Rows) -> dict[str, Any]:
 def arrays(config: CacheConfig, length: int, rows: Rows, pages: PageContents) -> Arrays:
     """Returns each group's pages or tokens, and its policy's state, by their names in the file."""
     spec, saved, by_layer = config.spec, Arrays(), dict[int, Pool]()
+    if biases := pages.biases:
+        pages = pages._replace(
+            pools={i: pasts.with_bias(x, biases[i]) for i, x in pages.pools.items()}
+        )
     for group, row in rows.items():
         saved |= {f"state_{group}_{i}": x for i, x in enumerate(jax.tree.leaves(row.state))}
         if _is_compressed(row):
@@ -91,23 +97,43 @@ def restore(
     for group, row in rows.items():
         if group == GLOBAL and is_compressed(saved):
             read = _lists_of_version_2 if has_vacant_offsets(saved) else _lists
-            length, lists = len(archive.contents["tokens"]), read(config, archive, saved, row)
-            rows[group], (own, origins) = to_pages(
-                config.spec, config.page_size, length, row, lists
+            length, lists = pasts.length_of(archive), read(config, archive, saved, row)
+            surplus = max(-pasts.described(archive).dropped, 0)
+            rows[group], (own, origins, _) = to_pages(
+                config.spec, config.page_size, length, row, lists, surplus
             )
         elif (own := _pages(config, config.spec, archive, saved, group, row)) is None:  # type: ignore[assignment]
             return rows, None
         pools |= own
-    return rows, PageContents(pools, origins)
+    if not pasts.described(archive).biased:
+        return rows, PageContents(pools, origins)
+    plain = type(pool_shapes(config.pool_format, config.page_shape(0)))
+    unbiased = {key: plain(*pool[:-1]) for key, pool in pools.items()}
+    return rows, PageContents(unbiased, origins, {key: pool.bias for key, pool in pools.items()})
+
+
+def without_pages_behind_past(
+    config: CacheConfig, archive: Archive, group: str, fresh: TableRows
+) -> TableRows:
+    """Returns a fresh run's row, less the pages that its past did not bring and no query needs."""
+    start, logical = (
+        np.int32(pasts.described(archive).length),
+        np.asarray(fresh.logical[: fresh.size]),
+    )
+    is_needed = logical >= config.spec.groups[group].first_visible(start) // config.page_size
+    is_saved = np.isin(logical, archive.contents["groups"].get(group, {"pages": []})["pages"])
+    return only_pages(fresh, logical[is_needed | is_saved])
 
 
 def _is_compressed(row: TableRows) -> bool:
     return bool(row.packing and row.packing.length)
 
 
-def _layer(config: CacheConfig, saved: Arrays, layer: int, *between: int) -> Pool:
+def _layer(config: CacheConfig, archive: Archive, saved: Arrays, layer: int, *between: int) -> Pool:
     """Takes a layer's arrays, whose shapes have these axes after the first and before a token's."""
     shapes = pool_shapes(config.pool_format, (0, *between, config.spec.layers[layer].head_dim))
+    if pasts.described(archive).biased:
+        shapes = pasts.with_bias(shapes, jax.ShapeDtypeStruct((0, *between), np.float32))
     parts = {}
     for name, x in shapes._asdict().items():
         parts[name] = saved.pop(f"{name}_{layer}", np.zeros(x.shape, x.dtype))
@@ -127,7 +153,9 @@ def _pages(
         return None
     blocks = {}
     for bank in spec.banks(group):
-        layers = [_layer(config, saved, i, bank.kv_heads, config.page_size) for i in bank.layers]
+        layers = [
+            _layer(config, archive, saved, i, bank.kv_heads, config.page_size) for i in bank.layers
+        ]
         stacked = (
             np.stack([x[wanted] for x in part], axis=1) for part in zip(*layers, strict=True)
         )
@@ -147,7 +175,9 @@ def _lists(config: CacheConfig, archive: Archive, saved: Arrays, row: TableRows)
         compressed_at=int(packing["length"]),
         rope_offset=int(packing["rope_offset"]),
         kept=packing["kept"],
-        stored={layer: _layer(config, saved, layer) for layer in config.spec.owners(GLOBAL)},
+        stored={
+            layer: _layer(config, archive, saved, layer) for layer in config.spec.owners(GLOBAL)
+        },
         origins=like("places", saved, Origins(each, each)),
     )
 

@@ -73,15 +73,20 @@ def compact(
         size, firsts = len(pages), range(1)
     else:  # At least one block, so that a first call compiles all that any other needs.
         size, firsts = _BLOCK, range(0, max(int(layout.arrangement.pages), 1), _BLOCK)
-    pools = dict(kv.pools)
-    for bank in spec.banks(GLOBAL):
-        pool = pools[bank.key]
-        moves = _plan_moves(pool, layout, turns, bank, spec)
+
+    def move(pool: Pool, moves: _Moves, bank: Bank) -> Pool:
         blocks = [_read(pool, moves, first, size, bank, kv.pool_format) for first in firsts]
         for first in reversed(firsts):
             pool = _write(pool, pages, first, blocks.pop(), num_pages)
-        pools[bank.key] = pool
-    kv = kv.with_global_group(group).replace(origins=origins, pools=pools)
+        return pool
+
+    pools, biases = dict(kv.pools), dict(kv.biases)
+    for bank in spec.banks(GLOBAL):
+        moves = _plan_moves(pools[bank.key], layout, turns, bank, spec)
+        pools[bank.key] = move(pools[bank.key], moves, bank)
+        if biases:
+            [biases[bank.key]] = move((biases[bank.key],), _Moves(moves.sources), bank)
+    kv = kv.with_global_group(group).replace(origins=origins, pools=pools, biases=biases)
     return kv, seen and _move_observation(seen, layout, shift, spec)
 
 

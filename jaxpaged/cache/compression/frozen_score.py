@@ -171,6 +171,7 @@ def _trace_score(
             length=integer,
             keys=keys,
             values=keys,
+            bias=numbers,
             positions=_array(layer.kv_heads, size, dtype=jnp.int32),
             scored=_array(layer.kv_heads, size, dtype=bool),
             _queries=_array(MAX_QUERIES, layer.q_heads, layer.head_dim),

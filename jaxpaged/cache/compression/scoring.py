@@ -85,6 +85,7 @@ def _positions(index: TokenIndex, spec: KVSpec) -> ByToken:
 class _Given(NamedTuple):
     """What a score reads of one layer beside its pages. It is None for what is not read."""
 
+    first_query: Array | int = 0  # The queries of a past are not known.
     queries: Array | None = None
     scale: Array | None = None
     hidden: Array | None = None
@@ -100,7 +101,7 @@ def _given(score: FrozenScore, seen: Observation | None, layer: int) -> _Given:
     seen = seen.only(score.reads)
     [record] = seen.records.values() or [Record({}, {})]
     by_layer = seen.queries, seen.scales, seen.hidden, seen.totals, *record
-    return _Given(*(x.get(layer) for x in by_layer))
+    return _Given(seen.start, *(x.get(layer) for x in by_layer))
 
 
 @jax.jit
@@ -137,11 +138,12 @@ def _score_layer(
         length=heads.length,
         keys=keys,
         values=values,
+        bias=reader.take_bias(jnp.arange(positions.shape[1])),
         positions=positions,
         scored=(positions >= span.start) & (positions < span.end),
         _layer=0,  # A traced program takes only the arrays.
         _queries=_last(queries, MAX_QUERIES),
-        _first_query=jnp.int32(span.probe_start),
+        _first_query=jnp.int32(jnp.maximum(span.probe_start, given.first_query)),
         _scale=or_zeros(given.scale),
         _totals=_held(or_zeros(given.totals, *positions.shape), positions),
         _rope_offset=heads.rope_offset,

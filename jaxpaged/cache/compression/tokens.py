@@ -86,6 +86,8 @@ class Tokens(struct.PyTreeNode):
         length: The sequence's length.
         keys: ``[kv_heads, tokens, dim]``, normed and rotated.
         values: ``[kv_heads, tokens, dim]``.
+        bias: ``[kv_heads, tokens]``, which attention adds to each key's logits. Only a token from
+            a ``Past`` has one other than 0.
         positions: ``[kv_heads, tokens]``, where each token stood in the sequence; -1 on padding.
         scored: ``[kv_heads, tokens]``, True for the tokens whose scores count: all of them, or
             those from a probe's ``start`` to its ``end``.
@@ -94,6 +96,7 @@ class Tokens(struct.PyTreeNode):
     length: Annotated[Array, ""]
     keys: Annotated[Array, "kv_heads tokens dim"]
     values: Annotated[Array, "kv_heads tokens dim"]
+    bias: Annotated[Array, "kv_heads tokens"]
     positions: Annotated[Array, "kv_heads tokens"]
     scored: Annotated[Array, "kv_heads tokens"]
     _layer: int = struct.field(pytree_node=False)
@@ -137,6 +140,7 @@ class Tokens(struct.PyTreeNode):
         kv_heads, size, dim = self.keys.shape
         queries = self.queries(n).reshape(kv_heads, -1, n, dim) * self._scale
         logits = jnp.einsum("hgnd,htd->hgnt", queries, self.keys, precision="highest")
+        logits += self.bias[:, None, None]
         is_earlier = self.positions[:, None] <= self._query_positions(n)[:, None]
         seen = self.filled[:, None] & is_earlier
         return jax.nn.softmax(logits, where=seen[:, None]).reshape(-1, n, size)

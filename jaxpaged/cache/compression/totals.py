@@ -70,6 +70,8 @@ def _add_to_layer(reader: LayerReader, layer: _Layer, new: NewTokens, keys: int)
             logits = jnp.einsum(
                 "hqd,hkd->hqk", queries.reshape(kv_heads, -1, dim), stored, precision="highest"
             )
+            if reader.bias is not None:
+                logits += reader.take_bias(ranks)[:, None]
             weights = jnp.exp(logits - log_sums.reshape(kv_heads, -1, 1)).reshape(
                 kv_heads, -1, size, keys
             )

@@ -97,6 +97,12 @@ def clear_pages(pools: Any, num_pages: int, pages: PageIds) -> Any:
     return lax.fori_loop(0, (pages != NOWHERE).sum(), clear, pools)
 
 
+def zero_pages(pool: Array, num_pages: int, pages: PageIds) -> Array:
+    """Does what ``clear_pages`` does for a small array, with no loop. It skips ``NOWHERE``."""
+    index = jnp.where(pages[:, None] == NOWHERE, NOWHERE, _in_each_layer(pool, num_pages, pages))
+    return pool.at[index].set(0, mode="drop")
+
+
 def copy_pages(pools: Any, num_pages: int, sources: PageIds, destinations: PageIds) -> Any:
     """Copies each source that is not ``NOWHERE``. It loops, since most steps have none to copy."""
     copying = sources != NOWHERE

@@ -171,10 +171,21 @@ def causal_attention(
     q: Array, keys: Array, values: Array, positions: Array, scale: float, group: GroupSpec
 ) -> Array:
     """Attends from ``positions`` to one sequence's keys and values ``[length, kv_heads, dim]``."""
+    weights = jax.nn.softmax(causal_logits(q, keys, positions, scale, group))
+    return weighted_values(weights, values).reshape(q.shape).astype(q.dtype)
+
+
+def causal_logits(
+    q: Array, keys: Array, positions: Array, scale: float, group: GroupSpec
+) -> Annotated[Array, "kv_heads group queries length"]:
     query, key = positions[:, None], jnp.arange(len(keys))
     visible = (key <= query) & (key >= group.first_visible(query))
     grouped = q.reshape(len(q), keys.shape[1], -1, q.shape[2]).astype(jnp.float32)
     scores = jnp.einsum("thgd,shd->hgts", grouped, keys.astype(jnp.float32), precision="highest")
-    weights = jax.nn.softmax(jnp.where(visible, scores * scale, -jnp.inf))
-    out = jnp.einsum("hgts,shd->thgd", weights, values.astype(jnp.float32), precision="highest")
-    return out.reshape(q.shape).astype(q.dtype)
+    return jnp.where(visible, scores * scale, -jnp.inf)
+
+
+def weighted_values(
+    weights: Annotated[Array, "kv_heads group queries length"], values: Array
+) -> Annotated[Array, "queries kv_heads group dim"]:
+    return jnp.einsum("hgts,shd->thgd", weights, values.astype(jnp.float32), precision="highest")

@@ -1,5 +1,6 @@
-"""Attention over whole sequences with no cache, which is differentiable."""
+"""Attention over whole sequences with no pages, which is differentiable. A past may come first."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -7,47 +8,134 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.attending import Attending
-from jaxpaged.cache.reference.dense import causal_attention, prepare, rms_norm
+from jaxpaged.cache.attending import Attending, ScoreInputs
+from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.past.checks import by_head
+from jaxpaged.cache.past.value import Past, joined
+from jaxpaged.cache.protocols import KeysValues
+from jaxpaged.cache.reference.dense import causal_logits, prepare, rms_norm, weighted_values
 from jaxpaged.cache.spec import KVSpec
 from pallas_kernels import Norms
+
+CAPTURABLE = "hidden", "queries", "attention"
 
 _QUERIES = 256  # At once, so that no matrix of scores is square in the length.
 
 
 class Uncached(Attending):
-    """Stands in for the cache, for whole sequences of one ``length`` packed end to end."""
+    """Stands in for the cache, for sequences of one ``length`` that are packed end to end."""
 
-    by_layer: dict[int, tuple[Array, Array]]
+    past: Past | None  # It is checked, and comes before each sequence.
+    by_layer: dict[int, KeysValues]
+    scales: dict[int, float]
+    captured: dict[str, dict[int, Array]]  # With an entry for each name that is wanted.
     length: int = struct.field(pytree_node=False)
 
     @classmethod
-    def begin(cls, spec: KVSpec, batch: int, length: int) -> Self:
-        return cls(jnp.tile(jnp.arange(length), batch), spec, frozenset(), {}, length)
+    def begin(
+        cls,
+        spec: KVSpec,
+        batch: int,
+        length: int,
+        past: Past | None = None,
+        capture: Iterable[str] = (),
+    ) -> Self:
+        positions = jnp.tile(jnp.arange(length), batch)
+        return cls(
+            positions=positions if past is None else positions + past.length,
+            spec=spec,
+            attended=frozenset(),
+            past=past,
+            by_layer={},
+            scales={},
+            captured={name: {} for name in capture},
+            length=length,
+        )
+
+    def extended_past(self) -> Past:
+        """Returns the past with the tokens of a lone sequence appended, after the last layer."""
+        past, positions = self.past, self.positions
+        rope_offset = past.rope_offset if past else 0
+        new = Past(
+            keys={i: x.keys.astype(jnp.float32) for i, x in self.by_layer.items()},
+            values={i: x.values.astype(jnp.float32) for i, x in self.by_layer.items()},
+            bias={i: jnp.zeros(x.keys.shape[:2], jnp.float32) for i, x in self.by_layer.items()},
+            positions=dict.fromkeys(self.by_layer, positions),
+            length=positions[-1] + 1,
+            rope_offset=rope_offset,
+            rotations=dict.fromkeys(past.rotations if past else (), positions - rope_offset),
+            layers=self.spec.layers,
+        )
+        return joined([past, new]) if past else new
 
     def _attend(
         self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
     ) -> tuple[Array, Self]:
-        spec = self.spec.layers[layer]
-        if k is None:
-            assert spec.donor is not None
-            keys, values = self.by_layer[spec.donor]
-        else:
+        spec, by_layer, rotations = self.spec.layers[layer], dict(self.by_layer), self.positions
+        if self.past is not None and spec.group == GLOBAL:
+            rotations -= self.past.rope_offset
+        if k is not None:
             v = k if v is None else v
-            keys = prepare(k, norms.k, norms.eps, spec, self.positions)
+            keys = prepare(k, norms.k, norms.eps, spec, rotations)
             values = rms_norm(v, norms.eps).astype(v.dtype) if norms.v else v
+            by_layer[layer] = KeysValues(keys, values)
 
-        def sequence(q: Array, keys: Array, values: Array) -> Array:
+        def sequence(q: Array, keys: Array, values: Array) -> tuple[Array, Array | None]:
             @jax.checkpoint
-            def attend(query: tuple[Array, Array]) -> Array:
-                q, position = query
-                group = spec.group_spec
-                return causal_attention(q[None], keys, values, position[None], scale, group)[0]
+            def attend(query: tuple[Array, Array]) -> tuple[Array, Array | None]:
+                return self._attend_one(layer, *query, KeysValues(keys, values), scale)
 
             return lax.map(
                 attend, (q, jnp.arange(self.length)), batch_size=min(_QUERIES, self.length)
             )
 
-        operands = prepare(q, norms.q, norms.eps, spec, self.positions), keys, values
-        out = jax.vmap(sequence)(*(x.reshape(-1, self.length, *x.shape[1:]) for x in operands))
-        return out.reshape(q.shape), self.replace(by_layer=self.by_layer | {layer: (keys, values)})
+        q = prepare(q, norms.q, norms.eps, spec, rotations)
+        operands = q, *by_layer[self.spec.owner(layer)]
+        out, weights = jax.vmap(sequence)(
+            *(x.reshape(-1, self.length, *x.shape[1:]) for x in operands)
+        )
+        kv = self.replace(by_layer=by_layer, scales=self.scales | {layer: scale})
+        if weights is not None:
+            kv = kv._capture("attention", layer, weights[0].swapaxes(0, 1))
+        return out.reshape(q.shape), kv._capture("queries", layer, q)
+
+    def _attend_one(
+        self, layer: int, q: Array, nth: Array, own: KeysValues, scale: float
+    ) -> tuple[Array, Array | None]:
+        """Returns the output of a sequence's ``nth`` query, and its weights if they are wanted."""
+        past, owner, group = self.past, self.spec.owner(layer), self.spec.layers[layer].group_spec
+        logits = causal_logits(q[None], own.keys, nth[None], scale, group)
+        if past is None:
+            out = weighted_values(weights := jax.nn.softmax(logits), own.values)
+        else:
+            # The keys are never joined, which would copy the past for each sequence.
+            bias, size = past.bias[owner], len(past.bias[owner])
+            if group.name != GLOBAL:
+                is_visible = by_head(past.positions[owner], bias) >= group.first_visible(
+                    past.length + nth
+                )
+                bias = jnp.where(is_visible, bias, -jnp.inf)
+            grouped = q.reshape(*logits.shape[:2], -1).astype(jnp.float32)
+            earlier = jnp.einsum("hgd,shd->hgs", grouped, past.keys[owner], precision="highest")
+            earlier = earlier * scale + bias.T[:, None]
+            weights = jax.nn.softmax(jnp.concatenate([earlier[:, :, None], logits], axis=3))
+            out = weighted_values(weights[..., :size], past.values[owner])
+            out += weighted_values(weights[..., size:], own.values)
+        out = out.reshape(1, *q.shape).astype(q.dtype)[0]
+        return out, weights.reshape(len(q), -1) if "attention" in self.captured else None
+
+    def _take_score_inputs(self, layer: int, inputs: ScoreInputs) -> Self:
+        if "hidden" not in self.captured:
+            return self
+        if inputs.hidden is None:
+            raise ValueError(
+                f"layer {layer} of the model does not pass hidden, so it cannot be captured: "
+                "call kv.attend(..., hidden=...)"
+            )
+        return self._capture("hidden", layer, inputs.hidden)
+
+    def _capture(self, name: str, layer: int, array: Array) -> Self:
+        if name not in self.captured:
+            return self
+        by_layer = self.captured[name] | {layer: array.astype(jnp.float32)}
+        return self.replace(captured=self.captured | {name: by_layer})

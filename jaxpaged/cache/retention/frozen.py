@@ -53,7 +53,8 @@ def freeze_policy(
         if layer.group == group and policy.interval is not None:
             pool: Any = array((width, layer.kv_heads, page_size, layer.head_dim), jnp.float32)
             queries: Any = array((1, layer.q_heads, layer.head_dim), jnp.float32)
-            views[index] = LayerView(KeysValues(pool, pool), queries)
+            bias: Any = array(pool.shape[:3], jnp.float32)
+            views[index] = LayerView(KeysValues(pool, pool), queries, bias)
     shapes = functools.partial(_made_up_pages, spec, group, page_size, width, 1)
     return FrozenPolicy(policy, jax.eval_shape(shapes).replace(_views=views))
 

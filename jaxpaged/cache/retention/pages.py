@@ -19,6 +19,7 @@ class LayerView(struct.PyTreeNode):
 
     pool: Pool
     queries: Annotated[Array, "rows heads dim"]
+    bias: Annotated[Array, "pages kv_heads page_size"] | None = None
     pool_format: PoolFormat = struct.field(pytree_node=False, default=FORMATS["float32"])
     copies: int = struct.field(pytree_node=False, default=1)  # Of each KV head, on a mesh.
     layer: Layer | None = None  # Its place in the pool.
@@ -87,6 +88,7 @@ class Pages(struct.PyTreeNode):
         for layer, keys in self.keys.items():
             query = self._views[layer].queries[self._row].reshape(keys.shape[1], -1, keys.shape[3])
             scores = jnp.einsum("hgd,phsd->hgps", query, keys, precision="highest")
+            scores += self._bias(layer).swapaxes(0, 1)[:, None]
             weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf), axis=(2, 3))
             shares.append(weights.sum(axis=3).mean(axis=(0, 1)))
         return jnp.stack(shares).mean(axis=0)
@@ -94,10 +96,15 @@ class Pages(struct.PyTreeNode):
     def _gathered(self) -> "Pages":
         """Returns the same pages in pools of their own, whose shapes follow the row's width."""
         views = {
-            layer: LayerView(pool, self._views[layer].queries[self._row][None])
+            layer: LayerView(pool, self._views[layer].queries[self._row][None], self._bias(layer))
             for layer, pool in (self._read() if self._views else {}).items()
         }
         return self.replace(_ids=jnp.arange(len(self._ids)), _row=jnp.int32(0), _views=views)
+
+    def _bias(self, layer: int) -> Annotated[Array, "pages kv_heads page_size"]:
+        if (view := self._views[layer]).bias is None:
+            return jnp.zeros((len(self._ids), view.pool[0].shape[1] // view.copies, self.page_size))
+        return take_pages((view.bias,), self._ids, view.layer, view.copies)[0]
 
     def _read(self) -> dict[int, KeysValues]:
         if not self._views:

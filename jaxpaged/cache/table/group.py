@@ -123,6 +123,10 @@ class Group(struct.PyTreeNode):
     def get(self, slots: Array) -> TableRows:
         return jax.tree.map(lambda x: x.at[slots].get(mode="clip"), self.rows)
 
+    def page_ids(self, slot: Array, nth: Array) -> Array:
+        """Returns the ids of these pages of a slot's row, and ``NOWHERE`` past its end."""
+        return self.rows.pages.at[slot, nth].get(mode="fill", fill_value=NOWHERE)
+
     def put(self, slots: Array, rows: TableRows, dropped: Array) -> "Group":
         """Stores rows, but none at slot ``NOWHERE``, and gives up the ``dropped`` pages."""
         held = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), self.rows, rows)
@@ -201,6 +205,9 @@ class Group(struct.PyTreeNode):
         page, holes too. That closes the holes up, and leaves the new tokens where they belong.
         """
         origin = -(-lengths // self.page_size) - rows.size
+        if rows.packing is not None:
+            # A past may have more keys than positions. The kernels then count from further back.
+            lengths, origin = lengths - jnp.minimum(origin, 0) * self.page_size, origin.clip(0)
         page_indptr = jnp.arange(len(q_indptr), dtype=jnp.int32) * self.width
         plan = Rows(q_indptr, lengths, page_indptr, rows.pages.ravel())
         has_holes = self.spec.window is not None and self.policy.interval is not None
@@ -210,7 +217,7 @@ class Group(struct.PyTreeNode):
             before = (rows.logical[row] < page[:, None]).sum(axis=1)
             offset *= (rows.logical[row] == page[:, None]).any(axis=1)
             plan = plan._replace(first_visible=(origin[row] + before) * self.page_size + offset)
-        may_lack_pages = self.releases or rows.packing is not None
+        may_lack_pages = self.releases or rows.packing is not None or self.spec.window is not None
         return plan._replace(page_origin=origin) if may_lack_pages else plan
 
     def commit(

@@ -24,9 +24,10 @@ def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
     oldest = group.spec.first_visible(lengths)
     if group.policy.interval is not None:
         oldest = np.maximum(lengths - 1, 0)  # A lossy policy owes only the newest page.
-    first = oldest // group.page_size
+    first, lowest = oldest // group.page_size, np.zeros_like(end)
     if (packing := group.rows.packing) is not None:
         first = np.where(packing.length > 0, end - count, first)
+        lowest = np.minimum(first, 0)  # A past may have more keys than positions.
         filled = count * group.page_size - -lengths % group.page_size
         sound = (packing.vacant >= 0) & (packing.vacant <= filled[:, None, None])
         _require(sound, f"{name}: a head has more vacant offsets than its row", "slot")
@@ -40,7 +41,10 @@ def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:
             ~used | ((pages >= 0) & (pages < len(group.allocator.refs))),
             "a page is outside the pool",
         ),
-        (~used | ((logical >= 0) & (logical < end[:, None])), "a page is outside its sequence"),
+        (
+            ~used | ((logical >= lowest[:, None]) & (logical < end[:, None])),
+            "a page is outside its sequence",
+        ),
         (~used[:, 1:] | (np.diff(logical) > 0), "a row's pages are out of order"),
         (~used[:, 1:] | (np.diff(np.sort(pages)) > 0), "a row holds one page twice"),
         ((floor >= 0) & (floor <= lengths), "a floor is outside its sequence"),

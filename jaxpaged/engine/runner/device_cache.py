@@ -6,9 +6,14 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxpaged import validate
 from jaxpaged.cache.creation import empty_cache, freeze_policies
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.paged import PagedKV
+from jaxpaged.cache.past.paged import PagedPast
+from jaxpaged.cache.past.reading import read_past, read_slots, read_tokens
+from jaxpaged.cache.past.value import Past
+from jaxpaged.cache.past.writing import write_past
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat
 from jaxpaged.cache.reading import Resident, index_tokens, spans
@@ -36,8 +41,8 @@ class _Share(NamedTuple):
 class DeviceCache:
     """Holds the cache. Forks, truncations and frees are queued, and go in one call."""
 
-    def __init__(self, sizes: Sizes, backend: Backend, has_origins: bool) -> None:
-        self.has_origins, self._sizes = has_origins, sizes
+    def __init__(self, sizes: Sizes, backend: Backend, has_origins: bool, has_biases: bool) -> None:
+        self.has_origins, self.has_biases, self._sizes = has_origins, has_biases, sizes
         self.page_size, self.num_slots = sizes.memory.page_size, sizes.slots
         self._create = functools.partial(
             empty_cache,
@@ -66,13 +71,18 @@ class DeviceCache:
 
     def allocate(self) -> PagedKV:
         if self._kv is None:
-            kv = self._create()
+            kv = self._create().with_biases() if self.has_biases else self._create()
             self._kv = kv.with_origins() if self.has_origins else kv
         return self._kv
 
     def with_origins(self) -> PagedKV:
         """Returns the cache, from now on able to hold compressed sequences. Steps compile again."""
         self._kv, self.has_origins = self.kv.with_origins(), True
+        return self._kv
+
+    def with_biases(self) -> PagedKV:
+        """Does what ``with_origins`` does, for sequences whose keys have a bias."""
+        self._kv, self.has_biases = self.kv.with_biases(), True
         return self._kv
 
     @property
@@ -157,17 +167,26 @@ class DeviceCache:
         spec = self._sizes.memory.spec
         held = np.zeros((*spec.heads_shape(group), length), bool)
         if slot is not None:
-            size = bucket(self._sizes.edit_sizes(group), self.spans(slot)[group])
-            positions = to_host(index_tokens(self.kv, group, slot, size).positions)
+            index = index_tokens(self.kv, group, slot, self._sizes_to_read(slot)[group])
+            positions = to_host(index.positions).copy()
+            for nth, layer in enumerate(spec.owners(group) if self.has_biases else ()):
+                own = read_slots(self.kv, index, layer)[1].T
+                positions[nth, : len(own)] = own
             held[*np.nonzero(positions >= 0)[:2], positions[positions >= 0]] = True
         for nth, layer in enumerate(spec.owners(group)):
             held[nth, spec.layers[layer].kv_heads :] = False
         return held
 
-    def read(self, slot: int | None, layer: int) -> Resident:
-        whole = jax.tree.map(to_host, self.kv.read(slot or 0, layer, by_head=True))
-        filled = (whole.positions >= 0).any(axis=1) & (slot is not None)
-        return Resident(*(x[filled] for x in whole))
+    def read(self, slot: int, layer: int) -> Resident:
+        kv = self.kv
+        layer = validate.integer("layer", layer, least=0, most=len(kv.spec.layers) - 1)
+        group = kv.spec.layers[layer].group
+        index = index_tokens(kv, group, slot, kv.table.groups[group].width)
+        held: Any = read_tokens(kv, index, layer)
+        return Resident(held.keys, held.values, held.positions)
+
+    def read_past(self, slot: int, by_head: bool) -> Past:
+        return read_past(self.kv, slot, self._sizes_to_read(slot), by_head)
 
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
@@ -180,26 +199,46 @@ class DeviceCache:
             firsts = range(0, max(int(row.size), 1), BLOCK)
             blocks = [jax.device_get(programs.read_block(kv, group, slot, x)) for x in firsts]
             own = jax.tree.map(lambda *x, size=row.size: np.concatenate(x)[:size], *blocks)
-            pages = PageContents(pages.pools | own.pools, pages.origins or own.origins)
+            biases = own.biases and (pages.biases or {}) | own.biases
+            pages = PageContents(pages.pools | own.pools, pages.origins or own.origins, biases)
         return rows, pages._replace(pools=self._viewed(pages.pools, self._sizes.memory.pool_format))
 
     def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: PageContents) -> None:
         """Puts what ``export`` gave into an empty slot. Uncompressed rows may lack packing."""
-        kv = self.kv if pages.origins is None else self.with_origins()
-        if pages.origins is None and GLOBAL in rows:
-            rows = rows | {
-                GLOBAL: rows[GLOBAL]._replace(packing=self.fresh_rows(0)[GLOBAL].packing)
-            }
-        table, counts = programs.adopt(kv.table, slot, length, rows)
-        self.replace(kv.replace(table=table), counts)
+        kv = self._adopt(slot, length, rows, pages.origins is not None, bool(pages.biases))
         for group, row in rows.items():
             pools = self._viewed(
                 {x.key: pages.pools[x.key] for x in kv.spec.banks(group)}, kv.pool_format
             )
-            own = PageContents(pools, pages.origins if group == GLOBAL else None)
+            biases = pages.biases and {key: pages.biases[key] for key in pools}
+            own = PageContents(pools, pages.origins if group == GLOBAL else None, biases)
             for first in range(0, max(int(row.size), 1), BLOCK):
                 block: Any = jax.tree.map(lambda x, at=first: padded(x[at:], BLOCK), own)
                 self.replace(programs.write_block(self.kv, group, slot, first, block))
+
+    def load_past(self, slot: int, past: PagedPast) -> None:
+        """Puts a past into an empty slot."""
+        kv = self._adopt(slot, past.length, past.rows, past.is_packed, past.has_bias)
+        self.replace(write_past(kv, slot, past))
+
+    def _adopt(
+        self, slot: int, length: int, rows: dict[str, TableRows], is_packed: bool, is_biased: bool
+    ) -> PagedKV:
+        """Gives an empty slot these rows on new pages, and the cache what their contents need."""
+        if is_biased:
+            self.with_biases()
+        kv = self.with_origins() if is_packed else self.kv
+        if not is_packed and GLOBAL in rows:
+            rows = rows | {
+                GLOBAL: rows[GLOBAL]._replace(packing=self.fresh_rows(0)[GLOBAL].packing)
+            }
+        table, counts = programs.adopt(kv.table, slot, length, rows)
+        self.replace(kv := kv.replace(table=table), counts)
+        return kv
+
+    def _sizes_to_read(self, slot: int) -> dict[str, int]:
+        """Returns, by group, the fewest pages that cover a slot and that a program exists for."""
+        return {x: bucket(self._sizes.edit_sizes(x), n) for x, n in self.spans(slot).items()}
 
     def _viewed(self, pools: dict[int, Pool], pool_format: PoolFormat) -> dict[int, Pool]:
         """Gives host arrays the dtypes of a format, as a backend may hold its bytes in others."""

@@ -53,7 +53,7 @@ class Runner:
         # Deterministic bits need one program for every step, whatever a context may come to need.
         fixed = self._deterministic and memory.is_compressible
         has_origins = fixed or memory.compresses
-        self.cache = DeviceCache(sizes, self.backend, has_origins)
+        self.cache = DeviceCache(sizes, self.backend, has_origins, has_biases=self._deterministic)
         # Steps that are often observed always are, which saves compiling them twice.
         self._decode_reads = schedule.periodic_reads
         self._mixed_reads = schedule.reads | Reads(
@@ -67,7 +67,9 @@ class Runner:
     @model.setter
     def model(self, model: FlatModel) -> None:
         self._model = model
-        self._lowered: set[tuple[StepKind, int, bool]] = set()  # New weights may have new dtypes.
+        self._lowered: set[tuple[StepKind, int, bool, bool]] = (
+            set()
+        )  # New weights may have new dtypes.
 
     def inputs(self, rows: list[tuple[Sequence, int]], reads: Reads) -> Inputs:
         """Returns a step that computes that many pending tokens of each, and gives ``reads``."""
@@ -116,7 +118,7 @@ class Runner:
 
     def lower_if_new(self, inputs: Inputs) -> Lowered | None:
         """Returns the step's program, traced and lowered, if its shape is new, and else None."""
-        shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_origins
+        shape = inputs.kind, len(inputs.batch.tokens), self.cache.has_origins, self.cache.has_biases
         if shape in self._lowered:
             return None
         self.model.check_unchanged()

@@ -58,9 +58,9 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffe
                       Buffer pool_2, Buffer pool_3, Buffer layer, Buffer q_indptr, Buffer kv_lens,
                       Buffer page_indptr, Buffer page_indices, Buffer page_origin,
                       Buffer first_visible, Buffer leader, Buffer shared_pages, Buffer vacant,
-                      Buffer packed_first, Buffer packed_count, int32_t layers, float scale,
-                      int32_t window, int32_t mode, Output out_buffer, Output lse_buffer,
-                      Output refused) {
+                      Buffer packed_first, Buffer packed_count, Buffer bias_in, int32_t layers,
+                      float scale, int32_t window, int32_t mode, Output out_buffer,
+                      Output lse_buffer, Output refused) {
   const int64_t tokens = extent("q", q_in, 0), heads = extent("q", q_in, 1),
                 dim = extent("q", q_in, 2);
   const Pools pools({pool_0, pool_1, pool_2, pool_3}, dim, layer, layers);
@@ -70,6 +70,8 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffe
   const Numbers q = numbers("q", q_in, {tokens, heads, dim});
   const Numbers out = numbers("the output", *out_buffer, {tokens, heads, dim});
   float* lse = array<ffi::F32>("the LSE", *lse_buffer, {tokens, heads});
+  const float* bias = optional_array<ffi::F32>(
+      "bias", bias_in, {extent("k_pool", pool_0, 0), pools.shape.heads, pools.shape.page_size});
   const Rows rows({q_indptr, kv_lens, page_indptr, page_indices, page_origin}, tokens, pools.shape);
   Sight sight{static_cast<Mode>(mode),
               window,
@@ -124,11 +126,11 @@ inline void attention(ffi::ThreadPool threads, Buffer q_in, Buffer pool_0, Buffe
     const Blocks blocks{rows, pools.shape, task, *std::min_element(lines.lo, lines.lo + task.lines),
                         *std::max_element(lines.hi, lines.hi + task.lines)};
     if (task.one_query) {
-      OneQuery(pools, lines, scale).attend(blocks);
+      OneQuery(pools, bias, lines, scale).attend(blocks);
     } else if (task.lines <= kLanes) {
-      attend_many<1>(blocks, pools, lines, scale);
+      attend_many<1>(blocks, pools, bias, lines, scale);
     } else {
-      attend_many<2>(blocks, pools, lines, scale);
+      attend_many<2>(blocks, pools, bias, lines, scale);
     }
     for (int64_t line = 0; line < task.lines; ++line) {
       float* sums = lines.sums + line * pitch;

@@ -38,7 +38,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_prep, reporting_errors<prep>,
                                   .RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_attention, reporting_errors<attention>,
-                              taking<17>()
+                              taking<18>()
                                   .Attr<int32_t>("layers")
                                   .Attr<float>("scale")
                                   .Attr<int32_t>("window")

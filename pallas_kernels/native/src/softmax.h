@@ -34,12 +34,17 @@ struct Block {
   // Whether kLanes keys lie side by side, from one whose place is a multiple of that.
   INLINE bool is_run(int64_t key) const { return runs[key / kLanes]; }
 
-  // The words that hold those keys' scales.
+  // Those keys' entries in an array that has one for each vector of the pools.
+  template <typename Lanes, typename T>
+  INLINE Lanes entries(const T* by_vector, int64_t key) const {
+    if (is_run(key)) return read<Lanes>(by_vector + vectors[key]);
+    T own[kLanes];
+    for (int i = 0; i < kLanes; ++i) own[i] = by_vector[nearest(key + i)];
+    return read<Lanes>(own);
+  }
+
   INLINE Bits scale_words(const Pool& pool, int64_t key) const {
-    if (is_run(key)) return read<Bits>(pool.scales() + vectors[key]);
-    uint32_t words[kLanes];
-    for (int i = 0; i < kLanes; ++i) words[i] = pool.scales()[nearest(key + i)];
-    return read<Bits>(words);
+    return entries<Bits>(pool.scales(), key);
   }
 };
 
@@ -65,7 +70,8 @@ struct Blocks {
 
   // Asks for both ends of each page that holds some of these keys. A scattered page begins
   // with a miss in the TLB, and those overlap if they are started together.
-  INLINE void touch(int64_t start, bool packed, int64_t count, const Pools& pools) const {
+  INLINE void touch(int64_t start, bool packed, int64_t count, const Pools& pools,
+                    const float* bias) const {
     if (packed && start >= task.packed.hi) start = lo, packed = false;
     const int64_t end = std::min(start + count, end_of(packed));
     if (start >= end) return;
@@ -75,6 +81,7 @@ struct Blocks {
         prefetch(one->address(first), 1), prefetch(one->address(first + pool.page_size) - 1, 1);
         if (one->scales()) prefetch(one->scales() + first, pool.page_size * sizeof(uint32_t));
       }
+      if (bias) prefetch(bias + first, pool.page_size * sizeof(float));
     }
   }
 
@@ -104,17 +111,17 @@ struct Blocks {
 // and the weights, which are far fewer than the codes.
 class OneQuery {
  public:
-  OneQuery(const Pools& pools, Lines& lines, float scale)
-      : pools_(pools), lines_(lines), scale_(scale) {}
+  OneQuery(const Pools& pools, const float* bias, Lines& lines, float scale)
+      : pools_(pools), bias_(bias), lines_(lines), scale_(scale) {}
 
   void attend(const Blocks& blocks) {
     const Pool& keys = pools_.keys;
     const bool by_lane = keys.is_mixed() && keys.vector_bytes() % kPieceBytes == 0;
     const int64_t at_once = by_lane ? kMostRows : kDotRows;
     std::fill_n(lines_.sums, lines_.count * lines_.pitch, 0.f);
-    blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), pools_);
+    blocks.touch(blocks.task.packed.lo, true, 2 * blocks.most(), pools_, bias_);
     blocks.each([&](const Block& block, const Block& next) {
-      blocks.touch(next.start + next.count, next.packed, blocks.most(), pools_);
+      blocks.touch(next.start + next.count, next.packed, blocks.most(), pools_, bias_);
       for (int64_t line = 0; line < lines_.count; line += at_once) {
         with_constant<kMostRows>(std::min(lines_.count - line, at_once), [&](auto rows) {
           if (!by_lane) {
@@ -124,6 +131,7 @@ class OneQuery {
           } else {
             score_by_lane<rows(), 8>(block, line);
           }
+          if (bias_) add_bias<rows()>(block);
           for (int r = 0; r < rows(); ++r) weigh(block.count, line + r, weights_[r]);
           pools_.values.each_part([&](auto part) { mix<rows()>(part, block, next, line); });
         });
@@ -182,6 +190,15 @@ class OneQuery {
       UNROLL for (int r = 0; r < Rows; ++r) {
         store(&weights_[r][key], multiply_add(sums[r][0], low, sums[r][1] * high));
       }
+    }
+  }
+
+  template <int Rows>
+  INLINE void add_bias(const Block& block) {
+    for (int64_t key = 0; key < block.count; key += kLanes) {
+      const Vec bias = block.entries<Vec>(bias_, key);
+      UNROLL for (int r = 0; r < Rows; ++r)
+          store(&weights_[r][key], load(&weights_[r][key]) + bias);
     }
   }
 
@@ -251,6 +268,7 @@ class OneQuery {
   }
 
   const Pools& pools_;
+  const float* const bias_;  // Null for none.
   Lines& lines_;
   const float scale_;
   alignas(kCacheLine) float weights_[kMostRows][kMostKeys];
@@ -269,7 +287,8 @@ inline void gather(const Pool& pool, const Block& block, int64_t pitch, float* t
 
 // For many lines: each has a lane to itself, so its bits do not depend on the others.
 template <int Width>
-void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float scale) {
+void attend_many(const Blocks& blocks, const Pools& pools, const float* bias, Lines& lines,
+                 float scale) {
   constexpr int kRows = kRegisters / 4, kWide = Width * kLanes;
   const int64_t dim = lines.dim, pitch = lines.pitch, size = (2 * kWide + blocks.most()) * pitch;
   thread_local Scratch scratch;
@@ -289,6 +308,14 @@ void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float s
                                false);
     }
 
+    // Scaled now, the biased scores need no more of it below.
+    const float factor = bias ? 1 : scale;
+    for (int64_t key = 0; bias && key < count; ++key) {
+      for (float* x = weights[key]; x < weights[key] + kWide; x += kLanes) {
+        store(x, load(x) * scale + bias[block.vectors[key]]);
+      }
+    }
+
     int32_t lo[kWide] = {}, hi[kWide] = {};
     for (int64_t line = 0; line < lines.count; ++line) {
       lo[line] = block.packed ? 0 : std::clamp<int64_t>(lines.lo[line] - block.start, 0, count);
@@ -302,7 +329,7 @@ void attend_many(const Blocks& blocks, const Pools& pools, Lines& lines, float s
         const Bits after_first = (Bits)(key - first),
                    span = (Bits)(end > first ? end - first : Ints{});
         const Vec score =
-            after_first < span ? load(&weights[key][lane]) * scale : splat(-kInfinity);
+            after_first < span ? load(&weights[key][lane]) * factor : splat(-kInfinity);
         store(&weights[key][lane], score);
         top = larger(top, score);
       }

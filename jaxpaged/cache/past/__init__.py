@@ -1,0 +1,1 @@
+"""A cache as arrays: the value that users hold, its checks, and its way into pages."""
