@@ -54,6 +54,7 @@ bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built $(KVPRESS_ENV)/.built
 	$(ON_CPU) -m experiments.benchmarks.compression --peer-python $(KVPRESS_ENV)/bin/python
 	$(ON_CPU) -m experiments.benchmarks.sweep --peer-python $(KVPRESS_ENV)/bin/python
 	$(ON_CPU) -m experiments.benchmarks.uneven_heads
+	$(ON_CPU) -m experiments.benchmarks.pasts
 	$(ON_CPU) -m experiments.benchmarks.sparse
 	$(ON_CPU) -m experiments.benchmarks.server --llama-server $(LLAMA_SERVER)
 	$(ON_CPU) -m experiments.benchmarks.harness --peer-python $(PEER_ENV)/bin/python

@@ -6,11 +6,10 @@ The prediction costs almost nothing, so a threshold on it can drop tokens during
 import argparse
 import dataclasses
 from pydoc_data.topics import topics
-from typing import Annotated, Any, Self
+from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 import jaxpaged as jp
@@ -37,39 +36,12 @@ class Zap:
         return self.weights @ hidden.swapaxes(1, 2) + self.biases
 
 
-class Tap:
-    """Stands in for `kv`, and notes each layer's input."""
-
-    def __init__(self, kv: Any) -> None:
-        self.kv, self.positions, self.hidden = kv, kv.positions, []
-
-    def attend(self, *arguments: Any, **options: Any) -> tuple[Array, Self]:
-        out, self.kv = self.kv.attend(*arguments, **options)
-        self.hidden.append(options["hidden"])
-        return out, self
-
-
-class Tapped(nnx.Module):
-    """A model whose "logits" are what the tap saw, which is how they get out of a step."""
-
-    def __init__(self, model: nnx.Module) -> None:
-        self.model, self.kv_spec = model, model.kv_spec
-
-    def __call__(self, tokens: Array, kv: Any) -> tuple[Array, Any]:
-        _, tap = self.model(tokens, Tap(kv))
-        return jnp.concatenate(tap.hidden, axis=1), tap.kv
-
-    def logits(self, hidden: Array) -> Array:
-        return hidden
-
-
 def examples(llm: jp.LLM, passages: list[list[int]]) -> tuple[Hidden, LogScores]:
     """Each token's hidden states, and the logs of its scores under KVzip+, but for the sinks."""
     model, hidden, scores = llm.model, [], []
     for tokens in passages:
-        kv = jp.DenseKV.create(model.kv_spec, max_seqs=1, max_len=len(tokens))
-        seen, _, _ = jp.step(Tapped(model), kv, jp.Batch.pack({0: tokens}), all_logits=True)
-        hidden.append(np.reshape(seen, (len(tokens), len(model.kv_spec.layers), -1))[4:])
+        seen = jp.forward(model, tokens, capture=["hidden"]).captured["hidden"]
+        hidden.append(np.stack([seen[layer] for layer in sorted(seen)], axis=1)[4:])
         with llm.context(tokens) as context:
             scores.append(context.scores(jp.scores.KVzip(plus=True))[..., 4:])
     # A head that cannot be compressed has NaN, and what it learns is never used.

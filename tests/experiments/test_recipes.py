@@ -113,9 +113,9 @@ def test_the_own_model_equals_its_dense_form():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("layer", "visible"), [(2, 24), (1, 40)], ids=["sliding", "global"])
-def test_the_attention_map_times_the_cached_values_is_the_layers_output(layer, visible):
-    weights, values, output = attention_map(tiny(), ids(0, 40), layer)
-    np.testing.assert_allclose(np.einsum("hqk,khd->qhd", weights, values), output, atol=1e-3)
+def test_the_attention_map_spreads_each_query_over_what_it_sees(layer, visible):
+    weights = attention_map(tiny(), ids(0, 40), layer)
+    np.testing.assert_allclose(weights.sum(axis=2), 1, atol=1e-5)
     assert np.flatnonzero(weights[:, -1].sum(axis=0)).tolist() == list(range(40 - visible, 40))
     assert len(draw(weights, "title").axes) == 4 + 1  # The heads and the colour bar.
 

@@ -174,10 +174,13 @@ def _check_one_key_a_position(
 
 def _paged_layer(past: Past, layer: int, slots: np.ndarray, stored: Pool) -> PagedLayer:
     """Puts a layer's arrays in the order of ``slots``. Its ``stored`` vectors are ours already."""
-    bias, (rank, head) = past.bias[layer], np.nonzero(slots >= 0)
+    bias = past.bias[layer]
     is_in_order = len(slots) == len(bias) and (slots == np.arange(len(slots))[:, None]).all()
 
     def take(by_slot: Any, empty: float = 0) -> np.ndarray:
+        if is_in_order:
+            return np.array(by_slot)
+        rank, head = np.nonzero(slots >= 0)
         taken = np.full((*slots.shape, *by_slot.shape[2:]), empty, by_slot.dtype)
         taken[rank, head] = by_slot[slots[rank, head], head]
         return taken
@@ -191,20 +194,25 @@ def _paged_layer(past: Past, layer: int, slots: np.ndarray, stored: Pool) -> Pag
 
 
 def encode_past(past: Past, pool_format: PoolFormat) -> dict[int, Pool]:
-    """Returns a copy of each layer's keys and values on the host, as pages of a format hold them."""
+    """Returns a copy of each layer's keys and values on the host, as the pages will hold them."""
+
+    def encoded(layer: int) -> list[tuple[Pool, Array]]:
+        keys, values = to_host(past.keys[layer]), to_host(past.values[layer])
+        firsts = range(0, max(len(keys), 1), BLOCK)
+        return [_encode(pool_format, block_of(keys, x), block_of(values, x)) for x in firsts]
+
     stored = {}
-    for layer in past.keys:
-        keys, values, blocks = to_host(past.keys[layer]), to_host(past.values[layer]), []
-        for first in range(0, max(len(keys), 1), BLOCK):
-            vectors = block_of(keys, first), block_of(values, first)
-            block, is_finite = jax.device_get(_encode(pool_format, *vectors))
-            if not is_finite:
-                raise ValueError(
-                    f"layer {layer} of the past has a number that is too large for pools of "
-                    f"{pool_format.name}: use another kv_dtype"
-                )
-            blocks.append(jax.tree.map(operator.itemgetter(slice(len(keys) - first)), block))
-        stored[layer] = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
+    for layer, keys in past.keys.items():
+        blocks, are_finite = zip(*jax.device_get(encoded(layer)), strict=True)
+        if not all(are_finite):
+            raise ValueError(
+                f"layer {layer} of the past has a number that is too large for pools of "
+                f"{pool_format.name}: use another kv_dtype"
+            )
+        last = jax.tree.map(
+            operator.itemgetter(slice(len(keys) - BLOCK * len(blocks[1:]))), blocks[-1]
+        )
+        stored[layer] = jax.tree.map(lambda *parts: np.concatenate(parts), *blocks[:-1], last)
     return stored
 
 
