@@ -21,7 +21,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 def case(path):
     marks = [pytest.mark.hub] if SMOLLM in path.read_text(encoding="utf-8") else []
-    marks += [pytest.mark.long] * (path.stem in ("3-beam-search", "4-eviction", "5-compression"))
+    marks += [pytest.mark.long] * (path.stem >= "3")
     return pytest.param(path, marks=marks, id=path.stem)
 
 
@@ -60,7 +60,7 @@ def assert_draws_the_cache(notebook):
 
 
 def test_the_notebooks_use_only_public_names():
-    assert len(NOTEBOOKS) == 5
+    assert len(NOTEBOOKS) == 6
     for path in NOTEBOOKS:
         code = "\n".join(cell.source for cell in code_cells(nbformat.read(path, 4)))
         assert set(re.findall(r"\bjp\.(\w+)", code)) <= set(jp.__all__), path.name
