@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -23,7 +24,8 @@ def adapt(
     batch: int = 4,
 ) -> Iterator[float]:
     """Trains a model's new LoRA in place, and yields the batch's KL after each step."""
-    graph, untrained, base = nnx.split(model, nnx.LoRAParam, ...)
+    graph, lora, base = nnx.split(model, nnx.LoRAParam, ...)
+    untrained = jax.tree.map(jnp.zeros_like, lora)
     optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, steps))
 
     @jax.jit
@@ -38,7 +40,6 @@ def adapt(
         changes, state = optimizer.update(gradients, state)
         return optax.apply_updates(lora, changes), state, value
 
-    lora = untrained = jax.tree.map(jax.numpy.copy, untrained)  # Apart from the model's own.
     state = optimizer.init(lora)
     for step in range(steps):
         chosen = rows[np.arange(step * batch, (step + 1) * batch) % len(rows)]
