@@ -60,7 +60,7 @@ class CompressionSchedule:
         history = History(sparse_from=length if memory.sparse else None, past=past)
         for step, frozen in zip(self._steps, self.frozen, strict=True):
             whole = limits_of(step, memory.spec, memory.page_size, length).leaves_whole
-            if not period_of(step) and length > whole:
+            if not period_of(step) and length + history.surplus > whole:
                 history = history.then(edit := self._maker.edit(token_ids, history, step, frozen))
                 self._maker.check_probes_fit(length, edit.probes)
         return history

@@ -158,7 +158,7 @@ class Contexts:
                     f"the past needs {row.size:,} {group} pages, and the pool has {total:,}: "
                     f"compress it, or raise kv_memory or num_pages{memory_advice()}"
                 )
-        sizes.check_fits("the past", length, paged.dropped)
+        sizes.check_fits("the past", length, History(past=paged).dropped)
         for group in paged.rows:
             end = min(self._schedule.next_eviction(group, length) or length, sizes.max_len)
             held = max(len(paged.layers[i].bias) for i in memory.spec.owners(group))
@@ -167,7 +167,8 @@ class Contexts:
             if end > length and held > most and memory.max_pages(group):
                 raise TooLong(
                     f"the past has {held:,} tokens in a {group} head, but this LLM's retention "
-                    f"leaves room for {max(most, 0):,}: compress it first, or raise that budget"
+                    f"leaves room for {max(most, 0):,} at its length: serve it from an LLM that "
+                    "keeps more"
                 )
         return paged
 

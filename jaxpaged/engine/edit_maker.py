@@ -72,8 +72,10 @@ class EditMaker:
             score, probes = self.scoring(token_ids, before, step.score, probes)
             if score.probe_size:
                 covered = {position for x in probes for position in range(x.start, x.end)}
-                held = length - (before.past.shortened if before.past else 0)
-                fitted = step.keeping_at_least(held - len(covered), length)
+                unscored = length - len(covered) - (before.past.shortened if before.past else 0)
+                fitted = step.keeping_at_least(unscored, length)
+                if before.past:
+                    _check_room_beside_past(fitted, spec, length, unscored)
             frozen = freeze_compression(fitted, score, spec, page_size)
         limits = limits_of(fitted, spec, page_size, length)
         return Edit(
@@ -152,6 +154,17 @@ class EditMaker:
         start = validate.integer("a probe's start", probe.start, 0, length)
         return Probe(
             ids.tolist(), start, validate.integer("a probe's end", probe.end, start, length)
+        )
+
+
+def _check_room_beside_past(step: Compression, spec: KVSpec, length: int, unscored: int) -> None:
+    """Raises if the tokens that no probe covers, which rank first, would be all that is kept."""
+    budget = step.kept_limits(spec, length).mean_kept
+    if budget is not None and budget <= unscored:
+        raise ValueError(
+            f"{step.score} makes its probes from text, which a past lacks, so {unscored:,} tokens "
+            "would stay unscored and take the whole budget: raise it above that, or pass the array "
+            "from ctx.scores(score, probe=...)"
         )
 
 

@@ -185,7 +185,8 @@ class Editor:
             return edit
         page_size, held = self._memory.page_size, self._device.held_pages(context.slot)[GLOBAL]
         dropped = max((-(-edit.length // page_size) - held) * page_size, edit.dropped)
-        if not change.score.is_given or change.rerotate:
+        past = context.history.past
+        if not change.score.is_given or change.rerotate or (past and past.repeats_positions):
             return dataclasses.replace(edit, dropped=dropped)
         kept = self._device.held_tokens(context.slot, GLOBAL, edit.length)
         return dataclasses.replace(edit, dropped=dropped, kept_bits=np.packbits(kept, axis=2))

@@ -104,23 +104,27 @@ class History:
         return min(limits, default=sys.maxsize)
 
     @property
+    def surplus(self) -> int:
+        """That of its past, until an edit leaves every head with fewer keys than positions."""
+        is_cut = any(edit.shortened for edit in self.edits)
+        return self.past.surplus if self.past and not is_cut else 0
+
+    @property
     def dropped(self) -> int:
-        return saved_room(self.past.dropped if self.past else 0, [x.dropped for x in self.edits])
+        """How many tokens need no room. A surplus makes it negative, as it does ``shortened``."""
+        return -self.surplus or max((x.dropped for x in self._past_and_edits), default=0)
 
     @property
     def shortened(self) -> int:
-        return saved_room(
-            self.past.shortened if self.past else 0, [x.shortened for x in self.edits]
-        )
+        return -self.surplus or max((x.shortened for x in self._past_and_edits), default=0)
+
+    @property
+    def _past_and_edits(self) -> tuple[PagedPast | Edit, ...]:
+        return (self.past, *self.edits) if self.past else self.edits
 
     @property
     def can_replay(self) -> bool:
         return not any(isinstance(edit.change, Unsaved) for edit in self.edits)
-
-
-def saved_room(by_past: int, by_edits: Iterable[int]) -> int:
-    """Returns the room that a sequence saves. An edit's count knows of no surplus in a past."""
-    return by_past if by_past < 0 else max([by_past, *by_edits])
 
 
 def rounded_up(reads: Reads) -> Reads:

@@ -122,7 +122,9 @@ class Sizes:
         """Raises ``TooLong`` or ``OutOfPages``, naming ``what``, if that length cannot be held."""
         if length <= self.longest_without(dropped):
             return
-        length, dropped = length - min(dropped, 0), max(dropped, 0)
+        if dropped < 0:
+            what = f"{what.rstrip(',')}, with room for {-dropped:,} more keys than positions,"
+            length, dropped = length - dropped, 0
         memory, positions = self.memory, self.memory.spec.max_positions
         if memory.outruns_positions:
             raise TooLong(

@@ -8,6 +8,7 @@ import jaxpaged as jp
 from tests.kernels.backends import GENERAL, KERNELS, long, slow
 from tests.pasts.helpers import LENGTH, fitted, on_host, whole, with_slots
 from tests.support import (
+    DATA,
     LETTERS,
     assert_logits,
     assert_no_page_lost,
@@ -275,12 +276,47 @@ def test_each_method_compresses_it_and_text_follows_it_with_no_bos(score, tmp_pa
 
 
 @pytest.mark.long
+def test_probes_that_would_keep_nothing_but_the_past_are_refused(tmp_path):
+    context = engine(with_letters(tmp_path), num_pages=ROOMY).context(PROMPT, past=whole(MODEL))
+    for budget in (30, 0.3):
+        with pytest.raises(ValueError, match="70 tokens would stay unscored"):
+            context.compress(jp.TopTokens(budget, S.KVzip(16)))
+    context.compress(jp.TopTokens(30, context.scores(S.KVzip(16), probe=ids(0, LENGTH))))
+    assert context.kept[MODEL.kv_spec.owners("global")[0], 0].sum() == 30
+
+
+@pytest.mark.long
+def test_a_surplus_of_keys_is_compressed_and_then_takes_no_room():
+    thrice = with_slots(whole(LLAMA), lambda _, x: np.concatenate([x] * 3))
+    llm = engine(LLAMA, num_pages=16, max_len=400)
+    with llm.context(PROMPT[:2], past=thrice) as context:
+        context.compress(jp.TopTokens(10, S.KeyNorm()))
+        assert len(context.generate(greedy(200)).token_ids) == 200
+    llm = engine(LLAMA, num_pages=24, retention=jp.TopTokens(100, S.KeyNorm()))
+    assert len(llm.context(PROMPT, past=thrice).read(0).keys) == 100
+
+
+@pytest.mark.long
+def test_a_choice_between_keys_at_one_position_is_never_replayed_as_a_mask(tmp_path):
+    llm, past = engine(LLAMA, num_pages=24), whole(LLAMA)
+    paired = past.replace(positions={i: x // 2 * 2 for i, x in past.positions.items()})
+    context = llm.context(PROMPT, past=paired)
+    context.compress(jp.TopTokens(31, context.scores(S.KeyNorm())))
+    context.save(tmp_path / "saved")
+    restored = llm.restore(tmp_path / "saved")
+    assert_logits(restored.extend(PROMPT), context.extend(PROMPT))
+    llm.sleep()
+    with pytest.raises(jp.CheckpointError, match="restore it again"):
+        restored.extend(PROMPT)
+
+
+@pytest.mark.long
 def test_quest_reads_a_biased_past_and_refuses_one_with_gaps():
     llm = engine(LLAMA, num_pages=24, sparse=jp.Quest(1024, dense_layers=0))
     past = whole(LLAMA)
     past = past.replace(bias=jax.tree.map(lambda x: np.nan_to_num(x, neginf=2), fitted(LLAMA).bias))
     assert_logits(served(llm, past), expected(past, model=LLAMA))
-    with pytest.raises(ValueError, match="Quest evicts nothing"):
+    with pytest.raises(ValueError, match="Quest works on whole pages"):
         llm.context(PROMPT, past=fitted(LLAMA))
     few = engine(LLAMA, num_pages=24, sparse=jp.Quest(32, dense_layers=0))
     with few.context(ids(0, LENGTH)) as source:
@@ -322,3 +358,13 @@ def test_a_save_holds_its_pages_and_its_past(saver, restorer, tmp_path):
         with llm.restore(tmp_path / "bare") as context:
             assert_logits(context.extend(PROMPT), want[-1])
     assert_no_page_lost(llm)
+
+
+@pytest.mark.slow
+def test_a_stored_example_opens_with_its_pages_and_its_past():
+    llm, want = engine(LLAMA, num_pages=24), expected(fitted(LLAMA), model=LLAMA)
+    context = llm.restore(DATA / "context-v3-past")
+    assert llm.stats().prefill_tokens == 0
+    assert_logits(context.extend(PROMPT[9:]), want[-1])
+    llm.sleep()
+    assert_logits(context.logits, want[-1])

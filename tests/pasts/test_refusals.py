@@ -45,6 +45,7 @@ FAULTS = {
     r"another geometry: in layer 0, its window is 8": lambda: whole(MODEL).replace(
         layers=tiny(sliding_window=8).kv_spec.layers
     ),
+    r"layers must be a tuple": lambda: whole(MODEL).replace(layers=MODEL.kv_spec),
     r"must be a jp\.Past": lambda: whole(MODEL).keys,
 }
 

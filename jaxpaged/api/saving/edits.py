@@ -19,7 +19,7 @@ from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import SparseAttention
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved, saved_room
+from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import Archive
 from jaxpaged.methods.threshold import keeping
@@ -73,7 +73,7 @@ def listed(archive: Archive) -> list[Any]:
 def dropped(archive: Archive) -> int:
     """Returns how many tokens compression has dropped, for which a pool needs no room."""
     each = (validate.integer("the tokens dropped", x["dropped"], 0) for x in listed(archive))
-    return saved_room(pasts.described(archive).dropped, each)
+    return max([pasts.described(archive).dropped, *each])
 
 
 def restore(
@@ -89,7 +89,7 @@ def restore(
     past = plain.history.past
     if described is None:
         if is_compressed(saved) or past:
-            raise ValueError("it is compressed, but lists no edit")
+            raise ValueError("it is compressed or has a past, but lists no edit")
         return plain._replace(
             history=History(sparse_from=_sparse_from(archive, None, memory.sparse, length))
         )

@@ -98,7 +98,7 @@ def restore(
         if group == GLOBAL and is_compressed(saved):
             read = _lists_of_version_2 if has_vacant_offsets(saved) else _lists
             length, lists = pasts.length_of(archive), read(config, archive, saved, row)
-            surplus = max(-pasts.described(archive).dropped, 0)
+            surplus = pasts.described(archive).surplus
             rows[group], (own, origins, _) = to_pages(
                 config.spec, config.page_size, length, row, lists, surplus
             )

@@ -25,6 +25,7 @@ class Described(NamedTuple):
     length: int = 0
     rope_offset: int = 0
     dropped: int = 0
+    surplus: int = 0
     tokens: dict[str, int] = {}  # noqa: RUF012 (never changed)
     by_head: bool = False
     biased: bool = False
@@ -39,6 +40,7 @@ def describe(past: PagedPast) -> dict[str, Any]:
         length=past.length,
         rope_offset=past.rope_offset,
         dropped=past.dropped,
+        surplus=past.surplus,
         tokens={str(i): len(x.bias) for i, x in past.layers.items()},
         by_head=past.is_by_head,
         biased=past.has_bias,
@@ -47,7 +49,7 @@ def describe(past: PagedPast) -> dict[str, Any]:
 
 def described(archive: Archive) -> Described:
     past = Described(**archive.contents.get("past", {}))
-    for name, count in [("length", past.length), *past.tokens.items()]:
+    for name, count in [("length", past.length), ("surplus", past.surplus), *past.tokens.items()]:
         validate.integer(f"the past's {name}", count, least=0)
     return past
 

@@ -43,7 +43,10 @@ def check_past(past: Any, layers: tuple[LayerSpec, ...], name: str = "past") -> 
 def _check_same_geometry(
     theirs: tuple[LayerSpec, ...] | None, ours: tuple[LayerSpec, ...], name: str
 ) -> None:
-    if theirs is None or tuple(theirs) == ours:
+    if theirs is None:
+        return
+    validate.instance(f"{name}.layers", theirs, tuple, "a tuple, as model.kv_spec.layers is")
+    if theirs == ours:
         return
     cause = f"it has {len(theirs)} layers, and not {len(ours)}"
     if len(theirs) == len(ours):

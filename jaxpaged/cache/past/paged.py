@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxpaged.cache.config import CacheConfig, check_compressible
+from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.past.checks import by_head
 from jaxpaged.cache.past.value import Past
@@ -45,13 +45,19 @@ class PagedPast:
     layers: dict[int, PagedLayer]
     has_bias: bool  # Whether its pages need one, which they also do to hide a gap in a window.
     is_by_head: bool  # Whether each head has positions of its own.
-    # As in an `Edit`. Both are negative if a head has more keys than the past has positions.
-    dropped: int
+    dropped: int  # These two are as in an `Edit`.
     shortened: int
+    surplus: int  # The room, in tokens, that a head with more keys than positions takes for them.
 
     @property
     def is_packed(self) -> bool:
         return GLOBAL in self.rows and self.rows[GLOBAL].packing is not None
+
+    @property
+    def repeats_positions(self) -> bool:
+        """Whether a head has two keys at one position, which no mask can tell apart."""
+        by_layer = (layer.positions for layer in self.layers.values())
+        return any(((x[1:] == x[:-1]) & (x[1:] >= 0)).any() for x in by_layer)
 
 
 def page_past(
@@ -69,8 +75,7 @@ def page_past(
         row = _row_by_position(config, group, length, positions, empty._replace(packing=None))
         slots = {i: _slots_by_position(x, row, length, page_size) for i, x in positions.items()}
         if group == GLOBAL and (_has_moved(past) or not _is_whole(slots, positions)):
-            name = "a past that lacks tokens of its pages, or has moved them,"
-            check_compressible(name, spec, config.policies, config.sparse)
+            _check_may_pack(config)
             slots = {i: _slots_in_order(x) for i, x in positions.items()}
             kept = np.zeros(spec.compressed_shape, np.int32)
             for nth, own in enumerate(slots.values()):
@@ -87,8 +92,7 @@ def page_past(
     is_packed = GLOBAL in rows and rows[GLOBAL].packing is not None
     pages = int(rows[GLOBAL].size) if is_packed else whole
     # The row must be wide enough for its longest head, and RoPE's table for its next token.
-    if (reach := max(longest, length - int(past.rope_offset))) > length:
-        pages = -(-(reach + -length % page_size) // page_size)
+    excess = max(longest - length, -int(past.rope_offset), 0)
     return PagedPast(
         length=length,
         rope_offset=int(past.rope_offset),
@@ -98,9 +102,20 @@ def page_past(
         is_by_head=is_packed
         or any(x.ndim == 2 for x in past.positions.values())
         or any((x.positions != x.positions[:, :1]).any() for x in layers.values()),
-        dropped=(whole - pages) * page_size,
-        shortened=length - longest if is_packed else 0,
+        dropped=max(whole - pages, 0) * page_size,
+        shortened=max(length - longest, 0) if is_packed else 0,
+        surplus=-(-excess // page_size) * page_size,
     )
+
+
+def _check_may_pack(config: CacheConfig) -> None:
+    policy = config.policies[GLOBAL]
+    if method := config.sparse or (policy.interval and policy):
+        raise ValueError(
+            f"this LLM's {type(method).__name__} works on whole pages, but the past's global "
+            "layers lack some tokens of their pages, or have repeated or moved them: serve it "
+            "from an LLM without that method"
+        )
 
 
 def _filled_positions(past: Past, layer: int) -> Annotated[np.ndarray, "tokens kv_heads"]:

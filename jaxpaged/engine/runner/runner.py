@@ -1,7 +1,7 @@
 """Runs the model, with its work padded to a few compiled shapes."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -67,9 +67,7 @@ class Runner:
     @model.setter
     def model(self, model: FlatModel) -> None:
         self._model = model
-        self._lowered: set[tuple[StepKind, int, bool, bool]] = (
-            set()
-        )  # New weights may have new dtypes.
+        self._lowered: set[Hashable] = set()  # New weights may have new dtypes.
 
     def inputs(self, rows: list[tuple[Sequence, int]], reads: Reads) -> Inputs:
         """Returns a step that computes that many pending tokens of each, and gives ``reads``."""
