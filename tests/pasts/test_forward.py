@@ -133,11 +133,18 @@ def test_grad_through_a_paged_step_names_forward(backend):
 
 
 @pytest.mark.slow
-def test_joined_pasts_equal_documents_that_could_not_see_each_other():
+@pytest.mark.parametrize("lag", [long(0), 9])
+def test_joined_pasts_equal_documents_that_could_not_see_each_other(lag):
     """The second document's own run, from its new position on, gives its keys."""
     model, second = tiny("gemma4-edge"), ids(2, 20)
     first = whole(model)
     nothing = with_slots(first, lambda _, x: x[:0])
+    first, nothing = (  # As after `rerotate`.
+        x.replace(
+            rope_offset=lag, rotations={i: x.positions[i] for i in model.kv_spec.owners("global")}
+        )
+        for x in (first, nothing)
+    )
     want = jp.forward(model, second, nothing).past
     got = jp.Past.concat([first, jp.forward(model, second).past])
     assert got.length == want.length == LENGTH + 20
@@ -146,5 +153,7 @@ def test_joined_pasts_equal_documents_that_could_not_see_each_other():
         np.testing.assert_allclose(keys[LENGTH:], want.keys[layer], atol=1e-3)
         np.testing.assert_allclose(got.values[layer][LENGTH:], want.values[layer], atol=1e-3)
         assert got.positions[layer].tolist() == list(range(LENGTH + 20))
+    for layer, rotations in got.rotations.items():
+        np.testing.assert_array_equal(rotations[LENGTH:], want.rotations[layer])
     traced = jax.jit(jp.Past.concat)([first, jp.forward(model, second).past])
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), traced, got)
