@@ -46,7 +46,7 @@ def decode_step(sm, heads, count, compressed):
         return pools, q, refused
 
     os.environ["MOSAIC_GPU_DUMP_PTX"] = "1"
-    pool, _, q, k, rows, *_, vacant, packed = layers(**heads, compressed=compressed).args
+    pool, _, q, k, rows, *_, vacant, packed, _ = layers(**heads, compressed=compressed).args
     pool = jax.ShapeDtypeStruct((count * PAGES, *pool.shape[1:]), pool.dtype)
     q, k = (jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype) for x in (q, k))  # One token a row.
     edits = [(vacant, packed)] * count

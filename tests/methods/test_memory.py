@@ -9,6 +9,7 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.cache.compression import compaction, observation, scoring, transform
+from jaxpaged.cache.past import writing
 from jaxpaged.scores import H2O, ExpectedAttention, SnapKV
 from tests.kernels.backends import long
 from tests.methods.lookup import TOKENS, Lookup, layer
@@ -19,8 +20,8 @@ pytestmark = pytest.mark.slow
 MODEL = Lookup(layer(2), layer(2), max_positions=4096)
 
 
-def temporary_bytes(program, *arguments):
-    return program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+def temporary_bytes(program, *arguments, **options):
+    return program.lower(*arguments, **options).compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("score", [H2O(8), long(SnapKV()), ExpectedAttention()], ids=repr)
@@ -52,19 +53,24 @@ def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
         observation: ["_observe", "_record"],
         scoring: ["_score_layer"],
         compaction: ["_repage", "_plan_moves", "_read", "_write"],
-        transform: ["_repage", "_clear", "_write", "_copy_origins", "_with_new_summaries"],
+        transform: ["_repage", "_clear", "_write", "_copy_pages", "_with_new_summaries"],
     }
     taken = {}
 
-    def measured(name, program, *arguments):
-        taken[name] = max(taken.get(name, 0), temporary_bytes(program, *arguments))
-        return program(*arguments)
+    def measured(name, program, *arguments, **options):
+        taken[name] = max(taken.get(name, 0), temporary_bytes(program, *arguments, **options))
+        return program(*arguments, **options)
 
     for module, names in programs.items():
         for name in names:
             spy = functools.partial(measured, (module.__name__, name), getattr(module, name))
             monkeypatch.setattr(module, name, spy)
-    sizes = {"num_pages": 4096, "max_len": 64, "kv_dtype": kv_dtype}
+    # Rounding one block to int4 takes a few MB, whatever the pool, which must stand out beside it.
+    sizes = {
+        "num_pages": 2**15 if kv_dtype == "int4" else 4096,
+        "max_len": 64,
+        "kv_dtype": kv_dtype,
+    }
     llm = engine(MODEL, **sizes)
     context = llm.context(TOKENS[:50])
     context.compress(jp.TopTokens(20, H2O(4), rerotate=True))
@@ -73,6 +79,22 @@ def test_no_program_of_an_engines_edit_copies_a_pool(monkeypatch, kv_dtype):
     engine(MODEL, sparse=QUEST, **sizes).context(TOKENS[:50]).transform(halve)
     assert len(taken) == 12
     assert max(taken.values()) < runner_of(llm).cache.kv.pools[0].keys.nbytes / 16, taken
+
+
+def test_neither_writing_a_past_nor_a_biased_step_copies_a_pool(monkeypatch):
+    llm, taken = engine(MODEL, num_pages=2**15, max_len=64), []
+    past, write = llm.context(TOKENS[:50]).past(), writing._write_block
+
+    def measured(*arguments):
+        taken.append(temporary_bytes(write, *arguments))
+        return write(*arguments)
+
+    monkeypatch.setattr(writing, "_write_block", measured)
+    llm.context(TOKENS[:1], past=past.replace(bias=jax.tree.map(lambda x: x + 1, past.bias)))
+    runner = runner_of(llm)
+    step = runner.lower_if_new(runner.decode_inputs([], [], 4, sharing=False))
+    taken.append(step.compile().memory_analysis().temp_size_in_bytes)
+    assert len(taken) >= 3 and max(taken) < runner.cache.kv.biases[0].nbytes / 4, taken
 
 
 def test_pure_edits_of_a_donated_cache_copy_no_pool():

@@ -177,8 +177,8 @@ def test_kvzip_follows_its_definition_beside_sliding_layers_and_is_replayed(tmp_
 @pytest.mark.slow
 def test_kvzip_takes_memory_in_proportion_to_the_tokens():
     def at(size):
-        shapes = (2, 2, size, 64), (size,), (size,), (2, 2 * size, 64), (2, 2 * size)
-        dtypes = "float32", "int32", "float32", "float32", "int32"
+        shapes = (2, 2, size, 64), (size,), (size,), (2, 2 * size, 64), *[(2, 2 * size)] * 2
+        dtypes = "float32", "int32", "float32", "float32", "float32", "int32"
         lowered = kvzip._highest_weights.lower(*map(jax.ShapeDtypeStruct, shapes, dtypes))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
