@@ -26,6 +26,7 @@ OTHER_KERNELS = [f"tests/kernels/test_{x}.py" for x in ("attention", "prep", "ca
 OTHER_KERNELS += [
     "tests/kernels/test_scaled.py",
     "tests/kernels/test_packed.py",
+    "tests/kernels/test_bias.py",
     "tests/methods/test_quest.py",
 ]
 SETS = list(build.instruction_sets())

@@ -151,11 +151,13 @@ INLINE Vec load_part(const T* from, int64_t count) {
 }
 
 // Writes whole vectors, so `to` gets zeros up to the next multiple of kLanes.
-template <typename T>
-INLINE void upcast(const T* from, int64_t count, float* to, float scale = 1) {
+// Without a `scale` nothing is multiplied, as even a 1 would flush a pair of bfloat16 whose bits
+// are those of a subnormal float.
+template <typename T, typename... Scale>
+INLINE void upcast(const T* from, int64_t count, float* to, Scale... scale) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i) * scale);
-  if (i < count) store(to + i, load_part(from + i, count - i) * scale);
+  for (; i + kLanes <= count; i += kLanes) store(to + i, (load(from + i) * ... * scale));
+  if (i < count) store(to + i, (load_part(from + i, count - i) * ... * scale));
 }
 
 template <typename T>
