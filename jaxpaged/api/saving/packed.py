@@ -61,10 +61,8 @@ def to_pages(
         and not (kept * ~spec.has_head).any()
     ):
         raise ValueError("its pages do not agree with its last compression")
-    width, row = (
-        len(row.logical),
-        packed_row(spec, page_size, row, kept, compressed_at, length, lists.rope_offset),
-    )
+    width = len(row.logical)
+    row = packed_row(spec, page_size, row, kept, compressed_at, length, lists.rope_offset)
     if row.size > width:
         raise ValueError("it has more pages than a sequence can hold")
     packing: Any = row.packing

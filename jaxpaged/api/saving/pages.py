@@ -116,10 +116,8 @@ def without_pages_behind_past(
     config: CacheConfig, archive: Archive, group: str, fresh: TableRows
 ) -> TableRows:
     """Returns a fresh run's row, less the pages that its past did not bring and no query needs."""
-    start, logical = (
-        np.int32(pasts.described(archive).length),
-        np.asarray(fresh.logical[: fresh.size]),
-    )
+    start = np.int32(pasts.described(archive).length)
+    logical = np.asarray(fresh.logical[: fresh.size])
     is_needed = logical >= config.spec.groups[group].first_visible(start) // config.page_size
     is_saved = np.isin(logical, archive.contents["groups"].get(group, {"pages": []})["pages"])
     return only_pages(fresh, logical[is_needed | is_saved])

@@ -70,9 +70,9 @@ def page_past(
     """
     past, spec, page_size = jax.tree.map(to_host, past), config.spec, config.page_size
     length, rows, layers, has_gaps = int(past.length), {}, dict[int, PagedLayer](), False
-    for group, empty in fresh.items():
+    for group, usual in fresh.items():
         positions = {i: _filled_positions(past, i) for i in spec.owners(group)}
-        row = _row_by_position(config, group, length, positions, empty._replace(packing=None))
+        row = _row_by_position(config, group, length, positions, usual._replace(packing=None))
         slots = {i: _slots_by_position(x, row, length, page_size) for i, x in positions.items()}
         if group == GLOBAL and (_has_moved(past) or not _is_whole(slots, positions)):
             _check_may_pack(config)
@@ -80,7 +80,7 @@ def page_past(
             kept = np.zeros(spec.compressed_shape, np.int32)
             for nth, own in enumerate(slots.values()):
                 kept[nth, : own.shape[1]] = (own >= 0).sum(axis=0)
-            row = packed_row(spec, page_size, empty, kept, length, length, int(past.rope_offset))
+            row = packed_row(spec, page_size, usual, kept, length, length, int(past.rope_offset))
         else:
             _check_one_key_a_position(slots, positions, row, page_size)
             has_gaps |= any((x < 0).any() for x in slots.values())

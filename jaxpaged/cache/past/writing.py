@@ -17,6 +17,8 @@ from jaxpaged.cache.storage import Origins, Storage
 
 KV = TypeVar("KV", bound=Storage)
 
+_SUMMARISED = 64  # Pages at once.
+
 
 def write_past(kv: KV, slot: int, past: PagedPast) -> KV:
     """Fills the pages of a slot that has adopted the past's rows. It donates the cache's arrays."""
@@ -43,7 +45,6 @@ def write_past(kv: KV, slot: int, past: PagedPast) -> KV:
     return kv
 
 
-_SUMMARISED = 64  # Pages at once.
 _heads_of = jax.jit(heads_of, static_argnums=1)
 _clear = jax.jit(arrays.clear_pages, static_argnums=1, donate_argnums=0)
 
