@@ -1,8 +1,8 @@
 """Paged attention on arrays: Pallas Mosaic GPU kernels and an XLA path behind one interface."""
 
-from pallas_kernels.api import attention, prep
+from pallas_kernels.api import attention, convolve, delta_rule, prep
 from pallas_kernels.formats.scaled import Code, Scaled
-from pallas_kernels.operands import Layer, Norms, Packed, RopeTable, Rows, Shared
+from pallas_kernels.operands import Layer, Norms, Packed, RopeTable, Rows, Shared, StateRows
 
 __all__ = [
     "Code",
@@ -13,6 +13,9 @@ __all__ = [
     "Rows",
     "Scaled",
     "Shared",
+    "StateRows",
     "attention",
+    "convolve",
+    "delta_rule",
     "prep",
 ]

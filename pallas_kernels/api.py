@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import guards, xla
@@ -21,8 +22,10 @@ from pallas_kernels.operands import (
     RopeTable,
     Rows,
     Shared,
+    StateRows,
 )
 from pallas_kernels.target import find_target
+from pallas_kernels.xla import delta
 
 Queries = Annotated[Array, "tokens heads dim"]
 Refused = Annotated[Array, "rows"]
@@ -164,3 +167,42 @@ def project_grouped(
 ) -> Annotated[Array, "rows out"]:
     """Returns ``matrices[chosen[r]] @ x[r]`` in float32 for each row, or zeros for a bad choice."""
     return _BACKENDS[backend]().project_grouped(x, matrices, chosen)
+
+
+def convolve(
+    x: Annotated[Array, "tokens channels"],
+    weight: Annotated[Array, "channels width"],
+    pool: Annotated[Array, "pages width-1 channels"],
+    rows: StateRows,
+    *,
+    backend: Backend,
+) -> tuple[Annotated[Array, "tokens channels"], Array]:
+    """Convolves each channel of each row with its last ``width`` inputs, in float32.
+
+    ``weight[:, -1]`` multiplies a token's own input. A state is the inputs before a row's tokens,
+    oldest first. Returns the output in the dtype of ``x``, with zeros on padding, and the pool.
+    """
+    guards.check_convolution(x, weight, pool, rows)
+    return _BACKENDS[backend]().convolve(x, weight.astype(jnp.float32), pool, rows)
+
+
+def delta_rule(
+    q: Annotated[Array, "tokens key_heads key_dim"],
+    k: Annotated[Array, "tokens key_heads key_dim"],
+    v: Annotated[Array, "tokens heads value_dim"],
+    log_decay: Annotated[Array, "tokens heads"],
+    beta: Annotated[Array, "tokens heads"],
+    pool: Annotated[Array, "pages heads key_dim value_dim"],
+    rows: StateRows,
+    *,
+    mode: Mode = "mixed",
+    backend: Backend,
+) -> tuple[Annotated[Array, "tokens heads value_dim"], Array]:
+    """Runs the gated delta rule along each row, in float32. ``xla/delta.py`` defines it.
+
+    ``mode`` is as for ``attention``. Returns the float32 output, with zeros on padding, and the
+    pool. Donate that, or XLA copies it.
+    """
+    tokens = delta.Tokens(*(x.astype(jnp.float32) for x in (q, k, v, log_decay, beta)))
+    guards.check_delta_rule(*tokens, pool, rows)
+    return _BACKENDS[backend]().delta_rule(tokens, pool, rows, mode=mode)

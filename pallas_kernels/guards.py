@@ -21,6 +21,7 @@ from pallas_kernels.operands import (
     RopeTable,
     Rows,
     Shared,
+    StateRows,
 )
 from pallas_kernels.target import MIN_SM, assume, find_target, why_unfit
 
@@ -182,6 +183,39 @@ def check_batch(q: Array, k_pool: Pool, v_pool: Pool, rows: Rows, backend: str) 
         if field is not None:
             _check_array(f"rows.{name}", field, (size,), jnp.int32)
     check_supported(backend, head_dim=dim, page_size=page_size, dtype=q.dtype, kv_dtype=kv_dtype)
+
+
+def check_convolution(x: Array, weight: Array, pool: Array, rows: StateRows) -> None:
+    if x.ndim != 2 or weight.ndim != 2 or 0 in x.shape or weight.shape[1] < 2:
+        raise ValueError(
+            f"x has shape {x.shape} and weight {weight.shape}; they must be [tokens, channels] "
+            "and [channels, width], with a width of at least 2"
+        )
+    _check_array("x", x, x.shape)
+    _check_array("weight", weight, (x.shape[1], weight.shape[1]))
+    _check_states(pool, (weight.shape[1] - 1, x.shape[1]), rows)
+
+
+def check_delta_rule(
+    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, pool: Array, rows: StateRows
+) -> None:
+    if q.ndim != 3 or v.ndim != 3 or 0 in q.shape + v.shape or v.shape[1] % q.shape[1]:
+        raise ValueError(
+            f"q has shape {q.shape} and v {v.shape}; each must be [tokens, heads, dim], "
+            "and the heads of v a multiple of those of q"
+        )
+    _check_array("k", k, q.shape)
+    _check_array("v", v, (len(q), *v.shape[1:]))
+    _check_array("log_decay", log_decay, v.shape[:2])
+    _check_array("beta", beta, v.shape[:2])
+    _check_states(pool, (v.shape[1], q.shape[2], v.shape[2]), rows)
+
+
+def _check_states(pool: Array, state: tuple[int, ...], rows: StateRows) -> None:
+    _check_type("the pool of states", pool, (max(len(pool), 1), *state), jnp.float32)
+    count = max(rows.source.size, 1)
+    for name, field, size in zip(rows._fields, rows, (count + 1, count, count), strict=True):
+        _check_array(f"rows.{name}", field, (size,), jnp.int32)
 
 
 def _check_pools(k_pool: Pool, v_pool: Pool, shape: tuple[int, ...], backend: str) -> KvType:

@@ -26,6 +26,8 @@ class Kernels(NamedTuple):
     best_pages: Callable[..., Array]
     project: Callable[..., tuple[Array, ...]]
     project_grouped: Callable[..., Array]
+    convolve: Callable[..., tuple[Array, Array]]
+    delta_rule: Callable[..., tuple[Array, Array]]
 
 
 @jax.tree_util.register_dataclass
@@ -70,6 +72,21 @@ class Rows(NamedTuple):
     page_origin: Annotated[Array, "rows"] | None = None
     first_visible: Annotated[Array, "tokens"] | None = None
     layer: Layer | None = None
+
+
+class StateRows(NamedTuple):
+    """A ragged batch for a recurrent layer, whose pool has one state in each page. All is int32.
+
+    Attributes:
+        q_indptr: As in ``Rows``. It must rise from 0. A row with no tokens writes nothing.
+        source: The page that each row starts from. One outside the pool stands for zeros.
+        target: The page that gets its last state, if that is in the pool. It may be the row's own
+            source, but must not be another row's source or target.
+    """
+
+    q_indptr: Annotated[Array, "rows+1"]
+    source: Annotated[Array, "rows"]
+    target: Annotated[Array, "rows"]
 
 
 class Packed(NamedTuple):

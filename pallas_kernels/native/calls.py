@@ -140,6 +140,8 @@ KERNELS = Kernels(
     best_pages=_best_pages,
     project=_project,
     project_grouped=_project_grouped,
+    convolve=_XLA.convolve,
+    delta_rule=_XLA.delta_rule,
 )
 
 
