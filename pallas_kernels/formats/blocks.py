@@ -25,13 +25,20 @@ class BlockType(enum.Enum):
     Q6_K = 14, 256, 210
     IQ4_NL = 20, 32, 18
     IQ4_XS = 23, 256, 136
+    MXFP4 = 39, 32, 17
 
     def __init__(self, number: int, weights: int, nbytes: int) -> None:
         self.number, self.weights, self.nbytes = number, weights, nbytes
 
     def words_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Returns the shape of ``Quantised.words`` for a matrix of ``shape``."""
-        return (*shape[:-1], shape[-1] // self.weights, self.nbytes // WORD.itemsize)
+        """Returns the shape of ``Quantised.words`` for a matrix of ``shape``.
+
+        Its last axis is a run of blocks: one, or two if a block has an odd number of bytes. A row
+        that has an odd number of those is a single run, with one spare byte at its end.
+        """
+        blocks = shape[-1] // self.weights
+        run = 1 if self.nbytes % 2 == 0 else 2 if blocks % 2 == 0 else blocks
+        return (*shape[:-1], blocks // run, math.ceil(run * self.nbytes / WORD.itemsize))
 
 
 # Blocks are bits and not numbers. But `jax.grad` refuses an integer leaf before any code of ours
@@ -40,6 +47,8 @@ WORD = np.dtype(np.float16)
 
 # What the four bits of the IQ4 types stand for.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# And those of MXFP4, which are a sign, two bits of exponent and one of mantissa.
+MXFP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 @jax.tree_util.register_dataclass
@@ -47,18 +56,28 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 class Quantised:
     """Stands for a float32 array of ``shape``. An index selects along the leading axes."""
 
-    words: Annotated[Any, "... out blocks words"]
+    words: Annotated[Any, "... out runs words"]
     kind: BlockType = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def from_bytes(
         cls, rows: Annotated[np.ndarray, "... out bytes"], kind: BlockType
     ) -> "Quantised":
-        return cls(rows.reshape(*rows.shape[:-1], -1, kind.nbytes).view(WORD), kind)
+        """Takes rows as GGUF has them, or the bytes of ``words``. Only odd rows are copied."""
+        *leading, size = rows.shape
+        *runs, words = kind.words_shape((*leading, size // kind.nbytes * kind.weights))
+        if size % 2 and size % kind.nbytes == 0:
+            rows = np.pad(rows, [(0, 0)] * len(leading) + [(0, 1)])
+        return cls(rows.reshape(*runs, words * WORD.itemsize).view(WORD), kind)
+
+    @property
+    def blocks_in_run(self) -> int:
+        return self.words.shape[-1] * WORD.itemsize // self.kind.nbytes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.words.shape[:-2], self.words.shape[-2] * self.kind.weights)
+        *leading, runs, _ = self.words.shape
+        return (*leading, runs * self.blocks_in_run * self.kind.weights)
 
     @property
     def ndim(self) -> int:

@@ -232,3 +232,4 @@ _DECODERS: dict[BlockType, Callable[[_Block], Iterator[Pair]]] = {
     BlockType.IQ4_NL: lambda block: _levels(block, 2, block.half(0)),
     BlockType.IQ4_XS: _iq4_xs,
 }
+KINDS = tuple(_DECODERS)  # Not MXFP4, in which every other block begins within a word.

@@ -57,7 +57,7 @@ def takes(target: Target, x: Array, matrix: Matrix) -> bool:
     """Returns whether the kernel can do this matmul."""
     if target.sm != 90 or x.ndim != 2 or x.dtype not in (jnp.bfloat16, jnp.float16):
         return False
-    if not isinstance(matrix, Quantised):
+    if not isinstance(matrix, Quantised) or matrix.kind not in dequantize.KINDS:
         return False
     cut, (rows, depth) = _Cut.of(matrix), matrix.shape
     return (

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.formats.blocks import IQ4_LEVELS, BlockType, Matrix, Quantised
+from pallas_kernels.formats.blocks import IQ4_LEVELS, MXFP4_LEVELS, BlockType, Matrix, Quantised
 
 
 def dequantize(matrix: Matrix, dtype: DTypeLike) -> Array:
@@ -17,8 +18,9 @@ def dequantize(matrix: Matrix, dtype: DTypeLike) -> Array:
 
 @jax.jit
 def _values(matrix: Quantised) -> Array:
-    pairs = lax.bitcast_convert_type(matrix.words, jnp.uint8)
-    return _DECODERS[matrix.kind](pairs.reshape(-1, matrix.kind.nbytes)).reshape(matrix.shape)
+    pairs, nbytes = lax.bitcast_convert_type(matrix.words, jnp.uint8), matrix.kind.nbytes
+    runs = pairs.reshape(-1, 2 * matrix.words.shape[-1])[:, : matrix.blocks_in_run * nbytes]
+    return _DECODERS[matrix.kind](runs.reshape(-1, nbytes)).reshape(matrix.shape)
 
 
 def _half(blocks: Array, at: int) -> Array:
@@ -88,6 +90,14 @@ def _iq4_xs(blocks: Array) -> Array:
     return _scaled(_levels(blocks[:, 8:]), _half(blocks, 0) * (scales - 32))
 
 
+def _mxfp4(blocks: Array) -> Array:
+    """Looks each value up, since a multiplication would flush the subnormal ones."""
+    with np.errstate(over="ignore", under="ignore"):
+        values = np.outer(2.0 ** np.arange(-127, 129), MXFP4_LEVELS).astype(np.float32)
+    first = blocks[:, :1].astype(jnp.int32) * len(MXFP4_LEVELS)
+    return jnp.asarray(values.ravel())[first + _fields(blocks[:, 1:], 4, 16)][:, None]
+
+
 # From bytes [blocks, nbytes] to float32 [blocks, groups, weights in a group].
 _DECODERS: dict[BlockType, Callable[[Array], Array]] = {
     BlockType.Q4_0: lambda x: _scaled(_fields(x[:, 2:], 4, 16) - 8, _half(x, 0)),
@@ -102,4 +112,5 @@ _DECODERS: dict[BlockType, Callable[[Array], Array]] = {
     BlockType.Q6_K: _q6_k,
     BlockType.IQ4_NL: lambda x: _scaled(_levels(x[:, 2:]), _half(x, 0)),
     BlockType.IQ4_XS: _iq4_xs,
+    BlockType.MXFP4: _mxfp4,
 }

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from pallas_kernels.formats.blocks import Quantised
+from pallas_kernels.formats.blocks import BlockType, Quantised
 
 # Where each type has its float16 factors, if not in its first two bytes alone.
 FACTORS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,)}
@@ -19,11 +19,27 @@ def random_blocks(kind, *shape, seed=0, scale=1e-3):
 
 def with_factors(kind, data, factors):
     """Likewise from bytes [..., blocks, nbytes], once ``factors(shape)`` has replaced theirs."""
-    for at in FACTORS.get(kind.name, (0,)):
-        data[..., at : at + 2] = np.float16(factors((*data.shape[:-1], 1))).view(np.uint8)
+    if kind is BlockType.MXFP4:  # Its factor is a power of two.
+        data[..., 0] = np.frexp(factors(data.shape[:-1]))[1] + 127
+    else:
+        for at in FACTORS.get(kind.name, (0,)):
+            data[..., at : at + 2] = np.float16(factors((*data.shape[:-1], 1))).view(np.uint8)
+    return from_blocks(kind, data)
+
+
+def from_blocks(kind, data):
+    """Likewise from those bytes as they are."""
     rows = data.reshape(*data.shape[:-2], -1)
-    values = gguf.dequantize(rows, gguf.GGMLQuantizationType[kind.name])
+    with np.errstate(over="ignore"):
+        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[kind.name])
     return Quantised.from_bytes(rows, kind), values
+
+
+def every_exponent(blocks):
+    """An MXFP4 matrix whose row ``i`` has the scale byte ``i``, and every code in each block."""
+    data = np.empty((256, blocks, 17), np.uint8)
+    data[..., 0], data[..., 1:] = np.arange(256)[:, None], np.arange(16) * 15 + 15
+    return from_blocks(BlockType.MXFP4, data)
 
 
 def noise(*shape):

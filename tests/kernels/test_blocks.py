@@ -12,7 +12,13 @@ from pallas_kernels.native import library
 from pallas_kernels.xla.dequantize import dequantize
 from pallas_kernels.xla.matmul import deal
 from tests.kernels.backends import ON_GPU
-from tests.kernels.matmuls import assert_product, assert_rounded_product, noise, random_blocks
+from tests.kernels.matmuls import (
+    assert_product,
+    assert_rounded_product,
+    every_exponent,
+    noise,
+    random_blocks,
+)
 
 SETS = [] if ON_GPU else library.instruction_sets()
 KINDS = pytest.mark.parametrize("kind", BlockType, ids=lambda kind: kind.name)
@@ -35,6 +41,24 @@ def test_widening_gives_the_bits_that_gguf_gives(kind):
     """A saved context's fingerprint is of those bits. Some factors here are subnormal."""
     matrix, values = random_blocks(kind, 5, 512, scale=1e-4)
     assert np.asarray(dequantize(matrix, jnp.float32)).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3])
+def test_every_mxfp4_exponent_widens_to_the_bits_that_gguf_gives(blocks):
+    """The least give subnormal values, and the greatest infinite ones."""
+    matrix, values = every_exponent(blocks)
+    assert np.asarray(dequantize(matrix, jnp.float32)).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize(("depth", "row_bytes"), [(32, 18), (64, 34), (96, 52), (2880, 1530)])
+def test_mxfp4_rows_take_at_most_one_byte_more_than_in_gguf(depth, row_bytes):
+    matrix, _ = random_blocks(kind := BlockType.MXFP4, 2, 3, depth)
+    assert matrix.shape == (2, 3, depth) and matrix.words.shape == kind.words_shape(matrix.shape)
+    rows = matrix.words.view(np.uint8).reshape(2, 3, row_bytes)
+    again = Quantised.from_bytes(rows, kind)
+    assert again.shape == matrix.shape and np.shares_memory(again.words, matrix.words)
+    with pytest.raises(ValueError, match="cannot reshape"):
+        Quantised.from_bytes(rows[..., :-2], kind)
 
 
 def test_a_gather_keeps_words_that_would_be_nan():
@@ -77,6 +101,16 @@ def test_a_grouped_matmul_reads_only_the_chosen_matrices(backend, rows, kind):
     assert not got[(chosen < 0) | (chosen > 5)].any()
 
 
+@pytest.mark.parametrize("depth", [96, 320])
+def test_a_grouped_matmul_reads_mxfp4(backend, depth):
+    matrices, values = random_blocks(BlockType.MXFP4, 3, 37, depth)
+    x, chosen = noise(6, depth), np.int32([2, 0, 2, 2, 1, 0])
+    got = np.asarray(api.project_grouped(x, matrices, chosen, backend=backend))
+    check = assert_rounded_product if backend == "native" else assert_product
+    for index, matrix in enumerate(values):
+        check(got[chosen == index], x[chosen == index], matrix)
+
+
 @pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
 def test_the_native_grouped_matmul_has_a_gradient():
     x, matrices, chosen = noise(5, 8), noise(3, 4, 8), np.int32([2, 0, 2, 2, 0])
@@ -102,6 +136,8 @@ def test_xla_computes_under_twice_the_rows_that_were_chosen(tokens):
         (64, (4, 2, 17), "float16", 2, "has the wrong shape"),
         (96, (4, 2, 17), "float16", 8, "has the wrong shape"),
         (70, (4, 2, 17), "float16", 8, "has the wrong shape"),
+        (96, (4, 1, 17), "float16", 39, "has the wrong shape"),
+        (96, (4, 1, 25), "float16", 39, "has the wrong shape"),
         (64, (4, 2, 17), "uint8", 8, "has the wrong dtype"),
         (64, (4, 2, 17), "float16", 9, "has an unknown type of block"),
     ],

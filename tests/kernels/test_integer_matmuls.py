@@ -7,7 +7,13 @@ from pallas_kernels import api
 from pallas_kernels.formats.blocks import BlockType
 from pallas_kernels.native import library
 from tests.kernels.backends import ON_GPU
-from tests.kernels.matmuls import assert_rounded_product, noise, random_blocks, with_factors
+from tests.kernels.matmuls import (
+    assert_rounded_product,
+    every_exponent,
+    noise,
+    random_blocks,
+    with_factors,
+)
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for a CPU")
 LARGEST_CODE = 32767
@@ -108,11 +114,23 @@ def test_nan_and_infinity_come_out_as_in_float_arithmetic():
 
 
 def test_a_nan_factor_reaches_its_own_column():
-    x, pairs = noise(2, 256), every_type(5, 256)
+    """No bits of an MXFP4 block stand for NaN."""
+    x = noise(2, 256)
+    pairs = [pair for pair in every_type(5, 256) if pair[0].kind is not BlockType.MXFP4]
     for matrix, _ in pairs:
         matrix.words[3, 0] = np.nan
     for got, _ in together_and_alone(x, pairs):
         np.testing.assert_array_equal(np.isnan(got), [np.arange(5) == 3] * 2)
+
+
+def test_a_matmul_takes_every_mxfp4_exponent():
+    """One activation picks out each weight. Past the exponent 228, a sum may overflow."""
+    x = np.eye(96, dtype=np.float32)[[1, 9, 45, 95]] * LARGEST_CODE
+    for got, values in together_and_alone(x, [every_exponent(3)]):
+        want = np.float64(x) @ np.float64(values[:229]).T
+        np.testing.assert_array_equal(got[:, 2:229], want[:, 2:])
+        assert not got[:, :2].any()
+        assert (got[:, 229:] * np.sign(want[:, -1:]) > abs(want[:, -1:])).all()
 
 
 def test_zeros_give_zeros():

@@ -8,6 +8,7 @@ import pytest
 from experiments.tools import offline
 from pallas_kernels import api
 from pallas_kernels.formats.blocks import WORD, BlockType, Quantised
+from pallas_kernels.mosaic.dequantize import KINDS
 from tests.kernels.backends import KERNELS, long, slow
 from tests.kernels.builds import run_alone
 from tests.kernels.test_blocks import noise, random_blocks
@@ -44,7 +45,7 @@ def check(x, drawn, expected_launches=1):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", [long(x) if x in COVERED else x for x in BlockType], ids=lambda kind: kind.name
+    "kind", [long(x) if x in COVERED else x for x in KINDS], ids=lambda kind: kind.name
 )
 def test_every_weight_is_the_one_that_gguf_gives(kind):
     """In some types, these rows are no multiple of 16 bytes."""
@@ -86,6 +87,11 @@ def test_xla_makes_the_products_that_the_kernel_cannot(tokens, rows, depth, dtyp
     check(x, [draw(BlockType.Q8_0, rows, depth, dtype)], expected_launches=0)
 
 
+def test_xla_takes_mxfp4_and_no_other_type():
+    assert set(BlockType) - set(KINDS) == {BlockType.MXFP4}
+    check(noise(1, 256).astype(BF16), [draw(BlockType.MXFP4, 64, 256)], expected_launches=0)
+
+
 @pytest.mark.slow
 def test_a_token_is_unharmed_by_its_neighbours():
     x, matrices = noise(8, 1024).astype(BF16), [draw(BlockType.Q8_0, 64, 1024)[0]]
@@ -109,7 +115,7 @@ def builds(cases):
 
 @pytest.mark.slow
 def test_every_type_builds_with_no_spill_and_no_copy_of_a_matrix():
-    cases = [(kind.name, 8) for kind in BlockType] + [("Q8_0", 128), ("Q6_K", 128)]
+    cases = [(kind.name, 8) for kind in KINDS] + [("Q8_0", 128), ("Q6_K", 128)]
     assert run_alone(builds, cases) == [[0, False, False]] * len(cases)
 
 

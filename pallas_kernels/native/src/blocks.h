@@ -99,6 +99,22 @@ struct IQ4_NL : SmallBlock<18, 4, 0> {
   INLINE Bits codes(int i) const { return levels(nibbles(i)); }
 };
 
+// The block begins with an exponent byte. Its codes are floats of four bits, doubled to be whole.
+struct MXFP4 : SmallBlock<17, 4, 0> {
+  using SmallBlock::SmallBlock;
+  static constexpr bool kSignedCodes = true;
+  INLINE Bits codes(int i) const {
+    static constexpr int8_t kDoubled[16] = {0, 1,  2,  3,  4,  6,  8,  12,
+                                            0, -1, -2, -3, -4, -6, -8, -12};
+    return look_up(kDoubled, nibbles(i));
+  }
+  // Half of 2^(exponent - 127). The two that would be subnormal are zero, as XLA would flush them.
+  INLINE Vec factor() const {
+    const Ints halved = bit_field(head[0], 0, 8) - 1;
+    return (Vec)((halved > 0 ? halved : Ints{}) << 23);
+  }
+};
+
 struct Q2_K : BlockShape<256, 84, 16, 0, true> {
   INLINE Q2_K(Column x)
       : scales(x.words<4>(0)), packed(x.words<16>(16)), factors(x.words<4>(68)[3]) {}
@@ -224,6 +240,7 @@ auto with_block_type(int32_t kind, F&& body) {
     case 14: return body(Named<Q6_K>{});
     case 20: return body(Named<IQ4_NL>{});
     case 23: return body(Named<IQ4_XS>{});
+    case 39: return body(Named<MXFP4>{});
     default: throw std::invalid_argument("a matrix has an unknown type of block");
   }
   // clang-format on

@@ -50,14 +50,17 @@ inline Matrix matrix(Buffer x, int32_t kind, std::vector<int64_t> leading, int64
   const int64_t blocks = depth / block_weights;
   const int64_t rows =
       std::accumulate(leading.begin(), leading.end(), int64_t{1}, std::multiplies());
-  leading.push_back(blocks);
-  if (kind != 0) leading.push_back(block_bytes / sizeof(Float16));
+  // Blocks lie in runs of whole words. See `BlockType.words_shape`.
+  const int64_t run = block_bytes % 2 == 0 ? 1 : blocks % 2 == 0 ? 2 : blocks;
+  const int64_t run_bytes = round_up(run * block_bytes, sizeof(Float16)), runs = blocks / run;
+  leading.push_back(runs);
+  if (kind != 0) leading.push_back(run_bytes / sizeof(Float16));
   const auto shape = x.dimensions();
   require(depth % block_weights == 0 &&
               std::equal(shape.begin(), shape.end(), leading.begin(), leading.end()),
           "a matrix", "has the wrong shape");
   const auto* data = static_cast<const uint8_t*>(x.untyped_data());
-  return {data, rows, depth, blocks * block_bytes, kind, weight_bound, format};
+  return {data, rows, depth, runs * run_bytes, kind, weight_bound, format};
 }
 
 }  // namespace paged
