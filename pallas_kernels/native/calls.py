@@ -23,7 +23,9 @@ from pallas_kernels.operands import (
     Pools,
     Prepared,
     Rows,
+    StateRows,
 )
+from pallas_kernels.xla.delta import Tokens
 
 _XLA = xla.kernels(on_cpu=True)
 _Shape = jax.ShapeDtypeStruct
@@ -134,14 +136,31 @@ def _project_grouped(x: Array, matrices: Matrix, chosen: Array) -> Array:
     return run(_activations(x, matrices), array_of(matrices), chosen, kind=_kind(matrices))
 
 
+@_jit_with_twin(_XLA.convolve)
+def _convolve(x: Array, weight: Array, pool: Array, rows: StateRows) -> tuple[Array, Array]:
+    numbers = x if x.dtype.name in FLOATS else x.astype(jnp.float32)
+    results = _like(numbers), _like(pool)
+    run = jax.ffi.ffi_call(target("convolve"), results, input_output_aliases={2: 1})
+    out, pool = run(numbers, weight, pool, *rows)
+    return out.astype(x.dtype), pool
+
+
+@_jit_with_twin(_XLA.delta_rule, "mode")
+def _delta_rule(tokens: Tokens, pool: Array, rows: StateRows, *, mode: Mode) -> tuple[Array, Array]:
+    results = _like(tokens.v), _like(pool)
+    run = jax.ffi.ffi_call(target("delta_rule"), results, input_output_aliases={len(tokens): 1})
+    out, pool = run(*tokens, pool, *rows, decode=mode == "decode")
+    return out, pool
+
+
 KERNELS = Kernels(
     prep=_prep,
     attention=_attention,
     best_pages=_best_pages,
     project=_project,
     project_grouped=_project_grouped,
-    convolve=_XLA.convolve,
-    delta_rule=_XLA.delta_rule,
+    convolve=_convolve,
+    delta_rule=_delta_rule,
 )
 
 

@@ -8,7 +8,7 @@ import jax
 from pallas_kernels.native import build
 
 FLOATS = "float32", "bfloat16", "float16"  # What the matmuls read. Attention also reads fp8.
-_KERNELS = "prep", "attention", "best_pages", "matmul", "grouped_matmul"
+_KERNELS = "prep", "attention", "best_pages", "matmul", "grouped_matmul", "convolve", "delta_rule"
 
 # `with assume("avx2")` overrides the choice. It is part of jit's cache key.
 assume = jax.make_user_context(None)

@@ -27,6 +27,7 @@ OTHER_KERNELS += [
     "tests/kernels/test_scaled.py",
     "tests/kernels/test_packed.py",
     "tests/kernels/test_bias.py",
+    "tests/kernels/test_recurrent.py",
     "tests/methods/test_quest.py",
 ]
 SETS = list(build.instruction_sets())
@@ -75,5 +76,13 @@ def test_clang_compiles_them_for_arm64(tmp_path):
     build.compile_library(output, jax.ffi.include_dir(), [*flags, "-c", "-g0"], compiler)
     elf = output.read_bytes()
     assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # The machine is AArch64.
-    kernels = "prep", "attention", "best_pages", "matmul", "grouped_matmul"
+    kernels = (
+        "prep",
+        "attention",
+        "best_pages",
+        "matmul",
+        "grouped_matmul",
+        "convolve",
+        "delta_rule",
+    )
     assert all(f"paged_{name}".encode() in elf for name in kernels)

@@ -1,6 +1,8 @@
 // What the shared library exports. It is built once for each instruction set; see build.py.
 
 #include "attention.h"
+#include "convolve.h"
+#include "delta_rule.h"
 #include "grouped.h"
 #include "matmul.h"
 #include "prep.h"
@@ -56,6 +58,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_grouped_matmul, reporting_errors<grouped_matmul>,
                               taking<3>().Attr<int32_t>("kind").Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_convolve, reporting_errors<convolve>,
+                              taking<6>().Ret<Buffer>().Ret<Buffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(paged_delta_rule, reporting_errors<delta_rule>,
+                              taking<9>().Attr<bool>("decode").Ret<Buffer>().Ret<Buffer>());
 
 // How many of build.py's instruction sets this CPU runs. Only the baseline build is safe to ask.
 extern "C" int paged_instruction_sets() {
