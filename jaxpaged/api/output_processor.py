@@ -63,7 +63,7 @@ class _Reply:
         if sample.finish_reason or has_called:
             stopped |= self._detokenizer.close() or bool(has_called)
         if self._parser and (stopped or sample.finish_reason):
-            self._parser.close()
+            self._parser.close(sample.met_end_token)
         return stopped
 
     def whole(self) -> CompletionOutput:

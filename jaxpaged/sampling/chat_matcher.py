@@ -6,7 +6,7 @@ send a model there whenever the grammar forbids what it wants to say.
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -30,14 +30,23 @@ class ChatMarkers(NamedTuple):
     answer_first: frozenset[bytes] = frozenset()  # Openers that start the answer, if it can.
     # Makes a reader, which takes each token's bytes and says whether the reply has a whole call.
     new_reader: Callable[[], Callable[[bytes], bool]] | None = None
+    # In a format with headers, one of these, or an opener, must start each part of the reply.
+    answer_headers: tuple[bytes, ...] = ()
+    after_closer: bytes = b""  # It comes between the reasoning and the next header.
+    not_in_reasoning: tuple[bytes, ...] = ()  # Tokens that would end the reasoning unclosed.
 
 
 class _Stage(enum.Enum):
     START = enum.auto()  # The text so far may grow into an opener.
     REASONING = enum.auto()
     GAP = enum.auto()  # The white space after reasoning.
+    HEADER = enum.auto()  # In a format with headers, it takes the place of START and of GAP.
+    AFTER_HEADER = enum.auto()  # The next token starts the answer.
     ANSWER = enum.auto()
     CALLS = enum.auto()
+
+
+_UNCONSTRAINED = (_Stage.REASONING, _Stage.HEADER, _Stage.CALLS)  # By the grammar.
 
 
 class ChatMatcher(Matcher):
@@ -51,7 +60,7 @@ class ChatMatcher(Matcher):
         self._read = markers.new_reader() if markers.new_reader else None
         self._has_call = self._has_reasoned = False
         self._wants_opener = False  # At each token so far, the likeliest led to an opener.
-        self._enter(_Stage.START)
+        self._enter(_Stage.HEADER if markers.answer_headers else _Stage.START)
         if markers.written is not None:
             self._enter(_Stage.REASONING)
             self._text = _begun(markers.written, markers.closer)
@@ -64,6 +73,11 @@ class ChatMatcher(Matcher):
             self._has_call = self._read(piece)
         if self._stage is _Stage.REASONING:
             self._reason(piece)
+        elif self._stage is _Stage.HEADER:
+            self._read_header(piece)
+        elif self._stage is _Stage.AFTER_HEADER:
+            self._enter(_Stage.ANSWER)
+            super().consume(token)
         elif self._stage is _Stage.GAP and self._is_gap(token):
             self._gap += len(piece)
         elif self._stage is not _Stage.CALLS:
@@ -72,7 +86,7 @@ class ChatMatcher(Matcher):
     def ignores_end(self, token: int) -> bool:
         if token not in self._markers.ignored_ends or self.in_answer or self._has_call:
             return False
-        if self._stage in (_Stage.REASONING, _Stage.CALLS):
+        if self._stage in _UNCONSTRAINED:
             return True
         return self._opens(token) or (self._stage is _Stage.GAP and self._is_gap(token))
 
@@ -84,7 +98,10 @@ class ChatMatcher(Matcher):
             if self._stage is _Stage.REASONING:
                 closer = self._markers.closer
                 _forbid(words, _past_closer(self._vocabulary, _begun(self._text, closer), closer))
+                _forbid(words, _tokens_of(self._vocabulary, self._markers.not_in_reasoning))
             return
+        if self._stage is _Stage.HEADER:
+            return _allow(words, np.setdiff1d(self._header_tokens(likeliest), self._banned))
         if self._stage is _Stage.GAP:
             spaces = _white_space(self._vocabulary, _LONGEST_GAP - self._gap)
             _allow(words, np.setdiff1d(spaces, self._banned))
@@ -105,8 +122,9 @@ class ChatMatcher(Matcher):
             self._candidates += self._markers.call_openers
         if self._markers.opener and stage is _Stage.START:
             self._candidates.append(self._markers.opener)
-        self.in_answer, self.wants_likeliest = stage is _Stage.ANSWER, bool(self._candidates)
-        self.follows_grammar = stage not in (_Stage.REASONING, _Stage.CALLS)
+        self.in_answer = stage is _Stage.ANSWER
+        self.wants_likeliest = bool(self._candidates) or stage is _Stage.HEADER
+        self.follows_grammar = stage not in _UNCONSTRAINED
         if not self.follows_grammar:
             self.state = self.grammar.start.deep_copy()
 
@@ -136,13 +154,39 @@ class ChatMatcher(Matcher):
         else:
             self.follows_grammar = fits
 
+    def _headers(self) -> dict[bytes, _Stage]:
+        """Returns what is left of each header that the text may grow into, and where it leads."""
+        markers = self._markers
+        headers = dict.fromkeys(markers.answer_headers, _Stage.AFTER_HEADER)
+        headers |= dict.fromkeys(markers.call_openers, _Stage.CALLS)
+        if self._has_reasoned:
+            headers = {markers.after_closer + x: stage for x, stage in headers.items()}
+        else:
+            headers[markers.opener] = _Stage.REASONING
+        return {x[len(self._text) :]: to for x, to in headers.items() if x.startswith(self._text)}
+
+    def _header_tokens(self, likeliest: int | None) -> list[int]:
+        """Returns the tokens towards the answer, or else towards any header, and the likeliest."""
+        rests = self._headers()
+        usual = [x for x, stage in rests.items() if stage is _Stage.AFTER_HEADER] or rests
+        starts = (x[: length + 1] for x in usual for length in range(len(x)))
+        tokens = _tokens_of(self._vocabulary, starts)
+        if likeliest is not None and (piece := self._vocabulary.pieces[likeliest]):
+            tokens += [likeliest] * any(x.startswith(piece) for x in rests)
+        return tokens
+
+    def _read_header(self, piece: bytes) -> None:
+        self._text += piece
+        if stage := self._headers().get(b""):
+            self._enter(stage)
+
     def _reason(self, piece: bytes) -> None:
         closer, call_opener = self._markers.closer, self._markers.closing_call
         text, is_closed, _ = (self._text + piece).partition(closer)
         if call_opener and call_opener in text:
             self._enter(_Stage.CALLS)
         elif is_closed:
-            self._enter(_Stage.GAP)
+            self._enter(_Stage.HEADER if self._markers.answer_headers else _Stage.GAP)
         else:
             self._text = text[-max(len(closer), len(call_opener)) :]
 
@@ -182,6 +226,18 @@ def _spelling(vocabulary: Vocabulary, texts: tuple[bytes, ...]) -> Ids:
 @functools.lru_cache(maxsize=64)
 def _white_space(vocabulary: Vocabulary, longest: int) -> Ids:
     return np.flatnonzero([x.isspace() and len(x) <= longest for x in vocabulary.pieces])
+
+
+def _tokens_of(vocabulary: Vocabulary, pieces: Iterable[bytes]) -> list[int]:
+    return [token for piece in pieces for token in _by_piece(vocabulary).get(piece, ())]
+
+
+@functools.lru_cache(maxsize=4)
+def _by_piece(vocabulary: Vocabulary) -> dict[bytes, list[int]]:
+    tokens: dict[bytes, list[int]] = {}
+    for token, piece in enumerate(vocabulary.pieces):
+        tokens.setdefault(piece, []).append(token)
+    return tokens
 
 
 def _bits(tokens: Sequence[int] | Ids) -> tuple[Ids, Ids]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jaxpaged.sampling.chat_matcher import ChatMarkers
 from jaxpaged.sampling.params import SamplingParams
 from jaxpaged.sampling.state import Sample
+from jaxpaged.text import harmony
 from jaxpaged.text.reasoning_splitter import ReasoningSplitter
 from jaxpaged.text.tokenizer import Tokenizer, is_special
 
@@ -71,7 +72,7 @@ def _markers(chat: "Chat", params: SamplingParams, ends: frozenset[int]) -> Chat
 
         def read(piece: bytes) -> bool:
             parser.push(decoder.decode(piece))
-            return parser.has_call
+            return parser.may_end_in_call
 
         return read
 
@@ -83,6 +84,9 @@ def _markers(chat: "Chat", params: SamplingParams, ends: frozenset[int]) -> Chat
             closer=reasoning.closer.encode(),
             written=chat.opening.encode() if chat.is_reasoning else None,
         )
+    if chat.format.is_harmony:
+        reader = new_reader if chat.may_call(params) else None
+        return _with_headers(markers, chat.opening, reader) if markers.opener else None
     if not (calls and chat.may_call(params)):
         return markers if markers.opener else None
     by_name = {calls.opener: [calls.opener.encode()]}
@@ -94,6 +98,20 @@ def _markers(chat: "Chat", params: SamplingParams, ends: frozenset[int]) -> Chat
         closing_call=calls.opener.encode() if chat.format.call_ends_reasoning else b"",
         answer_first=frozenset(x for name in by_name if name in spelled for x in by_name[name]),
         new_reader=new_reader,
+    )
+
+
+def _with_headers(
+    markers: ChatMarkers, opening: str, new_reader: Callable[[], Callable[[bytes], bool]] | None
+) -> ChatMarkers:
+    """Returns the markers of a harmony reply. With no reader, it may not call."""
+    return markers._replace(
+        written=markers.written if harmony.ANALYSIS in opening else None,
+        call_openers=tuple(map(str.encode, harmony.CALL_OPENERS)) if new_reader else (),
+        new_reader=new_reader,
+        answer_headers=tuple(map(str.encode, harmony.ANSWER_HEADERS)),
+        after_closer=harmony.ASSISTANT.encode(),
+        not_in_reasoning=tuple(x.encode() for x in harmony.TOKENS if x != harmony.END),
     )
 
 

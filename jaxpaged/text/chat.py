@@ -7,7 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 
 from jaxpaged.sampling.params import SamplingParams
-from jaxpaged.text.formats import JSON_CALLS, ReasoningFormat, ReplyFormat
+from jaxpaged.text import harmony, harmony_prompt
+from jaxpaged.text.call_formats import JSON_CALLS
+from jaxpaged.text.formats import ReasoningFormat, ReplyFormat
+from jaxpaged.text.harmony_parser import HarmonyParser
+from jaxpaged.text.marker_parser import MarkerParser
 from jaxpaged.text.messages import ChatOptions, Json, Messages, function_of, plain_messages, text_of
 from jaxpaged.text.reply import ReplyParser
 from jaxpaged.text.template import Template
@@ -36,7 +40,10 @@ class Chat:
         elif params and params.constrained and form.calls:
             # A model of any family that is to answer in JSON may also write its call that way.
             form = form._replace(calls=form.calls._replace(bare=True))
-        return ReplyParser(form, functions, self.opening, f"{self._digest} {sample}")
+        salt = f"{self._digest} {sample}"
+        if form.is_harmony:
+            return HarmonyParser(functions, self.opening, salt)
+        return MarkerParser(form, functions, self.opening, salt)
 
     def may_call(self, params: SamplingParams) -> bool:
         """Returns whether a reply may call tools. A constrained one that has begun may not."""
@@ -49,7 +56,7 @@ class Chat:
 
     @property
     def is_reasoning(self) -> bool:
-        """Whether the prompt ends inside reasoning."""
+        """Whether the prompt ends inside reasoning, or before a header that the answer needs."""
         return self._start.is_reasoning
 
     @property
@@ -63,6 +70,8 @@ class Chat:
     @property
     def reasoning_ending(self) -> str:
         """The text after which the answer starts, if the prompt ends inside reasoning."""
+        if self.format.is_harmony and self.opening == harmony.ASSISTANT:
+            return harmony.FINAL
         return self.format.reasoning.ending if self.format.reasoning and self.is_reasoning else ""
 
     @functools.cached_property
@@ -76,10 +85,14 @@ class ChatRenderer:
     def __init__(
         self, source: str, special_tokens: Json, options: ChatOptions, form: ReplyFormat
     ) -> None:
+        options = harmony_prompt.adapted_options(options) if form.is_harmony else options
         defaults = {"documents": None, "add_generation_prompt": not options.continues}
         variables = special_tokens | defaults | options.variables | {"tools": options.tools}
         self._template, self._options, self._format = Template(source, variables), options, form
         self._functions = {x["name"]: x for x in map(function_of, options.tools or ())}
+        built_in = harmony_prompt.built_in_functions(variables) if form.is_harmony else []
+        self._built_in = [name for name in built_in if name not in self._functions]
+        self._functions |= {name: {"name": name} for name in self._built_in}
 
     def render(self, messages: Messages, check_length: Callable[[str], None] | None = None) -> Chat:
         """Renders up to where the reply starts. ``check_length`` may refuse the text first."""
@@ -90,6 +103,8 @@ class ChatRenderer:
             check_length("".join(x for x in texts if not (thought and thought.is_named_in(x))))
         if options.continues and "tool_calls" in plain[-1]:
             raise ValueError("continue_final_message cannot go on from a message with tool_calls")
+        if form.is_harmony:
+            plain = harmony_prompt.adapted_messages(plain)
         calls = form.calls or JSON_CALLS
         # Some templates refuse an empty reply, so one that is to be continued gets its mark now.
         last = plain[-1]
@@ -98,6 +113,7 @@ class ChatRenderer:
         if fitted.ignores_tools:
             # The model may copy the description's example, which is not a call to make.
             form = form._replace(calls=calls._replace(only_offered=True))
+        if fitted.ignores_tools and not calls.expects_description:
             warn(
                 "this model's chat template does not read tools, so they are described to the "
                 "model in the first message: it may not have been trained to call them"
@@ -112,11 +128,17 @@ class ChatRenderer:
             text = template.render(fitted.messages)
             opening = _open_reasoning(template, fitted.ending, form.reasoning)
         text = _with_model_turns(template, plain, text)
+        if self._format.is_harmony:
+            text = harmony_prompt.repaired(text, self._built_in)
+            opening = harmony_prompt.opening_in(text)
         return Chat(text=text, format=form, functions=self._functions, opening=opening)
 
     def read(self, text: str) -> Chat:
         """Returns the ``Chat`` of a text that this template has already rendered."""
-        opening = _open_reasoning(self._template, text, self._format.reasoning)
+        if self._format.is_harmony:
+            opening = harmony_prompt.opening_in(text)
+        else:
+            opening = _open_reasoning(self._template, text, self._format.reasoning)
         return Chat(text=text, format=self._format, functions=self._functions, opening=opening)
 
 

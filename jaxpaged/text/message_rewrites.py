@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Callable
 
-from jaxpaged.text.formats import CallFormat
+from jaxpaged.text.call_formats import CallFormat
 from jaxpaged.text.messages import Json, function_of, text_of
 
 IsLost = Callable[[Json], bool]
@@ -70,8 +70,8 @@ def text_after_calls(messages: list[Json], is_lost: IsLost) -> list[Json]:
 def calls_as_text(form: CallFormat, messages: list[Json], is_lost: IsLost) -> list[Json]:
     def written(message: Json) -> Json:
         functions = [call["function"] for call in message["tool_calls"]]
-        calls = [{"content": form.write(x["name"], x["arguments"])} for x in functions]
-        return _without_calls(_joined(message, [message, *calls], "\n"))
+        calls = form.join([form.write(x["name"], x["arguments"]) for x in functions])
+        return _without_calls(_joined(message, [message, {"content": calls}], "\n"))
 
     return [written(x) if "tool_calls" in x and is_lost(x) else x for x in messages]
 
@@ -96,7 +96,7 @@ def results_as_questions(messages: list[Json], is_lost: IsLost) -> list[Json]:
 def with_tools_described(
     tools: list[Json], form: CallFormat, as_system: bool, messages: list[Json]
 ) -> list[Json]:
-    """Describes the tools in the first message, and writes earlier calls and results as text."""
+    """Describes the tools in the first message, and shows earlier calls in the same form."""
     lines = [
         "You can call these functions:",
         *(json.dumps(function_of(tool), ensure_ascii=False) for tool in tools),
@@ -104,7 +104,8 @@ def with_tools_described(
         form.write("function_name", {"argument_name": "value"}),
     ]
     description = {"role": "system", "content": "\n".join(lines)}
-    messages = results_as_questions(calls_as_text(form, messages, bool), bool)
+    if not form.expects_description:
+        messages = results_as_questions(calls_as_text(form, messages, bool), bool)
     if not as_system:
         return _before_question([description], messages)
     first, *rest = messages

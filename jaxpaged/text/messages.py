@@ -21,7 +21,7 @@ Json = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
-_REASONING = ("reasoning", "reasoning_content", "thinking")  # Each template reads one of them.
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # Each template reads one.
 _TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels: flatten it"
 _EXAMPLE = "such as {'role': 'user', 'content': 'Hello'}"
 _TOOL_EXAMPLE = "such as {'type': 'function', 'function': {'name': 'add', 'parameters': {...}}}"
@@ -144,10 +144,10 @@ def _plain_message(what: str, message: Any) -> Json:
         fields["tool_calls"] = [fields.pop("function_call")]
     if "refusal" in fields and "content" not in fields:
         fields["content"] = fields.pop("refusal")
-    if thoughts := [fields.pop(name) for name in _REASONING if name in fields]:
+    if thoughts := [fields.pop(name) for name in REASONING_FIELDS if name in fields]:
         if not all(isinstance(x, str) and x == thoughts[0] for x in thoughts):
-            raise ValueError(f"{what} must have one str as its {', '.join(_REASONING)}")
-        fields |= dict.fromkeys(_REASONING, thoughts[0])
+            raise ValueError(f"{what} must have one str as its {', '.join(REASONING_FIELDS)}")
+        fields |= dict.fromkeys(REASONING_FIELDS, thoughts[0])
     if "tool_calls" in fields:
         calls = validate.sequence(f"tool_calls in {what}", fields["tool_calls"])
         fields["tool_calls"] = [

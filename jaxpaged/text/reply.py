@@ -1,27 +1,27 @@
-"""Parses a reply into a message as it grows. Each character is scanned once."""
+"""What it takes to parse a reply of any format as it grows. Each character is scanned once."""
 
+import abc
 import functools
 import hashlib
 import json
 import re
-import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxpaged.text.formats import BARE_CALLS, Call, CallFormat, Functions, ReplyFormat
+from jaxpaged.text.call_formats import Call, CallFormat, Functions
 from jaxpaged.text.messages import Json, json_copy
 
 _ID_LENGTH = 9  # Mistral's templates take nine letters or digits, and the others take anything.
 _BRACKETS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
-class _OpenCall:
+class OpenCall:
     """The text of a call so far, and what it takes to see where it ends."""
 
     def __init__(self, form: CallFormat, opener: str) -> None:
         self.form, self.opener = form, opener
         self.pieces: list[str] = []
-        self._depth, self._quoted = 0, False
+        self._depth, self.is_quoted = 0, False
 
     @property
     def text(self) -> str:
@@ -31,13 +31,13 @@ class _OpenCall:
     def markers(self) -> tuple[str, ...]:
         form = self.form
         quote = (form.quote,) if form.quote else ()
-        if self._quoted:
+        if self.is_quoted:
             return ('"', '\\"', "\\\\") if form.quote == '"' else quote
         return (form.opener, *quote, *form.labels, *([form.closer] if form.closer else _BRACKETS))
 
     def ends_with(self, marker: str) -> bool:
         self.pieces.append(marker)
-        self._quoted ^= marker == self.form.quote
+        self.is_quoted ^= marker == self.form.quote
         self._depth += _BRACKETS.get(marker, 0)
         return marker == self.form.closer or (marker in _BRACKETS and self._depth <= 0)
 
@@ -52,50 +52,39 @@ class _OpenCall:
         return [] if is_unknown else calls
 
 
-class ReplyParser:
+class ReplyParser(abc.ABC):
     """Splits a reply into content, reasoning and tool calls, as its text arrives.
 
-    It drops only white space that sets off reasoning or a call. ``opening`` is the start of the
-    reply that the prompt holds, which is not reported again. ``salt`` makes the ids of its calls
-    unique. ``on_scanned`` gets all text in order, with whether it is reasoning or a marker of that.
+    ``salt`` makes the ids of its calls unique. ``on_scanned`` gets all text in order, with whether
+    it is reasoning or a marker of that.
     """
 
-    def __init__(
-        self, form: ReplyFormat, functions: Functions, opening: str = "", salt: str = ""
-    ) -> None:
-        self._reasoning, self._functions, self._salt = form.reasoning, functions, salt
-        self._call_format = form.calls if functions else None
-        self._all_markers, self._call_ends_reasoning = form.markers, form.call_ends_reasoning
+    def __init__(self, markers: Sequence[str], functions: Functions, salt: str) -> None:
+        self._all_markers, self._functions, self._salt = markers, functions, salt
         self._parts: dict[str, list[Any]] = {"content": [], "reasoning": [], "tool_calls": []}
         self._taken = dict.fromkeys(self._parts, 0)
         self._ids: set[str] = set()
-        self._field = "content"
-        self._call: _OpenCall | None = None
+        self._call: OpenCall | None = None
         self.pending = ""  # The end of the text, unscanned since it may be the start of a marker.
-        self._spaces: list[str] = []  # They count only if more text follows.
-        self._spaces_before_reasoning: list[str] = []
-        self._after_marker = self._has_content = False
-        self._needs_space = False  # Reasoning has split the answer, with no space before it.
         self.on_scanned: Callable[[str, bool], None] | None = None
-        self._given = 0  # Characters of the opening that are still undecided.
-        self.push(opening)
-        for held in (*self._parts.values(), self._spaces, self._spaces_before_reasoning):
-            held.clear()
-        self._given = len(self.pending) + (len(self._call.text) if self._call else 0)
 
     @property
     def has_call(self) -> bool:
         return bool(self._ids)
 
     @property
-    def is_reasoning(self) -> bool:
-        return self._field == "reasoning"
+    def may_end_in_call(self) -> bool:
+        """Whether the reply would have a call if the model ended it here."""
+        return self.has_call
 
     @property
+    @abc.abstractmethod
+    def is_reasoning(self) -> bool: ...
+
+    @property
+    @abc.abstractmethod
     def has_begun(self) -> bool:
         """Whether there is more than reasoning and white space."""
-        is_pending = self.pending and not self.is_reasoning
-        return bool(self._has_content or self._call or self._ids or is_pending)
 
     def push(self, text: str, special: bool = False) -> None:
         """Adds text. A ``special`` token that was skipped counts only as part of a marker."""
@@ -105,21 +94,13 @@ class ReplyParser:
     def reads_special(self, text: str) -> bool:
         return any(marker.startswith(text) for marker in self._all_markers)
 
+    @abc.abstractmethod
     def begin_answer(self) -> None:
         """Reads all further text as content, with its white space and any marker in it."""
-        self._scan(self.pending, final=True)
-        if self._after_marker:
-            self._spaces.clear()
-        self._abandon_call()
-        self._reasoning, self._call_format, self._all_markers = None, None, []
-        self._field, self._after_marker = "content", False
 
-    def close(self) -> None:
-        self._scan(self.pending, final=True)
-        self._abandon_call()
-        if self._spaces and not self._after_marker:
-            self._parts[self._field].append("".join(self._spaces))
-        self._spaces.clear()
+    @abc.abstractmethod
+    def close(self, at_end_token: bool = False) -> None:
+        """Ends the reply. Unless it is ``at_end_token``, it may have been cut off."""
 
     def whole(self) -> Json:
         return _message(**self._parts)
@@ -134,20 +115,17 @@ class ReplyParser:
 
     def _scan(self, text: str, final: bool) -> None:
         at, self.pending = 0, ""
-        while match := _marker_pattern(self._markers(), final).search(text, at):
+        while match := _marker_pattern(markers := self._markers(), final).search(text, at):
             self._on_plain(text[at : match.start()])
+            if self._markers() != markers:  # After that text, the match may mean nothing.
+                at = match.start()
+                continue
             if match.lastgroup == "unfinished":
                 self.pending = match[0]
                 return
-            marker, form, is_reasoning = match[0], self._reasoning, False
-            # After content, only a channel's markers still open or close reasoning.
-            if form and marker in form.markers and (form.is_channel or not self._has_content):
-                self._on_reasoning_marker(opens=marker == form.opener)
-                is_reasoning = True
-            else:
-                self._on_marker(marker)
+            is_reasoning = self._on_marker(match[0])
             if self.on_scanned:
-                self.on_scanned(marker, is_reasoning)
+                self.on_scanned(match[0], is_reasoning)
             at = match.end()
         self._on_plain(text[at:])
 
@@ -156,70 +134,28 @@ class ReplyParser:
         if self.on_scanned and text:
             self.on_scanned(text, self.is_reasoning)
 
+    @abc.abstractmethod
     def _markers(self) -> tuple[str, ...]:
-        if self._call:
-            return self._call.markers
-        reasoning, calls = self._reasoning, self._call_format
-        openers = (calls.opener,) if calls else ()
-        if reasoning and self.is_reasoning:
-            return (reasoning.closer, *(openers if self._call_ends_reasoning else ()))
-        markers = reasoning.markers + openers if reasoning else openers
-        return (*markers, "{") if calls and calls.bare else markers
+        """Returns the markers that have a meaning where the reply stands."""
 
-    def _on_reasoning_marker(self, opens: bool) -> None:
-        if not self.is_reasoning:
-            self._spaces_before_reasoning = self._spaces if self._has_content else []
-        if opens:
-            self._field, self._spaces, self._needs_space = "reasoning", [], False
-        else:
-            self._leave_reasoning()
-        self._after_marker, self._given = True, 0
+    @abc.abstractmethod
+    def _on_marker(self, marker: str) -> bool:
+        """Takes a marker, and returns whether it belongs to the reasoning."""
 
-    def _leave_reasoning(self) -> None:
-        self._field, self._spaces = "content", self._spaces_before_reasoning
-        self._needs_space = self._has_content and not self._spaces
+    @abc.abstractmethod
+    def _on_text(self, text: str) -> None: ...
 
-    def _on_marker(self, marker: str) -> None:
-        calls = self._call_format
-        if calls and marker == calls.opener:
-            if self.is_reasoning:
-                self._leave_reasoning()
-            self._abandon_call()
-            self._call = _OpenCall(calls, marker)
-        elif self._call:
-            if self._call.ends_with(marker):
-                self._end_call(self._call)
-        elif self._has_content:  # Reasoning and bare calls come before any answer.
-            self._on_text(marker)
-        elif calls:
-            self._call = _OpenCall(BARE_CALLS, "")
-            self._call.ends_with(marker)
-
-    def _on_text(self, text: str) -> None:
-        if self._call:
-            self._call.pieces.append(text)
-            return
-        self._has_content |= self._field == "content" and bool(text[: self._given].strip())
-        text, self._given = text[self._given :], max(self._given - len(text), 0)
-        if self._after_marker and not self._needs_space:
-            between_bare_calls = self._ids and self._call_format and self._call_format.bare
-            text = text.lstrip(string.whitespace + (";" if between_bare_calls else ""))
-        if words := text.rstrip(string.whitespace):
-            self._parts[self._field].append("".join(self._spaces) + words)
-            self._spaces.clear()
-            self._after_marker = self._needs_space = False
-            self._has_content |= self._field == "content"
-        if spaces := text[len(words) :]:
-            self._spaces.append(spaces)
-
-    def _end_call(self, written: _OpenCall) -> None:
+    def _end_call(self, written: OpenCall) -> bool:
+        """Adds the calls to the message, and returns True. Malformed ones become text."""
         if not (calls := written.read(self._functions)):
-            return self._abandon_call()
+            self._abandon_call()
+            return False
         for call in calls:
             function = {"name": call.name, "arguments": call.arguments}
             entry = {"id": self._new_id(call), "type": "function", "function": function}
             self._parts["tool_calls"].append(entry)
-        self._call, self._after_marker, self._given = None, True, 0
+        self._call = None
+        return True
 
     def _abandon_call(self) -> None:
         if call := self._call:

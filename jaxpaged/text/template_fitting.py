@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxpaged.text import message_rewrites as rewrites
-from jaxpaged.text.formats import CallFormat
+from jaxpaged.text.call_formats import CallFormat
 from jaxpaged.text.messages import Json, function_of, text_of
 from jaxpaged.text.template import Template
 

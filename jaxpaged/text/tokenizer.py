@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from jaxpaged.errors import TooLong
+from jaxpaged.text import harmony
 from jaxpaged.text.formats import choose_format
 from jaxpaged.text.messages import ChatOptions, Messages, Tools
 from jaxpaged.text.stream import TextStream
@@ -205,6 +206,13 @@ def _renderer(tokenizer: Tokenizer, options: ChatOptions) -> "ChatRenderer":
 
 def is_special(tokenizer: Tokenizer, text: str) -> bool:
     return tokenizer._backend.token_to_id(text) in tokenizer._special_ids
+
+
+def harmony_ends(tokenizer: Tokenizer) -> set[int]:
+    """Returns the ids that end a harmony reply, or none if the vocabulary is not harmony's."""
+    if not all(map(tokenizer._is_token, (harmony.CHANNEL, *harmony.REPLY_ENDS))):
+        return set()
+    return {tokenizer._backend.token_to_id(x) for x in harmony.REPLY_ENDS}
 
 
 def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -65,6 +65,8 @@ def test_gemma4_merges_in_the_listed_order():
         ("gpt-2", "1234 Ċ aB . Ċ x y z"),
         ("smollm", "1 2 3 4 Ċ aB . Ċ x y z"),
         ("qwen2", "1 2 3 4 Ċ aB .Ċ x y z"),
+        ("qwen35", "1 2 3 4 Ċ aB .Ċ x y z"),
+        ("gpt-4o", "123 4 Ċ a B .Ċ xyz"),
         ("llama-bpe", "<|begin|> 123 4 Ċ aB .Ċ xyz"),
         ("tekken", "<|begin|> 1 2 3 4 Ċ a B .Ċ xyz"),
     ],
@@ -151,6 +153,28 @@ def test_suppressed_tokens_are_a_default(tmp_path):
 def test_an_older_end_token_still_ends_a_reply_unless_it_is_text():
     assert read_gguf_text(sentencepiece(eos_token_id=3)).end_tokens == {2, 3}
     assert read_gguf_text(sentencepiece(eos_token_id=3, token_type=None)).end_tokens == {3}
+
+
+def test_only_qwen35_keeps_a_combining_mark_in_its_word():
+    def with_merge(pre):
+        return byte_level(pre) | keys(tokens=[*WORDS[:-1], "xÌ"], merges=["x Ì"])
+
+    assert [pieces(with_merge(x), "x\u0301") for x in ("qwen2", "qwen35")] == ["x Ì ģ", "xÌ ģ"]
+
+
+@pytest.mark.parametrize(
+    ("others", "ends"),
+    [
+        (["<|channel|>", "<|end|>"], ["<|return|>", "<|call|>"]),
+        (["<|user|>"], ["<|return|>", "<|end|>"]),
+        (["<|assistant|>"], ["<|endoftext|>", "<|user|>", "<|observation|>"]),
+    ],
+)
+def test_the_vocabulary_shows_which_other_tokens_end_a_reply(others, ends):
+    tokens = [*ends, *others]
+    types = [int(TokenType.CONTROL)] * len(tokens)
+    changes = keys(tokens=tokens, token_type=types, merges=[], eos_token_id=0)
+    assert read_gguf_text(byte_level("gpt-4o") | changes).end_tokens == {*range(len(ends))}
 
 
 def test_tools_choose_the_file_s_template_for_them():

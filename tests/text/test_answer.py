@@ -14,6 +14,7 @@ from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.sampling.grammar import GrammarCompiler, allowed_tokens
 from jaxpaged.sampling.state import Token
+from jaxpaged.text import harmony
 from jaxpaged.text.messages import ChatOptions
 from jaxpaged.text.tokenizer import Tokenizer, read_rendered, render
 from tests.sampling.helpers import TOKENIZER, VOCAB, generate, new_sample, random_logits
@@ -23,7 +24,8 @@ from tests.text.test_text import BOS, EOS, SPECIAL
 FORMATS = [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")]
 MARKERS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"]
 MARKERS += ["<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]"]
-MARKERS += ["<|python_tag|>"]
+MARKERS += ["<|python_tag|>", "<|tool_call_start|>", "<|tool_call_end|>", *harmony.TOKENS]
+MARKERS += ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 every_format = pytest.mark.parametrize(("opener", "closer"), FORMATS)
 every_spelling = pytest.mark.parametrize("spelling", ["letters", "tokens", "special tokens"])
 
@@ -32,7 +34,9 @@ every_spelling = pytest.mark.parametrize("spelling", ["letters", "tokens", "spec
 def model(spelling, source):
     definition = json.loads(TOKENIZER)
     vocab, added = definition["model"]["vocab"], definition["added_tokens"]
-    for piece in ["\n\n", ">\n", ">x", "]x", *MARKERS * (spelling != "letters")]:
+    # A format may be chosen by its tokens, so only a model with GLM's template has its token.
+    markers = [x for x in MARKERS if x != "<arg_key>" or x in source]
+    for piece in ["\n\n", ">\n", ">x", "]x", *markers * (spelling != "letters")]:
         vocab[piece] = len(vocab)
         if spelling == "special tokens" and piece in MARKERS:
             added.append(added[0] | {"id": vocab[piece], "content": piece})

@@ -12,16 +12,17 @@ from jaxpaged.io.definitions import MAX_TOKEN_LENGTH, Json, byte_level, split_by
 from jaxpaged.io.hf.generation import sampling_defaults, warn_unapplied
 from jaxpaged.models.settings import Settings
 from jaxpaged.models.text import TextAssets
+from jaxpaged.text import harmony
 from jaxpaged.text.tokenizer import Tokenizer
 
 _SPACE = "▁"
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
-_WORD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
 
 _LLAMA3 = dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), split_by(_WORD, r"\p{N}{1,3}", _REST))
 _QWEN2 = dict.fromkeys(("qwen2", "deepseek-r1-qwen"), split_by(_WORD, r"\p{N}", _REST))
@@ -29,6 +30,18 @@ PRE_TOKENIZERS = {
     **_LLAMA3,
     **_QWEN2,
     "gpt-2": [byte_level(use_regex=True)],
+    "gpt-4o": split_by(
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        _SPACES,
+    ),
+    "qwen35": split_by(
+        _CONTRACTION,
+        _LEAD + r"[\p{L}\p{M}]+",
+        r"\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+        _SPACES,
+    ),
     "smaug-bpe": _LLAMA3["llama3"],
     "smollm": [{"type": "Digits", "individual_digits": True}, byte_level(use_regex=True)],
     "tekken": split_by(
@@ -40,6 +53,8 @@ PRE_TOKENIZERS = {
 }
 # These take a word that is a token whole, whatever the merges say, and start with a BOS.
 _LIKE_LLAMA3 = {*_LLAMA3, "tekken"}
+_WHOLE_WORDS = {*_LIKE_LLAMA3, "gpt-4o"}
+_COMPOSED = {*_QWEN2, "qwen35"}  # These bring a text to Unicode's NFC.
 
 # A file usually names one end token where the model has several, so the rest are known by text.
 _END_TOKENS = (
@@ -55,6 +70,7 @@ _END_TOKENS = (
 )
 # Some vocabularies have these as ordinary text.
 _END_IF_CONTROL = ("</s>", "<|end|>", "<\uff5cend▁of▁sentence\uff5c>")
+_GLM_ENDS = ("<|user|>", "<|observation|>")  # GLM ends its turn by starting the next.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SAMPLING = {
     "temperature": "temp",
@@ -85,6 +101,10 @@ def read_gguf_text(metadata: Mapping[str, Any]) -> TextAssets:
     roles = {name: token for name, role in _ROLES.items() if (token := vocabulary.named(role))}
     candidates = [*map(vocabulary.named, ("eos", "eot", "eom")), *_END_TOKENS]
     candidates += [x for x in _END_IF_CONTROL if vocabulary.is_control(x)]
+    if all(x in vocabulary.ids for x in (harmony.CHANNEL, *harmony.REPLY_ENDS)):
+        candidates = [x for x in candidates if x != harmony.END] + [*harmony.REPLY_ENDS]
+    if all(map(vocabulary.is_control, _GLM_ENDS)):
+        candidates += _GLM_ENDS
     ends = {x: vocabulary.ids[x] for x in candidates if x and x in vocabulary.ids}
     template = Settings(metadata).text("tokenizer.chat_template")
     definition = vocabulary.definition(special={*ends, "<start_of_turn>"})
@@ -138,9 +158,9 @@ class Vocabulary:
     def _byte_level(self) -> Json:
         name = self._s.choice("pre", PRE_TOKENIZERS)
         return {
-            "normalizer": {"type": "NFC"} if name in _QWEN2 else None,
+            "normalizer": {"type": "NFC"} if name in _COMPOSED else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
-            "model": {"merges": self._listed_merges(), "ignore_merges": name in _LIKE_LLAMA3},
+            "model": {"merges": self._listed_merges(), "ignore_merges": name in _WHOLE_WORDS},
             "decoder": byte_level(use_regex=True),
         }
 

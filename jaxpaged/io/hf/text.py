@@ -12,7 +12,7 @@ from jaxpaged.io.hf.generation import sampling_defaults
 from jaxpaged.io.hf.tokenizer import adapt_tokenizer, read_tokenizer
 from jaxpaged.models.settings import Settings
 from jaxpaged.models.text import TextAssets
-from jaxpaged.text.tokenizer import Tokenizer
+from jaxpaged.text.tokenizer import Tokenizer, harmony_ends
 
 _ANY_ID = (-(2**63), 2**63 - 1)  # Some configs say -1 for no token.
 
@@ -24,7 +24,7 @@ def read_text_assets(files: Files, base: TextAssets | None = None) -> TextAssets
     base = base or TextAssets()
     with blaming(f"cannot use the config or generation config of {files.name}", "correct the file"):
         end_tokens = _end_tokens(config, config.get("text_config") or {}, generation)
-        end_tokens |= base.end_tokens | _end_token_of(tokenizer)
+        end_tokens |= base.end_tokens | _end_tokens_of(tokenizer)
         defaults = sampling_defaults(generation, end_tokens)
     banned = base.sampling_defaults.get("suppress_tokens")
     # A saved generation config leaves out what is off, so it replaces the base's as a whole.
@@ -51,12 +51,15 @@ def with_tokenizer(text: TextAssets, source: Any) -> TextAssets:
         source = Tokenizer(source.to_str())
     wanted = "a hub id, a folder, another LLM's tokenizer or a tokenizers.Tokenizer"
     validate.instance("tokenizer", source, Tokenizer, wanted)
-    ends = text.end_tokens | _end_token_of(source)
+    ends = text.end_tokens | _end_tokens_of(source)
     return dataclasses.replace(text, tokenizer=source, end_tokens=ends)
 
 
-def _end_token_of(tokenizer: Tokenizer | None) -> set[int]:
-    return {tokenizer.eos_token_id} if tokenizer and tokenizer.eos_token_id is not None else set()
+def _end_tokens_of(tokenizer: Tokenizer | None) -> set[int]:
+    if tokenizer is None:
+        return set()
+    named = set() if tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
+    return named | harmony_ends(tokenizer)  # Some of gpt-oss's configs leave out a call's end.
 
 
 def _end_tokens(*configs: Mapping[str, Any]) -> frozenset[int]:
