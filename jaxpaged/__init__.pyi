@@ -12,6 +12,10 @@ from .api.training import logprobs as logprobs
 from .cache.compression.tokens import Chunk as Chunk
 from .cache.compression.tokens import Probe as Probe
 from .cache.compression.tokens import Tokens as Tokens
+from .cache.layer_specs import LatentSpec as LatentSpec
+from .cache.layer_specs import LayerSpec as LayerSpec
+from .cache.layer_specs import RecurrentSpec as RecurrentSpec
+from .cache.layer_specs import Rope as Rope
 from .cache.paged import PagedKV as PagedKV
 from .cache.past.value import Past as Past
 from .cache.protocols import Retention as Retention
@@ -20,8 +24,6 @@ from .cache.retention.exact import KeepAll as KeepAll
 from .cache.retention.exact import KeepWindow as KeepWindow
 from .cache.retention.pages import Pages as Pages
 from .cache.spec import KVSpec as KVSpec
-from .cache.spec import LayerSpec as LayerSpec
-from .cache.spec import Rope as Rope
 from .cache.status import Status as Status
 from .engine import EngineConfig as EngineConfig
 from .errors import CheckpointError as CheckpointError

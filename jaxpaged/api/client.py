@@ -5,6 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 
+import jax
+
 from jaxpaged import validate
 from jaxpaged.api.inputs import Inputs, check_follows_past, replacing
 from jaxpaged.api.output_processor import OutputProcessor
@@ -81,6 +83,8 @@ class Client:
         if validate.is_traced(past):
             raise TypeError("an LLM cannot take a traced past: under jit or grad, use jp.forward")
         if not past.length:
+            if any(x.any() for x in jax.tree.leaves(past.states)):
+                raise ValueError("past.length is 0, so its states must be zeros: give it a length")
             return None
         stored = encode_past(past, memory.pool_format)
         with self.loop.paused() as engine:

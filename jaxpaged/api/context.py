@@ -179,8 +179,8 @@ class Context:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder for ``llm.restore``. An earlier save there is replaced atomically."""
         with self._client.computed(self._handle) as (engine, sequence):
-            snapshot, provenance = engine.contexts.export(sequence), self._client.files.provenance()
-        self._client.files.write(path, snapshot, provenance)
+            exported, provenance = engine.contexts.export(sequence), self._client.files.provenance()
+        self._client.files.write(path, exported, provenance)
 
     def plot(self, ax: Any = None) -> Any:
         """Draws its pages with matplotlib, and returns the axes."""

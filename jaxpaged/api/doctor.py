@@ -6,8 +6,9 @@ import platform
 import jax
 
 from jaxpaged.cache.backend import why_not
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.cache.pools import resolve_format
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device import cgroups, machine
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.memory import container_limit, format_bytes, host_memory

@@ -23,10 +23,11 @@ from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.compression.transform import call_transform
 from jaxpaged.cache.config import CacheConfig
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.cache.protocols import Compression, Rewrite, Step
 from jaxpaged.cache.registry import is_registered
 from jaxpaged.cache.retention.frozen import FrozenPolicy, freeze_policy
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.engine import Engine
 from jaxpaged.models.text import TextAssets
 from jaxpaged.text.tokenizer import Tokenizer, contents_of
@@ -118,7 +119,7 @@ def _rewrite(step: Rewrite, spec: KVSpec, length: int) -> str:
 
     # It may need real numbers, as NumPy does. If it is at fault, it raises again below.
     with contextlib.suppress(Exception):
-        programs = [trace(i, layer) for i, layer in enumerate(spec.layers) if layer.donor is None]
+        programs = [trace(i, layer) for i, layer in enumerate(spec.layers) if layer.has_pages]
         if any(x.program.calls_back for x in programs):
             return digest([step.interval, _with_callbacks(step.function, programs)])
         return digest([step.interval, *(x.digest() for x in programs)])

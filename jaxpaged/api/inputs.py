@@ -28,6 +28,7 @@ from jaxpaged.text.tokenizer import Tokenizer, count_past, encode_rendered, rend
 if TYPE_CHECKING:
     from jaxpaged.text.chat import Chat
 
+_NEXT_TURN = {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}
 Tokens = str | abc.Sequence[int] | np.ndarray | jax.Array
 
 
@@ -129,7 +130,20 @@ class Inputs:
             self.tokenizer, messages, options, functools.partial(self._check_may_fit, what)
         )
         self._check_may_fit(what, chat.text)
-        return encode_rendered(self.tokenizer, chat.text), chat
+        ids = encode_rendered(self.tokenizer, chat.text)
+        if self.sizes.memory.releases and not options.continues:
+            turn_start = self._next_turn_keeps(ids, messages, options)
+            chat = dataclasses.replace(chat, turn_start=turn_start)
+        return ids, chat
+
+    def _next_turn_keeps(self, ids: list[int], messages: Any, options: ChatOptions) -> int:
+        """Returns how many of a chat's ids begin its next turn, whose template may drop some."""
+        try:
+            later = render(self.tokenizer, [*messages, *_NEXT_TURN], options).text
+        except ValueError:  # The template allows no such turn, so there is none to prepare for.
+            return len(ids)
+        pairs = enumerate(zip(ids, encode_rendered(self.tokenizer, later), strict=False))
+        return next((nth for nth, (ours, theirs) in pairs if ours != theirs), len(ids))
 
     def ids(self, what: str, tokens: Any, extending: Sequence | None = None) -> list[int]:
         """Returns the checked ids of text, ids or a context, which may extend a context."""
@@ -225,6 +239,7 @@ class Inputs:
         params: SamplingParams,
         outcome: Outcome = Outcome.CACHE,
         salt: str | None = None,
+        chat: "Chat | None" = None,
     ) -> Request:
         """Returns the request for text, ids, a context or a ``Question``."""
         if isinstance(prompt, Question):
@@ -257,6 +272,7 @@ class Inputs:
             context=prompt if isinstance(prompt, Sequence) else None,
             samples=[sample(index=params.first_sample + index) for index in range(params.n)],
             outcome=outcome,
+            turn_start=chat.turn_start if chat else 0,
             salt=salt,
             logit_positions=range(history.start, len(token_ids) - 1) if scored else range(0),
             scored=scored,

@@ -377,11 +377,11 @@ class LLM:
         with self._loop.paused() as engine:
             engine.contexts.check_room(1)
             provenance = files.provenance()
-        snapshot = files.read(path, provenance)
+        exported = files.read(path, provenance)
         with self._loop.paused() as engine:
             if files.provenance() != provenance:  # Another thread has updated the weights.
-                snapshot = snapshot._replace(pages=None)
-            handle = Handle(self._loop, engine.load(snapshot, str(path)))
+                exported = exported._replace(pages=None)
+            handle = Handle(self._loop, engine.load(exported, str(path)))
         try:
             self._client.refresh([handle])
         except BaseException:
@@ -474,9 +474,10 @@ class LLM:
         else:
             raise ValueError(f"{len(params)} params for {count} prompts: give one, or one each")
         outcome = Outcome.OPEN if keep else Outcome.CACHE
+        given = itertools.zip_longest(names("prompt", count), prompts, checked, chats)
         requests = [
-            self._inputs.to_generate(what, self._unwrapped(prompt), options, outcome)
-            for what, prompt, options in zip(names("prompt", count), prompts, checked, strict=True)
+            self._inputs.to_generate(what, self._unwrapped(prompt), options, outcome, chat=chat)
+            for what, prompt, options, chat in given
         ]
         self._refresh(prompts)
         each = itertools.zip_longest(requests, chats)
@@ -494,9 +495,8 @@ class LLM:
         salt: str | None = None,
     ) -> OutputProcessor:
         tokens, chat = self._inputs.rendered(what, self._unwrapped(prompt), options)
-        return OutputProcessor(
-            self._inputs.to_generate(what, tokens, params, salt=salt), self.tokenizer, chat
-        )
+        request = self._inputs.to_generate(what, tokens, params, salt=salt, chat=chat)
+        return OutputProcessor(request, self.tokenizer, chat)
 
     def _refresh(self, prompts: list[Any]) -> None:
         """Recomputes the contexts among the prompts that need it, so that they keep the result."""

@@ -48,6 +48,8 @@ def kept_picture(
     """Returns the tokens that each global pool holds. A sliding one just holds its window."""
     if not tokens:
         raise ValueError("an empty context has no tokens to show: extend it first")
+    if not spec.groups:
+        raise ValueError("all of this model's layers recur, so none of them keeps tokens to show")
     start = validate.integer("start", start, 0, len(tokens) - 1)
     end = len(tokens) if end is None else validate.integer("end", end, start + 1, len(tokens))
     layers = {
@@ -59,7 +61,9 @@ def kept_picture(
         parts = [(start, start + MOST_WORDS // 2), (end - MOST_WORDS // 2, end)]
     passages = {a: _words(tokens[:a], tokens[a:b], tokenizer) for a, b in parts}
     notes = []
-    if others := len(spec.layers) - len(layers):
+    if spec.states:
+        notes.append(f"Recurrent layers, which keep a state and no tokens: {len(spec.states):,}.")
+    if others := len(spec.layers) - len(layers) - len(spec.states):
         notes.append(f"Layers that slide or share another's KV, and are left out: {others:,}.")
     return Kept(layers, start, passages, notes)
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxpaged import validate
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.device import machine, sharding
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.machine import Machine
@@ -100,10 +101,15 @@ def _needed(wanted: Sizes, seqs: int, weights: int) -> Iterator[str]:
     """Yields the rows for that many of the longest sequences, beside a dense cache."""
     memory, length = wanted.memory, wanted.max_len
     pools = memory.pools(seqs, length, wanted.chunk_size)
-    dense = {group: seqs * length * memory.page_bytes[group] // memory.page_size for group in pools}
+    dense = {g: seqs * length * memory.page_bytes[g] // memory.page_size for g in memory.policies}
     for group, pages in pools.items():
         layers = len(memory.spec.owners(group))
         about = f"{pages:,} pages in {memory.pool_format.name}, for {layers} layers"
+        if group == RECURRENT:
+            dense[group] = pages * memory.page_bytes[group]
+            about = f"{pages:,} states in float32, for {len(memory.spec.states)} layers"
+        elif memory.spec.is_latent:
+            about += " of latent attention"
         if pages > (most := memory.addressable_pages(group)):
             about += f"; over the limit of {most:,} pages, so use more devices or fewer sequences"
         yield _row(f"{group} pool", [pages * memory.page_bytes[group], dense[group]], about)
@@ -114,7 +120,8 @@ def _taken(sizes: Sizes, weight_bytes: int, free: int, length: int) -> Iterator[
     """Yields the rows for what ``LLM`` takes of the memory that its weights leave free."""
     memory, working = sizes.memory, sizes.working_bytes(weight_bytes)
     for group, pages in sizes.num_pages.items():
-        yield _row(f"{group} pages", [pages * memory.page_bytes[group]], f"{pages:,} pages")
+        unit = "states" if group == RECURRENT else "pages"
+        yield _row(f"{group} {unit}", [pages * memory.page_bytes[group]], f"{pages:,} {unit}")
     yield _row("working room", [working], "for the tables and the largest step, estimated")
     if (left := free - memory.pool_bytes(sizes.num_pages) - working) >= 0:
         yield _row("left free", [left])

@@ -64,7 +64,7 @@ def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, pool_format: P
     from pallas_kernels.checks.selfcheck import check_kernels
 
     _check_supported(backend, spec, page_size, pool_format)
-    owners = {x: spec.bank(i).device_heads for i, x in enumerate(spec.layers) if x.donor is None}
+    owners = {x: spec.bank(i).device_heads for i, x in enumerate(spec.layers) if x.has_pages}
     for layer, kv_heads in owners.items():
         check_kernels(
             backend,
@@ -80,5 +80,5 @@ def prove_kernels(backend: Backend, spec: KVSpec, page_size: int, pool_format: P
 
 def _check_supported(backend: str, spec: KVSpec, page_size: int, pool_format: PoolFormat) -> None:
     dtype, kv_dtype = pool_format.pallas_dtype, pool_format.kv_type
-    for dim in {layer.head_dim for layer in spec.layers}:
+    for dim in {layer.head_dim for layer in spec.layers if layer.has_pages}:
         check_supported(backend, head_dim=dim, page_size=page_size, dtype=dtype, kv_dtype=kv_dtype)

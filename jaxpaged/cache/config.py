@@ -7,10 +7,12 @@ from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 from jaxpaged import validate
-from jaxpaged.cache.groups import GLOBAL, SLIDING
+from jaxpaged.cache.groups import GLOBAL, RECURRENT, SLIDING, STATE_SPAN
+from jaxpaged.cache.layer_specs import Rope
 from jaxpaged.cache.limits import UNBOUNDED, Limits, limits_of, period_of
 from jaxpaged.cache.pools import KvDtype, resolve_format
 from jaxpaged.cache.pools.arrays import count_bytes, pool_shapes
+from jaxpaged.cache.pools.latent import LatentFormat
 from jaxpaged.cache.protocols import (
     Compression,
     Method,
@@ -22,7 +24,7 @@ from jaxpaged.cache.protocols import (
 )
 from jaxpaged.cache.retention.exact import KeepWindow
 from jaxpaged.cache.retention.frozen import is_overruled, name_of
-from jaxpaged.cache.spec import KVSpec, Rope
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.warning import warn
 
 Policies = Retention | Method | Mapping[str, Retention | Method] | None
@@ -55,7 +57,7 @@ class CacheConfig:
         config = cls(
             spec=spec,
             page_size=page_size,
-            pool_format=resolve_format(kv_dtype),
+            pool_format=format_for(spec, kv_dtype),
             policies=policies,
             method=method,
             sparse=_read_sparse(spec, sparse, policies, method),
@@ -91,12 +93,16 @@ class CacheConfig:
 
     def max_pages(self, group: str) -> int | None:
         """Returns the most pages that a sequence holds as it grows, or None for no bound."""
+        if group == RECURRENT:
+            return 1
         if group == GLOBAL and self.limits.most_kept < UNBOUNDED:
             return self._pages_by_next_edit(self.limits.room)
         return self.policies[group].max_pages(self.spec.groups[group].window, self.page_size)
 
     def row_width(self, group: str, max_len: int, chunk_size: int) -> int:
         """Returns the most pages that a sequence or its longest head spans, even within a step."""
+        if group == RECURRENT:
+            return 1
         whole = -(-max_len // self.page_size)
         if group == GLOBAL and self.limits.most_kept < UNBOUNDED:
             return min(whole, self._pages_by_next_edit(self.limits.most_kept))
@@ -105,6 +111,10 @@ class CacheConfig:
         # A lossy method's bound already covers all that it lets a step append.
         is_lossy = self.policies[group].interval
         return min(whole, int(bound) + (0 if is_lossy else -(-(chunk_size - 1) // self.page_size)))
+
+    def tokens_per_page(self, group: str) -> int:
+        """Returns how many positions one of a group's pages stands for."""
+        return STATE_SPAN if group == RECURRENT else self.page_size
 
     def _pages_by_next_edit(self, kept: int) -> int:
         return -(-(kept + (self.period or 0)) // self.page_size) + 1
@@ -120,7 +130,8 @@ class CacheConfig:
         def of_layer(layer: int) -> int:
             return count_bytes(pool_shapes(self.pool_format, self.page_shape(layer)))
 
-        return {group: sum(map(of_layer, self.spec.owners(group))) for group in self.policies}
+        sizes = {group: sum(map(of_layer, self.spec.owners(group))) for group in self.policies}
+        return sizes | {RECURRENT: count_bytes(self.spec.states)} if self.spec.states else sizes
 
     def pool_bytes(self, pages: Mapping[str, int]) -> int:
         """Returns the bytes of that many pages of each group, on each device."""
@@ -152,6 +163,12 @@ class CacheConfig:
         return 8 * (entries + angles)
 
 
+def format_for(spec: KVSpec, kv_dtype: KvDtype) -> PoolFormat:
+    """Returns the format in which a model's pools hold a ``kv_dtype``."""
+    named = resolve_format(kv_dtype)
+    return LatentFormat(named) if spec.is_latent and not isinstance(named, LatentFormat) else named
+
+
 def check_method(
     method: Any, spec: KVSpec, policies: Mapping[str, Retention], sparse: SparseAttention | None
 ) -> None:
@@ -164,6 +181,19 @@ def check_method(
     for step in method.steps:
         if isinstance(step, Compression):
             check_compressible(type(step).__name__, spec, policies, sparse)
+        else:
+            check_rewritable(spec)
+
+
+def check_rewritable(spec: KVSpec) -> None:
+    """Raises ``ValueError`` unless the model has keys and values for a transform to replace."""
+    if spec.is_latent:
+        raise ValueError(
+            "a transform replaces keys and values apart, but latent attention stores one vector "
+            "for both: change the keys of ctx.past(), and serve that with llm.context(past=...)"
+        )
+    if not spec.groups:
+        raise ValueError("a transform acts on attention, and all of this model's layers recur")
 
 
 def check_compressible(
@@ -171,7 +201,8 @@ def check_compressible(
 ) -> None:
     """Raises ``ValueError`` unless what has that ``name`` can choose among this cache's tokens."""
     if GLOBAL not in spec.groups:
-        raise ValueError(f"{name} acts on global layers, and all of this model's are sliding")
+        kinds = " or ".join(spec.group_names)
+        raise ValueError(f"{name} acts on global layers, and all of this model's are {kinds}")
     if policies[GLOBAL].interval is not None:
         raise ValueError(
             f"the global layers drop whole pages under {name_of(policies[GLOBAL])}, so their "
@@ -184,8 +215,15 @@ def check_compressible(
 
 
 def pages_by_group(spec: KVSpec, num_pages: int | Mapping[str, int]) -> dict[str, int]:
-    """Reads a ``num_pages`` argument, which is one number or one for each group."""
+    """Reads a ``num_pages`` argument, which is one number or one for each group.
+
+    It has the recurrent group only where that is named, or is the model's only one.
+    """
     sizes = _by_group(spec, "num_pages", num_pages, None)
+    if isinstance(num_pages, Mapping):
+        sizes |= {RECURRENT: num_pages[RECURRENT]} if spec.states and RECURRENT in num_pages else {}
+    elif not spec.groups:
+        sizes[RECURRENT] = num_pages
     return {name: validate.integer(f"num_pages[{name!r}]", size) for name, size in sizes.items()}
 
 
@@ -194,12 +232,19 @@ def _read_retention(
 ) -> tuple[dict[str, Retention], Method | None]:
     default, method, policies = KeepWindow(), None, {}
     for group, policy in retention.items() if isinstance(retention, Mapping) else ():
+        if group == RECURRENT:
+            raise ValueError(
+                f"retention[{group!r}] cannot be {policy!r}: a recurrent layer has one state, and "
+                "no pages or tokens to choose among"
+            )
         steps = policy.steps if isinstance(policy, Method) else ()
         if any(isinstance(x, Rewrite) for x in steps) and {group, *spec.groups} != {GLOBAL}:
             raise ValueError(
                 f"a transform acts on every layer, and not only on the {group} ones: make it the "
                 "whole retention, and let its function choose by layer"
             )
+    if not spec.groups and retention is not None:
+        raise ValueError("a retention acts on attention, and all of this model's layers recur")
     if isinstance(retention, Method) and not _compresses(retention):  # It acts on every group.
         method, retention = retention, None
     elif isinstance(retention, Method):
@@ -242,6 +287,8 @@ def _check_retained_method(method: Method, spec: KVSpec, page_size: int) -> None
     if len(periods := set(filter(None, map(period_of, method.steps)))) > 1:
         raise ValueError(f"a retention acts at one interval, but this one has {sorted(periods)}")
     for step in method.steps:
+        if isinstance(step, Rewrite):
+            check_rewritable(spec)
         limits_of(step, spec, page_size)  # Which refuses budgets that do not suit the model.
         score = getattr(step, "score", None)
         if period_of(step) and getattr(score, "probes", None):
@@ -284,6 +331,6 @@ def _by_group(spec: KVSpec, name: str, value: Any, default: Any) -> dict[str, An
     if not isinstance(value, Mapping):
         return dict.fromkeys(spec.groups, value)
     missing = default is None and spec.groups.keys() - value.keys()
-    if missing or value.keys() - {SLIDING, GLOBAL, *spec.groups}:
-        raise ValueError(f"{name} names {list(value)}, but the groups are {list(spec.groups)}")
+    if missing or value.keys() - {SLIDING, GLOBAL, RECURRENT, *spec.groups}:
+        raise ValueError(f"{name} names {list(value)}, but the groups are {spec.group_names}")
     return {group: value.get(group, default) for group in spec.groups}

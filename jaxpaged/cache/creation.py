@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jaxpaged.cache.backend import choose_backend
 from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.config import CacheConfig
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
+from jaxpaged.cache.layer_specs import Rope
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat, Retention
 from jaxpaged.cache.retention.frozen import freeze_policy
 from jaxpaged.cache.sparse import empty_summaries, summarised_layers
-from jaxpaged.cache.spec import Rope
 from jaxpaged.cache.storage import Storage
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
+from jaxpaged.cache.table.states import StateGroup
 from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
 from jaxpaged.device.sharding import along, replicated, sharding, split
 from pallas_kernels import RopeTable
@@ -59,6 +60,13 @@ def empty_cache(
         groups[name] = _create_group(group, frozen_policies[name], *sizes)
         for bank in spec.banks(name):
             pools[bank.key] = _empty_pool(config, pool_format, bank, num_pages[name])
+    if spec.states:
+        groups[RECURRENT] = _create_states(max_seqs, num_pages[RECURRENT])
+
+    def empty_states(one: jax.ShapeDtypeStruct) -> jax.Array:
+        shape = num_pages[RECURRENT], *one.shape
+        return jnp.zeros(shape, one.dtype, device=sharding(spec.mesh, None))
+
     table = PageTable(
         lengths=jnp.zeros(max_seqs, jnp.int32),
         groups=groups,
@@ -74,6 +82,7 @@ def empty_cache(
     return cls(
         table=replicated(table, spec.mesh),
         pools=pools,
+        states=jax.tree.map(empty_states, spec.states),
         ropes=replicated(ropes, spec.mesh),
         spec=spec,
         backend=chosen,
@@ -114,6 +123,7 @@ def _empty_pool(config: CacheConfig, pool_format: PoolFormat, bank: Bank, pages:
 
 
 _create_group = jax.jit(Group.create, static_argnums=range(6))
+_create_states = jax.jit(StateGroup.of_size, static_argnums=(0, 1))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,4 +1,4 @@
-"""The two kinds of attention layer: global, and with a sliding window."""
+"""The kinds of layer: attention that is global or has a sliding window, and recurrent."""
 
 import dataclasses
 from typing import Any
@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxpaged.cache.protocols import GroupSpec
 
-SLIDING, GLOBAL = "sliding", "global"
+SLIDING, GLOBAL, RECURRENT = "sliding", "global", "recurrent"
+STATE_SPAN = 2**31 - 1  # The tokens that a page of recurrent state stands for: all of them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,3 +36,16 @@ class Sliding(GroupSpec):
 
     def floor(self, end: Array) -> Array:
         return end + self.window - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(GroupSpec):
+    """A state of fixed size stands for the whole sequence, and cannot be taken back a token."""
+
+    name, window = RECURRENT, None
+
+    def first_visible(self, position: Any) -> Any:
+        return 0 * position
+
+    def floor(self, end: Array) -> Array:
+        return end

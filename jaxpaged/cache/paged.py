@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxpaged import validate
 from jaxpaged.cache.compression import pure
-from jaxpaged.cache.config import CacheConfig, Policies, pages_by_group
+from jaxpaged.cache.config import CacheConfig, Policies, check_rewritable, pages_by_group
 from jaxpaged.cache.creation import empty_cache, freeze_policies
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.cache.pools import KvDtype, resolve_format
 from jaxpaged.cache.protocols import Method, SparseAttention, TransformFunction
 from jaxpaged.cache.reading import Resident, index_tokens, read_layer
@@ -55,6 +56,8 @@ class PagedKV(Storage):
         Args:
             spec: The model's ``kv_spec``.
             num_pages: The pages in each pool: one number, or a dict with one for each group.
+                A step writes each recurrent state to a new page, so unless the dict says otherwise,
+                that group has two for each slot.
             max_seqs: The number of slots.
             max_len: The longest sequence.
             page_size: The tokens in a page.
@@ -77,11 +80,14 @@ class PagedKV(Storage):
         config = CacheConfig.checked(
             spec, page_size=page_size, kv_dtype=kv_dtype, retention=retention, sparse=sparse
         )
+        pages = pages_by_group(spec, num_pages)
+        if spec.states:
+            pages.setdefault(RECURRENT, 2 * max_seqs)
         kv = empty_cache(
             cls,
             config,
             freeze_policies(config, max_len, chunk_size),
-            num_pages=pages_by_group(spec, num_pages),
+            num_pages=pages,
             max_seqs=max_seqs,
             max_len=max_len,
             chunk_size=chunk_size,
@@ -99,17 +105,17 @@ class PagedKV(Storage):
     @property
     def free_pages(self) -> dict[str, Annotated[Array, ""]]:
         """The pages that no sequence holds, by group."""
-        return {name: self.table.groups[name].allocator.free for name in self.spec.groups}
+        return {name: self.table.groups[name].allocator.free for name in self.spec.group_names}
 
     @property
     def total_pages(self) -> dict[str, int]:
         """The pages in each group's pools."""
-        return {name: self.table.groups[name].num_pages for name in self.spec.groups}
+        return {name: self.table.groups[name].num_pages for name in self.spec.group_names}
 
     @property
     def pages(self) -> dict[str, Annotated[Array, "max_seqs"]]:
         """The pages that each sequence holds, shared ones included, by group."""
-        return {name: self.table.groups[name].rows.size for name in self.spec.groups}
+        return {name: self.table.groups[name].rows.size for name in self.spec.group_names}
 
     @property
     def dtype(self) -> np.dtype:
@@ -125,7 +131,10 @@ class PagedKV(Storage):
         return self.replace(table=table), status
 
     def truncate(self, slot: ArrayLike, length: ArrayLike) -> tuple["PagedKV", Array]:
-        """Keeps the first ``length`` tokens. It is ``NOT_RESIDENT`` if that needs a lost page."""
+        """Keeps the first ``length`` tokens. It is ``NOT_RESIDENT`` if that needs a lost page.
+
+        A recurrent state cannot go back at all, so fork it first where you may want to return.
+        """
         table, status = rowwise(self.table.truncate, slot=slot, length=length)
         return self.replace(table=table), status
 
@@ -151,6 +160,7 @@ class PagedKV(Storage):
         The arrays are float32 ``[tokens, kv_heads, dim]``, as in ``Context.transform``. Under
         ``jit`` or ``scan`` they are padded with zeros, as ``read`` pads them.
         """
+        check_rewritable(self.spec)
         return rowwise(functools.partial(pure.transform, self, function), slots=slots)
 
     def read(self, slot: ArrayLike, layer: int, by_head: bool | None = None) -> Resident:
@@ -163,7 +173,7 @@ class PagedKV(Storage):
                 By default that follows the sequence, or under ``jit`` the cache's ``retention``.
         """
         check_not_forked()
-        layer = validate.integer("layer", layer, least=0, most=len(self.spec.layers) - 1)
+        layer = self.spec.attention_layer(layer)
         group, [slot] = self.spec.layers[layer].group, validate.slots(slot, len(self.lengths))
         by_head = self._is_compressed(slot) if by_head is None else by_head
         index = index_tokens(self, group, slot, self.table.groups[group].width)

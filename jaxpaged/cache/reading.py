@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxpaged.cache.bank import Bank
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.cache.packing import Runs, locate, runs_in
 from jaxpaged.cache.pools.arrays import take_vectors, vector_ids
 from jaxpaged.cache.protocols import KeysValues, Pool, PoolFormat
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.storage import Bias, Origins, Storage
 from jaxpaged.cache.table.group import Group, Packing
 from jaxpaged.device.sharding import replicated
@@ -84,7 +85,7 @@ def global_heads(kv: Storage, slot: Array | int) -> Heads:
 def spans(kv: Storage, slot: Array | int) -> dict[str, Array]:
     """Returns, by group, a number of pages that covers a sequence's row and its longest head."""
     pages = {}
-    for name, group in kv.table.groups.items():
+    for name, group in kv.table.attention_groups.items():
         longest = heads_of(group, kv.spec.heads_shape(name), kv.table.lengths, slot).counts.max()
         pages[name] = jnp.maximum(group.rows.size[slot], -(-longest // group.page_size))
     return pages

@@ -67,8 +67,8 @@ def attend(
     mode: Mode,
     backend: Backend,
     bias: Annotated[Array, "pages kv_heads page_size"] | None = None,
-) -> tuple[Annotated[Array, "tokens heads dim"], Annotated[Array, "rows"]]:
-    """Returns the output and the refused rows. See ``sparse_attention`` for the arguments."""
+) -> Attended:
+    """Returns what plain attention does. See ``sparse_attention`` for the arguments."""
 
     def plain(q: Array, paged: tuple[Pool, Array | None], rows: Rows, mode: Mode) -> Attended:
         options = {"scale": scale, "mode": mode, "backend": backend, "bias": paged[1]}

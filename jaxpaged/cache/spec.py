@@ -9,67 +9,13 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxpaged import validate
 from jaxpaged.cache.bank import Bank
-from jaxpaged.cache.groups import GLOBAL, Global, Sliding
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
+from jaxpaged.cache.layer_specs import LatentSpec, LayerSpec, RecurrentSpec, Rope
 from jaxpaged.cache.protocols import GroupSpec
 from jaxpaged.device import machine
 from jaxpaged.device.sharding import AXIS, devices
-
-
-@dataclasses.dataclass(frozen=True)
-class Rope:
-    """The rotary position embedding of a layer's queries and keys.
-
-    Args:
-        frequencies: Dim ``i`` rotates with dim ``i + head_dim // 2``, by ``position *
-            frequencies[i]`` radians. Any later pairs of dims do not rotate.
-        magnitude: A factor on the cosines and sines, as YaRN has.
-    """
-
-    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
-    magnitude: float = 1.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "frequencies", tuple(map(float, self.frequencies)))
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerSpec:
-    """Describes one attention layer to the cache.
-
-    Args:
-        q_heads: The number of query heads.
-        kv_heads: The number of key and value heads, which must divide ``q_heads``.
-        head_dim: The size of each head.
-        window: Position ``t`` sees ``t - window + 1`` to ``t``. None makes the layer global.
-        rope: How queries and keys are rotated, if they are.
-        donor: An earlier layer whose keys and values this one reads. It then has no pool.
-    """
-
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    window: int | None = None
-    rope: Rope | None = None
-    donor: int | None = None
-
-    def __post_init__(self) -> None:
-        if min(self.q_heads, self.kv_heads, self.head_dim) < 1 or self.q_heads % self.kv_heads:
-            raise ValueError(f"sizes must be positive, and kv_heads must divide q_heads: {self}")
-        if self.window is not None and self.window < 1:
-            raise ValueError(f"window must be at least 1, or None for a global layer: {self}")
-        if self.rope and len(self.rope.frequencies) > self.head_dim // 2:
-            raise ValueError(f"there are more RoPE frequencies than pairs of dims: {self}")
-
-    @functools.cached_property
-    def group_spec(self) -> GroupSpec:
-        """The kind of layer that it is, which decides what its queries see and its pages keep."""
-        return Global() if self.window is None else Sliding(self.window)
-
-    @property
-    def group(self) -> str:
-        """The name of its group: ``"sliding"`` or ``"global"``."""
-        return self.group_spec.name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +23,7 @@ class KVSpec:
     """Describes a model to the cache. A model gives it as ``kv_spec``.
 
     Args:
-        layers: A ``LayerSpec`` for each attention layer, in order.
+        layers: A ``LayerSpec``, ``LatentSpec`` or ``RecurrentSpec`` for each layer, in order.
         vocab_size: Token ids run from 0 up to this.
         max_positions: The number of positions that the model knows.
         mesh: The devices, whose ``"model"`` axis splits the heads.
@@ -95,6 +41,8 @@ class KVSpec:
         object.__setattr__(self, "layers", tuple(self.layers))
         if not self.layers:
             raise ValueError("a KVSpec needs at least one layer")
+        if len({isinstance(x, LatentSpec) for x in self.layers if x.group != RECURRENT}) > 1:
+            raise ValueError("a model's attention layers must all be latent, or none of them")
         for name in self.groups:
             if len(kinds := {x.group_spec for x in self.layers if x.group == name}) > 1:
                 raise ValueError(f"{name} layers share pages, so they need one window: got {kinds}")
@@ -114,7 +62,7 @@ class KVSpec:
     def _checked_mesh(self, mesh: Mesh) -> Mesh:
         if not isinstance(mesh, Mesh | AbstractMesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
-        heads = math.gcd(*(layer.q_heads for layer in self.layers))
+        heads = math.gcd(*(layer.q_heads for layer in self.layers)) or devices(mesh)
         if AXIS not in mesh.shape or heads % devices(mesh):
             sizes = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
             raise ValueError(
@@ -144,7 +92,7 @@ class KVSpec:
         """Global layers of one shape form a bank. No other is compressed, so each is its own."""
         members: dict[Any, list[int]] = {}
         for i, x in enumerate(self.layers):
-            if x.donor is None:
+            if x.has_pages:
                 members.setdefault((x.kv_heads, x.head_dim) if x.group == GLOBAL else i, []).append(
                     i
                 )
@@ -162,9 +110,38 @@ class KVSpec:
 
     @functools.cached_property
     def groups(self) -> dict[str, GroupSpec]:
-        """Each kind of layer that the model has, by name, with the global one last."""
+        """Each kind of attention layer that the model has, by name, with the global one last."""
         layers = sorted(self.layers, key=lambda layer: layer.group == GLOBAL)
-        return {layer.group: layer.group_spec for layer in layers}
+        return {layer.group: layer.group_spec for layer in layers if layer.group != RECURRENT}
+
+    @functools.cached_property
+    def states(self) -> dict[int, dict[str, jax.ShapeDtypeStruct]]:
+        """The arrays of one sequence's recurrent state, by layer and name."""
+        return {
+            index: {name: jax.ShapeDtypeStruct(x, np.float32) for name, x in layer.state.items()}
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer, RecurrentSpec)
+        }
+
+    @property
+    def group_names(self) -> list[str]:
+        """The groups that have pages: those of ``groups``, and then any recurrent one."""
+        return [*self.groups, RECURRENT] if self.states else [*self.groups]
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether its attention layers store latents."""
+        return any(isinstance(layer, LatentSpec) for layer in self.layers)
+
+    def attention_layer(self, layer: Any) -> int:
+        """Returns a user's index of a layer, or raises unless that layer has keys to read."""
+        layer = validate.integer("layer", layer, least=0, most=len(self.layers) - 1)
+        if layer in self.states:
+            raise ValueError(
+                f"layer {layer} is recurrent, so it has no keys or values: its state is in "
+                f"ctx.past().states[{layer}]"
+            )
+        return layer
 
     @property
     def windows(self) -> dict[str, int | None]:
@@ -178,7 +155,7 @@ class KVSpec:
 
     def owners(self, group: str) -> list[int]:
         """Returns the layers of ``group`` that have a pool."""
-        return [i for i, x in enumerate(self.layers) if x.group == group and x.donor is None]
+        return [i for i, x in enumerate(self.layers) if x.group == group and x.has_pages]
 
     def owner(self, layer: int) -> int:
         """Returns the layer whose pool ``layer`` reads: its donor, or itself."""

@@ -8,23 +8,25 @@ from flax import struct
 from jax import Array, lax
 
 from jaxpaged.cache import sparse
-from jaxpaged.cache.attending import Attending, ScoreInputs
+from jaxpaged.cache.attending import Attending, Options, ScoreInputs
 from jaxpaged.cache.compression import pure
 from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.derivatives import without_derivative, without_gradient
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.packing import Runs, runs_in
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pools.arrays import copy_pages, zero_pages
 from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.ragged import indptr, locate, repeat_last
+from jaxpaged.cache.recurrences import Inputs, Recurrence
 from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import Status, refuse
 from jaxpaged.cache.table.group import Reservation
 from jaxpaged.cache.table.page_table import Append
+from jaxpaged.cache.table.states import plan_states
 from jaxpaged.device.sharding import AXIS, along, replicated, split
-from pallas_kernels import Norms, Packed, RopeTable, Rows, Shared
+from pallas_kernels import Norms, Packed, RopeTable, Rows, Shared, StateRows
 from pallas_kernels.composed.cascade import find_shared
 from pallas_kernels.operands import MOSAIC, Mode
 from pallas_kernels.ragged import NOWHERE
@@ -70,10 +72,12 @@ class PagedStep(Attending):
     kv: PagedKV
     append: Append
     plans: dict[str, Rows]  # Built once for each group, and shared by its layers.
+    state_rows: StateRows | None  # The same, for the recurrent layers.
     shared: Shared | None  # Where forks decode together, their common global pages are read once.
     runs: dict[int, Runs]  # By global bank, if the cache may be compressed.
     rope_offset: Array | None  # Of each row's global layers, in the same case.
     newest_queries: dict[int, Array]  # Of each row, in the layers that have a lossy policy.
+    sinks: dict[int, Array]  # Of the layers that have them.
     records: dict[int, AttentionRecord]  # Of the global layers that have pools.
     sparse_rows: Array | None  # The rows that are past their prompts, if the cache reads sparsely.
     refused: Array  # The rows that a kernel has refused.
@@ -98,13 +102,15 @@ class PagedStep(Attending):
         positions = jnp.where(live, (append.lengths - append.counts)[row] + nth, 0)
         may_share = kind.mode == "decode" and len(slots) > 1 and not kind.no_shared_prefix
         plans, shared = {}, None
-        for name, group in table.groups.items():
+        for name, group in table.attention_groups.items():
             rows = append.reserved[name].rows
             plans[name] = group.plan(rows, append.lengths, indptr(append.counts), row, positions)
             if may_share and name == GLOBAL:
                 shared = find_shared(rows.pages, jnp.where(append.counts > 0, rows.size - 1, 0))
-        kv = _without_stale_biases(kv, append.reserved)
-        kv = kv if kind.preallocated else _copy_tails(kv, append.reserved)
+        of_tokens = {name: append.reserved[name] for name in plans}
+        kv = _without_stale_biases(kv, of_tokens)
+        kv = kv if kind.preallocated else _copy_tails(kv, of_tokens)
+        before, of_states = append.lengths - append.counts, append.reserved.get(RECURRENT)
         packing = append.reserved[GLOBAL].rows.packing if GLOBAL in append.reserved else None
         return cls(
             positions=positions,
@@ -113,12 +119,14 @@ class PagedStep(Attending):
             kv=kv.replace(table=table),
             append=append,
             plans=plans,
+            state_rows=of_states and plan_states(of_states, before, indptr(append.counts)),
             shared=shared,
             runs={x.key: runs_in(x, packing.packed, packing.vacant) for x in kv.spec.banks(GLOBAL)}
             if packing
             else {},
             rope_offset=packing and packing.rope_offset + plans[GLOBAL].kv_lens - append.lengths,
             newest_queries={},
+            sinks={},
             records={},
             sparse_rows=sparse_rows,
             refused=jnp.zeros(len(slots), bool),
@@ -140,9 +148,9 @@ class PagedStep(Attending):
         return pure.after_step(kv, self.append.slots, self.counts, status, self.records, most)
 
     def _attend(
-        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+        self, layer: int, q: Array, k: Array | None, v: Array | None, options: Options
     ) -> tuple[Array, Self]:
-        kv, spec = self.kv, self.spec.layers[layer]
+        kv, spec, (scale, norms, sinks) = self.kv, self.spec.layers[layer], options
         owner, bank = kv.spec.owner(layer), kv.spec.bank(layer)
         rows, packing = self.plans[spec.group], self.append.reserved[spec.group].rows.packing
         rope = kv.ropes[kv.spec.ropes.index(spec.rope)] if spec.rope in kv.spec.ropes else None
@@ -180,6 +188,11 @@ class PagedStep(Attending):
         if len(bank.layers) > 1:  # Or XLA copies it for a layer that does not depend on this one.
             out, pool = lax.optimization_barrier((out, pool))
 
+        if sinks is not None:  # They take their share of the softmax, and have no value to add.
+            out = (out * jax.nn.sigmoid(log_sums - sinks)[..., None]).astype(out.dtype)
+            log_sums = jnp.logaddexp(log_sums, sinks)
+        if kv.backend == "native":
+            out = repeat_last(out, rows.q_indptr[-1])
         kv = kv.replace(pools=kv.pools | {bank.key: pool})
         if summaries is not None:
             kv = kv.replace(summaries=kv.summaries | {owner: summaries})
@@ -187,10 +200,28 @@ class PagedStep(Attending):
         if kv.table.groups[spec.group].policy.interval is not None:
             newest[layer] = q[rows.q_indptr[1:] - 1].astype(jnp.float32) * scale
         if spec.group == GLOBAL and layer == owner:
-            records[layer] = AttentionRecord(queries=q, log_sums=log_sums, scale=scale)
+            records[layer] = AttentionRecord(queries=q, log_sums=log_sums, scale=scale, sinks=sinks)
         return without_gradient(out), self.replace(
-            kv=kv, newest_queries=newest, records=records, refused=self.refused | refused
+            kv=kv,
+            newest_queries=newest,
+            sinks=self.sinks if sinks is None else self.sinks | {layer: sinks},
+            records=records,
+            refused=self.refused | refused,
         )
+
+    def _advance(self, layer: int, name: str, rule: Recurrence, inputs: Inputs) -> tuple[Any, Self]:
+        kv, whole = self.kv, along(None)
+
+        def kernel(rule: Recurrence, inputs: Inputs, pool: Array, rows: StateRows) -> Any:
+            out, pool = rule.on_pool(inputs, pool, rows, self.mode, kv.backend)
+            if kv.backend == "native":
+                out = jax.tree.map(lambda x: repeat_last(x, rows.q_indptr[-1]), out)
+            return out, pool
+
+        on_every_device = split(kernel, kv.spec.mesh, whole, whole)
+        out, pool = on_every_device(rule, inputs, kv.states[layer][name], self.state_rows)
+        states = kv.states | {layer: kv.states[layer] | {name: pool}}
+        return jax.tree.map(without_gradient, out), self.replace(kv=kv.replace(states=states))
 
     def _take_score_inputs(self, layer: int, inputs: ScoreInputs) -> Self:
         if layer not in self.records:
@@ -212,6 +243,7 @@ class PagedStep(Attending):
                 pool=self.kv.pools[bank.key],
                 queries=queries,
                 bias=self.kv.biases.get(bank.key),
+                sinks=self.sinks.get(layer),
                 pool_format=self.kv.pool_format,
                 copies=bank.copies,
                 layer=bank.kernel_layer(self.spec.owner(layer)),
@@ -240,8 +272,8 @@ class PagedStep(Attending):
                 method, kv.pool_format, summaries, pool, rows.layer, common.filled_pages
             )
         if method is not None and layer in method.layers(kv.spec):
-            choosers, log_sums = _all_queries_of_own_heads(q, kv.spec, layer), None
-            out, unattended = sparse.attend(
+            choosers = _all_queries_of_own_heads(q, kv.spec, layer)
+            out, log_sums, unattended = sparse.attend(
                 method, kv.pool_format, q, choosers, pool, summaries, rows, common.sparse_rows,
                 **options,
             )  # fmt: skip
@@ -251,8 +283,6 @@ class PagedStep(Attending):
                 window=kv.spec.layers[layer].group_spec.window, shared=common.shared,
                 vacant=by_head.vacant, packed=by_head.packed, **options,  # type: ignore[arg-type]
             )  # fmt: skip
-        if kv.backend == "native":
-            out = repeat_last(out, rows.q_indptr[-1])
         return (out, q, log_sums, pool, summaries), unwritten | unattended
 
     def _filled_pages(self) -> Array:

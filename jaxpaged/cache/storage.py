@@ -32,6 +32,10 @@ class Origins(NamedTuple):
 Bias = Annotated[Array, "layers*pages kv_heads page_size"]  # Added to each key's logits.
 
 
+# Recurrent states by layer and name: one sequence's arrays, or pools with an axis of pages first.
+States = dict[int, dict[str, Any]]
+
+
 class PageContents(NamedTuple):
     """What pages hold: whole pools, or blocks of them."""
 
@@ -45,6 +49,7 @@ class Storage(struct.PyTreeNode):
 
     table: PageTable
     pools: dict[int, Pool]  # By the key of each bank of layers.
+    states: States
     ropes: tuple[RopeTable, ...]  # One for each of `spec.ropes`.
     spec: KVSpec = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)

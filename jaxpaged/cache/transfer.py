@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.pools import arrays
-from jaxpaged.cache.storage import PageContents
+from jaxpaged.cache.storage import PageContents, States
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.sharding import replicated
@@ -29,7 +29,11 @@ def fresh_rows(table: PageTable, length: Array) -> dict[str, TableRows]:
     every = jnp.arange(-(-table.max_len // table.page_size))
     logical = jnp.where(every * table.page_size < length, every, NOWHERE)[None]
     rows = {}
-    for name, group in table.groups.items():
+    if states := table.groups.get(RECURRENT):
+        row, only = jax.tree.map(lambda x: x[0], states.empty(1)), logical[0, :1]
+        size = (length > 0).astype(jnp.int32)
+        rows[RECURRENT] = row._replace(pages=only, logical=only, size=size, floor=length)
+    for name, group in table.attention_groups.items():
         row = group.empty(1)
         if group.policy.interval is None:
             row, _ = group.release(row._replace(pages=logical, logical=logical), length[None])
@@ -42,6 +46,31 @@ def adopt(table: PageTable, slot: Array, length: Array, rows: dict[str, TableRow
     """Fills an empty slot with rows from another table, on new pages. There must be enough."""
     groups = {name: group.repage(slot, rows[name])[0] for name, group in table.groups.items()}
     return table.replace(groups=groups, lengths=table.lengths.at[slot].set(length))
+
+
+def adopt_earlier(table: PageTable, source: Array, slot: Array, length: Array) -> PageTable:
+    """Fills an empty slot with a source's first tokens, and a new page for its state at that point.
+
+    The source must still have those tokens' pages, and a page of state must be free.
+    """
+    states, row = table.groups[RECURRENT], fresh_rows(table, length)[RECURRENT]
+    shared, _ = table.replace(groups=table.attention_groups).share(
+        *jnp.stack([source, slot, length])[:, None]
+    )
+    return shared.replace(groups=shared.groups | {RECURRENT: states.repage(slot, row)[0]})
+
+
+def read_states(kv: PagedKV, slot: Array) -> States:
+    """Returns a sequence's recurrent state, which is zeros if it has no token."""
+    page = kv.table.groups[RECURRENT].page_ids(slot, jnp.int32(0))
+    return jax.tree.map(lambda pool: pool.at[page].get(mode="fill", fill_value=0), kv.states)
+
+
+def write_states(kv: PagedKV, slot: Array, states: States) -> PagedKV:
+    """Stores what ``read_states`` gave, in the page that a slot has adopted."""
+    page = kv.table.groups[RECURRENT].page_ids(slot, jnp.int32(0))
+    written = jax.tree.map(lambda pool, x: pool.at[page].set(x, mode="drop"), kv.states, states)
+    return kv.replace(states=written)
 
 
 def read_block(kv: PagedKV, group: str, slot: Array, first: Array) -> PageContents:

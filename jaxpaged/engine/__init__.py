@@ -5,7 +5,7 @@ This file is the engine's one door. Code outside imports only these names, and a
 """
 
 from jaxpaged.engine.config import EngineConfig, checkpoint_options, settings_help, weight_form_of
-from jaxpaged.engine.contexts import Snapshot
+from jaxpaged.engine.contexts import ExportedContext, ExportedSnapshot
 from jaxpaged.engine.engine import Engine, Role
 from jaxpaged.engine.history import IN_PAST, Edit, History, Scoring, Unsaved, all_reads
 from jaxpaged.engine.memory_model import MemoryModel
@@ -13,3 +13,4 @@ from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.scorer import SharedScore
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import MOST_SNAPSHOTS

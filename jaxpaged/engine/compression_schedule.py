@@ -13,6 +13,7 @@ from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Outcome
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import LEAST_INTERVAL
 
 LAST_QUERIES = Reads(MAX_QUERIES)
 
@@ -42,12 +43,16 @@ class CompressionSchedule:
         self.frozen = [x if x and not x.score.probe_size else None for x in tried]
         # A context that has released its old window cannot run its last tokens again. So a prompt
         # longer than this keeps its last queries, in case the user compresses it.
-        window = min(filter(None, memory.spec.windows.values()), default=None)
+        # A recurrent state is as a window of one token.
+        windows = [*memory.spec.windows.values(), 1 if memory.spec.states else None]
+        window = min(filter(None, windows), default=None)
         self.keeps_queries_past = window if memory.is_compressible and memory.releases else None
         loses_window = bool(self._steps and window and memory.releases)
         self._keeps_checkpoints = sizes.config.prefix_cache and (
             self.reads.from_start or loses_window
         )
+        self._prefix_cache = sizes.config.prefix_cache
+        self._snapshot_interval = max(sizes.chunk_size, LEAST_INTERVAL)
 
     @property
     def acts_after_prompt(self) -> bool:
@@ -83,10 +88,25 @@ class CompressionSchedule:
         """
         sequence, page_size = job.sequence, self._memory.page_size
         is_prompt = job.index is None and job.replaces is None and not sequence.edited_at
-        if not (self._keeps_checkpoints and is_prompt):
-            return [job.cache_at]
-        length = len(sequence.token_ids)
-        return [job.cache_at, *((length - x) // page_size * page_size for x in _QUESTION_LENGTHS)]
+        lengths, length = [job.cache_at], len(sequence.token_ids)
+        # The whole prompt is cached anyway, and pages can go back a token from there.
+        reach = 0 if self._memory.spec.states else 1
+        if is_prompt and job.request.turn_start < length - reach and self._wants_snapshots(job):
+            lengths.append(job.request.turn_start)
+        if self._keeps_checkpoints and is_prompt:
+            lengths += [(length - x) // page_size * page_size for x in _QUESTION_LENGTHS]
+        return lengths
+
+    def next_snapshot(self, job: Job, start: int) -> int:
+        """Returns the next length inside a job's prompt at which its state is to be kept, or 0."""
+        length = start + self._snapshot_interval - start % self._snapshot_interval
+        is_wanted = self._memory.spec.states and self._wants_snapshots(job)
+        return length if is_wanted and length < len(job.sequence.token_ids) else 0
+
+    def _wants_snapshots(self, job: Job) -> bool:
+        """Returns whether anything could go on from a part of a job: a prompt, or a rewind."""
+        is_cached = self._prefix_cache and job.sequence.is_cacheable
+        return is_cached or (bool(self._memory.spec.states) and job.leaves_context)
 
     def compresses_at(self, length: int) -> bool:
         """Returns whether the retention's interval falls due at that length."""
@@ -115,6 +135,7 @@ class CompressionSchedule:
             edit.length if edit else 0,
             sequence.history.sparse_from or 0,
             *self.checkpoints(job),
+            self.next_snapshot(job, start),
         ]
         return [limit for limit in limits if limit > start]
 

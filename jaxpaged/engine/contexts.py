@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from jaxpaged.cache.compression.observation import Observation, empty_observation
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.cache.past.paged import PagedPast, page_past
 from jaxpaged.cache.past.value import Past
 from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.reading import Resident
-from jaxpaged.cache.storage import PageContents
+from jaxpaged.cache.storage import PageContents, States
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.device.memory import memory_advice
 from jaxpaged.engine.cache_manager import CacheManager
@@ -24,7 +25,15 @@ from jaxpaged.engine.sizing import Sizes
 from jaxpaged.errors import OutOfPages, TooLong
 
 
-class Snapshot(NamedTuple):
+class ExportedSnapshot(NamedTuple):
+    """An earlier recurrent state of a context, which shares that context's pages."""
+
+    length: int
+    states: States
+    hidden: Annotated[np.ndarray, "1 hidden"] | None
+
+
+class ExportedContext(NamedTuple):
     """A context copied to the host."""
 
     token_ids: list[int]
@@ -36,6 +45,8 @@ class Snapshot(NamedTuple):
     edited_at: int = 0
     hidden_at_edit: Annotated[np.ndarray, "1 hidden"] | None = None
     observation: Observation | None = None
+    states: States | None = None
+    snapshots: tuple[ExportedSnapshot, ...] = ()
 
 
 class Contexts:
@@ -144,7 +155,9 @@ class Contexts:
             self._slot_to_read(context), self._schedule.is_compressed(context)
         )
         for layer, keys in past.keys.items():
-            self._check_finite(layer, keys, past.values[layer])
+            self._check_finite(layer, keys, past.values_of(layer))
+        for layer, state in past.states.items():
+            self._check_finite(layer, *state.values())
         return past
 
     def page_past(self, past: Past, stored: Mapping[int, Pool]) -> PagedPast:
@@ -159,7 +172,7 @@ class Contexts:
                     f"compress it, or raise kv_memory or num_pages{memory_advice()}"
                 )
         sizes.check_fits("the past", length, History(past=paged).dropped)
-        for group in paged.rows:
+        for group in memory.spec.groups:
             end = min(self._schedule.next_eviction(group, length) or length, sizes.max_len)
             held = max(len(paged.layers[i].bias) for i in memory.spec.owners(group))
             width = memory.row_width(group, sizes.max_len, sizes.longest_step)
@@ -178,11 +191,12 @@ class Contexts:
         by_group = {x: self._device.held_tokens(context.slot, x, length) for x in spec.groups}
         kept = np.zeros((*spec.model_shape, length), bool)
         for index, layer in enumerate(spec.layers):
-            own = by_group[layer.group][spec.pool_index(index)]
-            kept[index, : len(own)] = own
+            if layer.group in by_group:
+                own = by_group[layer.group][spec.pool_index(index)]
+                kept[index, : len(own)] = own
         return kept
 
-    def export(self, context: Sequence) -> Snapshot:
+    def export(self, context: Sequence) -> ExportedContext:
         rows, pages = (
             ({}, PageContents({})) if context.slot is None else self._device.export(context.slot)
         )
@@ -191,7 +205,7 @@ class Contexts:
         reads = self._schedule.periodic_reads
         seen = context.observation.only(reads) if context.observation and reads else None
         hidden, at_edit, seen = jax.device_get((context.hidden, context.hidden_at_edit, seen))
-        return Snapshot(
+        return ExportedContext(
             token_ids=context.token_ids,
             rows=rows,
             pages=pages,
@@ -200,7 +214,27 @@ class Contexts:
             edited_at=context.edited_at,
             hidden_at_edit=at_edit,
             observation=seen,
+            states=None if context.slot is None else self._device.read_states(context.slot),
+            snapshots=tuple(self._export_snapshots(context, rows)),
         )
+
+    def _export_snapshots(
+        self, context: Sequence, rows: dict[str, TableRows]
+    ) -> Iterator[ExportedSnapshot]:
+        """Yields the snapshots that need no page but their state's, beside those of the context."""
+        for snapshot in context.snapshots:
+            length = snapshot.num_computed
+            if (
+                snapshot.slot is not None
+                and self._floor(context, rows) <= length < context.num_computed
+            ):
+                states = self._device.read_states(snapshot.slot)
+                yield ExportedSnapshot(length, states, jax.device_get(snapshot.hidden))
+
+    def _floor(self, context: Sequence, rows: dict[str, TableRows]) -> int:
+        """Returns the shortest length that a context's attention layers can go back to."""
+        floors = (int(rows[group].floor) for group in self._runner.spec.groups)
+        return max(context.edited_at, 1, *floors)
 
     def empty_observation(self) -> Observation | None:
         """Returns an observation of what the retention reads at its interval, if it reads any."""
@@ -211,23 +245,40 @@ class Contexts:
         """Returns the rows of a fresh run to ``length``, which are empty for lossy policies."""
         return self._device.fresh_rows(length)
 
-    def load(self, snapshot: Snapshot) -> Sequence:
+    def load(self, exported: ExportedContext) -> Sequence:
         """Opens what ``export`` gave. There must be room."""
-        context, length = Sequence(snapshot.token_ids, snapshot.history), len(snapshot.token_ids)
-        if length and snapshot.pages is not None:
+        context, length = Sequence(exported.token_ids, exported.history), len(exported.token_ids)
+        if length and exported.pages is not None:
             slot = self._cache.allocate(context)
             try:
-                self._device.load(slot, length, snapshot.rows, snapshot.pages)
+                self._device.load(slot, length, exported.rows, exported.pages)
+                self._device.write_states(slot, exported.states or {})
             except BaseException:
                 self._cache.release(context)
                 raise
-            context.num_computed, context.num_applied = length, len(snapshot.history.edits)
-            context.edited_at = snapshot.edited_at
+            context.num_computed, context.num_applied = length, len(exported.history.edits)
+            context.edited_at = exported.edited_at
             context.hidden, context.hidden_at_edit, context.observation = jax.tree.map(
-                self._runner.place, (snapshot.hidden, snapshot.hidden_at_edit, snapshot.observation)
+                self._runner.place, (exported.hidden, exported.hidden_at_edit, exported.observation)
             )
         self._cache.open(context)
+        for snapshot in exported.snapshots if context.slot is not None else ():
+            if snapshot.length >= self._floor(context, exported.rows):
+                self._load_snapshot(context, snapshot)
         return context
+
+    def _load_snapshot(self, context: Sequence, saved: ExportedSnapshot) -> None:
+        """Gives a context one of its saved snapshots, if there is a page of state for it."""
+        while not self._device.free_pages(RECURRENT):
+            if not (self._device.flush() or self._cache.evict()):
+                return
+        assert context.slot is not None
+        snapshot = Sequence(context.token_ids[: saved.length])
+        slot = self._cache.allocate(snapshot)
+        self._device.load_earlier(context.slot, slot, saved.length, saved.states)
+        snapshot.start_from(context, saved.length)
+        snapshot.hidden = jax.tree.map(self._runner.place, saved.hidden)
+        self._cache.keep_snapshot(context, snapshot)
 
     def _slot_to_read(self, context: Sequence) -> int:
         """Returns a computed context's slot. An empty one has none, and reads as a free slot."""
@@ -235,7 +286,8 @@ class Contexts:
 
     def _check_finite(self, layer: int, *arrays: Any) -> None:
         if not all(np.isfinite(x).all() for x in arrays):
-            raise self._runner.overflow(f"the keys and values of layer {layer}")
+            held = "states" if layer in self._runner.spec.states else "keys and values"
+            raise self._runner.overflow(f"the {held} of layer {layer}")
 
     def _share_observation(self, context: Sequence) -> None:
         seen = context.observation

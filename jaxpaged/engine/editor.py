@@ -152,6 +152,7 @@ class Editor:
             )
         sequence.observation = self._commit(prepared, slot, sequence.observation)
         sequence.edited_at, sequence.hidden_at_edit = sequence.num_computed, hidden
+        self._cache.drop_snapshots(sequence)  # They hold the pages that it has just left.
 
     def _prepare(
         self,

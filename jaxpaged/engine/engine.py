@@ -23,7 +23,7 @@ from jaxpaged.device.sharding import devices
 from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.config import EngineConfig, recorded_settings
-from jaxpaged.engine.contexts import Contexts, Snapshot
+from jaxpaged.engine.contexts import Contexts, ExportedContext
 from jaxpaged.engine.edit_maker import EditMaker, Probes
 from jaxpaged.engine.editor import Editor
 from jaxpaged.engine.history import Edit, History, Scoring, all_reads
@@ -138,7 +138,7 @@ class Engine:
         if not known:
             return
         self._scheduler.remove(known)
-        for prompt in self._awaiting_fork:
+        for prompt in (*self._awaiting_draw, *self._awaiting_fork):
             if prompt.request in known:
                 self._cache.release(prompt.sequence)
         self._awaiting_draw = [job for job in self._awaiting_draw if job.request not in known]
@@ -148,18 +148,18 @@ class Engine:
         if not self._scheduler.running:
             self._ahead = None
 
-    def load(self, snapshot: Snapshot, name: str) -> Sequence:
+    def load(self, exported: ExportedContext, name: str) -> Sequence:
         """Opens what ``contexts.export`` gave. Requests are preempted if it needs their pages."""
         self.contexts.check_room(1)
         self._fork_samples()
-        for group, row in snapshot.rows.items():
+        for group, row in exported.rows.items():
             size, free = int(row.size), functools.partial(self._runner.cache.free_pages, group)
             if not self._scheduler.make_room(lambda size=size, free=free: free() >= size):  # type: ignore[misc]
                 raise OutOfPages(
                     f"{name} needs {size:,} {group} pages, but only {free():,} are free: "
                     f"close some contexts, or raise kv_memory or num_pages{memory_advice()}"
                 )
-        return self.contexts.load(snapshot)
+        return self.contexts.load(exported)
 
     def edits(
         self, token_ids: list[int], before: History, method: Method, probes: Probes = None
@@ -423,6 +423,9 @@ class Engine:
     def _finish_complete_jobs(self) -> None:
         for job in [job for job in self._scheduler.running if job.is_complete]:
             self._scheduler.finish(job)
+            if job.will_fork_samples:  # A snapshot had all of its prompt, so it took no step.
+                self._awaiting_draw.append(job)
+                continue
             if job.becomes_context:
                 self._requests[job.request].kept[job.index or 0] = job.sequence
             else:

@@ -50,9 +50,14 @@ class Job:
         return self.index is None and bool(self.request.samples)
 
     @property
+    def leaves_context(self) -> bool:
+        """Whether its request opens or replaces a context."""
+        return self.request.outcome is not Outcome.CACHE
+
+    @property
     def becomes_context(self) -> bool:
         """Whether its sequence will be a context, and so needs its last token computed too."""
-        return self.request.outcome is not Outcome.CACHE and not self.will_fork_samples
+        return self.leaves_context and not self.will_fork_samples
 
     @property
     def replaces(self) -> Sequence | None:

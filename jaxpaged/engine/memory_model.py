@@ -8,7 +8,7 @@ import jax
 
 from jaxpaged import validate
 from jaxpaged.cache.config import CacheConfig
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.pools.arrays import count_bytes
 from jaxpaged.cache.protocols import Compression
 from jaxpaged.cache.retention.exact import releases
@@ -34,7 +34,7 @@ class MemoryModel(CacheConfig):
     def releases(self) -> bool:
         """Whether a live sequence can ever lose a page, so that a step may not be undone."""
         windows = self.spec.windows
-        return bool(self.intervals) or any(
+        return bool(self.intervals or self.spec.states) or any(
             releases(x, windows[g]) for g, x in self.policies.items()
         )
 
@@ -57,11 +57,14 @@ class MemoryModel(CacheConfig):
     def pools(self, seqs: int, length: int, chunk_size: int) -> dict[str, int]:
         """Returns the pages for ``seqs`` sequences of ``length``, of which one takes in a chunk."""
         whole, chunk = -(-length // self.page_size), -(-chunk_size // self.page_size)
-        return {g: min(seqs * self.pages(g, length) + chunk, seqs * whole) for g in self.policies}
+        pages = {g: min(seqs * self.pages(g, length) + chunk, seqs * whole) for g in self.policies}
+        return pages | {RECURRENT: seqs} if self.spec.states else pages
 
     def addressable_pages(self, group: str) -> int:
         """Returns the most pages that int32 offsets can reach in each of a group's pools."""
-        return MAX_ELEMENTS // max(x.cells * self.page_size for x in self.spec.banks(group))
+        return MAX_ELEMENTS // max(
+            (x.cells * self.page_size for x in self.spec.banks(group)), default=1
+        )
 
     def capacity(self, pages: Mapping[str, int]) -> int:
         """Returns the longest sequence that the groups which keep everything can hold."""
@@ -86,4 +89,6 @@ class MemoryModel(CacheConfig):
         activations = chunk * (3 * width + sum(x.q_heads * x.head_dim for x in queries) // 2)
         logits = _LOGIT_COPIES * rows * self.spec.vocab_size
         row_entries = sum(self.row_width(group, max_len, chunk) for group in self.policies)
-        return 4 * (activations + logits + _TABLE_ROW_COPIES * rows * row_entries)
+        # XLA gathers the rows' states of one layer, and computes their next ones beside them.
+        states = 2 * rows * max(map(count_bytes, self.spec.states.values()), default=0)
+        return 4 * (activations + logits + _TABLE_ROW_COPIES * rows * row_entries) + states

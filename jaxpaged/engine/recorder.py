@@ -12,6 +12,7 @@ from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Outputs, Runner, are_finite
+from jaxpaged.engine.sequence import Hidden
 from jaxpaged.sampling.sampler import Drawn, Sampler
 from jaxpaged.sampling.state import Sample
 
@@ -128,12 +129,30 @@ class Recorder:
                 )
                 reads += [WantedLogits(request, x, places[x - row.start]) for x in logit_positions]
                 request.logit_positions = request.logit_positions[len(logit_positions) :]
-            if row.end in self._schedule.checkpoints(job):
-                self._cache.cache_copy(sequence, row.end)
-            if job.becomes_context and not job.is_sampling and row.end == len(sequence.token_ids):
-                sequence.hidden = self._runner.hidden_at(step.outputs, places[-1])
+            self._keep_for_later(step, row, places[-1])
         self._read_logits(step, [read for read in reads if not read.request.scored])
         self._read_scores(step, [read for read in reads if read.request.scored])
+
+    def _keep_for_later(self, step: Step, row: Row, last_place: int) -> None:
+        """Keeps a row's last output and its state, where a later request may go on from them."""
+        job, sequence, has_states = row.job, row.job.sequence, bool(self._runner.spec.states)
+
+        def hidden() -> Hidden:
+            return self._runner.hidden_at(step.outputs, last_place)
+
+        # A state cannot go back a token to compute that output again, as pages can.
+        if is_checkpoint := row.end in self._schedule.checkpoints(job):
+            self._cache.cache_copy(sequence, row.end, hidden() if has_states else None)
+        is_wanted = row.end == self._schedule.next_snapshot(job, row.start) or (
+            is_checkpoint and has_states and job.leaves_context
+        )
+        if is_wanted and not sequence.edit_is_due:
+            self._cache.take_snapshot(sequence, hidden())
+        is_kept = (job.becomes_context and not job.is_sampling) or (
+            has_states and job.index is None
+        )
+        if is_kept and row.end == len(sequence.token_ids):
+            sequence.hidden = hidden()
 
     def _start(self, draws: list[Draw | None], logits: Array) -> Draws:
         return draws, self._sampler.draw(logits, [draw and draw.sample for draw in draws])

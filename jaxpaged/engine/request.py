@@ -37,6 +37,7 @@ class Request:
     last_target: int | None = None  # The token that follows the prompt, if that is scored too.
     observes: Reads = Reads()  # What its context is to know of its queries, for an edit to come.
 
+    turn_start: int = 0  # Where a chat's next prompt will stop being this one, if before its end.
     salt: str | None = None  # It shares cached prefixes only with requests of the same.
     tenant: Hashable = None  # Tenants get equal shares of a batch's rows. See `scheduler.py`.
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterator
 
 from jaxpaged.device.memory import memory_advice
@@ -117,7 +118,8 @@ class Scheduler:
             rows.append(Row(job, start, start + count))
             budget -= count
         self._sort_running()
-        self._spare = min(map(self._available, self._reserved))
+        # A step leaves each of its rows a state of its own, so a repeat needs none.
+        self._spare = min(map(self._available, self._sizes.memory.spec.groups), default=sys.maxsize)
         return rows
 
     def still_holds(self, rows: list[Row]) -> bool:
@@ -248,6 +250,8 @@ class Scheduler:
             self._cache.truncate(sequence, length)
         else:
             self._cache.allocate(sequence, source, length)
+        if source is not None and self._sizes.memory.spec.states:
+            self._start_from_state(job, source)
         job.running, job.cache_at = True, seen if seen > length else 0
         if job.request.num_cached_tokens is None:
             job.request.num_cached_tokens = length
@@ -255,9 +259,28 @@ class Scheduler:
         self.waiting.take(job)
         return True
 
+    def _start_from_state(self, job: Job, source: Sequence) -> None:
+        """Gives a job that has forked ``source`` its snapshots, and its output if it has all."""
+        sequence, cache = job.sequence, self._cache
+        hidden = source.hidden if source.num_computed == len(source.token_ids) else None
+        if not sequence.num_pending:
+            sequence.hidden = hidden
+        cache.add_snapshots(sequence, [*(job.source.snapshots if job.source else ()), source])
+        if job.leaves_context:
+            cache.take_snapshot(sequence, hidden)
+
+    def _longest_match(self, job: Job) -> Match[Sequence]:
+        """Returns what to reuse. A state cannot go back for its last output, but may have it."""
+        sequence, length = job.sequence, len(job.sequence.token_ids)
+        if self._sizes.memory.spec.states and not (job.sample or job.request.logit_positions):
+            twin, matched, _ = match = self._cache.find(sequence, length, job.source)
+            if twin and twin.hidden is not None and matched == len(twin.token_ids) == length:
+                return match
+        return self._cache.find(sequence, job.reusable, job.source)
+
     def _find_start(self, job: Job) -> Match[Sequence]:
         """Returns the longest prefix to reuse that skips no query which a later edit will read."""
-        match = longest = self._cache.find(job.sequence, job.reusable, job.source)
+        match = longest = self._longest_match(job)
         while (limit := self._most_to_reuse(job, match)) < match.length:
             checkpoint = self._cache.find_checkpoint(job.sequence, match.length)
             if self._most_to_reuse(job, checkpoint) == checkpoint.length > limit:
@@ -303,12 +326,12 @@ class Scheduler:
         if self._room(sequence) < wanted:
             self._table.flush()
             # A smaller step is better than an empty cache, up to a point.
-            quarter = max(min(self._sizes.num_pages.values()) // 4, 1) * self._page_size
-            self._until(lambda: self._room(sequence) >= min(wanted, quarter), self._cache.evict)
+            least = min(wanted, self._sizes.quarter_of_pools)
+            self._until(lambda: self._room(sequence) >= least, self._cache.evict)
             self._until(lambda: self._room(sequence) > 0, lambda: self._relieve(job))
         if count := min(wanted, self._room(sequence)):
             for group in self._reserved:
-                self._reserved[group] += self._new_pages(sequence, count)
+                self._reserved[group] += self._new_pages(group, sequence, count)
                 self._reserved[group] += self._copies(group, sequence)
         return count
 
@@ -330,9 +353,8 @@ class Scheduler:
 
     def _room(self, sequence: Sequence) -> int:
         """Returns how many tokens the free pages let a sequence append."""
-        pages = min(self._available(x) - self._copies(x, sequence) for x in self._reserved)
-        in_last_page = -sequence.num_computed % self._page_size
-        return 0 if pages < 0 else pages * self._page_size + in_last_page
+        assert sequence.slot is not None
+        return self._table.room(sequence.slot, sequence.num_computed, self._reserved)
 
     def _available(self, group: str) -> int:
         return self._table.free_pages(group) - self._reserved[group]
@@ -341,9 +363,9 @@ class Scheduler:
         assert sequence.slot is not None
         return int(self._table.may_copy_tail(group, sequence.slot, sequence.num_computed))
 
-    def _new_pages(self, sequence: Sequence, count: int) -> int:
-        length = sequence.num_computed
-        return -(-(length + count) // self._page_size) + -length // self._page_size
+    def _new_pages(self, group: str, sequence: Sequence, count: int) -> int:
+        length, size = sequence.num_computed, self._sizes.memory.tokens_per_page(group)
+        return -(-(length + count) // size) + -length // size
 
     def _relieve(self, job: Job) -> bool:
         """Frees something for a job that has no page. Only the oldest may use the last resorts."""
@@ -383,13 +405,15 @@ class Scheduler:
         backups = [x for x in edited if x and x.slot is not None and x not in unstarted]
         backups = [x for x in backups if x.history.can_replay]
         freed = [self._table.unshared_pages(x.slot) for x in backups if x.slot is not None]
-        growth = self._new_pages(job.sequence, job.max_tokens_left)
+        growing = [(job.sequence, job.max_tokens_left)]
         for other in self.waiting:
             if other.group is job.group and (start := other.source):
-                growth += self._new_pages(start, max(other.max_tokens_left - start.num_computed, 0))
+                growing.append((start, max(other.max_tokens_left - start.num_computed, 0)))
         for group in self._reserved:
             unbounded = self._sizes.memory.keeps_everything(group)
-            need = growth if unbounded else self._new_pages(job.sequence, 1)
+            need = sum(
+                self._new_pages(group, *x) for x in (growing if unbounded else [(job.sequence, 1)])
+            )
             if self._available(group) + sum(pages[group] for pages in freed) < need:
                 return False
         for backup in backups:

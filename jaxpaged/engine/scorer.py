@@ -131,19 +131,12 @@ class Scorer:
         assert slot is not None
 
         def room() -> int:
-            pages = min(
-                device.free_pages(x) - device.may_copy_tail(x, slot, start) for x in sizes.num_pages
-            )
-            return 0 if pages < 0 else pages * device.page_size + -start % device.page_size
+            return device.room(slot, start, dict.fromkeys(sizes.num_pages, 0))
 
         to_intervals = (each - start % each for each in sizes.memory.intervals)
         wanted = min(fork.num_pending, sizes.chunk_size, sizes.longest_step, *to_intervals)
         # A smaller step is better than an empty cache, up to a point.
-        make_room(
-            lambda: (
-                room() >= min(wanted, max(min(sizes.num_pages.values()) // 4, 1) * device.page_size)
-            )
-        )
+        make_room(lambda: room() >= min(wanted, sizes.quarter_of_pools))
         if not room():
             raise OutOfPages(
                 f"the score runs a probe after the sequence, which needs pages for "

@@ -27,6 +27,7 @@ class Sequence:
     observation: Observation | None = None  # Up to its last computed token.
     hidden: Hidden | None = None  # The model's output after the last token,
     hidden_at_edit: Hidden | None = None  # and at `edited_at`, where a step cannot get it again.
+    snapshots: tuple["Sequence", ...] = ()  # Its earlier states, some of which may have given way.
 
     @property
     def own_ids(self) -> list[int]:
@@ -73,6 +74,12 @@ class Sequence:
     def is_same_as(self, other: "Sequence") -> bool:
         return self.history == other.history and self.token_ids == other.token_ids
 
+    def can_share(self, source: "Sequence", limit: int) -> int:
+        """Returns how many of a source's computed tokens, up to ``limit``, are its own too."""
+        shared = self.history.shared_with(source.history, source.num_applied)
+        length = min(limit, source.num_computed, shared)
+        return length if source.token_ids[:length] == self.token_ids[:length] else 0
+
     def has_observed(self, reads: Reads, first: int, length: int) -> bool:
         """Returns whether ``reads`` was recorded of its queries from ``first`` to ``length``."""
         seen = self.observation
@@ -86,6 +93,7 @@ class Sequence:
         self.num_computed, self.num_applied = length, source.num_applied
         self.edited_at, self.hidden_at_edit = source.edited_at, source.hidden_at_edit
         self.compression_is_due = False
+        self.snapshots = tuple(x for x in source.snapshots if 0 < x.num_computed <= length)
 
     def forget(self) -> None:
         """Records that the cache no longer holds any of it."""

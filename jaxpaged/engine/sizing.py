@@ -5,7 +5,7 @@ import dataclasses
 import functools
 
 from jaxpaged.cache.config import pages_by_group
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device import machine
 from jaxpaged.device.memory import format_bytes, free_memory, memory_advice
@@ -16,6 +16,7 @@ from jaxpaged.errors import OutOfPages, TooLong
 LEAST_CPU_POOLS = 2**28  # Bytes, below which small weights do not cap the default pools.
 
 _FEWEST_EDITED_PAGES = 16
+_FEWEST_STATES = 8  # Beside pools whose pages are given, if theirs are not.
 _MORE_POSITIONS = "overrides={'max_position_embeddings': ...}"
 
 
@@ -59,7 +60,7 @@ class Sizes:
         """Chooses the pools. They go by free memory, so the weights must be on the device."""
         config, memory = self.config, self.memory
         if config.num_pages is not None:
-            pages = pages_by_group(memory.spec, config.num_pages)
+            pages = _with_states(self, pages_by_group(memory.spec, config.num_pages))
         elif config.kv_memory is not None:
             pages = _split(self, int(config.kv_memory))
         else:
@@ -102,6 +103,12 @@ class Sizes:
         return (
             machine.current().deterministic_step if self.config.deterministic else self.chunk_size
         )
+
+    @functools.cached_property
+    def quarter_of_pools(self) -> int:
+        """A quarter of the tokens that the smallest pool holds, in whole pages and at least one."""
+        size = self.memory.tokens_per_page
+        return min(max(count // 4, 1) * size(group) for group, count in self.num_pages.items())
 
     def edit_sizes(self, group: str) -> list[int]:
         """Returns the numbers of pages that edits are compiled for, in rising order."""
@@ -175,6 +182,15 @@ def _within(wanted: Sizes, pages: dict[str, int]) -> Sizes:
     return dataclasses.replace(wanted, num_pages=pages, max_len=length, max_seqs=seqs)
 
 
+def _with_states(wanted: Sizes, pages: dict[str, int]) -> dict[str, int]:
+    """Adds any pool of states that ``num_pages`` leaves out, with as many bytes as the others."""
+    memory = wanted.memory
+    if not memory.spec.states or RECURRENT in pages:
+        return pages
+    count = max(memory.pool_bytes(pages) // memory.page_bytes[RECURRENT], _FEWEST_STATES)
+    return pages | {RECURRENT: min(count, wanted.slots)}
+
+
 def _default_pages(wanted: Sizes, weight_bytes: int) -> dict[str, int]:
     """Returns pools for a batch, grown for one sequence as long as the machine has room for.
 
@@ -205,23 +221,50 @@ def _default_pages(wanted: Sizes, weight_bytes: int) -> dict[str, int]:
 
 
 def _split(wanted: Sizes, budget: int) -> dict[str, int]:
-    """Divides a budget of bytes so that the groups fill together under a batch of one length."""
+    """Divides a budget of bytes among the groups. Recurrent states get up to half of it.
+
+    Each context, cached prefix and snapshot has a state, so there is use for many more than rows.
+    """
+    memory = wanted.memory
+    if not memory.spec.states:
+        return _split_by_tokens(wanted, budget)
+    each, one = memory.page_bytes[RECURRENT], memory.pools(1, wanted.config.max_len or 1, 0)
+    least = memory.pool_bytes(dict.fromkeys(one, 1))
+    if least > budget:
+        raise _too_little(budget, least)
+    share = min(
+        budget // 2 if memory.spec.groups else budget, budget - memory.pool_bytes(one) + each
+    )
+    states = min(max(share // each, 1), wanted.slots)
+    others = _split_by_tokens(wanted, budget - states * each) if memory.spec.groups else {}
+    return others | {RECURRENT: states}
+
+
+def _too_little(budget: int, least: int) -> ValueError:
+    return ValueError(
+        f"{format_bytes(budget)} of KV memory is less than one page of each group, which "
+        f"takes {format_bytes(least)}: raise kv_memory{memory_advice()}"
+    )
+
+
+def _split_by_tokens(wanted: Sizes, budget: int) -> dict[str, int]:
+    """Divides a budget so that the attention groups fill together under a batch of one length."""
     memory, max_len, size = wanted.memory, wanted.max_len, wanted.memory.pool_bytes
     # First, room for one sequence: a whole window, and all of a `max_len` that was asked for.
     least = {g: memory.pages(g, max_len) if memory.max_pages(g) else 1 for g in memory.policies}
-    if wanted.config.max_len and size(one := memory.pools(1, max_len, 0)) <= budget:
+    if (
+        wanted.config.max_len
+        and size(one := {g: memory.pages(g, max_len) for g in least}) <= budget
+    ):
         least = one
     if size(least) > budget:
         least = dict.fromkeys(least, 1)
     if size(least) > budget:
-        raise ValueError(
-            f"{format_bytes(budget)} of KV memory is less than one page of each group, which "
-            f"takes {format_bytes(size(least))}: raise kv_memory{memory_advice()}"
-        )
+        raise _too_little(budget, size(least))
 
     def at(length: int) -> dict[str, int]:
         pools = memory.pools(wanted.max_seqs, length, wanted.chunk_size)
-        return {g: max(count, least[g]) for g, count in pools.items()}
+        return {g: max(pools[g], count) for g, count in least.items()}
 
     pages = at(bisect.bisect_right(range(1, max_len + 1), budget, key=lambda n: size(at(n))))
     return {

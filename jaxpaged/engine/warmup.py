@@ -69,5 +69,8 @@ def warmup(
     for origins in (pages.origins, None):
         cache.load(slot, 0, rows, pages._replace(origins=origins, biases=None))
     cache.unshared_pages(slot)
+    if states := cache.read_states(slot):
+        cache.load_earlier(slot, slot, 0, states)
     for layer in range(len(runner.spec.layers)):
-        cache.read(slot, layer)
+        if layer not in states:
+            cache.read(slot, layer)

@@ -108,6 +108,7 @@ def may_be_unused(name: str, config: ModelConfig, overrides: Mapping[str, object
     if not (layer := _LAYER.match(name)):
         return False
     if (index := int(layer[1])) >= len(config.layers):
-        return "num_hidden_layers" in overrides
+        is_for_guesses = index < len(config.layers) + config.prediction_layers
+        return is_for_guesses or "num_hidden_layers" in overrides
     # Published files keep the K and V weights of layers that borrow another's cache.
     return layer[2] is not None and config.layers[index].donor is not None

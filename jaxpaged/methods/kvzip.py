@@ -78,7 +78,7 @@ class KVzip:
         )
         positions = jnp.where(seen, tokens.positions, -1)
         weights = _highest_weights(
-            queries, probe.positions, damping, tokens.keys, tokens.bias, positions
+            queries, probe.positions, damping, tokens.keys, tokens.bias, positions, tokens.sinks
         )
         if self.plus:
             weights *= _projected_norms(tokens.values, tokens.output_projection)
@@ -121,6 +121,7 @@ def _highest_weights(
     keys: Annotated[Array, "kv_heads tokens dim"],
     bias: Annotated[Array, "kv_heads tokens"],
     positions: Annotated[Array, "kv_heads tokens"],
+    learned_sinks: Annotated[Array, "heads"] | None,
 ) -> Annotated[Array, "kv_heads group tokens"]:
     """Returns the highest weight, over its query's ``damping``, of each key before the queries.
 
@@ -161,6 +162,8 @@ def _highest_weights(
 
         first = logits_of(0, front * _KEY_BLOCK)
         sums = _Sums(jnp.float32(_FLOOR), jnp.float32(0)).add(first)
+        if learned_sinks is not None:
+            sums = sums.add(learned_sinks.reshape(kv_heads, group, 1, 1))
         top, total = lax.fori_loop(front, blocks_up_to(at.max()), add_to_softmax, sums)
         log_divisors = jnp.where(at >= 0, top + jnp.log(total * own(damping)), jnp.inf)
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import jax
 from jax.sharding import Mesh
 
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.layer_specs import LayerSpec
+from jaxpaged.cache.spec import KVSpec
 
 _tanh_gelu = functools.partial(jax.nn.gelu, approximate=True)
 
@@ -27,6 +28,33 @@ class ExpertsConfig:
     count: int
     used: int
     width: int
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedRouting:
+    """Experts get sigmoid scores, and are chosen from the best ``used`` of equal ``groups``."""
+
+    groups: int
+    used: int
+    scale: float  # Of the chosen experts' shares.
+
+
+@dataclasses.dataclass(frozen=True)
+class Clamping:
+    """An expert gives ``gate * sigmoid(alpha * gate) * (up + 1)``, with both within ``limit``."""
+
+    alpha: float
+    limit: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentConfig:
+    """The sizes of latent attention that the cache does not need to know."""
+
+    query_rank: int | None  # Queries go through a bottleneck of this width, if there is one.
+    key_dim: int  # Of a head's part that RoPE does not turn.
+    value_dim: int
+    interleaved: bool  # RoPE pairs neighbouring dims.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +77,11 @@ class ModelConfig:
     qk_norm: bool = False
     v_norm: bool = False
     global_k_is_v: bool = False  # global layers have no v_proj
+    gated_attention: bool = False  # q_proj also gives a gate on each head's output
+    rotates_first_dims: bool = False  # RoPE's pairs lie within the front of a head
+    latent: LatentConfig | None = None
+    recurrent_mixer: str | None = None  # of the recurrent layers: a key of RECURRENT_MIXERS
+    conv_bias: bool = False
     # `kv_spec` says this too, but a saved context's fingerprint reads it from here.
     layers_without_rope: tuple[int, ...] = ()
     query_growth: float = 0.0  # queries are scaled by 1 + growth * log(1 + position // period)
@@ -66,11 +99,23 @@ class ModelConfig:
     sparse_layers: tuple[int, ...] = ()  # the layers with experts in place of their MLP
     shares_sum_to_one: bool = True  # in those, the chosen experts' shares are normalised
 
+    shared_expert_width: int = 0  # and every token goes through an MLP of this width too
+    routing: GroupedRouting | None = None  # in place of a softmax
+    clamping: Clamping | None = None  # with it, the router and the experts have biases
+    prediction_layers: int = 0  # a checkpoint may have this many more, which only guess ahead
+    # Parts of tensors' names in a checkpoint, each with the decoder's name for it.
+    renamed: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
     # The values that it was read from, as JSON, for `save_model`.
     source: str = dataclasses.field(default="", repr=False, compare=False)
 
     def on_mesh(self, mesh: Mesh | None) -> "ModelConfig":
         return dataclasses.replace(self, kv_spec=dataclasses.replace(self.kv_spec, mesh=mesh))
+
+    def own_name(self, stored: str) -> str:
+        """Returns the decoder's name for a tensor of a checkpoint."""
+        for theirs, ours in self.renamed:
+            stored = f".{stored}".replace(f".{theirs}.", f".{ours}.")[1:]
+        return stored
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:

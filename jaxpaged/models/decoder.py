@@ -16,10 +16,10 @@ from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.device.sharding import replicated
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.experts import Experts, ExpertsMLP, Router
+from jaxpaged.models.experts import Experts, Router, experts_mlp
 from jaxpaged.models.families import parse_config
 from jaxpaged.models.layers import MLP, Embedding, Hidden, Linear, Norm
-from jaxpaged.models.mixers.attention import Attention
+from jaxpaged.models.mixers import RECURRENT_MIXERS, Attention, LatentAttention
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.forms import Shape, WeightForm
 from jaxpaged.models.weights.linear import project
@@ -27,7 +27,9 @@ from jaxpaged.models.weights.sources import Weights, random_weights
 
 
 class Layer(nnx.Module):
-    """One decoder layer: attention, and then an MLP, experts or both."""
+    """One decoder layer: attention or a recurrent mixer, and then an MLP, experts or both."""
+
+    mixer = "self_attn"  # The attribute that holds it. Only a recurrent layer sets another.
 
     def __init__(self, weights: Weights, config: ModelConfig, index: int) -> None:
         def norm(name: str) -> Norm:
@@ -37,10 +39,13 @@ class Layer(nnx.Module):
         self.has_experts = config.experts is not None and not config.sparse_layers
         self.activation = config.activation
         self.input_layernorm = norm("input_layernorm")
-        self.self_attn = Attention(weights / "self_attn", config, index)
+        kind: Any = LatentAttention if config.latent else Attention
+        if config.recurrent_mixer and index in config.kv_spec.states:
+            self.mixer, kind = config.recurrent_mixer, RECURRENT_MIXERS[config.recurrent_mixer]
+        setattr(self, self.mixer, kind(weights / self.mixer, config, index))
         self.post_attention_layernorm = norm("post_attention_layernorm")
         self.mlp = (
-            ExpertsMLP(weights / "mlp", config, config.experts)
+            experts_mlp(weights / "mlp", config, config.experts)
             if config.experts and index in config.sparse_layers
             else MLP(weights / "mlp", config, config.mlp_widths[index])
         )
@@ -63,7 +68,7 @@ class Layer(nnx.Module):
     def __call__(
         self, x: Hidden, kv: Any, own_input: Annotated[Array, "tokens width"] | None
     ) -> tuple[Hidden, Any]:
-        attended, kv = self.self_attn(self.input_layernorm(x), kv)
+        attended, kv = getattr(self, self.mixer)(self.input_layernorm(x), kv)
         if self.sandwich_norms:
             x += self.post_attention_layernorm(attended)
             x += self.post_feedforward_layernorm(self._feedforward(x))
@@ -124,7 +129,7 @@ class Decoder(nnx.Module):
 
     @property
     def kv_spec(self) -> KVSpec:
-        """What a cache must know of the model: each layer's heads, window and RoPE."""
+        """What a cache must know of the model: each layer's heads, window and RoPE, or state."""
         return self.config.kv_spec
 
     @property

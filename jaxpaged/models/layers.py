@@ -1,16 +1,18 @@
 """The parts of a decoder layer. Attributes are named as the checkpoints name them."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.weights.forms import WeightForm
 from jaxpaged.models.weights.linear import look_up, project
 from jaxpaged.models.weights.sources import Weights
+from pallas_kernels.xla.dequantize import dequantize
 
 Hidden = Annotated[Array, "tokens hidden"]
 
@@ -40,6 +42,14 @@ def apply_each(layers: Sequence[Callable[[Hidden], Array]], x: Hidden) -> list[A
     if len(plain) == len(layers) and len({layer.axis for layer in plain}) == 1:
         return _project(plain, x)
     return [layer(x) for layer in layers]
+
+
+def matrix_of(layer: Any, inputs: int, dtype: DTypeLike) -> Annotated[Array, "out in"]:
+    """Returns the matrix that a linear layer multiplies by, also if a user has wrapped it."""
+    if type(layer) is Linear:
+        return dequantize(layer.weight[...], dtype)
+    outputs = layer(jnp.eye(inputs + 1, inputs, dtype=dtype))  # The last is its bias.
+    return (outputs[:-1] - outputs[-1]).T
 
 
 def _project(layers: Sequence[Linear], x: Hidden) -> list[Array]:

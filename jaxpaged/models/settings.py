@@ -36,6 +36,19 @@ class Settings:
         """Fills in the keys that are missing. A null stays null."""
         self.values = values | self.values
 
+    def prefer(self, alias: str, key: str) -> None:
+        """Lets another spelling stand for ``key``, unless that is overridden."""
+        if self.has(alias) and key not in self.overrides:
+            self.values[key] = self.values[alias]
+
+    def only(self, key: str, *implemented: Any) -> None:
+        """Refuses a setting that is there, and has none of the values that are implemented."""
+        if self.has(key) and self.values[key] not in implemented:
+            raise ValueError(
+                f"{self.path}{key} is {self.values[key]!r:.80}, but only "
+                f"{' or '.join(map(repr, implemented))} is implemented"
+            )
+
     def changed(self, values: Mapping[str, Any]) -> "Settings":
         """Returns a view with other ``values``, whose reads count as reads of this one."""
         view = copy.copy(self)

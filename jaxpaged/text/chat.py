@@ -32,6 +32,7 @@ class Chat:
     format: ReplyFormat
     functions: Mapping[str, Json]
     opening: str  # What the prompt already holds of the reply.
+    turn_start: int = 0  # If it is known: how many of its ids the next turn's prompt begins with.
 
     def parser(self, sample: int, params: SamplingParams | None = None) -> ReplyParser:
         form, functions = self.format, self.functions

@@ -33,7 +33,7 @@ def sparse_attention(
     rows: Rows,
     chosen: Annotated[Array, "rows"] | None,
     mode: Mode,
-) -> tuple[Annotated[Array, "tokens heads dim"], Annotated[Array, "rows"]]:
+) -> Attended:
     """Attends, and in each ``chosen`` row only to the pages that ``choose`` picks.
 
     Args:
@@ -47,8 +47,8 @@ def sparse_attention(
         mode: As for ``attention``.
 
     Returns:
-        The output, and which rows were refused: those that ``attention`` refuses, and a chosen
-        one whose list is out of place.
+        The output, its log-sum-exp, and which rows were refused: those that ``attention`` refuses,
+        and a chosen one whose list is out of place.
     """
     if mode == "prefix" or rows.first_visible is not None:
         raise ValueError("sparse attention takes neither mode='prefix' nor first_visible")
@@ -60,15 +60,16 @@ def sparse_attention(
         )
     shape = jax.tree.leaves(pool)[0].shape
 
-    def read(q: Array, choosers: Array, tokens: _Tokens) -> Array:
+    def read(q: Array, choosers: Array, tokens: _Tokens) -> tuple[Array, Array]:
         earlier = jnp.maximum(tokens.length - 1, 0) // shape[2]
         best = choose(choosers, Candidates(rows.page_indices, tokens.entry, earlier, width))
         by_head = _by_head(q, pool, rows, tokens, best)
-        return attend(*by_head, mode=mode if mode == "invariant" else "decode")[0].reshape(q.shape)
+        out, lse, _ = attend(*by_head, mode=mode if mode == "invariant" else "decode")
+        return out.reshape(q.shape), lse.reshape(q.shape[:2])
 
     tokens, row, refused = _locate(rows, len(q), shape, mode)
     if mode == "decode":
-        return read(q, choosers, tokens), refused
+        return *read(q, choosers, tokens), refused
 
     if chosen is None:
         raise ValueError(f"chosen is None; in mode={mode!r} it must say which rows are sparse")
@@ -76,20 +77,20 @@ def sparse_attention(
         raise ValueError(f"chosen has shape {chosen.shape} in {chosen.dtype}; give a bool a row")
     # A row with no keys is refused at no cost, and its tokens stay where they are.
     others = rows._replace(kv_lens=jnp.where(chosen, 0, rows.kv_lens))
-    out, _, dense_refused = attend(q, pool, others, mode=mode)
+    out, lse, dense_refused = attend(q, pool, others, mode=mode)
     wanted = chosen[row] & (tokens.length > 0)
     # Invariant bits need one shape. Otherwise a block has room for a token of every row.
     size = _BLOCK if mode == "invariant" else min(max(_BLOCK, len(chosen)), len(q))
     [order] = jnp.nonzero(wanted, size=-(-len(q) // size) * size, fill_value=NOWHERE)
 
-    def read_block(nth: Array, out: Array) -> Array:
+    def read_block(nth: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         block = order.reshape(-1, size)[nth]
         whole = q, choosers, tokens
         own = jax.tree.map(lambda x: x.at[block].get(mode="fill", fill_value=0), whole)
-        return out.at[block].set(read(*own), mode="drop")
+        return jax.tree.map(lambda x, new: x.at[block].set(new, mode="drop"), results, read(*own))
 
-    out = lax.fori_loop(0, -(-wanted.sum() // size), read_block, out)
-    return out, jnp.where(chosen, refused, dense_refused)
+    out, lse = lax.fori_loop(0, -(-wanted.sum() // size), read_block, (out, lse))
+    return out, lse, jnp.where(chosen, refused, dense_refused)
 
 
 def _locate(

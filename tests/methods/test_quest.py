@@ -64,7 +64,9 @@ def quest(case, chosen, pages):
 
 def sparse_attention(q, k_pool, v_pool, bounds, rows, chosen, pages, **options):
     pool, pool_format = KeysValues(k_pool, v_pool), FloatFormat(k_pool.dtype)
-    return sparse.attend(jp.Quest(pages), pool_format, q, q, pool, bounds, rows, chosen, **options)
+    operands = q, q, pool, bounds, rows, chosen
+    out, _, refused = sparse.attend(jp.Quest(pages), pool_format, *operands, **options)
+    return out, refused
 
 
 def empty_bounds(k_pool):

@@ -89,8 +89,8 @@ def test_blocks_stay_in_a_16_bit_model(file):
 
 def test_a_rare_type_is_widened_with_a_note(tmp_path):
     metadata, tensors = convert(DATA / "llama")
-    save(path := tmp_path / "model.gguf", metadata, tensors, "MXFP4")
-    with pytest.warns(UserWarning, match="MXFP4 blocks, which load as floats"):
+    save(path := tmp_path / "model.gguf", metadata, tensors, "TQ2_0")
+    with pytest.warns(UserWarning, match="TQ2_0 blocks, which load as floats"):
         stored = jp.load_model(path, weights="stored")
     assert not kinds(stored)
     np.testing.assert_array_equal(named_weights(stored)[UP], named_weights(jp.load_model(path))[UP])

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxpaged.api.saving import computation, edits, pages, pasts, unscaled
+from jaxpaged.api.saving import computation, edits, pages, pasts, states, unscaled
 from jaxpaged.api.saving.computation import Computation
 from jaxpaged.api.saving.digests import describe_lossy_methods
 from jaxpaged.cache.groups import GLOBAL
@@ -20,7 +20,7 @@ from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.storage import PageContents
 from jaxpaged.device.sharding import devices
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import IN_PAST, Engine, History, Snapshot
+from jaxpaged.engine import IN_PAST, MOST_SNAPSHOTS, Engine, ExportedContext, History
 from jaxpaged.errors import CheckpointError, OutOfPages
 from jaxpaged.io.saved.archive import (
     Archive,
@@ -67,27 +67,29 @@ class ContextFiles:
     def forget_weights(self) -> None:
         self._fingerprint = None
 
-    def write(self, path: Path, snapshot: Snapshot, provenance: dict[str, Any]) -> None:
-        length, resident = len(snapshot.token_ids), snapshot.pages or PageContents({})
-        arrays = pages.arrays(self._memory, length, snapshot.rows, resident)
-        if snapshot.hidden is not None:
-            arrays["hidden"] = snapshot.hidden[0]
+    def write(self, path: Path, exported: ExportedContext, provenance: dict[str, Any]) -> None:
+        length, resident = len(exported.token_ids), exported.pages or PageContents({})
+        arrays = pages.arrays(self._memory, length, exported.rows, resident)
+        if exported.hidden is not None:
+            arrays["hidden"] = exported.hidden[0]
         contents = {
-            "tokens": snapshot.token_ids[snapshot.history.start :],
-            "groups": pages.describe(snapshot.rows),
+            "tokens": exported.token_ids[exported.history.start :],
+            "groups": pages.describe(exported.rows),
         } | provenance
-        if past := snapshot.history.past:
+        contents |= states.describe(exported)
+        arrays |= states.arrays(exported)
+        if past := exported.history.past:
             contents["past"] = pasts.describe(past)
             arrays |= pasts.arrays(past)
-        if described := edits.describe(snapshot, self._memory.sparse):
+        if described := edits.describe(exported, self._memory.sparse):
             contents["edits"] = described
-            arrays |= edits.arrays(snapshot)
+            arrays |= edits.arrays(exported)
         arrays = {name: array for name, array in arrays.items() if array.size}
         write_archive(path, "context", contents, arrays, self._mesh)
 
     @despite_savers
-    def read(self, path: Path, provenance: dict[str, Any]) -> Snapshot:
-        """Returns a saved context. If the file's pages cannot be used, the snapshot has none."""
+    def read(self, path: Path, provenance: dict[str, Any]) -> ExportedContext:
+        """Returns a saved context. If the file's pages cannot be used, it has none."""
         with on_every_host(self._mesh, f"read {path}"):
             archive = open_archive(path, "context")
             with _reported_as_damage(archive):
@@ -107,7 +109,8 @@ class ContextFiles:
         history = History(past=self._page_past(archive, *past) if past else None)
         with on_every_host(self._mesh, f"read {path}"), _reported_as_damage(archive):
             would_differ = unscaled.add_scales(arrays, is_exact=provenance["rounding"] is not None)
-            for group, row in rows.items() if past else ():
+            for group in self._memory.spec.groups if past else ():
+                row = rows[group]
                 rows[group] = pages.without_pages_behind_past(self._memory, archive, group, row)
             lossy = {*provenance["lossy"], *[GLOBAL] * pages.is_compressed(arrays)} & rows.keys()
             for group in lossy if token_ids else ():
@@ -118,7 +121,8 @@ class ContextFiles:
                 pages.restore(self._memory, archive, arrays, rows) if usable else (rows, None)
             )
             hidden = arrays["hidden"][None] if "hidden" in arrays else None
-            plain = Snapshot(token_ids, rows, resident, hidden, history)
+            plain = ExportedContext(token_ids, rows, resident, hidden, history)
+            plain = states.restore(plain, archive, arrays, self._memory.spec)
             whole = edits.restore(plain, archive, arrays, self._engine, unseen)
             if (is_doubted or would_differ) and whole.history.can_replay:
                 return whole._replace(pages=None)
@@ -161,14 +165,14 @@ class ContextFiles:
             raise OutOfPages(str(error)) from None
         return [IN_PAST] * start + ids
 
-    def _most_bytes(self, archive: Archive, length: int, states: Any) -> int:
+    def _most_bytes(self, archive: Archive, length: int, beside: Any) -> int:
         """Returns a bound on the size of a valid save of that length."""
         memory, past = self._memory, pasts.described(archive)
         if past.length:  # Beside the pages lies the past itself, and a bias and positions for both.
             length = 2 * (length + min(past.most_tokens, self._engine.sizes.max_len))
             heads = sum(layer.kv_heads for layer in memory.spec.layers)
-            states = (
-                states,
+            beside = (
+                beside,
                 jax.ShapeDtypeStruct((length + 2 * memory.page_size, heads, 3), "int32"),
             )
         whole = dict.fromkeys(memory.policies, -(-length // memory.page_size))
@@ -176,7 +180,10 @@ class ContextFiles:
         places = (
             per_token * math.prod(memory.spec.compressed_shape) * (length + 2 * memory.page_size)
         )
-        others = places + count_bytes(states) + 8 * MAX_WIDTH
+        others = places + count_bytes(beside) + 8 * MAX_WIDTH
+        # Its own state, that of its past, and those of its snapshots with their outputs.
+        copies = 2 + min(len(states.listed(archive)), MOST_SNAPSHOTS) if memory.spec.states else 0
+        others += copies * (count_bytes(memory.spec.states) + 4 * MAX_WIDTH)
         return memory.pool_bytes(whole) * devices(self._mesh) + others
 
 

@@ -69,7 +69,7 @@ def _describe_step(step: Step, spec: KVSpec) -> Description:
 
 def describe_rewrite(step: Rewrite, spec: KVSpec, tokens: int = _TRANSFORMED_TOKENS) -> str:
     """Describes a transform by a few of its results, rounded. JAX may not be able to trace it."""
-    owners, results = [i for i, x in enumerate(spec.layers) if x.donor is None], []
+    owners, results = [i for i, x in enumerate(spec.layers) if x.has_pages], []
     for index in (owners[0], owners[-1]):
         shape = tokens, spec.layers[index].kv_heads, spec.layers[index].head_dim
         new = call_transform(
@@ -118,6 +118,7 @@ def _best_tokens(score: Score, spec: KVSpec, index: int) -> Array:
         _rope=layer.rope,
         _notes=notes.get(index),
         _tallies=tallies.get(index),
+        _sinks=_noise(3 * index, layer.q_heads) if layer.has_sinks else None,
         _projection=_noise(3 * index + 4, layer.q_heads, layer.head_dim, width) if width else None,
     )
     return jnp.argsort(-call_score(score, tokens))[:, :8]

@@ -19,18 +19,18 @@ from jaxpaged.cache.compression.tokens import Probe
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import SparseAttention
 from jaxpaged.cache.spec import KVSpec
-from jaxpaged.engine import Edit, Engine, History, Snapshot, Unsaved
+from jaxpaged.engine import Edit, Engine, ExportedContext, History, Unsaved
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.saved.archive import Archive
 from jaxpaged.methods.threshold import keeping
 
 
-def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, Any] | None:
+def describe(exported: ExportedContext, sparse: SparseAttention | None) -> dict[str, Any] | None:
     """Returns the manifest's ``edits``, or None for a context that no method has changed."""
-    history, sparse_part = snapshot.history, None
-    if sparse and history.is_sparse(len(snapshot.token_ids) - 1):
+    history, sparse_part = exported.history, None
+    if sparse and history.is_sparse(len(exported.token_ids) - 1):
         sparse_part = _describe_sparse(sparse) | {"from": history.sparse_from}
-    if not (snapshot.edited_at or sparse_part):
+    if not (exported.edited_at or sparse_part):
         return None
     edits = [
         {
@@ -46,16 +46,16 @@ def describe(snapshot: Snapshot, sparse: SparseAttention | None) -> dict[str, An
         }
         for x in history.edits
     ]
-    return {"list": edits, "last": snapshot.edited_at, "sparse": sparse_part}
+    return {"list": edits, "last": exported.edited_at, "sparse": sparse_part}
 
 
-def arrays(snapshot: Snapshot) -> Arrays:
+def arrays(exported: ExportedContext) -> Arrays:
     """Returns the arrays that edits have left beside the pages, by their names in the file."""
-    edits = enumerate(snapshot.history.edits)
+    edits = enumerate(exported.history.edits)
     saved: Arrays = {f"kept_{i}": x.kept_bits for i, x in edits if x.kept_bits is not None}
-    if snapshot.hidden_at_edit is not None:
-        saved["hidden_at_edit"] = snapshot.hidden_at_edit
-    if seen := snapshot.observation:
+    if exported.hidden_at_edit is not None:
+        saved["hidden_at_edit"] = exported.hidden_at_edit
+    if seen := exported.observation:
         trim = functools.partial(jax.tree.map, _without_trailing_zeros)
         seen = _with_numbered_records(seen, trim)
         saved |= named("observation", seen._replace(totals=trim(seen.totals)))
@@ -77,13 +77,13 @@ def dropped(archive: Archive) -> int:
 
 
 def restore(
-    plain: Snapshot,
+    plain: ExportedContext,
     archive: Archive,
     saved: Arrays,
     engine: Engine,
     unseen: Observation | None,
-) -> Snapshot:
-    """Adds the edits to a snapshot. ``unseen`` is an empty observation, if the engine needs one."""
+) -> ExportedContext:
+    """Adds the edits to a context. ``unseen`` is an empty observation, if the engine needs one."""
     memory = engine.sizes.memory
     length, described = len(plain.token_ids), archive.contents.get("edits")
     past = plain.history.past
@@ -108,7 +108,7 @@ def restore(
     if [x.length for x in edits] != sorted(x.length for x in edits):
         raise ValueError("its edits are out of order")
     least = edits[-1].length if edits else plain.history.start
-    snapshot = plain._replace(
+    exported = plain._replace(
         history=History(
             edits, _sparse_from(archive, described["sparse"], memory.sparse, length), past
         ),
@@ -116,10 +116,10 @@ def restore(
         hidden_at_edit=saved.get("hidden_at_edit"),
     )
     if unseen is not None and "observation_end" in saved:
-        snapshot = snapshot._replace(observation=_observation(saved, unseen, memory.spec))
-    if is_compressed(saved) and saved["packing_length"].item() > snapshot.edited_at:
+        exported = exported._replace(observation=_observation(saved, unseen, memory.spec))
+    if is_compressed(saved) and saved["packing_length"].item() > exported.edited_at:
         raise ValueError("its pages do not agree with its last compression")
-    return snapshot
+    return exported
 
 
 def _edit(

@@ -10,7 +10,7 @@ from jaxpaged.api.saving import pasts
 from jaxpaged.api.saving.named import Arrays, int32s, like, named
 from jaxpaged.api.saving.packed import TokenLists, to_lists, to_pages
 from jaxpaged.cache.config import CacheConfig
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool
 from jaxpaged.cache.spec import KVSpec
@@ -95,6 +95,8 @@ def restore(
     """Returns the rows as they are to be here, and their pages, or None if the file lacks one."""
     rows, pools, origins = dict(rows), dict[int, Pool](), None
     for group, row in rows.items():
+        if group == RECURRENT:
+            continue
         if group == GLOBAL and is_compressed(saved):
             read = _lists_of_version_2 if has_vacant_offsets(saved) else _lists
             length, lists = pasts.length_of(archive), read(config, archive, saved, row)
@@ -107,7 +109,7 @@ def restore(
         pools |= own
     if not pasts.described(archive).biased:
         return rows, PageContents(pools, origins)
-    plain = type(pool_shapes(config.pool_format, config.page_shape(0)))
+    plain = type(pool_shapes(config.pool_format, config.page_shape(next(iter(pools)))))
     unbiased = {key: plain(*pool[:-1]) for key, pool in pools.items()}
     return rows, PageContents(unbiased, origins, {key: pool.bias for key, pool in pools.items()})
 

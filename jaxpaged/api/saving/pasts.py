@@ -60,7 +60,7 @@ def length_of(archive: Archive) -> int:
 
 
 def arrays(past: PagedPast) -> Arrays:
-    return named("past", past.layers)
+    return named("past", past.layers) | named("past_recurrent", past.states)
 
 
 def restore(
@@ -84,8 +84,17 @@ def restore(
         for name, array in found.items():
             fields[name][layer] = array
     fields["rotations"] = {i: fields["rotations"][i] for i in spec.owners(GLOBAL)}
-    stored = fields.pop("stored")
-    past = Past(**fields, length=own.length, rope_offset=own.rope_offset)
+    stored, states = fields.pop("stored", {}), like("past_recurrent", saved, spec.states)
+    past = Past(
+        keys=fields["keys"],
+        values={} if spec.is_latent else fields["values"],
+        bias=fields["bias"],
+        positions=fields["positions"],
+        length=own.length,
+        rope_offset=own.rope_offset,
+        rotations=fields["rotations"],
+        states=states,
+    )
     return check_past(past, spec.layers), stored
 
 

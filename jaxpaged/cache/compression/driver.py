@@ -74,7 +74,7 @@ def prepare_transform(
         for layer in kv.spec.owners(group)
     }
     return Prepared(
-        pages={name: group.rows.size[slot] for name, group in kv.table.groups.items()},
+        pages={name: kv.table.groups[name].rows.size[slot] for name in spans},
         keeps_too_many=False,
         apply=lambda kv, slot, seen: (transform.rewrite(kv, slot, indices, new), seen),
     )

@@ -184,6 +184,7 @@ def _trace_score(
             _tallies=tallies.get(index),
             _projection=_array(layer.q_heads, layer.head_dim, width) if width else None,
             _probe=_example_chunk(spec, index, width, probe_size, log) if probe_size else None,
+            _sinks=_array(layer.q_heads) if layer.has_sinks else None,
             _log=log,
         )
         programs[index] = Traced.of(functools.partial(call_score, score), tokens)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxpaged.cache.attending import Attending, ScoreInputs
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.recurrences import Inputs, Recurrence
 
 # Returns each global layer's output projection. As a `Partial`, it passes through `jit`.
 Projections = Callable[[], dict[int, Array]]
@@ -23,6 +24,9 @@ class _Collector(Attending):
 
     def _attend(self, layer: int, q: Array, *_: Any) -> tuple[Array, Self]:  # type: ignore[override]
         return q, self
+
+    def _advance(self, layer: int, name: str, rule: Recurrence, inputs: Inputs) -> tuple[Any, Self]:
+        return rule.on_sequence(jnp.zeros_like(self.spec.states[layer][name]), inputs)[1], self
 
     def _take_score_inputs(self, layer: int, inputs: ScoreInputs) -> Self:
         if layer not in self.spec.owners(GLOBAL):

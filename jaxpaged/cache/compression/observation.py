@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class Observation(NamedTuple):
     hidden: dict[int, Annotated[Array, "n width"]]
     totals: dict[int, ByRank]
     records: dict[str, Record]  # By the recorder's key.
+    sinks: dict[int, Annotated[Array, "heads"]]  # With the queries, for layers that have them.
 
     def covers(self, reads: Reads) -> bool:
         """Returns whether it has every kind of record that ``reads`` asks for."""
@@ -52,7 +53,7 @@ class Observation(NamedTuple):
         """Returns it without the kinds of record that ``reads`` leaves out."""
         seen = self._replace(records={x.key: self.records[x.key] for x in reads.recorders})
         seen = seen if reads.totals else seen._replace(totals={})
-        return seen if reads.queries else seen._replace(queries={}, scales={})
+        return seen if reads.queries else seen._replace(queries={}, scales={}, sinks={})
 
 
 def empty_observation(kv: Storage, reads: Reads, width: int = 0) -> Observation:
@@ -73,6 +74,7 @@ def _empty_observation(kv: Storage, queries: int, width: int, totals: bool) -> O
         hidden={i: jnp.zeros((queries, width)) for i in layers if width},
         totals={i: jnp.zeros((x.kv_heads, rank_room(kv))) for i, x in layers.items() if totals},
         records={},
+        sinks={i: jnp.zeros(x.q_heads) for i, x in queried.items() if x.has_sinks},
     )
     return replicated(empty, kv.spec.mesh)
 
@@ -116,6 +118,7 @@ def _observe(kv: Storage, seen: Observation, new: NewTokens) -> Observation:
         end=end,
         queries={i: remember(x, step[i].queries) for i, x in seen.queries.items()},
         scales={i: jnp.float32(step[i].scale) for i in seen.queries},
+        sinks={i: cast(Array, step[i].sinks) for i in seen.sinks},
         hidden={i: remember(x, step[i].hidden) for i, x in seen.hidden.items()},
         totals=totals and add_attention(kv, totals, new),
     )

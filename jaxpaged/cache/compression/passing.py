@@ -19,6 +19,7 @@ class AttentionRecord(struct.PyTreeNode):
     queries: Annotated[Array, "tokens heads dim"]
     log_sums: Annotated[Array, "tokens heads"] | None
     scale: float = struct.field(pytree_node=False, default=1.0)
+    sinks: Annotated[Array, "heads"] | None = None  # Which `log_sums` count.
     # These are here only if a score reads them.
     hidden: Annotated[Array, "tokens width"] | None = None
     output_projection: Annotated[Array, "heads dim width"] | None = None

@@ -189,7 +189,7 @@ def _compress_one(
 def _transform_slots(
     kv: KV, function: TransformFunction, slots: Array, status: Array
 ) -> tuple[KV, Array]:
-    widths = {name: group.width for name, group in kv.table.groups.items()}
+    widths = {name: group.width for name, group in kv.table.attention_groups.items()}
 
     def edit(kv: KV, slot: Array, sizes: dict[str, int] = widths) -> tuple[KV, Array]:
         prepared = driver.prepare_transform(kv, slot, function, sizes)

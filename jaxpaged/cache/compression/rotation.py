@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxpaged.cache.spec import Rope
+from jaxpaged.cache.layer_specs import Rope
 
 Vectors = Annotated[Array, "... dim"]
 

@@ -88,6 +88,7 @@ class _Given(NamedTuple):
     first_query: Array | int = 0  # The queries of a past are not known.
     queries: Array | None = None
     scale: Array | None = None
+    sinks: Array | None = None
     hidden: Array | None = None
     totals: Array | None = None
     notes: Array | None = None
@@ -100,7 +101,7 @@ def _given(score: FrozenScore, seen: Observation | None, layer: int) -> _Given:
         return _Given()
     seen = seen.only(score.reads)
     [record] = seen.records.values() or [Record({}, {})]
-    by_layer = seen.queries, seen.scales, seen.hidden, seen.totals, *record
+    by_layer = seen.queries, seen.scales, seen.sinks, seen.hidden, seen.totals, *record
     return _Given(seen.start, *(x.get(layer) for x in by_layer))
 
 
@@ -154,6 +155,7 @@ def _score_layer(
         if width
         else None,
         _probe=probe,
+        _sinks=or_zeros(given.sinks, layer.q_heads) if layer.has_sinks else None,
     )
     return jnp.pad(program(tokens), ((0, all_positions.shape[1] - layer.kv_heads), (0, 0)))
 

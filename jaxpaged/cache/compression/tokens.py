@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -12,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxpaged import validate
 from jaxpaged.cache.compression import rotation
 from jaxpaged.cache.compression.reads import MAX_QUERIES, ReadLog
-from jaxpaged.cache.spec import Rope
+from jaxpaged.cache.layer_specs import Rope
+from jaxpaged.cache.sinks import softmax_with_sinks
 
 Scores = Annotated[Array, "kv_heads tokens"]
 
@@ -110,6 +110,7 @@ class Tokens(struct.PyTreeNode):
     _tallies: Any = None
     _projection: Annotated[Array, "heads dim width"] | None = None
     _probe: Chunk | None = None
+    _sinks: Annotated[Array, "heads"] | None = None
     _log: ReadLog = struct.field(pytree_node=False, default_factory=ReadLog)
 
     @property
@@ -125,8 +126,12 @@ class Tokens(struct.PyTreeNode):
     @property
     def scale(self) -> Annotated[Array, ""]:
         """The factor by which attention multiplies the product of a query and a key."""
-        self._log.queries = max(self._log.queries, 1)
-        return self._scale
+        return self._with_queries(self._scale)
+
+    @property
+    def sinks(self) -> Annotated[Array, "heads"] | None:
+        """Each head's learned logit that takes weight from the tokens, if the layer has those."""
+        return None if self._sinks is None else self._with_queries(self._sinks)
 
     def queries(self, n: int) -> Annotated[Array, "heads n dim"]:
         """Returns the last ``n`` queries, normed and rotated, with zeros before the first token."""
@@ -143,7 +148,8 @@ class Tokens(struct.PyTreeNode):
         logits += self.bias[:, None, None]
         is_earlier = self.positions[:, None] <= self._query_positions(n)[:, None]
         seen = self.filled[:, None] & is_earlier
-        return jax.nn.softmax(logits, where=seen[:, None]).reshape(-1, n, size)
+        sinks = None if self._sinks is None else self._sinks.reshape(kv_heads, -1, 1, 1)
+        return softmax_with_sinks(logits, sinks, where=seen[:, None]).reshape(-1, n, size)
 
     @property
     def total_attention(self) -> Annotated[Array, "kv_heads tokens"]:
@@ -177,6 +183,11 @@ class Tokens(struct.PyTreeNode):
         """Returns ``x`` as the layer's RoPE would turn a new query or key at these positions."""
         x = jnp.asarray(x, jnp.float32)
         return rotation.rotate(x, jnp.asarray(positions) - self._rope_offset, self._rope)
+
+    def _with_queries(self, array: Array) -> Array:
+        """Returns an array that is recorded only beside the last queries."""
+        self._log.queries = max(self._log.queries, 1)
+        return array
 
     def _query_positions(self, n: int) -> Annotated[Array, "n"]:
         positions = self.length - n + jnp.arange(n)

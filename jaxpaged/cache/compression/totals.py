@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxpaged.cache.compression.passing import NewTokens
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.cache.reading import LayerReader, global_heads
-from jaxpaged.cache.spec import LayerSpec
 from jaxpaged.cache.storage import Storage
 
 _QUERY_BLOCK, _KEY_BLOCK = 128, 256  # Weights are only ever held for this many pairs.

@@ -69,7 +69,7 @@ def rewrite(
             pools[bank.key] = pool
         if name == GLOBAL and origins is not None:
             origins = copy(origins, span=span)
-    table = kv.table.replace(groups=groups)
+    table = kv.table.replace(groups=kv.table.groups | groups)
     kv = kv.replace(table=table, pools=pools, biases=biases, origins=origins)
     if not kv.summaries:
         return kv

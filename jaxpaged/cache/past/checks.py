@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpaged import validate
 from jaxpaged.cache.groups import GLOBAL
-from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.cache.layer_specs import LatentSpec, LayerSpec, RecurrentSpec
 from jaxpaged.device.sharding import to_host
 
 _DTYPES = {"keys": np.float32, "values": np.float32, "bias": np.float32, "positions": np.int32}
@@ -25,9 +25,15 @@ def check_past(past: Any, layers: tuple[LayerSpec, ...], name: str = "past") -> 
     most = _LONGEST if known_length is None else known_length
     rope_offset = _integer(f"{name}.rope_offset", past.rope_offset, -_LONGEST, most)
     has_moved = past.rotations or (not validate.is_traced(rope_offset) and rope_offset)
-    owners = [i for i, x in enumerate(layers) if x.donor is None]
+    owners = [i for i, x in enumerate(layers) if x.has_pages]
+    with_values = [i for i in owners if not isinstance(layers[i], LatentSpec)]
     fields = {
-        field: _by_layer(f"{name}.{field}", getattr(past, field), owners, dtype)
+        field: _by_layer(
+            f"{name}.{field}",
+            getattr(past, field),
+            with_values if field == "values" else owners,
+            dtype,
+        )
         for field, dtype in _DTYPES.items()
     }
     rotated = [i for i in owners if layers[i].group == GLOBAL and has_moved]
@@ -37,7 +43,27 @@ def check_past(past: Any, layers: tuple[LayerSpec, ...], name: str = "past") -> 
         _check_shapes(name, index, layers[index], arrays)
         known = {k: to_host(x) for k, x in arrays.items() if not validate.is_traced(x)}
         _check_numbers(name, index, known, known_length)
+    fields["states"] = _checked_states(f"{name}.states", past.states, layers)
     return past.replace(**fields, length=length, rope_offset=rope_offset, layers=layers)
+
+
+def _checked_states(name: str, given: Any, layers: tuple[LayerSpec, ...]) -> dict[int, Any]:
+    wanted = {i: x.state for i, x in enumerate(layers) if isinstance(x, RecurrentSpec)}
+    validate.instance(name, given, Mapping, "a dict by layer")
+    if given.keys() != wanted.keys():
+        raise ValueError(
+            f"{name} has layers {list(given)}, but the model's recurrent ones are {list(wanted)}"
+        )
+    states: dict[int, Any] = {}
+    for layer, shapes in wanted.items():
+        own = validate.instance(f"{name}[{layer}]", given[layer], Mapping, "a dict of arrays")
+        states[layer] = {key: _floats(f"{name}[{layer}][{key!r}]", x) for key, x in own.items()}
+        if (found := {key: x.shape for key, x in states[layer].items()}) != shapes:
+            raise ValueError(f"{name}[{layer}] has the shapes {found}, but must have {shapes}")
+        for key, x in states[layer].items():
+            if not validate.is_traced(x) and not np.isfinite(to_host(x)).all():
+                raise ValueError(f"{name}[{layer}][{key!r}] has NaN or an infinity")
+    return states
 
 
 def _check_same_geometry(
@@ -53,10 +79,18 @@ def _check_same_geometry(
         index, a, b = next(
             x for x in zip(range(len(ours)), theirs, ours, strict=True) if x[1] != x[2]
         )
-        field = next(x.name for x in dataclasses.fields(a) if vars(a)[x.name] != vars(b)[x.name])
-        values = "differs" if field == "rope" else f"is {vars(a)[field]}, and not {vars(b)[field]}"
-        cause = f"in layer {index}, its {field} {values}"
+        cause = f"in layer {index}, its {_difference(a, b)}"
     raise ValueError(f"{name} comes from a model of another geometry: {cause}")
+
+
+def _difference(theirs: LayerSpec, ours: LayerSpec) -> str:
+    if type(theirs) is not type(ours):
+        return f"spec is a {type(theirs).__name__}, and not a {type(ours).__name__}"
+    pairs = {
+        x.name: (getattr(theirs, x.name), getattr(ours, x.name)) for x in dataclasses.fields(ours)
+    }
+    field, (a, b) = next((name, pair) for name, pair in pairs.items() if pair[0] != pair[1])
+    return "rope differs" if field == "rope" else f"{field} is {a}, and not {b}"
 
 
 def _integer(name: str, value: Any, least: int, most: int) -> Any:

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from jaxpaged.cache.config import CacheConfig
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.past.checks import by_head
 from jaxpaged.cache.past.value import Past
 from jaxpaged.cache.protocols import Pool, PoolFormat
+from jaxpaged.cache.storage import States
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.table.host_rows import only_pages, packed_row
 from jaxpaged.device.sharding import to_host
@@ -43,6 +44,7 @@ class PagedPast:
     rope_offset: int
     rows: dict[str, TableRows]  # By group, with made-up page ids.
     layers: dict[int, PagedLayer]
+    states: States
     has_bias: bool  # Whether its pages need one, which they also do to hide a gap in a window.
     is_by_head: bool  # Whether each head has positions of its own.
     dropped: int  # These two are as in an `Edit`.
@@ -71,6 +73,9 @@ def page_past(
     past, spec, page_size = jax.tree.map(to_host, past), config.spec, config.page_size
     length, rows, layers, has_gaps = int(past.length), {}, dict[int, PagedLayer](), False
     for group, usual in fresh.items():
+        if group == RECURRENT:
+            rows[group] = usual
+            continue
         positions = {i: _filled_positions(past, i) for i in spec.owners(group)}
         row = _row_by_position(config, group, length, positions, usual._replace(packing=None))
         slots = {i: _slots_by_position(x, row, length, page_size) for i, x in positions.items()}
@@ -98,6 +103,7 @@ def page_past(
         rope_offset=int(past.rope_offset),
         rows=rows,
         layers=layers,
+        states=jax.tree.map(np.array, past.states),
         has_bias=has_gaps or any(x.bias[x.positions >= 0].any() for x in layers.values()),
         is_by_head=is_packed
         or any(x.ndim == 2 for x in past.positions.values())
@@ -212,7 +218,7 @@ def encode_past(past: Past, pool_format: PoolFormat) -> dict[int, Pool]:
     """Returns a copy of each layer's keys and values on the host, as the pages will hold them."""
 
     def encoded(layer: int) -> list[tuple[Pool, Array]]:
-        keys, values = to_host(past.keys[layer]), to_host(past.values[layer])
+        keys, values = to_host(past.keys[layer]), to_host(past.values_of(layer))
         firsts = range(0, max(len(keys), 1), BLOCK)
         return [_encode(pool_format, block_of(keys, x), block_of(values, x)) for x in firsts]
 

@@ -31,7 +31,6 @@ def read_past(kv: Storage, slot: int, pages: Mapping[str, int], by_head: bool) -
     for group, count in pages.items():
         index = index_tokens(kv, group, slot, count)
         layers |= {i: read_tokens(kv, index, i) for i in spec.owners(group)}
-        length = int(index.heads.length)
         rope_offset += int(index.heads.rope_offset)  # Only the global group has one.
 
     def field(name: str, dtype: type = np.float32) -> dict[int, Any]:
@@ -40,10 +39,10 @@ def read_past(kv: Storage, slot: int, pages: Mapping[str, int], by_head: bool) -
     has_moved = rope_offset or any((x.rotations != x.positions).any() for x in layers.values())
     return Past(
         keys=field("keys"),
-        values=field("values"),
+        values={} if spec.is_latent else field("values"),
         bias=field("bias"),
         positions={i: x if by_head else x[:, 0] for i, x in field("positions", np.int32).items()},
-        length=length,
+        length=int(to_host(kv.table.lengths)[slot]),
         rope_offset=rope_offset,
         rotations={i: layers[i].rotations for i in spec.owners(GLOBAL) if has_moved},
         layers=spec.layers,

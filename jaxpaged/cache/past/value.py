@@ -11,8 +11,9 @@ from jax import Array
 from jaxpaged import validate
 from jaxpaged.cache.compression.rotation import frequencies_of, turn
 from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.cache.past.checks import check_past
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.spec import KVSpec
 
 Positions = Annotated[Array, "tokens | tokens kv_heads"]
 
@@ -25,7 +26,7 @@ class Past(struct.PyTreeNode):
 
     Attributes:
         keys: Float32 ``[tokens, kv_heads, dim]``, normed and rotated.
-        values: Float32 ``[tokens, kv_heads, dim]``.
+        values: Float32 ``[tokens, kv_heads, dim]``. A latent layer has none but its keys.
         bias: Float32 ``[tokens, kv_heads]``, which is added to each key's attention logit. It is
             ``-inf`` in an empty slot.
         positions: Where each token stood, ``[tokens]`` or ``[tokens, kv_heads]``, and -1 in an
@@ -33,6 +34,7 @@ class Past(struct.PyTreeNode):
         length: The position of the next token.
         rope_offset: After ``rerotate``, how far the global layers' RoPE lags behind ``length``.
         rotations: After ``rerotate``, the position that each global key is rotated to.
+        states: For each recurrent layer, the float32 arrays of its state at ``length``, by name.
         layers: The model's ``kv_spec.layers``. It is static, and only ``concat`` needs it.
     """
 
@@ -44,6 +46,11 @@ class Past(struct.PyTreeNode):
     rope_offset: Annotated[Array | int, ""] = 0
     rotations: dict[int, Positions] = struct.field(default_factory=dict)
     layers: tuple[LayerSpec, ...] | None = struct.field(pytree_node=False, default=None)
+    states: dict[int, dict[str, Array]] = struct.field(default_factory=dict)
+
+    def values_of(self, layer: int) -> Annotated[Array, "tokens kv_heads dim"]:
+        """Returns what a layer's attention weighs: its values, or a latent layer's keys."""
+        return self.values.get(layer, self.keys[layer])
 
     @classmethod
     def concat(cls, pasts: Iterable["Past"]) -> "Past":
@@ -62,6 +69,11 @@ class Past(struct.PyTreeNode):
                 "make them with layers=model.kv_spec.layers"
             )
         parts = [check_past(x, layers, f"pasts[{nth}]") for nth, x in enumerate(parts)]
+        if len(parts) > 1 and parts[0].states:
+            raise ValueError(
+                f"concat cannot join the states of recurrent layers {sorted(parts[0].states)}, "
+                "since each depends on all that came before it: run the later text after the past"
+            )
         rotated = {layer for part in parts for layer in part.rotations}
         length, rope_offset, moved = 0, 0, []
         for part in parts:
@@ -72,10 +84,13 @@ class Past(struct.PyTreeNode):
 
     def __repr__(self) -> str:
         try:
-            most = max(len(x) for x in self.keys.values())
+            most = max((len(x) for x in self.keys.values()), default=0)
         except (AttributeError, TypeError, ValueError):  # `tree.map` can put anything in it.
             return "Past(abstract)"
-        return f"Past({len(self.keys)} layers of up to {most:,} tokens, length={self.length})"
+        states = f", {len(self.states)} recurrent states" if self.states else ""
+        return (
+            f"Past({len(self.keys)} layers of up to {most:,} tokens{states}, length={self.length})"
+        )
 
 
 def checked_past(past: Any, spec: KVSpec) -> Past:

@@ -23,7 +23,7 @@ _SUMMARISED = 64  # Pages at once.
 def write_past(kv: KV, slot: int, past: PagedPast) -> KV:
     """Fills the pages of a slot that has adopted the past's rows. It donates the cache's arrays."""
     spec, pools, biases, origins = kv.spec, dict(kv.pools), dict(kv.biases), kv.origins
-    for name, group in kv.table.groups.items():
+    for name, group in kv.table.attention_groups.items():
         heads = _heads_of(group, spec.heads_shape(name), kv.table.lengths, slot)
         for bank in spec.banks(name):
             # Attention weighs vacant offsets by 0, which would not cancel a stale NaN.

@@ -1,6 +1,6 @@
 """The contiguous twin of the paged cache. An oracle, since they share no kernel or table."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxpaged import validate
-from jaxpaged.cache.attending import Attending
-from jaxpaged.cache.pools import KvDtype, resolve_format
+from jaxpaged.cache.attending import Attending, Options
+from jaxpaged.cache.config import format_for
+from jaxpaged.cache.layer_specs import LayerSpec
+from jaxpaged.cache.pools import KvDtype
 from jaxpaged.cache.protocols import GroupSpec, PoolFormat
 from jaxpaged.cache.ragged import locate
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.recurrences import Inputs, Recurrence
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.status import Status, check_slots, refuse, rowwise
+from jaxpaged.cache.storage import States
 from jaxpaged.cache.table.inspection import describe_lengths
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
-from pallas_kernels import Norms
 
 Layers = dict[int, Annotated[Array, "max_seqs max_len kv_heads dim"]]
 
@@ -36,6 +39,7 @@ class DenseKV(struct.PyTreeNode):
     lengths: Annotated[Array, "max_seqs"]
     keys: Layers
     values: Layers
+    states: States
     spec: KVSpec = struct.field(pytree_node=False)
     max_len: int = struct.field(pytree_node=False)
     pool_format: PoolFormat = struct.field(pytree_node=False)
@@ -54,8 +58,8 @@ class DenseKV(struct.PyTreeNode):
         check_not_forked()
         shape = validate.integer("max_seqs", max_seqs), validate.integer("max_len", max_len)
         dtype = resolve_dtype(None) if dtype is None else dtype
-        pool_format = resolve_format(dtype if kv_dtype is None else kv_dtype)
-        owners = {i: x for i, x in enumerate(spec.layers) if x.donor is None}
+        pool_format = format_for(spec, dtype if kv_dtype is None else kv_dtype)
+        owners = {i: x for i, x in enumerate(spec.layers) if x.has_pages}
         keys, values = (
             {
                 i: jnp.zeros((*shape, x.kv_heads, x.head_dim), pool_format.dtype)
@@ -63,7 +67,8 @@ class DenseKV(struct.PyTreeNode):
             }
             for _ in range(2)
         )
-        return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, spec, max_len, pool_format)
+        states = jax.tree.map(lambda x: jnp.zeros((max_seqs, *x.shape), x.dtype), spec.states)
+        return cls(jnp.zeros(max_seqs, jnp.int32), keys, values, states, spec, max_len, pool_format)
 
     def fork(self, source: ArrayLike, destination: ArrayLike) -> tuple["DenseKV", Array]:
         """Copies each source slot into its destination. Returns the next cache and statuses."""
@@ -92,6 +97,8 @@ class DenseKV(struct.PyTreeNode):
     def _truncate(self, slots: Array, lengths: Array) -> tuple["DenseKV", Array]:
         status = check_slots(slots, len(self.lengths))
         status = refuse(status, (lengths < 0) | (lengths > self.lengths[slots]), Status.BAD_BATCH)
+        goes_back = (lengths > 0) & (lengths < self.lengths[slots])
+        status = refuse(status, goes_back & bool(self.states), Status.NOT_RESIDENT)
         into = jnp.where(status == Status.OK, slots, len(self.lengths))
         return self.replace(lengths=self.lengths.at[into].set(lengths, mode="drop")), status
 
@@ -101,6 +108,7 @@ class DenseStep(Attending):
     slots: Array
     counts: Array
     status: Array
+    next_states: States  # Each row's, which are stored once it has succeeded.
 
     @classmethod
     def begin(cls, kv: DenseKV, slots: Array, counts: Array, status: Array, tokens: int) -> Self:
@@ -112,12 +120,12 @@ class DenseStep(Attending):
         row, nth, live = locate(counts, tokens)
         positions = jnp.where(live, before[row] + nth, 0)
         kv = kv.replace(lengths=kv.lengths.at[slots].add(counts, mode="drop"))
-        return cls(positions, kv.spec, frozenset(), kv, slots, counts, status)
+        return cls(positions, kv.spec, frozenset(), kv, slots, counts, status, {})
 
     def _attend(
-        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+        self, layer: int, q: Array, k: Array | None, v: Array | None, options: Options
     ) -> tuple[Array, Self]:
-        kv, spec = self.kv, self.spec.layers[layer]
+        kv, spec, norms = self.kv, self.spec.layers[layer], options.norms
         row, _, live = locate(self.counts, len(q))
         q = prepare(q, norms.q, norms.eps, spec, self.positions)
         if k is not None:
@@ -139,14 +147,34 @@ class DenseStep(Attending):
             # Past its length, a refused row may have left a NaN, which no weight of zero hides.
             is_held = jnp.arange(len(values)) < kv.lengths[self.slots[index]]
             values = jnp.where(is_held[:, None, None], values, 0)
-            result = causal_attention(q, keys, values, self.positions, scale, spec.group_spec)
+            result = causal_attention(
+                q, keys, values, self.positions, options.scale, spec.group_spec, options.sinks
+            )
             return jnp.where((live & (row == index))[:, None, None], result, out)
 
         return lax.fori_loop(0, len(self.slots), attend_row, jnp.zeros_like(q)), self.replace(kv=kv)
 
+    def _advance(self, layer: int, name: str, rule: Recurrence, inputs: Inputs) -> tuple[Any, Self]:
+        row, _, live = locate(self.counts, len(self.positions))
+
+        def one_token(states: Array, token: Any) -> tuple[Array, Any]:
+            own, position, is_live, given = token
+            state, out = rule.update(jnp.where(position > 0, states[own], 0), *given)
+            return states.at[own].set(jnp.where(is_live, state, states[own])), out
+
+        earlier = self.kv.states[layer][name][self.slots]
+        states, out = lax.scan(one_token, earlier, (row, self.positions, live, inputs))
+        by_name = self.next_states.get(layer, {}) | {name: states}
+        return out, self.replace(next_states=self.next_states | {layer: by_name})
+
     def finish(self, overflowed: Array | bool = False) -> tuple[DenseKV, Array]:
         lengths = self.kv.lengths.at[self.slots].add(-self.counts * overflowed, mode="drop")
-        return self.kv.replace(lengths=lengths), refuse(self.status, overflowed, Status.NOT_FINITE)
+        into = jnp.where(overflowed, len(lengths), self.slots)
+        states = jax.tree.map(
+            lambda x, new: x.at[into].set(new, mode="drop"), self.kv.states, self.next_states
+        )
+        status = refuse(self.status, overflowed, Status.NOT_FINITE)
+        return self.kv.replace(lengths=lengths, states=states), status
 
 
 def rms_norm(x: Array, eps: float) -> Array:
@@ -168,11 +196,27 @@ def prepare(x: Array, weight: Array | None, eps: float, spec: LayerSpec, positio
 
 
 def causal_attention(
-    q: Array, keys: Array, values: Array, positions: Array, scale: float, group: GroupSpec
+    q: Array,
+    keys: Array,
+    values: Array,
+    positions: Array,
+    scale: float,
+    group: GroupSpec,
+    sinks: Array | None = None,
 ) -> Array:
     """Attends from ``positions`` to one sequence's keys and values ``[length, kv_heads, dim]``."""
-    weights = jax.nn.softmax(causal_logits(q, keys, positions, scale, group))
+    weights = attention_weights(causal_logits(q, keys, positions, scale, group), sinks)
     return weighted_values(weights, values).reshape(q.shape).astype(q.dtype)
+
+
+def attention_weights(
+    logits: Annotated[Array, "kv_heads group queries length"], sinks: Array | None
+) -> Array:
+    """Returns the softmax. Each head's sink, if it has one, counts as one more key."""
+    if sinks is None:
+        return jax.nn.softmax(logits)
+    column = jnp.broadcast_to(sinks.reshape(*logits.shape[:2], 1, 1), (*logits.shape[:3], 1))
+    return jax.nn.softmax(jnp.concatenate([logits, column], axis=3))[..., :-1]
 
 
 def causal_logits(

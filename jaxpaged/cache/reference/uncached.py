@@ -1,21 +1,28 @@
 """Attention over whole sequences with no pages, which is differentiable. A past may come first."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxpaged.cache.attending import Attending, ScoreInputs
+from jaxpaged.cache.attending import Attending, Options, ScoreInputs
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.past.checks import by_head
 from jaxpaged.cache.past.value import Past, joined
 from jaxpaged.cache.protocols import KeysValues
-from jaxpaged.cache.reference.dense import causal_logits, prepare, rms_norm, weighted_values
+from jaxpaged.cache.recurrences import Inputs, Recurrence
+from jaxpaged.cache.reference.dense import (
+    attention_weights,
+    causal_logits,
+    prepare,
+    rms_norm,
+    weighted_values,
+)
 from jaxpaged.cache.spec import KVSpec
-from pallas_kernels import Norms
+from jaxpaged.cache.storage import States
 
 CAPTURABLE = "hidden", "queries", "attention"
 
@@ -27,6 +34,7 @@ class Uncached(Attending):
 
     past: Past | None  # It is checked, and comes before each sequence.
     by_layer: dict[int, KeysValues]
+    states: States  # After the first sequence.
     scales: dict[int, float]
     captured: dict[str, dict[int, Array]]  # With an entry for each name that is wanted.
     length: int = struct.field(pytree_node=False)
@@ -47,6 +55,7 @@ class Uncached(Attending):
             attended=frozenset(),
             past=past,
             by_layer={},
+            states={},
             scales={},
             captured={name: {} for name in capture},
             length=length,
@@ -58,19 +67,25 @@ class Uncached(Attending):
         rope_offset = past.rope_offset if past else 0
         new = Past(
             keys={i: x.keys.astype(jnp.float32) for i, x in self.by_layer.items()},
-            values={i: x.values.astype(jnp.float32) for i, x in self.by_layer.items()},
+            values={
+                i: x.values.astype(jnp.float32)
+                for i, x in self.by_layer.items()
+                if not self.spec.is_latent
+            },
             bias={i: jnp.zeros(x.keys.shape[:2], jnp.float32) for i, x in self.by_layer.items()},
             positions=dict.fromkeys(self.by_layer, positions),
             length=positions[-1] + 1,
             rope_offset=rope_offset,
             rotations=dict.fromkeys(past.rotations if past else (), positions - rope_offset),
+            states=self.states,
             layers=self.spec.layers,
         )
         return joined([past, new]) if past else new
 
     def _attend(
-        self, layer: int, q: Array, k: Array | None, v: Array | None, scale: float, norms: Norms
+        self, layer: int, q: Array, k: Array | None, v: Array | None, options: Options
     ) -> tuple[Array, Self]:
+        scale, norms, _ = options
         spec, by_layer, rotations = self.spec.layers[layer], dict(self.by_layer), self.positions
         if self.past is not None and spec.group == GLOBAL:
             rotations -= self.past.rope_offset
@@ -83,7 +98,7 @@ class Uncached(Attending):
         def sequence(q: Array, keys: Array, values: Array) -> tuple[Array, Array | None]:
             @jax.checkpoint
             def attend(query: tuple[Array, Array]) -> tuple[Array, Array | None]:
-                return self._attend_one(layer, *query, KeysValues(keys, values), scale)
+                return self._attend_one(layer, *query, KeysValues(keys, values), options)
 
             return lax.map(
                 attend, (q, jnp.arange(self.length)), batch_size=min(_QUERIES, self.length)
@@ -99,14 +114,23 @@ class Uncached(Attending):
             kv = kv._capture("attention", layer, weights[0].swapaxes(0, 1))
         return out.reshape(q.shape), kv._capture("queries", layer, q)
 
+    def _advance(self, layer: int, name: str, rule: Recurrence, inputs: Inputs) -> tuple[Any, Self]:
+        zeros = jnp.zeros_like(self.spec.states[layer][name])
+        first = self.past.states[layer][name] if self.past else zeros
+        by_sequence = jax.tree.map(lambda x: x.reshape(-1, self.length, *x.shape[1:]), inputs)
+        last, out = jax.vmap(lambda own: rule.on_sequence(first, own))(by_sequence)
+        states = self.states | {layer: self.states.get(layer, {}) | {name: last[0]}}
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), out), self.replace(states=states)
+
     def _attend_one(
-        self, layer: int, q: Array, nth: Array, own: KeysValues, scale: float
+        self, layer: int, q: Array, nth: Array, own: KeysValues, options: Options
     ) -> tuple[Array, Array | None]:
         """Returns the output of a sequence's ``nth`` query, and its weights if they are wanted."""
         past, owner, group = self.past, self.spec.owner(layer), self.spec.layers[layer].group_spec
+        scale, _, sinks = options
         logits = causal_logits(q[None], own.keys, nth[None], scale, group)
         if past is None:
-            out = weighted_values(weights := jax.nn.softmax(logits), own.values)
+            out = weighted_values(weights := attention_weights(logits, sinks), own.values)
         else:
             # The keys are never joined, which would copy the past for each sequence.
             bias, size = past.bias[owner], len(past.bias[owner])
@@ -118,8 +142,10 @@ class Uncached(Attending):
             grouped = q.reshape(*logits.shape[:2], -1).astype(jnp.float32)
             earlier = jnp.einsum("hgd,shd->hgs", grouped, past.keys[owner], precision="highest")
             earlier = earlier * scale + bias.T[:, None]
-            weights = jax.nn.softmax(jnp.concatenate([earlier[:, :, None], logits], axis=3))
-            out = weighted_values(weights[..., :size], past.values[owner])
+            weights = attention_weights(
+                jnp.concatenate([earlier[:, :, None], logits], axis=3), sinks
+            )
+            out = weighted_values(weights[..., :size], past.values_of(owner))
             out += weighted_values(weights[..., size:], own.values)
         out = out.reshape(1, *q.shape).astype(q.dtype)[0]
         return out, weights.reshape(len(q), -1) if "attention" in self.captured else None

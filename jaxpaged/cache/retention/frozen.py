@@ -54,7 +54,8 @@ def freeze_policy(
             pool: Any = array((width, layer.kv_heads, page_size, layer.head_dim), jnp.float32)
             queries: Any = array((1, layer.q_heads, layer.head_dim), jnp.float32)
             bias: Any = array(pool.shape[:3], jnp.float32)
-            views[index] = LayerView(KeysValues(pool, pool), queries, bias)
+            sinks: Any = array((layer.q_heads,), jnp.float32) if layer.has_sinks else None
+            views[index] = LayerView(KeysValues(pool, pool), queries, bias, sinks=sinks)
     shapes = functools.partial(_made_up_pages, spec, group, page_size, width, 1)
     return FrozenPolicy(policy, jax.eval_shape(shapes).replace(_views=views))
 

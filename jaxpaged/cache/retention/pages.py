@@ -11,6 +11,7 @@ from jax import Array
 from jaxpaged.cache.pools import FORMATS
 from jaxpaged.cache.pools.arrays import take_pages
 from jaxpaged.cache.protocols import GroupSpec, KeysValues, Pool, PoolFormat
+from jaxpaged.cache.sinks import softmax_with_sinks
 from pallas_kernels import Layer
 
 
@@ -23,6 +24,7 @@ class LayerView(struct.PyTreeNode):
     pool_format: PoolFormat = struct.field(pytree_node=False, default=FORMATS["float32"])
     copies: int = struct.field(pytree_node=False, default=1)  # Of each KV head, on a mesh.
     layer: Layer | None = None  # Its place in the pool.
+    sinks: Annotated[Array, "heads"] | None = None
 
 
 class Pages(struct.PyTreeNode):
@@ -89,14 +91,21 @@ class Pages(struct.PyTreeNode):
             query = self._views[layer].queries[self._row].reshape(keys.shape[1], -1, keys.shape[3])
             scores = jnp.einsum("hgd,phsd->hgps", query, keys, precision="highest")
             scores += self._bias(layer).swapaxes(0, 1)[:, None]
-            weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf), axis=(2, 3))
+            if (sinks := self._views[layer].sinks) is not None:
+                sinks = sinks.reshape(*query.shape[:2], 1, 1)
+            weights = softmax_with_sinks(jnp.where(seen, scores, -jnp.inf), sinks, axis=(2, 3))
             shares.append(weights.sum(axis=3).mean(axis=(0, 1)))
         return jnp.stack(shares).mean(axis=0)
 
     def _gathered(self) -> "Pages":
         """Returns the same pages in pools of their own, whose shapes follow the row's width."""
         views = {
-            layer: LayerView(pool, self._views[layer].queries[self._row][None], self._bias(layer))
+            layer: LayerView(
+                pool,
+                self._views[layer].queries[self._row][None],
+                self._bias(layer),
+                sinks=self._views[layer].sinks,
+            )
             for layer, pool in (self._read() if self._views else {}).items()
         }
         return self.replace(_ids=jnp.arange(len(self._ids)), _row=jnp.int32(0), _views=views)

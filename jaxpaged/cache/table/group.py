@@ -175,6 +175,22 @@ class Group(struct.PyTreeNode):
         )
         return Tails(rows.last_page, jnp.where(lengths % self.page_size != 0, others, 0))
 
+    def pages_for(self, lengths: Array) -> Array:
+        """Returns how many pages sequences of these lengths span."""
+        return -(-lengths // self.page_size)
+
+    def may_write(self, rows: TableRows, lengths: Array) -> Array:
+        """Returns which rows can append in a preallocated step, which copies no page."""
+        return self.tails(rows, lengths).others == 0
+
+    def must_copy(
+        self, rows: TableRows, lengths: Array, writing: Array, preallocated: bool
+    ) -> Array:
+        """Returns which of the rows that are ``writing`` replace their last page by a new one."""
+        if preallocated:
+            return jnp.zeros_like(writing)
+        return self.tails(rows, lengths).must_copy(lengths, writing)
+
     def reserve(
         self, rows: TableRows, lengths: Array, fresh: Array, copies: Array, most: int
     ) -> tuple["Group", Reservation]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.cache.retention.frozen import name_of
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.group import Group
@@ -59,6 +60,14 @@ def picture_of(
 
     panels = []
     for name, group in _groups(table):
+        pool = _pool(np.asarray(group.allocator.refs))
+        if name == RECURRENT:
+            rows = [
+                Row(text, n, _state_cells(group, slot, n, stride * table.page_size))
+                for slot, text, n in drawn
+            ]
+            panels.append(Panel("recurrent layers, one state a sequence", rows, pool))
+            continue
         rows = [
             Row(text, n, _cells(group, slot, n, stride), _held(group, spec, slot, n))
             for slot, text, n in drawn
@@ -66,7 +75,7 @@ def picture_of(
         window = "" if group.spec.window is None else f", window {group.spec.window:,}"
         matters = group.spec.window is not None or group.policy.interval is not None
         title = f"{name} layers{window}" + (f", {name_of(group.policy)}" if matters else "")
-        panels.append(Panel(title, rows, _pool(np.asarray(group.allocator.refs))))
+        panels.append(Panel(title, rows, pool))
 
     notes = []
     if stride > 1:
@@ -81,8 +90,8 @@ def picture_of(
 
 
 def _groups(table: PageTable) -> list[tuple[str, Group]]:
-    """Returns the groups with the global one last, since ``jit`` sorts a dict by key."""
-    return sorted(table.groups.items(), key=lambda item: item[1].spec.window is None)
+    """Returns the groups in the order of ``group_names``, since ``jit`` sorts a dict by key."""
+    return sorted(table.groups.items(), key=lambda x: (x[0] == RECURRENT, x[1].spec.window is None))
 
 
 def _cells(group: Group, slot: int, length: int, stride: int) -> list[Cell]:
@@ -99,6 +108,15 @@ def _cells(group: Group, slot: int, length: int, stride: int) -> list[Cell]:
         else:
             cells.append(Cell(Kind.RELEASED))
     return cells
+
+
+def _state_cells(group: Group, slot: int, length: int, cell_tokens: int) -> list[Cell]:
+    """Returns a row that has its state where the sequence ends, and nothing to go back to."""
+    if not length:
+        return []
+    page = int(group.rows.pages[slot, 0])
+    kind = Kind.SHARED if group.allocator.refs[page] > 1 else Kind.OWN
+    return [*[Cell(Kind.RELEASED)] * ((length - 1) // cell_tokens), Cell(kind, page)]
 
 
 def _held(group: Group, spec: KVSpec, slot: int, length: int) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.cache.table.group import Group
 from jaxpaged.cache.table.page_table import PageTable
 from pallas_kernels.ragged import NOWHERE
@@ -15,6 +16,8 @@ def check_table(table: PageTable) -> None:
     for name, group in table.groups.items():
         _check_rows(f"{name} group", group, lengths)
         _check_allocator(f"{name} group", group)
+    if states := table.groups.get(RECURRENT):
+        _require(states.rows.floor == lengths, "a recurrent state is of another length", "slot")
 
 
 def _check_rows(name: str, group: Group, lengths: np.ndarray) -> None:

@@ -1,5 +1,7 @@
 """The page table: the only allocator. Its groups advance together or not at all."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,9 +9,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxpaged.cache.groups import RECURRENT
 from jaxpaged.cache.retention.pages import LayerView
 from jaxpaged.cache.status import Status, check_slots, refuse
-from jaxpaged.cache.table.group import Group, Reservation, Tails
+from jaxpaged.cache.table.group import Group, Reservation
 from pallas_kernels.ragged import NOWHERE
 
 
@@ -43,61 +46,56 @@ class PageTable(struct.PyTreeNode):
         before = self.lengths.at[slots].get(mode="clip")
         too_long = (counts > self.chunk_size) | (counts > self.max_len - before)
         status = refuse(status, too_long, Status.ROW_FULL)
-        fresh = self._pages(before + counts) - self._pages(before)
         held = {name: group.get(slots) for name, group in self.groups.items()}
+        fresh = {
+            n: g.pages_for(before + counts) - g.pages_for(before) for n, g in self.groups.items()
+        }
         for name, group in self.groups.items():
             if (interval := group.policy.interval) is not None:
                 status = refuse(status, counts > interval - before % interval, Status.BAD_BATCH)
-            too_wide = (counts > 0) & (held[name].size + fresh > group.width)
+            too_wide = (counts > 0) & (held[name].size + fresh[name] > group.width)
             status = refuse(status, too_wide, Status.ROW_FULL)
-        tails = {name: group.tails(held[name], before) for name, group in self.groups.items()}
 
-        writing = wanting = (status == Status.OK) & (counts > 0)
-        if preallocated:
-            for name, group in self.groups.items():
-                enough = (fresh * wanting).sum() <= group.allocator.free
-                writing &= enough & (tails[name].others == 0)
-        else:
-            writing = self._admit(wanting, fresh, before, tails)
-        status = refuse(status, wanting & ~writing, Status.NO_PAGES)
-
-        most = tokens // self.page_size + 2 * len(slots)
-        groups, reserved = {}, {}
-        for name, group in self.groups.items():
-            copies = (
-                jnp.zeros_like(writing) if preallocated else tails[name].must_copy(before, writing)
-            )
-            groups[name], reserved[name] = group.reserve(
-                held[name], before, fresh * writing, copies, most
-            )
-        counts *= writing
-        return self.replace(groups=groups), Append(slots, counts, before + counts, status, reserved)
-
-    def _admit(self, wanting: Array, fresh: Array, before: Array, tails: dict[str, Tails]) -> Array:
-        """Returns the rows that get their pages: in order, but a large one blocks no later one."""
+        def copies(name: str, writing: Array) -> Array:
+            return self.groups[name].must_copy(held[name], before, writing, preallocated)
 
         def fits(writing: Array) -> Array:
             enough = [
-                (fresh * writing + tails[name].must_copy(before, writing)).sum()
-                <= group.allocator.free
+                (fresh[name] * writing + copies(name, writing)).sum() <= group.allocator.free
                 for name, group in self.groups.items()
             ]
             return jnp.stack(enough).all()
 
-        def admit(row: Array, writing: Array) -> Array:
-            with_row = writing.at[row].set(wanting[row])
-            return jnp.where(fits(with_row), with_row, writing)
+        wanting = (status == Status.OK) & (counts > 0)
+        if preallocated:
+            writing = wanting & fits(wanting)
+            for name, group in self.groups.items():
+                writing &= group.may_write(held[name], before)
+        else:
+            writing = _admit(wanting, fits)
+        status = refuse(status, wanting & ~writing, Status.NO_PAGES)
 
-        trials = jnp.where(fits(wanting), 0, len(wanting))
-        return lax.fori_loop(0, trials, admit, wanting & (trials == 0))
+        groups, reserved = {}, {}
+        for name, group in self.groups.items():
+            most = tokens // group.page_size + 2 * len(slots)
+            groups[name], reserved[name] = group.reserve(
+                held[name], before, fresh[name] * writing, copies(name, writing), most
+            )
+        counts *= writing
+        return self.replace(groups=groups), Append(slots, counts, before + counts, status, reserved)
+
+    @property
+    def attention_groups(self) -> dict[str, Group]:
+        """The groups whose pages hold tokens."""
+        return {name: group for name, group in self.groups.items() if name != RECURRENT}
 
     def unshare_tails(
         self, slots: Array, active: Array
     ) -> tuple["PageTable", dict[str, Reservation]]:
         """Replaces each shared, partly filled last page by a new one, for the caller to fill."""
         lengths = self.lengths.at[slots].get(mode="clip")
-        groups, reserved = {}, {}
-        for name, group in self.groups.items():
+        groups, reserved = dict(self.groups), {}
+        for name, group in self.attention_groups.items():
             rows = group.get(slots)
             copies = group.tails(rows, lengths).must_copy(lengths, active)
             copies &= jnp.cumsum(copies) <= group.allocator.free
@@ -145,17 +143,26 @@ class PageTable(struct.PyTreeNode):
         slots = jnp.where(status == Status.OK, slots, NOWHERE)
         groups = {}
         for name, group in self.groups.items():
-            rows = group.get(sources).first_pages(self._pages(lengths))
+            rows = group.get(sources).first_pages(group.pages_for(lengths))
             groups[name] = group.overwrite(slots, rows.select(lengths > 0, group.empty(len(slots))))
         return self._with(groups, slots, lengths), status
 
     @property
     def floors(self) -> Array:
         """The shortest length, other than 0, that each sequence can be truncated to."""
-        return jnp.stack([group.rows.floor for group in self.groups.values()]).max(axis=0)
-
-    def _pages(self, lengths: Array) -> Array:
-        return -(-lengths // self.page_size)
+        floors = (group.rows.floor for group in self.groups.values())
+        return functools.reduce(jnp.maximum, floors, jnp.zeros_like(self.lengths))
 
     def _with(self, groups: dict[str, Group], slots: Array, lengths: Array | int) -> "PageTable":
         return self.replace(groups=groups, lengths=self.lengths.at[slots].set(lengths, mode="drop"))
+
+
+def _admit(wanting: Array, fits: Callable[[Array], Array]) -> Array:
+    """Returns the rows that get their pages: in order, but a large one blocks no later one."""
+
+    def admit(row: Array, writing: Array) -> Array:
+        with_row = writing.at[row].set(wanting[row])
+        return jnp.where(fits(with_row), with_row, writing)
+
+    trials = jnp.where(fits(wanting), 0, len(wanting))
+    return lax.fori_loop(0, trials, admit, wanting & (trials == 0))

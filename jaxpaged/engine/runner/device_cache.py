@@ -1,14 +1,14 @@
 """The cache on the device, as the host sees it: counts, and a queue of forks and frees."""
 
 import functools
+from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxpaged import validate
 from jaxpaged.cache.creation import empty_cache, freeze_policies
-from jaxpaged.cache.groups import GLOBAL
+from jaxpaged.cache.groups import GLOBAL, RECURRENT
 from jaxpaged.cache.paged import PagedKV
 from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.cache.past.reading import read_past, read_slots, read_tokens
@@ -17,7 +17,7 @@ from jaxpaged.cache.past.writing import write_past
 from jaxpaged.cache.pools.arrays import pool_shapes
 from jaxpaged.cache.protocols import Pool, PoolFormat
 from jaxpaged.cache.reading import Resident, index_tokens, spans
-from jaxpaged.cache.storage import PageContents
+from jaxpaged.cache.storage import PageContents, States
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.cache.transfer import BLOCK
 from jaxpaged.device.sharding import to_host
@@ -133,8 +133,20 @@ class DeviceCache:
     def may_copy_tail(self, group: str, slot: int, length: int) -> bool:
         """Returns whether the next write may have to copy a shared, partly filled page."""
         if slot in self._queued or slot in self._sources:
-            return length % self.page_size != 0
+            return length % self._sizes.memory.tokens_per_page(group) != 0
         return bool(self._host_counts().shares_tail[group][slot])
+
+    def room(self, slot: int, length: int, reserved: Mapping[str, int]) -> int:
+        """Returns how many tokens a slot of that length can append, in pages not ``reserved``."""
+
+        def in_group(group: str) -> int:
+            size = self._sizes.memory.tokens_per_page(group)
+            pages = (
+                self.free_pages(group) - reserved[group] - self.may_copy_tail(group, slot, length)
+            )
+            return 0 if pages < 0 else pages * size + -length % size
+
+        return min(map(in_group, reserved))
 
     def floor(self, slot: int) -> int:
         """Returns the shortest length, other than 0, that a slot can be truncated to."""
@@ -179,14 +191,30 @@ class DeviceCache:
 
     def read(self, slot: int, layer: int) -> Resident:
         kv = self.kv
-        layer = validate.integer("layer", layer, least=0, most=len(kv.spec.layers) - 1)
+        layer = kv.spec.attention_layer(layer)
         group = kv.spec.layers[layer].group
         index = index_tokens(kv, group, slot, kv.table.groups[group].width)
         held: Any = read_tokens(kv, index, layer)
         return Resident(held.keys, held.values, held.positions)
 
     def read_past(self, slot: int, by_head: bool) -> Past:
-        return read_past(self.kv, slot, self._sizes_to_read(slot), by_head)
+        past = read_past(self.kv, slot, self._sizes_to_read(slot), by_head)
+        return past.replace(states=self.read_states(slot))
+
+    def read_states(self, slot: int) -> States:
+        """Returns a sequence's recurrent state on the host. It is empty if the model has none."""
+        return jax.device_get(programs.read_states(self.kv, slot)) if self.kv.states else {}
+
+    def write_states(self, slot: int, states: States) -> None:
+        """Fills the page of state that a slot has adopted."""
+        if states:
+            self.replace(programs.write_states(self.kv, slot, states))
+
+    def load_earlier(self, source: int, slot: int, length: int, states: States) -> None:
+        """Gives an empty slot the first tokens of ``source``, and its state at that length."""
+        table, counts = programs.adopt_earlier((kv := self.kv).table, source, slot, length)
+        self.replace(kv.replace(table=table), counts)
+        self.write_states(slot, states)
 
     def fresh_rows(self, length: int) -> dict[str, TableRows]:
         return jax.device_get(programs.fresh_rows(self.kv.table, length))
@@ -195,7 +223,7 @@ class DeviceCache:
         """Returns a sequence's rows and the blocks of its resident pages, on the host."""
         kv, pages = self.kv, PageContents({})
         rows = jax.device_get(programs.rows_of(kv.table, slot))
-        for group, row in rows.items():
+        for group, row in _of_tokens(rows).items():
             firsts = range(0, max(int(row.size), 1), BLOCK)
             blocks = [jax.device_get(programs.read_block(kv, group, slot, x)) for x in firsts]
             own = jax.tree.map(lambda *x, size=row.size: np.concatenate(x)[:size], *blocks)
@@ -206,7 +234,7 @@ class DeviceCache:
     def load(self, slot: int, length: int, rows: dict[str, TableRows], pages: PageContents) -> None:
         """Puts what ``export`` gave into an empty slot. Uncompressed rows may lack packing."""
         kv = self._adopt(slot, length, rows, pages.origins is not None, bool(pages.biases))
-        for group, row in rows.items():
+        for group, row in _of_tokens(rows).items():
             pools = self._viewed(
                 {x.key: pages.pools[x.key] for x in kv.spec.banks(group)}, kv.pool_format
             )
@@ -220,6 +248,7 @@ class DeviceCache:
         """Puts a past into an empty slot."""
         kv = self._adopt(slot, past.length, past.rows, past.is_packed, past.has_bias)
         self.replace(write_past(kv, slot, past))
+        self.write_states(slot, past.states)
 
     def _adopt(
         self, slot: int, length: int, rows: dict[str, TableRows], is_packed: bool, is_biased: bool
@@ -255,3 +284,7 @@ class DeviceCache:
                     "the page table refused a fork or a truncation that its counts had allowed"
                 )
         return self._counts
+
+
+def _of_tokens(rows: dict[str, TableRows]) -> dict[str, TableRows]:
+    return {group: row for group, row in rows.items() if group != RECURRENT}

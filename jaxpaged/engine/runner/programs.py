@@ -117,6 +117,14 @@ def adopt(
     return table, PageCounts.of(table)
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def adopt_earlier(
+    table: PageTable, source: Array, slot: Array, length: Array
+) -> tuple[PageTable, PageCounts]:
+    table = transfer.adopt_earlier(table, source, slot, length)
+    return table, PageCounts.of(table)
+
+
 @jax.jit
 def unshared(table: PageTable, slot: Array) -> dict[str, Array]:
     """Counts the pages that freeing this slot would give back."""
@@ -127,5 +135,7 @@ fresh_rows = jax.jit(transfer.fresh_rows)
 count = jax.jit(PageCounts.of)
 copy_on_write = jax.jit(step.copy_on_write, donate_argnums=0)
 rows_of = jax.jit(transfer.rows_of)
+read_states = jax.jit(transfer.read_states)
+write_states = jax.jit(transfer.write_states, donate_argnums=0)
 read_block = jax.jit(transfer.read_block, static_argnums=1)
 write_block = jax.jit(transfer.write_block, static_argnums=1, donate_argnums=0)

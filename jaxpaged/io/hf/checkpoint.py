@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.files import Files, blaming
+from jaxpaged.io.hf.fused_experts import MATRIX, with_decoder_layout
 from jaxpaged.io.hf.gguf_names import check_not_only_ggufs
 from jaxpaged.io.hf.source import HEAD, INDEX, SafetensorsSource, needs_download, weight_map
 from jaxpaged.io.hf.text import read_text_assets
@@ -19,6 +20,7 @@ from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.forms import Encoding, WeightForm
 from jaxpaged.warning import warn
+from pallas_kernels.formats.blocks import BlockType
 
 _TIED = "tie_word_embeddings"
 
@@ -34,8 +36,10 @@ class SafetensorsCheckpoint:
         files.require("config.json")
         self._raw = files.json("config.json")
         self.config = self._parse_config(overrides)
-        if scheme := self._raw.get("quantization_config"):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+        scheme = self._raw.get("quantization_config")
+        method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+        self._has_mxfp4 = method == "mxfp4" and self.config.clamping is not None
+        if scheme and not self._has_mxfp4:
             raise CheckpointError(
                 f"{files.name} is quantised as {method!r}, says its quantization_config: "
                 "use the model's bfloat16, float16 or float32 checkpoint"
@@ -54,15 +58,21 @@ class SafetensorsCheckpoint:
         named = values.get("dtype") or values.get("torch_dtype")
         named = named or self._raw.get("dtype") or self._raw.get("torch_dtype")
         dtype = jnp.dtype(named if named in ("bfloat16", "float16") else np.float32)
-        return dict.fromkeys(parameter_shapes(self.config), dtype)
+        return {
+            name: BlockType.MXFP4 if self._has_mxfp4 and MATRIX.fullmatch(name) else dtype
+            for name in parameter_shapes(self.config)
+        }
 
     def text(self) -> TextAssets:
         return read_text_assets(self._files)
 
     def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
         tensors = self._source.tensors(self.config.tied_embeddings)
+        if self.config.clamping:
+            tensors = with_decoder_layout(tensors, self._source.stored)
         depth = len(self.config.layers)
-        if f"layers.{depth}.input_layernorm.weight" in tensors.shapes and not self._first_layers:
+        surplus = f"layers.{depth + self.config.prediction_layers}.input_layernorm.weight"
+        if surplus in tensors.shapes and not self._first_layers:
             raise CheckpointError(
                 f"{self.name} has weights for more layers than the {depth} of its config: "
                 "correct num_hidden_layers, or override it to run only the first layers"
@@ -71,7 +81,7 @@ class SafetensorsCheckpoint:
 
     @functools.cached_property
     def _source(self) -> SafetensorsSource:
-        return SafetensorsSource(self._files)
+        return SafetensorsSource(self._files, self.config.own_name)
 
     def _has_head(self, may_download: bool) -> bool:
         if needs_download(self._files):

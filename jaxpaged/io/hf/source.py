@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,33 +69,39 @@ def read_tensors(tensors: Iterable[StoredTensor], rows: slice = slice(None)) -> 
     return found
 
 
+def read_bytes(tensor: StoredTensor, rows: slice) -> np.ndarray:
+    """Reads a tensor of quantised codes, whose kind the caller has checked."""
+    with as_damage(tensor.path, SafetensorError, OSError), safe_open(tensor.path, "numpy") as file:
+        return file.get_slice(tensor.key)[rows]
+
+
 class SafetensorsSource:
     """A model's shards. Every file is checked before any tensor is read."""
 
-    def __init__(self, files: Files) -> None:
-        self._stored: dict[str, StoredTensor] = {}
+    def __init__(self, files: Files, rename: Callable[[str], str]) -> None:
+        self.stored: dict[str, StoredTensor] = {}
         for tensor in itertools.chain.from_iterable(map(list_tensors, _shards(files))):
-            name = _PREFIX.sub("", unwrapped(tensor.key))
-            if (other := self._stored.get(name, tensor).key) != tensor.key:
+            name = rename(_PREFIX.sub("", unwrapped(tensor.key)))
+            if (other := self.stored.get(name, tensor).key) != tensor.key:
                 raise named_twice(files.name, other, tensor.key)
-            self._stored[name] = tensor
+            self.stored[name] = tensor
         self._stacks: dict[str, list[list[StoredTensor]]] = {}  # The parts of each expert.
         counts: dict[str, int] = {}
-        for match in filter(None, map(_ONE_EXPERT.fullmatch, self._stored)):
+        for match in filter(None, map(_ONE_EXPERT.fullmatch, self.stored)):
             counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
         with as_damage(files.name):
             for (experts, count), stack in itertools.product(counts.items(), _STACKS):
                 self._add_stack(experts, count, stack)
 
     def tensors(self, tied: bool) -> Tensors:
-        if tied and HEAD in self._stored:  # The one matrix may be stored as the head alone.
-            self._stored.setdefault(TABLE, self._stored[HEAD])
-        shapes = {name: x.shape for name, x in self._stored.items()}
-        encodings = {name: x.dtype for name, x in self._stored.items()}
+        if tied and HEAD in self.stored:  # The one matrix may be stored as the head alone.
+            self.stored.setdefault(TABLE, self.stored[HEAD])
+        shapes = {name: x.shape for name, x in self.stored.items()}
+        encodings = {name: x.dtype for name, x in self.stored.items()}
         return Tensors(shapes=shapes, encodings=encodings, read=self.read)
 
     def read(self, name: str, rows: slice) -> np.ndarray:
-        tensor = self._stored[name]
+        tensor = self.stored[name]
         if name not in self._stacks:
             return read_tensors([tensor], rows)[0]
         parts = read_tensors(itertools.chain(*self._stacks[name][rows]))
@@ -103,7 +109,7 @@ class SafetensorsSource:
 
     def has_own_head(self) -> bool:
         """Returns whether it stores a head that differs from its embedding table."""
-        head, table = self._stored.get(HEAD), self._stored.get(TABLE)
+        head, table = self.stored.get(HEAD), self.stored.get(TABLE)
         if not (head and table):
             return False
         if head.shape != table.shape or len(head.shape) != 2 or 0 in head.shape:
@@ -116,14 +122,14 @@ class SafetensorsSource:
         name, parts, width = f"{experts}.{stack}", [], len(_STACKS[stack])
         for index in range(count):
             for key in (f"{experts}.{index}.{x}.weight" for x in _STACKS[stack]):
-                if key not in self._stored:
+                if key not in self.stored:
                     raise ValueError(f"it has no tensor {key}")
-                parts.append(part := self._stored[key])
+                parts.append(part := self.stored[key])
                 if len(part.shape) != 2 or part.shape != parts[0].shape:
                     raise ValueError(f"{key} has shape {part.shape}, unlike other experts")
         shape = count, width * part.shape[0], part.shape[1]
         kind = part.kind if all(x.kind == part.kind for x in parts) else "F32"
-        self._stored[name] = part._replace(shape=shape, kind=kind)
+        self.stored[name] = part._replace(shape=shape, kind=kind)
         self._stacks[name] = [parts[i : i + width] for i in range(0, len(parts), width)]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ _KEY = re.compile(r"(?:base_model\.model\.)?(?P<path>(?:model\.|language_model\.
 _FACTOR = re.compile(r"\.lora_(?:([AB])(?:\.\w+)?\.weight|embedding_([AB])(?:\.\w+)?)$")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(?:\.\w+)?(?=\.(?:weight|bias)$)")
 _FROZEN_COPY = re.compile(r"\.(?:base_layer|original_module)(?=\.)")
-_OTHER_TOWER = re.compile(r"[^.]*(vision|audio|multi_modal)")
+_OTHER_TOWER = re.compile(r"[^.]*(vision|visual|audio|multi_modal)|mtp\.")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::.*|/.*\.gguf)?", re.IGNORECASE)
 _PACKAGINGS = (
@@ -105,6 +106,12 @@ class Adapter:
                     "save it again with safe_serialization=True"
                 )
             self._classify(source.list_tensors(files.require(WEIGHTS)))
+
+    def rename(self, own_name: Callable[[str], str]) -> None:
+        """Gives its tensors the decoder's names, where a family's checkpoints have others."""
+        self.updates = {own_name(name): x for name, x in self.updates.items()}
+        self.trained = {own_name(name): x for name, x in self.trained.items()}
+        self.frozen = {own_name(name): x for name, x in self.frozen.items()}
 
     def targets(self, name: str) -> bool:
         """Returns whether ``target_modules`` lists this parameter, with no exceptions."""

@@ -25,6 +25,7 @@ class MergedCheckpoint:
     def __init__(self, base: Checkpoint, adapter: Adapter, overrides: Mapping[str, Any]) -> None:
         self.name = f"{base.name} with {adapter.name}"
         self._base, self._adapter = base, adapter
+        adapter.rename(base.config.own_name)
         frozen, self._trained, tied = adapter.frozen, adapter.trained, base.config.tied_embeddings
         if tied and (name := adapter.tied_copy(base.config.vocab_size)):
             frozen = frozen | {name: adapter.trained[name]}

@@ -14,25 +14,37 @@ from jaxpaged.models.settings import Settings
 
 # For each model_type, the file in this folder and the function in it.
 FAMILIES = {
+    "deepseek_v3": "deepseek_v3:deepseek_v3",
     "gemma3": "gemma3:gemma3_multimodal",
     "gemma3_text": "gemma3:gemma3",
     "gemma4": "gemma4:gemma4",
     "gemma4_text": "gemma4:gemma4",
     "gemma4_unified": "gemma4:gemma4_unified",
     "gemma4_unified_text": "gemma4:gemma4_unified",
+    "glm4_moe_lite": "deepseek_v3:glm4_moe_lite",
+    "gpt_oss": "gpt_oss:gpt_oss",
+    "lfm2": "lfm2:lfm2",
     "llama": "llama:llama",
     "ministral": "mistral:mistral",
     "ministral3": "ministral3:ministral3",
     "mistral": "mistral:mistral",
     "qwen2": "qwen2:qwen2",
     "qwen3": "qwen3:qwen3",
+    "qwen3_5_moe_text": "qwen3_5:qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5:qwen3_5",
     "qwen3_moe": "qwen3_moe:qwen3_moe",
     "smollm3": "smollm3:smollm3",
 }
 # Multimodal models whose text tower is of one of several families. The first is the default.
-_TOWERS = {"mistral3": ("mistral", "ministral", "ministral3")}
+_TOWERS = {
+    "lfm2_vl": ("lfm2",),
+    "mistral3": ("mistral", "ministral", "ministral3"),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+}
 # A multimodal model's head lies outside its tower, so the outer config says whether it is tied.
-_MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", *_TOWERS)
+# Where that is silent, these are tied, and the others do as their towers say.
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "lfm2_vl", "mistral3")
 _TIED = "tie_word_embeddings"
 
 
@@ -44,7 +56,9 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
     outer = Settings(raw)
     model_type = outer.choice("model_type", sorted([*FAMILIES, *_TOWERS]))
     text = outer.section("text_config")
-    tying = {_TIED: raw.get(_TIED, True)} if model_type in _MULTIMODAL else {}
+    tying = {_TIED: True} if model_type in _TIED_BY_DEFAULT else {}
+    if _TIED in raw and (tying or model_type in _TOWERS):
+        tying = {_TIED: raw[_TIED]}
     if towers := _TOWERS.get(model_type):
         model_type = text.choice("model_type", towers, towers[0])
     values = {**raw, **text.values, **tying, "model_type": model_type}

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxpaged import validate
-from jaxpaged.cache.spec import KVSpec, LayerSpec
+from jaxpaged.cache.layer_specs import LayerSpec, Rope
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.families.rope import make_rope
 from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_POSITIONS, MAX_VOCAB, Settings
@@ -19,23 +20,25 @@ def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> Mod
             raise ValueError(f"{key} asks for bidirectional attention, but it must be causal")
     if "activation" not in fields:
         fields["activation"] = s.choice("hidden_act", ACTIVATIONS, "silu")
-    fields.setdefault("mlp_widths", (s.size("intermediate_size"),) * len(layers))
+    if "mlp_widths" not in fields:
+        fields["mlp_widths"] = (s.size("intermediate_size"),) * len(layers)
+    if "eps" not in fields:
+        fields["eps"] = s.number("rms_norm_eps", 1e-6)
     return ModelConfig(
         model_type=s.values["model_type"],
         kv_spec=KVSpec(
             tuple(layers),
             s.size("vocab_size", most=MAX_VOCAB),
-            _positions(s),
+            positions(s),
             hidden_size=s.size("hidden_size"),
         ),
         hidden_size=s.size("hidden_size"),
-        eps=s.number("rms_norm_eps", 1e-6),
         tied_embeddings=s.flag("tie_word_embeddings"),
         **fields,
     )
 
 
-def _plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
+def plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
     rope = s.section("rope_parameters")
     if rope.values.keys() & {SLIDING, FULL}:
         raise ValueError("rope_parameters differs by layer type, which only Gemma's may")
@@ -48,7 +51,8 @@ def _plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
 def layer_spec(
     s: Settings,
     kind: str,
-    find_rope: Callable[[Settings, str], tuple[Settings, float]] = _plain_rope,
+    find_rope: Callable[[Settings, str], tuple[Settings, float]] = plain_rope,
+    make: Callable[[Settings, float, int, int], Rope] = make_rope,
 ) -> LayerSpec:
     q_heads = s.count("num_attention_heads")
     kv_heads = s.count("num_key_value_heads", q_heads)
@@ -59,21 +63,29 @@ def layer_spec(
     even_share = s.size("hidden_size") // q_heads
     head_dim = s.size("head_dim", even_share, most=MAX_HEAD_DIM)
     window = s.size("sliding_window", most=MAX_POSITIONS) if kind == SLIDING else None
-    rope = make_rope(*find_rope(s, kind), head_dim, _positions(s))
+    rope = make(*find_rope(s, kind), head_dim, positions(s))
     return LayerSpec(q_heads, kv_heads, head_dim, window, rope)
 
 
 def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
     """Returns the config's ``layer_types``, or else what ``slides`` says of each index."""
+    rules = "sliding_window_pattern", "max_window_layers"
+    return listed_layer_types(s, (SLIDING, FULL), lambda i: SLIDING if slides(i) else FULL, *rules)
+
+
+def listed_layer_types(
+    s: Settings, kinds: Sequence[str], kind_at: Callable[[int], str], *rules: str
+) -> list[str]:
+    """Does that for any ``kinds``. An override of ``rules``, the keys of ``kind_at``, wins."""
     depth = s.count("num_hidden_layers")
-    if s.overrides.keys() & {"sliding_window_pattern", "max_window_layers"}:
+    if s.overrides.keys() & rules:
         s = s.changed({"layer_types": s.overrides.get("layer_types")})
     if not s.has("layer_types"):
-        return [SLIDING if slides(index) else FULL for index in range(depth)]
-    kinds = s.each("layer_types", validate.choice, (SLIDING, FULL))
+        return list(map(kind_at, range(depth)))
+    listed = s.each("layer_types", validate.choice, kinds)
     if "num_hidden_layers" in s.overrides:  # It keeps the first layers.
-        kinds = kinds[:depth]
-    return validate.sequence("layer_types", kinds, depth)
+        listed = listed[:depth]
+    return validate.sequence("layer_types", listed, depth)
 
 
 def uniform_layers(s: Settings, slides: bool = False) -> list[LayerSpec]:
@@ -95,5 +107,5 @@ def rope_theta(s: Settings, rope: Settings, key: str, default: float) -> float:
     return outer if key in s.overrides else rope.number("rope_theta", outer)
 
 
-def _positions(s: Settings) -> int:
+def positions(s: Settings) -> int:
     return s.size("max_position_embeddings", most=MAX_POSITIONS)

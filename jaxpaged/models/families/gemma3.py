@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
 from jaxpaged.models.families import common
 from jaxpaged.models.families.common import FULL, SLIDING, layer_spec, layer_types, rope_theta

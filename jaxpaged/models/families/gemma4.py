@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.models.config import ExpertsConfig, ModelConfig
 from jaxpaged.models.families.common import FULL, SLIDING, layer_spec, layer_types
 from jaxpaged.models.families.gemma3 import DEFAULTS, gemma_config, gemma_rope

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5."""
 
-from jaxpaged.cache.spec import LayerSpec
+from jaxpaged.cache.layer_specs import LayerSpec
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.families.common import FULL, layer_spec, layer_types, model_config
 from jaxpaged.models.settings import Settings

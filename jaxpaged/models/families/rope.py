@@ -4,12 +4,13 @@ They are computed in float32 and in transformers' order of operations, since at 
 the last bit of a frequency already shows in the logits.
 """
 
+import functools
 import math
 
 import numpy as np
 
 from jaxpaged import validate
-from jaxpaged.cache.spec import Rope
+from jaxpaged.cache.layer_specs import Rope
 from jaxpaged.models.settings import Settings
 
 _KINDS = ("default", "divided", "linear", "llama3", "proportional", "yarn")
@@ -46,6 +47,22 @@ def make_rope(settings: Settings, theta: float, head_dim: int, max_positions: in
     return Rope(tuple(frequencies[: int(fraction * head_dim // 2)].tolist()), magnitude)
 
 
+def partial_rope(settings: Settings, theta: float, head_dim: int, max_positions: int) -> Rope:
+    """Builds RoPE as for a smaller head, which is the ``partial_rotary_factor`` of this one."""
+    fraction = settings.number("partial_rotary_factor", 1.0)
+    if fraction > 1 or not (dim := int(fraction * head_dim)) or dim % 2 or head_dim % 2:
+        raise ValueError(
+            f"partial_rotary_factor is {fraction}, but must give an even part of an even head_dim, "
+            f"which is {head_dim}"
+        )
+    return make_rope(settings.changed({"partial_rotary_factor": 1.0}), theta, dim, max_positions)
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    """Returns how much YaRN lengthens queries and keys, when it stretches by ``factor``."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _llama3(powers: np.ndarray, settings: Settings, max_positions: int) -> np.ndarray:
     factor = settings.number("factor")
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
@@ -68,9 +85,6 @@ def _yarn(
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     low = pair_that_makes(settings.number("beta_fast", 32))
     high = pair_that_makes(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
@@ -79,6 +93,7 @@ def _yarn(
     kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
     frequencies = 1 / (factor * powers) * (1 - kept) + 1 / powers * kept
 
+    gain = functools.partial(yarn_gain, factor)
     magnitude = gain(1)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         magnitude = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))

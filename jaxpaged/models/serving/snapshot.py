@@ -17,7 +17,7 @@ from jaxpaged.models.relayout import matrix_names, on_mesh, set_form
 from jaxpaged.models.serving import buffers
 from jaxpaged.models.serving.buffers import can_hold, copy_weight, is_float_weight, share_weight
 from jaxpaged.models.serving.flat_model import FlatModel
-from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of
+from jaxpaged.models.weights.forms import Encoding, WeightForm, encoding_of, float_dtype
 from jaxpaged.models.weights.sources import leaves_of, with_weights
 from pallas_kernels.formats.blocks import BlockType, Quantised
 
@@ -43,7 +43,7 @@ def snapshot(
     matrices = matrices or {x.name for x in leaves_of(model) if isinstance(x.variable, nnx.Param)}
 
     def take(name: str, x: Any) -> Any:
-        held: Encoding = dtype if is_float_weight(x) else x.dtype
+        held: Encoding = float_dtype(name, dtype) if is_float_weight(x) else x.dtype
         if name in matrices and is_float_weight(x):
             held = form.encoding(name, x.shape, encoding_of(x), dtype)
         if copy:
@@ -91,7 +91,11 @@ def _with_values(old: FlatModel, given: dict[str, Any], copy: bool) -> FlatModel
 
     def take(name: str, like: Any) -> Any:
         new = given.get(name, like)
-        held = old.dtype if becomes_float and is_float_weight(like) else encoding_of(like)
+        held = (
+            float_dtype(name, old.dtype)
+            if becomes_float and is_float_weight(like)
+            else encoding_of(like)
+        )
         if name not in given and held == encoding_of(like):
             return like
         if not copy:

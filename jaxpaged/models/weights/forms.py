@@ -16,7 +16,11 @@ Encoding = np.dtype | BlockType  # How one parameter is held.
 
 # Errors in these cost most, as they reach the logits, or a choice of experts, unaveraged.
 _VOCABULARY = re.compile(r"(^|\.)(embed_tokens|lm_head)\.")
-_ROUTER = re.compile(r"(^|\.)(router|gate)\.")
+_ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate|in_proj_[ab])\.")  # And other gates.
+# These have two axes or more, but no matmul reads them as they lie.
+_READ_AS_FLOATS = re.compile(r"(_proj_bias|\.(conv|conv1d|kv_b_proj)\.weight)$")
+# 16 bits are too coarse for rates of decay, and for the small differences that choose experts.
+_FLOAT32 = re.compile(r"\.(A_log|dt_bias|e_score_correction_bias)$")
 
 
 class WeightForm(enum.Enum):
@@ -37,8 +41,8 @@ class WeightForm(enum.Enum):
 
     def encoding(self, name: str, shape: Shape, stored: Encoding, dtype: DTypeLike) -> Encoding:
         """Returns how this form holds a ``stored`` parameter in a model of ``dtype``."""
-        dtype = jnp.dtype(dtype)
-        if self is WeightForm.FLOAT or len(shape) < 2:
+        dtype = float_dtype(name, dtype)
+        if self is WeightForm.FLOAT or len(shape) < 2 or _READ_AS_FLOATS.search(name):
             return dtype
         if self is WeightForm.STORED:
             is_narrower = isinstance(stored, BlockType) or 1 < stored.itemsize < dtype.itemsize
@@ -46,6 +50,11 @@ class WeightForm(enum.Enum):
         has_8_bits = self is WeightForm.INT8 or _VOCABULARY.search(name)
         kind = BlockType.Q8_0 if has_8_bits else BlockType.IQ4_NL
         return dtype if shape[-1] % kind.weights or _ROUTER.search(name) else kind
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    """Returns the dtype of a parameter that is held as floats, in a model of ``dtype``."""
+    return jnp.dtype(np.float32 if _FLOAT32.search(name) else dtype)
 
 
 def encoding_of(parameter: Any) -> Encoding:

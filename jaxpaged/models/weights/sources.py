@@ -14,13 +14,13 @@ from jax.typing import DTypeLike
 
 from jaxpaged.device.sharding import devices, place
 from jaxpaged.models.config import ModelConfig
-from jaxpaged.models.weights.forms import Shape, WeightForm, check_not_cast
+from jaxpaged.models.weights.forms import Shape, WeightForm, check_not_cast, float_dtype
 from pallas_kernels.formats.blocks import Matrix, Quantised, is_quantised
 
 # A block's first matmuls split their outputs and its last its inputs, so it needs one sum.
 # Further names in a path are those of a user's wrappers.
 _AXES = {
-    r"((q|k|v|gate|up)_proj|embed_tokens(_per_layer)?|lm_head)(\.\w+)*\.weight": 0,
+    r"((q|q_b|k|v|gate|up)_proj|embed_tokens(_per_layer)?|lm_head)(\.\w+)*\.weight": 0,
     r"(o|down)_proj(\.\w+)*\.weight": 1,
     r"experts(\.\w+)+": 0,
 }
@@ -98,20 +98,26 @@ def with_weights(model: Any, change: Callable[[str, Any], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(model, is_quantised), values)
 
 
+def norm_offset(name: str, config: ModelConfig) -> float:
+    """Returns what is added to a vector before it multiplies, which is 0 for any but a norm's."""
+    has_offset = name.endswith(".weight") and not name.endswith("linear_attn.norm.weight")
+    return config.norm_offset if has_offset else 0.0
+
+
 def random_weights(config: ModelConfig, seed: int, dtype: DTypeLike) -> Weights:
     """Returns random matrices, zero biases, and norms and scales that multiply by one."""
     # NumPy draws them, since JAX would compile a program for each shape.
     generator = np.random.default_rng(seed)
 
     def fetch(name: str, shape: Shape) -> Array:
-        if len(shape) > 1:
+        if name.endswith("bias"):
+            values = np.zeros(shape, np.float32)
+        elif len(shape) > 1:
             values = generator.standard_normal(shape, np.float32)
             values *= 0.02
-        elif name.endswith(".bias"):
-            values = np.zeros(shape, np.float32)
         else:
-            offset = config.norm_offset if name.endswith(".weight") else 0
-            values = np.full(shape, 1 - offset, np.float32)
-        return place_weight(name, values.astype(dtype, copy=False), config.kv_spec.mesh)
+            values = np.full(shape, 1 - norm_offset(name, config), np.float32)
+        values = values.astype(float_dtype(name, dtype), copy=False)
+        return place_weight(name, values, config.kv_spec.mesh)
 
     return Weights(fetch)
