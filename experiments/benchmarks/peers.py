@@ -98,16 +98,15 @@ class LlamaCpp:
         return clock() - start
 
     def decode(self, prompts: Prompts, steps: int) -> float:
-        """The prompts are computed once, and each round goes back to their end."""
+        """Each round goes back to the prompts' end, or computes them again if a state cannot."""
         length = len(prompts[0])
-        if prompts != self._held:
+        if prompts != self._held or not self._rewind(length):
             self._open(len(prompts), -(-(length + steps) // 256) * 256 * len(prompts), False)
             for seq, prompt in enumerate(prompts):
                 tokens = [(seq, at, token) for at, token in enumerate(prompt)]
                 for first in range(0, length, BATCH):
                     self._feed(tokens[first : first + BATCH], every=False)
             self._held = prompts
-        self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.context), -1, length, -1)
         start = clock()
         self._steps(len(prompts), length, steps)
         return clock() - start
@@ -154,10 +153,16 @@ class LlamaCpp:
             if self._cache_types:
                 types = (getattr(self.api, f"GGML_TYPE_{x}") for x in self._cache_types)
                 params.type_k, params.type_v = types
-                params.flash_attn_type = self.api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+                # Flash attention would round float32 to 16 bits.
+                flash = "DISABLED" if self._cache_types == ["F32", "F32"] else "ENABLED"
+                params.flash_attn_type = getattr(self.api, f"LLAMA_FLASH_ATTN_TYPE_{flash}")
             self._contexts[key] = self.api.llama_init_from_model(self.model, params)
         self.context, self._held = self._contexts[key], []
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)
+
+    def _rewind(self, length: int) -> bool:
+        memory, seqs = self.api.llama_get_memory(self.context), range(len(self._held))
+        return all(self.api.llama_memory_seq_rm(memory, seq, length, -1) for seq in seqs)
 
     def _steps(self, seqs: int, first: int, steps: int) -> None:
         for at in range(first, first + steps):

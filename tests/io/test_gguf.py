@@ -12,12 +12,15 @@ from experiments.tools.write_gguf import convert, save, write_gguf
 from jaxpaged.io.checkpoint import load_config, load_model
 from jaxpaged.io.gguf.file import GGUFFile
 from jaxpaged.models.weights import encoding
+from jaxpaged.models.weights.sources import with_weights
 from tests.io.gguf_helpers import written
-from tests.models.helpers import CHECKPOINTS, DATA, assert_same_model, copy_of, golden, run
+from tests.models.helpers import DATA, GEMMA4, assert_same_model, copy_of, golden, run
 
 Type = gguf.GGMLQuantizationType
 TYPES = [Type.F16, *gguf.quants._type_traits]  # all that the package can dequantise
-TWINS = [x for x in CHECKPOINTS if x != "qwen3-moe-mixed"]  # A qwen3moe file has no dense layer.
+# Qwen3.5 and gpt-oss have a test file of their own.
+TWINS = [*GEMMA4, "gemma3", "llama", "mistral", "qwen2", "qwen3"]
+TWINS += ["mistral3", "qwen3-moe", "smollm3"]
 
 
 def load(path, name):
@@ -50,14 +53,15 @@ def test_f32_equals_its_twin(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", TWINS)
 def test_q8_0_equals_the_same_weights_dequantised(name, tmp_path):
-    def rounded(x):
-        fits = x.ndim > 1 and x.shape[-1] % 32 == 0
+    def rounded(key, x):
+        is_router = key.endswith(("mlp.gate.weight", "router.proj.weight"))
+        fits = x.ndim > 1 and x.shape[-1] % 32 == 0 and not is_router
         return gguf.dequantize(gguf.quantize(x, Type.Q8_0), Type.Q8_0) if fits else x
 
     path = written(tmp_path, name, quant="Q8_0")
     if name != "gemma4-dense":  # whose width of 48 is not whole blocks
         assert GGUFFile(path).tensors["token_embd.weight"].type == Type.Q8_0
-    twin = jax.tree.map(lambda x: rounded(np.asarray(x)), load_model(DATA / name))
+    twin = with_weights(load_model(DATA / name), lambda key, x: rounded(key, np.asarray(x)))
     assert_twins(load(path, name), twin)
 
 

@@ -54,7 +54,8 @@ def kinds(model):
 def dequantised(matrix):
     """By the gguf package."""
     rows = np.asarray(matrix.words).view(np.uint8).reshape(*matrix.shape[:-1], -1)
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType[matrix.kind.name])
+    size = matrix.shape[-1] // matrix.kind.weights * matrix.kind.nbytes  # Less any spare byte.
+    return gguf.dequantize(rows[..., :size], gguf.GGMLQuantizationType[matrix.kind.name])
 
 
 def assert_serves(llm, model):
@@ -88,12 +89,19 @@ def test_blocks_stay_in_a_16_bit_model(file):
 
 
 def test_a_rare_type_is_widened_with_a_note(tmp_path):
-    metadata, tensors = convert(DATA / "llama")
-    save(path := tmp_path / "model.gguf", metadata, tensors, "TQ2_0")
-    with pytest.warns(UserWarning, match="TQ2_0 blocks, which load as floats"):
+    kind, rng = gguf.GGMLQuantizationType.NVFP4, np.random.default_rng(0)
+
+    def blocks(x):  # The package cannot make them, and these bytes give finite scales.
+        return rng.integers(0, 60, gguf.quant_shape_to_byte_shape(x.shape, kind), np.uint8)
+
+    metadata, floats = convert(DATA / "llama")
+    tensors = {key: blocks(x) if x.ndim > 1 else x for key, x in floats}
+    save(path := tmp_path / "model.gguf", metadata, tensors.items(), kind.name)
+    with pytest.warns(UserWarning, match="NVFP4 blocks, which load as floats"):
         stored = jp.load_model(path, weights="stored")
     assert not kinds(stored)
-    np.testing.assert_array_equal(named_weights(stored)[UP], named_weights(jp.load_model(path))[UP])
+    want = gguf.dequantize(tensors["blk.1.ffn_up.weight"], kind)
+    np.testing.assert_array_equal(named_weights(stored)[UP], want)
 
 
 def test_a_context_restores_across_stored_and_float(file, tmp_path, monkeypatch):

@@ -8,26 +8,16 @@ from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.io.gguf.file import GGUFFile
+from jaxpaged.io.gguf.rope import as_proportional, rope_parameters, turning_fraction
 from jaxpaged.models.families.common import FULL, SLIDING
+from jaxpaged.models.families.qwen3_5 import LINEAR
 from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_POSITIONS, Settings
 
-ROPE_DIVISORS = "rope_freqs.weight"
+QWEN3_5 = ("qwen35", "qwen35moe")
 
-_SCALING_KEYS = {
-    "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "attn_factor": "extra_magnitude",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_truncate": "truncate",
-}
-# llama.cpp writes these, but applies them only to architectures that we do not have.
-_UNREAD_SCALING_KEYS = (
-    *("finetuned", "alpha"),
-    *("yarn_attn_factor", "yarn_ext_factor", "yarn_log_multiplier"),
-)
-_UNTURNED = 1e20  # Gemma 4 divides the frequency of a pair that must not turn by more than this.
 _GEMMA3_27B_LAYERS = 62
+_ROTATED_WEIGHTS = "prism.hadamard."
+_SHAPE_KEYS = ("vocab_size", "feed_forward_length", "attention.head_count_kv")
 
 Config = dict[str, Any]
 
@@ -38,6 +28,8 @@ def config_values(file: GGUFFile) -> Config:
     s = Settings(file.metadata).under(f"{name}.")
     if "token_embd.weight" not in file.tensors:
         raise ValueError("there is no tensor token_embd.weight")
+    if key := min((x for x in file.metadata if x.startswith(_ROTATED_WEIGHTS)), default=None):
+        raise ValueError(f"{key} asks for weights in a rotated basis, which are not implemented")
     hidden = s.size("embedding_length")
     heads = s.count("attention.head_count")
     s.default(**{"attention.key_length": hidden // heads, "attention.head_count_kv": heads})
@@ -49,7 +41,7 @@ def config_values(file: GGUFFile) -> Config:
         "num_hidden_layers": s.count("block_count"),
         "num_attention_heads": heads,
         "num_key_value_heads": s.values["attention.head_count_kv"],
-        "head_dim": _head_dim(s),
+        "head_dim": _head_dim(s, all_turn=name not in QWEN3_5),
         "max_position_embeddings": s.size("context_length", most=MAX_POSITIONS),
         "rms_norm_eps": s.number("attention.layer_norm_rms_epsilon"),
         "is_causal": s.flag("attention.causal", True),
@@ -59,8 +51,17 @@ def config_values(file: GGUFFile) -> Config:
     return common | _ARCHITECTURES[name](s, file)
 
 
+def prediction_blocks(file: GGUFFile) -> int:
+    """Returns how many of the file's last blocks only guess ahead, and are no part of the model."""
+    name = file.metadata["general.architecture"]
+    return file.metadata.get(f"{name}.nextn_predict_layers", 0) if name in QWEN3_5 else 0
+
+
 def _llama(s: Settings, file: GGUFFile) -> Config:
-    config = {"rope_parameters": _rope(s, file), "mlp_bias": "blk.0.ffn_up.bias" in file.tensors}
+    config = {
+        "rope_parameters": rope_parameters(s, file),
+        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
+    }
     if window := s.values.get("attention.sliding_window"):
         return config | {"model_type": "mistral", "sliding_window": window}
     return config
@@ -72,7 +73,7 @@ def _smollm3(s: Settings, file: GGUFFile) -> Config:
 
 
 def _mistral3(s: Settings, file: GGUFFile) -> Config:
-    rope = _rope(s, file) | {
+    rope = rope_parameters(s, file) | {
         "mscale": 1.0,
         "mscale_all_dim": s.get("rope.scaling.yarn_log_multiplier", 0, validate.number),
         "llama_4_scaling_beta": s.get("attention.temperature_scale", 0, validate.number),
@@ -82,17 +83,64 @@ def _mistral3(s: Settings, file: GGUFFile) -> Config:
 
 
 def _qwen(s: Settings, file: GGUFFile) -> Config:
-    return {"rope_parameters": _rope(s, file)}
+    return {"rope_parameters": rope_parameters(s, file)}
 
 
 def _qwen3_moe(s: Settings, file: GGUFFile) -> Config:
-    return _qwen(s, file) | {
-        "model_type": "qwen3_moe",
+    # The format holds neither `norm_topk_prob`, nor any dense layer.
+    return _qwen(s, file) | _qwen_experts(s) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+
+
+def _qwen_experts(s: Settings) -> Config:
+    return {
         "num_experts": s.count("expert_count"),
         "num_experts_per_tok": s.count("expert_used_count"),
         "moe_intermediate_size": s.size("expert_feed_forward_length"),
-        "norm_topk_prob": True,  # The format holds neither this, nor any dense layer.
     }
+
+
+def _qwen3_5(s: Settings, file: GGUFFile) -> Config:
+    blocks, heads = s.count("block_count"), s.count("ssm.time_step_rank")
+    depth = blocks - s.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    if (width := s.size("ssm.inner_size")) % heads:
+        raise ValueError(f"{s.path}ssm.inner_size is {width}, but must be {heads} equal heads")
+    config = {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": depth,
+        "full_attention_interval": s.count("full_attention_interval", 4),
+        "partial_rotary_factor": turning_fraction(s),
+        "rope_parameters": rope_parameters(s, file),
+        "linear_conv_kernel_dim": s.count("ssm.conv_kernel"),
+        "linear_num_key_heads": s.count("ssm.group_count"),
+        "linear_key_head_dim": s.size("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": width // heads,
+    }
+    if s.has(key := "attention.recurrent_layers"):
+        config["layer_types"] = [LINEAR if x else FULL for x in _by_layer(s, key)[:depth]]
+    _refuse_unread(s)
+    return config
+
+
+def _qwen3_5_moe(s: Settings, file: GGUFFile) -> Config:
+    shared = {"shared_expert_intermediate_size": s.size("expert_shared_feed_forward_length")}
+    return _qwen_experts(s) | shared | _qwen3_5(s, file) | {"model_type": "qwen3_5_moe_text"}
+
+
+def _gpt_oss(s: Settings, file: GGUFFile) -> Config:
+    rope = rope_parameters(s, file)
+    s.only("rope.freq_base_swa", rope["rope_theta"])
+    config = {
+        "model_type": "gpt_oss",
+        "rope_parameters": rope,
+        "sliding_window": s.size("attention.sliding_window", most=MAX_POSITIONS),
+        "layer_types": [SLIDING if x else FULL for x in _slides(s, period=2)],
+        "num_local_experts": s.count("expert_count"),
+        "num_experts_per_tok": s.count("expert_used_count"),
+        "intermediate_size": s.size("expert_feed_forward_length"),
+    }
+    _refuse_unread(s)
+    return config
 
 
 def _gemma3(s: Settings, file: GGUFFile) -> Config:
@@ -100,12 +148,12 @@ def _gemma3(s: Settings, file: GGUFFile) -> Config:
     scalar = _head_dim(s)
     if s.count("block_count") == _GEMMA3_27B_LAYERS:
         scalar = s.values["embedding_length"] // s.values["attention.head_count"]
-    config = _gemma(s, _rope(s, file, 1e6))
+    config = _gemma(s, rope_parameters(s, file, 1e6))
     return config | {"model_type": "gemma3_text", "query_pre_attn_scalar": scalar}
 
 
 def _gemma4(s: Settings, file: GGUFFile) -> Config:
-    config = _gemma(s, _proportional(_rope(s, file, 1e6)))
+    config = _gemma(s, as_proportional(rope_parameters(s, file, 1e6)))
     kinds = config["layer_types"]
     if kinds[-1] != FULL:
         raise ValueError("the last layer slides, but must be global")
@@ -134,12 +182,7 @@ def _gemma4(s: Settings, file: GGUFFile) -> Config:
 
 def _gemma(s: Settings, global_rope: Config) -> Config:
     window = s.size("attention.sliding_window", 0, least=0, most=MAX_POSITIONS)
-    key = "attention.sliding_window_pattern"
-    if isinstance(s.values.get(key), list):
-        slides = _by_layer(s, key)
-    else:
-        period = s.count(key, 6)
-        slides = [(index + 1) % period != 0 for index in range(s.count("block_count"))]
+    slides = _slides(s, period=6)
     sliding_rope = {"rope_theta": s.number("rope.freq_base_swa", 1e4)}
     if "extra_magnitude" in global_rope:  # It alone reaches the layers that slide.
         sliding_rope["extra_magnitude"] = global_rope["extra_magnitude"]
@@ -151,47 +194,27 @@ def _gemma(s: Settings, global_rope: Config) -> Config:
     }
 
 
-def _rope(s: Settings, file: GGUFFile, theta: float = 1e4) -> Config:
-    rope: Config = {"rope_theta": s.number("rope.freq_base", theta)}
-    if s.has("rope.scale_linear"):  # the oldest spelling
-        rope["factor"] = s.number("rope.scale_linear")
-    scaling = s.under("rope.scaling.")
-    rope |= {name: scaling.values[key] for key, name in _SCALING_KEYS.items() if scaling.has(key)}
-    for key in ("factor", "original_max_position_embeddings"):
-        if rope.get(key) == 0:  # It means that there is none.
-            del rope[key]
-    kind = scaling.choice("type", ("none", "linear", "yarn"), "linear")
-    if rope.get("factor", 1) == 1:
-        kind = "none"
-    if unknown := scaling.values.keys() - {"type", *_SCALING_KEYS, *_UNREAD_SCALING_KEYS}:
-        raise ValueError(f"{scaling.path}{min(unknown)} is an unknown RoPE setting")
-    if ROPE_DIVISORS not in file.tensors:
-        return rope | {"rope_type": "default" if kind == "none" else kind}
-    # Llama 3's scaling and Gemma 4's are stored as what they do to each frequency.
-    shape = file.tensors[ROPE_DIVISORS].shape
-    if kind != "none" or shape != (_head_dim(s) // 2,):
-        raise ValueError(f"{ROPE_DIVISORS} must have a value for each pair, and no other scaling")
-    return rope | {"rope_type": "divided", "divisors": file.read(ROPE_DIVISORS).tolist()}
+def _slides(s: Settings, period: int) -> list[bool]:
+    """Returns whether each layer slides. By default, all do but the last of each ``period``."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(s.values.get(key), list):
+        return _by_layer(s, key)
+    period = s.count(key, period)
+    return [(index + 1) % period != 0 for index in range(s.count("block_count"))]
 
 
-def _proportional(rope: Config) -> Config:
-    divisors = rope.get("divisors", [])
-    turning = divisors.count(1)
-    if not turning or not all(x > _UNTURNED for x in divisors[turning:]):
-        raise ValueError(f"{ROPE_DIVISORS} must describe proportional RoPE")
-    if rope.get("extra_magnitude", 1) != 1:
-        # It scales the pairs that do not turn too, so they must stay in the list.
-        return rope | {"divisors": [min(x, _UNTURNED) for x in divisors]}
-    return {
-        "rope_type": "proportional",
-        "rope_theta": rope["rope_theta"],
-        "partial_rotary_factor": turning / len(divisors),
-    }
+def _refuse_unread(s: Settings) -> None:
+    """Raises for any key of the architecture that has not been read by now."""
+    for key in ("expert_group_count", "expert_group_used_count"):
+        s.only(key, 0, 1)
+    unread = s.values.keys() - s.asked - {*_SHAPE_KEYS}
+    if key := min((x for x in unread if not x.startswith("rope.scaling.")), default=""):
+        raise ValueError(f"{s.path}{key} is a setting that is not implemented")
 
 
-def _head_dim(s: Settings, suffix: str = "") -> int:
+def _head_dim(s: Settings, suffix: str = "", all_turn: bool = True) -> int:
     width = s.size(f"attention.key_length{suffix}", most=MAX_HEAD_DIM)
-    for key in ("attention.value_length", "rope.dimension_count"):
+    for key in ["attention.value_length"] + ["rope.dimension_count"] * all_turn:
         if (other := s.size(key + suffix, width, most=MAX_HEAD_DIM)) != width:
             raise ValueError(
                 f"{s.path}{key}{suffix} is {other}, but must equal the keys' length, {width}"
@@ -209,10 +232,13 @@ def _by_layer(s: Settings, key: str) -> list[Any]:
 _ARCHITECTURES: dict[str, Callable[[Settings, GGUFFile], Config]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
     "llama": _llama,
     "mistral3": _mistral3,
     "qwen2": _qwen,
     "qwen3": _qwen,
+    "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
     "smollm3": _smollm3,
 }

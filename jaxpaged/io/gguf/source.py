@@ -1,5 +1,6 @@
 """A GGUF file as a checkpoint, with its tensors under the decoder's names and conventions."""
 
+import dataclasses
 import functools
 import itertools
 import re
@@ -11,8 +12,10 @@ import gguf
 import numpy as np
 
 from jaxpaged.errors import CheckpointError
-from jaxpaged.io.gguf.config import ROPE_DIVISORS, config_values
+from jaxpaged.io.gguf.config import config_values, prediction_blocks
 from jaxpaged.io.gguf.file import GGUFFile
+from jaxpaged.io.gguf.layouts import Layout, joined, layout_of
+from jaxpaged.io.gguf.rope import ROPE_DIVISORS
 from jaxpaged.io.gguf.text import read_gguf_text
 from jaxpaged.io.hf.files import blaming
 from jaxpaged.io.hf.source import FLOATS
@@ -23,8 +26,9 @@ from jaxpaged.models.families import parse_config
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.encoding import Values, to_floats
 from jaxpaged.models.weights.forms import Encoding, Shape, WeightForm
+from jaxpaged.models.weights.sources import norm_offset
 from jaxpaged.warning import warn
-from pallas_kernels.formats.blocks import BlockType, Quantised, array_of
+from pallas_kernels.formats.blocks import BlockType
 
 # The parameters that the package's table does not name, and the names that the converter gives.
 _UNLISTED = {
@@ -33,10 +37,13 @@ _UNLISTED = {
     "experts.down_proj": "ffn_down_exps.weight",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
+    "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.sinks": "attn_sinks.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
 }
-_INTERLEAVED = ("llama", "mistral3", "smollm3")
 _LAYER = re.compile(r"layers\.(\d+)\.(.*)")
 _UNSUPPORTED = "use a supported model, or its safetensors checkpoint"
 
@@ -61,7 +68,7 @@ class GGUFCheckpoint:
             return read_gguf_text(self._file.metadata)
 
     def tensors(self, form: WeightForm, untied: bool = False) -> Tensors:
-        shapes = {name: self._shape(*parts) for name, parts in self._parts.items()}
+        shapes = {name: self._shape(name) for name in self._parts}
         stored = [[self._file.tensors[x] for x in parts] for parts in self._parts.values()]
         types = {x.type.name for parts in stored for x in parts}
         dequantized = sorted(types - {*FLOATS, *BlockType.__members__})  # No kernel reads these.
@@ -72,7 +79,24 @@ class GGUFCheckpoint:
                 f"{self.name} has {' and '.join(dequantized)} blocks, which load as floats: "
                 "to save memory, pass weights='int8' or use a Q4_K_M or IQ4_XS file"
             )
+        if form is WeightForm.STORED and any(map(self._has_cut_blocks, self._parts)):
+            warn(
+                f"{self.name} has ssm_out blocks that span two heads, which load as floats: "
+                "to save memory, pass weights='int8' or use a Q8_0 or IQ4_NL file"
+            )
         return Tensors(shapes=shapes, encodings=self.encodings(), read=self._read)
+
+    @functools.cached_property
+    def _shapes(self) -> Mapping[str, Shape]:
+        return parameter_shapes(self.config)
+
+    @functools.cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        return {
+            name: layout
+            for name, stored in _stored_names(self._architecture, self.config).items()
+            if (layout := layout_of(name, self._shapes[name], stored, self._file, self.config))
+        }
 
     @functools.cached_property
     def _parts(self) -> dict[str, list[str]]:
@@ -81,9 +105,11 @@ class GGUFCheckpoint:
         for name, stored in _stored_names(self._architecture, self.config).items():
             halves = [stored.replace("_gate_up_", half) for half in ("_gate_", "_up_")]
             parts[name] = halves if "_gate_up_" in stored and stored not in present else [stored]
+        parts |= {name: [layout.tensor] for name, layout in self._layouts.items()}
+        config = dataclasses.replace(self.config, prediction_layers=prediction_blocks(self._file))
         used = set(itertools.chain(*parts.values()))
         for name in sorted(present - used - {ROPE_DIVISORS}):
-            if not may_be_unused(name, self.config, self._overrides):
+            if not may_be_unused(name, config, self._overrides):
                 raise CheckpointError(
                     f"{self.name} has a tensor {name}, which this {self._architecture} model "
                     "would not use: check any overrides, or use a supported model"
@@ -94,46 +120,62 @@ class GGUFCheckpoint:
             )
         return parts
 
-    def _shape(self, first: str, second: str | None = None) -> Shape:
-        shape = self._file.tensors[first].shape
-        if second is None:
+    def _shape(self, name: str) -> Shape:
+        parts = self._parts[name]
+        shape, *others = (self._file.tensors[x].shape for x in parts)
+        if layout := self._layouts.get(name):
+            if layout.shape not in (shape, (1, *shape)):
+                raise CheckpointError(
+                    f"tensor {layout.tensor} of {self.name} has shape {shape}, but the config "
+                    f"implies {layout.shape}: check any overrides, or download it again"
+                )
+            return self._shapes[name]
+        if not others:
             return shape
-        if shape != (other := self._file.tensors[second].shape) or len(shape) != 3:
+        if shape != others[0] or len(shape) != len(self._shapes[name]):
             raise CheckpointError(
-                f"{first} and {second} of {self.name} have shapes {shape} and {other}, "
-                "but need one shape of three axes: download it again"
+                f"{' and '.join(parts)} of {self.name} have shapes {shape} and {others[0]}, "
+                f"but need one shape of {len(self._shapes[name])} axes: download it again"
             )
-        return shape[0], 2 * shape[1], shape[2]
+        return shape[0], 2 * shape[1], *shape[2:]
 
     def _encoding(self, name: str) -> Encoding:
-        """Returns the common encoding of a parameter's parts, or float32 if they differ."""
+        """Returns the common encoding of a parameter's parts, or float32 if it cannot keep one."""
         encodings = {self._file.tensors[x].encoding for x in self._parts[name]}
-        return encodings.pop() if len(encodings) == 1 else np.dtype(np.float32)
+        is_kept = len(encodings) == 1 and not self._has_cut_blocks(name)
+        return encodings.pop() if is_kept else np.dtype(np.float32)
+
+    def _has_cut_blocks(self, name: str) -> bool:
+        layout = self._layouts.get(name)
+        return layout is not None and layout.cuts_blocks(self._file.tensors[layout.tensor].encoding)
 
     def _read(self, name: str, rows: slice) -> Values:
-        if self._architecture in _INTERLEAVED and (".q_proj." in name or ".k_proj." in name):
-            return self._read_in_halves(self._parts[name][0], rows)
-        parts = [self._file.read(stored, rows) for stored in self._parts[name]]
-        if len(parts) == 1:
-            # The converter has added Gemma 3's 1, which the decoder adds itself.
-            return parts[0] - self.config.norm_offset if name.endswith("norm.weight") else parts[0]
-        # Each expert has its gate's rows, and then its up projection's.
-        if isinstance(kind := self._encoding(name), BlockType):
-            return Quantised(np.concatenate([*map(array_of, parts)], axis=1), kind)
-        return np.concatenate([*map(to_floats, parts)], axis=1)
+        if layout := self._layouts.get(name):
+            values = layout.read(self._file, rows)
+        else:  # Each expert has its gate's rows, and then its up projection's.
+            values = joined([self._file.read(x, rows) for x in self._parts[name]], axis=1)
+        if name.endswith("norm.weight"):  # The converter has added what the decoder adds itself.
+            return to_floats(values) - norm_offset(name, self.config)
+        if name.endswith(".conv1d.weight"):
+            return to_floats(values)[:, None]
+        if name.endswith(".A_log"):
+            return self._log_of_negated(self._parts[name][0], to_floats(values))
+        return values
 
-    def _read_in_halves(self, stored: str, rows: slice) -> Values:
-        """Undoes the interleaving of each head's halves: rows 0, 4, 1, 5, 2, 6, 3, 7."""
-        size = self.config.layers[0].head_dim
-        start, stop = rows.start - rows.start % size, rows.stop + -rows.stop % size
-        heads = self._file.read(stored, slice(start, stop))
-        order = np.arange(len(heads)).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()
-        return heads[order[rows.start - start : rows.stop - start]]
+    def _log_of_negated(self, stored: str, rates: np.ndarray) -> np.ndarray:
+        if not (rates <= 0).all():
+            raise CheckpointError(
+                f"tensor {stored} of {self.name} must hold -exp(A_log), but is not all negative: "
+                "convert it again"
+            )
+        with np.errstate(divide="ignore"):  # A rate may have underflowed to 0.
+            return np.log(-rates.astype(np.float64)).astype(np.float32)
 
 
 def _stored_names(architecture: str, config: ModelConfig) -> dict[str, str]:
     """Returns the file's name for each of the decoder's parameters."""
-    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], len(config.layers))
+    member = gguf.MODEL_ARCH[architecture.upper().replace("-", "_")]
+    table = gguf.get_tensor_name_map(member, len(config.layers))
     names = {}
     for name in parameter_shapes(config):
         layer = _LAYER.fullmatch(name)
