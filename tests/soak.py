@@ -57,6 +57,20 @@ SETUPS = {
         "gemma4-dense",
         {"num_pages": {"sliding": 12, "global": 14}, "retention": jp.TopTokens(24, SnapKV(8, 1))},
     ),
+    "hybrid": ("qwen3.5", {"num_pages": {"global": 24, "recurrent": 7}}),
+    "hybrid-interval": (
+        "lfm2",
+        {
+            "page_size": 4,
+            "num_pages": {"global": 16, "recurrent": 12},
+            "retention": jp.TopTokens(16, KeyDiff(), interval=8),
+        },
+    ),
+    "hybrid-uncached": (
+        "lfm2",
+        {"num_pages": 16, "retention": jp.TopTokens(24, SnapKV(8, 1)), "prefix_cache": False},
+    ),
+    "sinks": ("gpt-oss", {"num_pages": {"sliding": 12, "global": 24}}),
     "uneven": (
         "llama",
         {"num_pages": 16, "retention": jp.TopTokens(0.3, ExpectedAttention(8), **COMPETING)},

@@ -9,7 +9,7 @@ from tests.support import assert_follows_oracle, assert_logits, fresh, greedy, i
 
 @pytest.mark.parametrize(
     "name",
-    [slow("sliding"), slow("uneven"), long("global"), long("prompt"), long("interval")],
+    [slow(x) if x in ("sliding", "uneven", "hybrid") else long(x) for x in soak.SETUPS],
 )
 def test_a_short_soak(tmp_path, ctrl_c, name):
     edits = {"compress": 16, "transform": 6, "keep": 10, "scores": 4}

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import jaxpaged as jp
 from jaxpaged import Status
 from jaxpaged.scores import KeyDiff
+from tests.kernels.backends import slow
 from tests.methods import oracle
 from tests.methods.scenarios import halve
 from tests.support import Driver, assert_logits, assert_same_tree, fresh, golden, ids, paged, tiny
@@ -119,11 +120,15 @@ def test_a_users_jit_forks_decodes_and_frees():
 class AgainstDense(RuleBasedStateMachine):
     slot = st.integers(0, 3)
 
+    name, whole = "gemma4-dense", WHOLE
+
     def __init__(self):
         super().__init__()
-        self.paged = paged()
+        self.model = tiny(self.name)
+        self.paged = paged(self.model, num_pages=self.whole)
         self.paged.feed(5, ids(0, 160))  # Leaves few pages for the others.
-        self.dense = Driver(tiny(), jp.DenseKV.create(tiny().kv_spec, max_seqs=4, max_len=256))
+        dense = jp.DenseKV.create(self.model.kv_spec, max_seqs=4, max_len=256)
+        self.dense = Driver(self.model, dense)
         self.released = [0] * 4  # Each slot's first resident sliding position.
         self.tokens, self.edits = [[]] * 4, [[]] * 4  # Edits are (length, change).
 
@@ -143,7 +148,9 @@ class AgainstDense(RuleBasedStateMachine):
             if done[slot]:
                 self.tokens[slot] = self.tokens[slot] + done[slot]
                 if self.edits[slot]:
-                    want = oracle.logits(self.tokens[slot], self.edits[slot])[-len(got) :]
+                    want = oracle.logits(self.tokens[slot], self.edits[slot], self.model)[
+                        -len(got) :
+                    ]
                 np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
                 first_seen = int(self.dense.kv.lengths[slot]) - 23
                 self.released[slot] = max(self.released[slot], first_seen // 16 * 16)
@@ -164,7 +171,7 @@ class AgainstDense(RuleBasedStateMachine):
     def truncate(self, slot, back):
         length = max(int(self.dense.kv.lengths[slot]) - back, 0)
         is_past_edits = all(length >= at for at, _ in self.edits[slot])
-        resident = length == 0 or (max(length - 23, 0) >= self.released[slot] and is_past_edits)
+        resident = length == 0 or (self.can_go_back(slot, length) and is_past_edits)
         self.paged.kv, status = self.paged.kv.truncate(slot, length)
         assert status == (Status.OK if resident else Status.NOT_RESIDENT)
         if resident:
@@ -172,6 +179,9 @@ class AgainstDense(RuleBasedStateMachine):
             self.released[slot] *= length > 0
             self.tokens[slot] = self.tokens[slot][:length]
             self.edits[slot] = self.edits[slot] if length else []
+
+    def can_go_back(self, slot, length):
+        return max(length - 23, 0) >= self.released[slot]
 
     @rule(slot=slot)
     def free(self, slot):
@@ -186,7 +196,7 @@ class AgainstDense(RuleBasedStateMachine):
     def teardown(self):
         for slot in range(6):
             self.paged.kv = self.paged.kv.free(slot)
-        assert self.paged.free == WHOLE
+        assert self.paged.free == self.whole
 
 
 class WithEdits(AgainstDense):
@@ -194,7 +204,8 @@ class WithEdits(AgainstDense):
 
     @rule(slot=AgainstDense.slot, budget=st.sampled_from([1, 9, 16, 30]), rerotate=st.booleans())
     def compress(self, slot, budget, rerotate):
-        held = (self.paged.kv.read(slot, 1, by_head=True).positions >= 0).sum()
+        [layer, *_] = self.model.kv_spec.owners("global")
+        held = (self.paged.kv.read(slot, layer, by_head=True).positions[:, 0] >= 0).sum()
         policy = jp.TopTokens(budget, KeyDiff(), rerotate=rerotate)
         if self.take(*self.paged.kv.compress(slot, policy)) and held > budget:
             self.edits[slot] = [*self.edits[slot], (len(self.tokens[slot]), policy)]
@@ -213,6 +224,14 @@ class WithEdits(AgainstDense):
         return status == Status.OK
 
 
-def test_random_operations_agree_with_the_dense_cache():
+class OnAHybrid(WithEdits):
+    name, whole = "qwen3.5", {"global": 24, "recurrent": 6}
+
+    def can_go_back(self, slot, length):
+        return length == len(self.tokens[slot])
+
+
+@pytest.mark.parametrize("machine", [WithEdits, slow(OnAHybrid)])
+def test_random_operations_agree_with_the_dense_cache(machine):
     options = settings(max_examples=12, stateful_step_count=40, deadline=None, database=None)
-    run_state_machine_as_test(seed(0)(WithEdits), settings=options)
+    run_state_machine_as_test(seed(0)(machine), settings=options)

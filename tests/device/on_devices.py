@@ -191,6 +191,22 @@ def check_lowering(mesh):
     assert "tensor<12x1x16x256xbf16>" in text  # One of the two KV heads.
 
 
+def check_other_layers(mesh, folder):
+    """Recurrent, sink and latent layers: the goldens, a rewind, and a save for one device."""
+    for name in ("qwen3.5-moe", "lfm2", "gpt-oss", "deepseek-v3"):
+        tokens, logits = golden(name)["tokens"], golden(name)["logits"]
+        llm = engine(jp.load_model(DATA / name, mesh=mesh))
+        with llm.context(tokens[:40]) as context:
+            assert_logits(context.extend(tokens[40:60], all_logits=True), logits[40:60])
+            context.save(folder / name)
+            context.rewind(45)
+            assert_logits(context.logits, logits[44])
+            with llm.context(tokens[45:50], past=context.past()) as later:
+                assert_logits(later.logits, logits[49])
+        assert_no_page_lost(llm)
+        assert_logits(engine(tiny(name)).restore(folder / name).extend(tokens[60:62]), logits[61])
+
+
 def main(case, *arguments):
     jax.config.update("jax_disable_most_optimizations", case != "lowering")  # As in conftest.py.
     if case == "hosts":
@@ -220,6 +236,8 @@ def main(case, *arguments):
         check_few_bits(mesh_of(4), Path(arguments[0]))
     elif case == "pasts":
         check_pasts(mesh_of(4), Path(arguments[0]))
+    elif case == "layers":
+        check_other_layers(mesh_of(2), Path(arguments[0]))
     elif case == "blocks":
         check_blocks(mesh_of(4))
     elif case == "engine":

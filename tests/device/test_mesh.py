@@ -58,6 +58,11 @@ def test_few_bit_pools_on_a_mesh(tmp_path):
 
 
 @pytest.mark.long
+def test_other_kinds_of_layer_on_a_mesh(tmp_path):
+    run(["layers", tmp_path])
+
+
+@pytest.mark.long
 def test_pasts_on_a_mesh(tmp_path):
     run(["pasts", tmp_path])
 

@@ -8,6 +8,7 @@ import pytest
 from pallas_kernels import StateRows, convolve, delta_rule
 from pallas_kernels.native import library
 from tests.kernels.backends import ON_GPU
+from tests.methods.oracle import delta_update
 
 PAGES, NONE = 9, 2**31 - 1
 # A fresh row, an idle one, one in place, two that share a source, and one that stores nothing.
@@ -39,16 +40,6 @@ def by_definition(update, inputs, pool, rows):
                 pool[target] = state
     padding = [0 * outputs[0]] * (len(inputs[0]) - len(outputs))
     return np.stack(outputs + padding), pool
-
-
-def delta_update(state, q, k, v, log_decay, beta):
-    outputs, state = [], state.copy()
-    for head in range(len(v)):
-        query, key = (x[head * len(x) // len(v)] for x in (q, k))
-        forget = np.exp(log_decay[head]) * (np.eye(len(key)) - beta[head] * np.outer(key, key))
-        state[head] = forget @ state[head] + beta[head] * np.outer(key, v[head])
-        outputs.append(query @ state[head])
-    return state, np.stack(outputs)
 
 
 def delta_inputs(tokens, key_heads=2, heads=4, key_dim=16, value_dim=24, padding=3):

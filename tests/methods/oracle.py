@@ -20,8 +20,25 @@ def top(scores, count):
     return np.argsort(np.argsort(-scores, axis=-1, kind="stable"), axis=-1) < count
 
 
-def softmax(logits, visible):
+def delta_update(state, q, k, v, log_decay, beta):
+    """The gated delta rule for one token, as its paper writes it."""
+    outputs, state = [], state.copy()
+    for head in range(len(v)):
+        query, key = (x[head * len(x) // len(v)] for x in (q, k))
+        forget = np.exp(log_decay[head]) * (np.eye(len(key)) - beta[head] * np.outer(key, key))
+        state[head] = forget @ state[head] + beta[head] * np.outer(key, v[head])
+        outputs.append(query @ state[head])
+    return state, np.stack(outputs)
+
+
+def softmax(logits, visible, sinks=None):
     logits = np.where(visible, logits, -np.inf)
+    if sinks is not None:  # One more key for each head, which has no value.
+        column = np.resize(sinks, logits.shape[:2]).reshape(
+            *logits.shape[:2], *[1] * (logits.ndim - 2)
+        )
+        wider = np.concatenate([logits, column + np.zeros_like(logits[..., :1])], axis=-1)
+        return softmax(wider, True)[..., :-1]
     weights = np.exp(logits - np.maximum(logits.max(-1, keepdims=True), -1e30))
     return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
 
@@ -36,6 +53,7 @@ class Layer:
         self.held = np.zeros((spec.kv_heads, size), bool)
         self.rotations, self.totals = np.zeros((2, spec.kv_heads, size))
         self.plain_queries, self.hidden, self.projection = np.zeros_like(self.queries), None, None
+        self.sinks = None
         self.views = []  # What each position saw, for the layers that share this one's KV.
 
     def rotate(self, x, positions, magnitude=1.0):
@@ -53,7 +71,7 @@ class Layer:
         at = np.arange(max(self.length - last, 0), self.length)
         logits = np.einsum("hgqd,hkd->hgqk", self.queries[:, :, at], self.keys) * self.scale
         earlier = np.arange(self.held.shape[1]) <= at[:, None]
-        return softmax(logits, self.held[:, None, None] & earlier)
+        return softmax(logits, self.held[:, None, None] & earlier, self.sinks)
 
     def scores(self, score):
         positions = np.broadcast_to(np.arange(self.held.shape[1]), self.held.shape)
@@ -167,7 +185,7 @@ class Oracle:
         if k is not None:
             self.layers[index] = Layer(spec, len(q), scale or spec.head_dim**-0.5)
             v = normed(k if v is None else v, 1.0 if options.get("v_norm") else None)
-            k = normed(k, k_norm)
+            k, self.layers[index].sinks = normed(k, k_norm), options.get("sinks")
             if options.get("hidden") is not None:
                 self.layers[index].hidden = np.float64(options["hidden"])
                 self.layers[index].projection = np.float64(options["output_projection"]())
@@ -184,7 +202,9 @@ class Oracle:
             query = layer.rotate(q[t], t - offset, magnitude).reshape(len(keys), -1, spec.head_dim)
             query = query.astype(self.query).astype(float)
             visible = held & self._pages_read(index, t, query, keys)
-            weights = softmax(query @ keys.swapaxes(1, 2) * layer.scale, visible[:, None])
+            weights = softmax(
+                query @ keys.swapaxes(1, 2) * layer.scale, visible[:, None], layer.sinks
+            )
             out[t] = (weights @ values).reshape(-1, spec.head_dim)
             if k is not None:
                 layer.queries[:, :, t] = query
@@ -192,6 +212,33 @@ class Oracle:
                 layer.totals += weights.mean(axis=1)
                 self._edit(index, layer)
         return jnp.asarray(out, jnp.float32), self
+
+    def attend_latent(self, index, q, q_rotated, latent, k_rotated, *, scale, **_):
+        """As one KV head, with the rotated part's halves in front of the latent's."""
+
+        def joined(rotated, rest):
+            halves = zip(np.split(rotated, 2, axis=-1), np.split(rest, 2, axis=-1), strict=True)
+            return np.concatenate([x for pair in halves for x in pair], axis=-1)
+
+        values = joined(0 * k_rotated, latent)[:, None]
+        keys = joined(k_rotated, latent)[:, None]
+        out, _ = self.attend(index, joined(q_rotated, q), keys, values, scale=scale)
+        is_latent = joined(np.zeros(k_rotated.shape[1]), np.ones(latent.shape[1])) == 1
+        return out[..., is_latent], self
+
+    def convolve(self, index, name, x, weight):
+        x, weight = np.asarray(x, float), np.asarray(weight, float)
+        out = [
+            np.convolve(own, taps[::-1])[: len(x)] for own, taps in zip(x.T, weight, strict=True)
+        ]
+        return jnp.asarray(np.transpose(out), jnp.float32), self
+
+    def delta_rule(self, index, name, *inputs):
+        state, out = np.zeros(self.spec.states[index][name].shape), []
+        for token in zip(*(np.asarray(x, float) for x in inputs), strict=True):
+            state, own = delta_update(state, *token)
+            out.append(own)
+        return jnp.asarray(np.stack(out), jnp.float32), self
 
     def _edit(self, index, layer):
         for change in [change for length, change in self.edits if length == layer.length]:
