@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 from jax.sharding import Mesh
@@ -113,9 +113,11 @@ class ModelConfig:
 
     def own_name(self, stored: str) -> str:
         """Returns the decoder's name for a tensor of a checkpoint."""
-        for theirs, ours in self.renamed:
-            stored = f".{stored}".replace(f".{theirs}.", f".{ours}.")[1:]
-        return stored
+        return _with_parts_replaced(stored, self.renamed)
+
+    def stored_name(self, own: str) -> str:
+        """Returns a checkpoint's name for a parameter of the decoder."""
+        return _with_parts_replaced(own, [(ours, theirs) for theirs, ours in self.renamed])
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -128,3 +130,9 @@ class ModelConfig:
     @property
     def max_positions(self) -> int:
         return self.kv_spec.max_positions
+
+
+def _with_parts_replaced(name: str, changes: Iterable[tuple[str, str]]) -> str:
+    for old, new in changes:
+        name = f".{name}".replace(f".{old}.", f".{new}.")[1:]
+    return name

@@ -16,10 +16,11 @@ from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.device.sharding import replicated
 from jaxpaged.models.config import ACTIVATIONS, ModelConfig
-from jaxpaged.models.experts import Experts, Router, experts_mlp
+from jaxpaged.models.experts import Experts
 from jaxpaged.models.families import parse_config
 from jaxpaged.models.layers import MLP, Embedding, Hidden, Linear, Norm
 from jaxpaged.models.mixers import RECURRENT_MIXERS, Attention, LatentAttention
+from jaxpaged.models.routers import Router, experts_mlp
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.forms import Shape, WeightForm
 from jaxpaged.models.weights.linear import project

@@ -40,6 +40,7 @@ class Settings:
         """Lets another spelling stand for ``key``, unless that is overridden."""
         if self.has(alias) and key not in self.overrides:
             self.values[key] = self.values[alias]
+        self.values.pop(alias, None)  # Or it would undo the override when a save is read.
 
     def only(self, key: str, *implemented: Any) -> None:
         """Refuses a setting that is there, and has none of the values that are implemented."""

@@ -1,4 +1,4 @@
-"""Writes adapters/. MemoryModel peft, transformers and torch."""
+"""Writes adapters/. Needs peft, transformers and torch."""
 
 import json
 from pathlib import Path

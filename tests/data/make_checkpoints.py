@@ -1,7 +1,8 @@
-"""Writes the checkpoints in ``CONFIGS``, with their goldens. MemoryModel transformers and torch."""
+"""Writes the checkpoints in ``CONFIGS``, or those named. Needs transformers and torch."""
 
 import copy
 import itertools
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,10 @@ YARN = {
     "mscale_all_dim": 0.5,
     "llama_4_scaling_beta": 0.3,
 }
+GLM = SIZES | {"model_type": "glm4_moe_lite", "num_hidden_layers": 2, "num_key_value_heads": 4}
+GLM |= {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12}
+GLM |= {"v_head_dim": 24, "intermediate_size": 32, "moe_intermediate_size": 16}
+GLM |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
 
 
@@ -67,6 +72,12 @@ CONFIGS = {
         QWEN3_MOE | {"num_experts_per_tok": 3},
     ],
     "qwen3-moe-mixed": [MIXED | {"norm_topk_prob": False}, MIXED],
+    "glm4-moe-lite": [
+        GLM,
+        GLM | {"rope_interleave": False},
+        GLM | {"norm_topk_prob": False},
+        GLM | {"routed_scaling_factor": 1.0},
+    ],
     "smollm3": [
         SMOLLM3,
         SMOLLM3 | {"no_rope_layers": [1] * 5},
@@ -98,6 +109,9 @@ def build(config: dict, seed: int) -> torch.nn.Module:
         if name.endswith("model.norm.weight"):  # Signs keep a tied head from echoing its input.
             values *= rng.choice([-2.3, 2.3], x.shape)
         x.copy_(torch.from_numpy(values))
+    for name, x in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            x.copy_(torch.from_numpy(rng.normal(0, 0.2, x.shape)))
     return model.eval()
 
 
@@ -110,6 +124,12 @@ def margin(scores: torch.Tensor, chosen: int) -> float:
     return float((best[:, -2] - best[:, -1]).min())
 
 
+def ranking(gate: torch.nn.Module, logits: torch.Tensor) -> torch.Tensor:
+    """What a router chooses by. A sigmoid's slope is at most a quarter."""
+    bias = getattr(gate, "e_score_correction_bias", None)
+    return logits if bias is None else 4 * (logits.sigmoid() + bias)
+
+
 def goldens(model: torch.nn.Module, seed: int) -> dict | None:
     """None if a choice is too close to call, or if the reply is dull or ends."""
     tokens = np.random.default_rng(seed).integers(3, SIZES["vocab_size"], LENGTH).tolist()
@@ -117,7 +137,9 @@ def goldens(model: torch.nn.Module, seed: int) -> dict | None:
     for _ in range(REPLY):
         text.append(int(logits_of(model, text)[-1].argmax()))
     hooks = [
-        x.register_forward_hook(lambda gate, _, out: margins.append(margin(out[0], gate.top_k)))
+        x.register_forward_hook(
+            lambda gate, _, out: margins.append(margin(ranking(gate, out[0]), gate.top_k))
+        )
         for name, x in model.named_modules()
         if name.endswith("mlp.gate")
     ]
@@ -155,5 +177,5 @@ def write(name: str, config: dict, *probes: dict) -> None:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        for name, configs in CONFIGS.items():
-            write(name, *configs)
+        for name in sys.argv[1:] or CONFIGS:
+            write(name, *CONFIGS[name])

@@ -1,4 +1,4 @@
-"""Writes variants.json. MemoryModel transformers and torch, which nothing else here does."""
+"""Writes variants.json. Needs transformers and torch, which nothing else here does."""
 
 import json
 import shutil

@@ -113,7 +113,7 @@ def test_cached_shards_need_no_word_from_the_hub(hub):
     shutil.copy(DATA / "llama/model.safetensors", hub.snapshot)
     shard(hub.snapshot)
     hub.refusal = 429
-    assert "norm.weight" in SafetensorsSource(Files("some/model")).tensors(tied=True).shapes
+    assert "norm.weight" in SafetensorsSource(Files("some/model"), str).tensors(tied=True).shapes
 
 
 def test_a_download_shows_one_bar_with_the_size_of_the_file(hub, monkeypatch):

@@ -15,6 +15,9 @@ DATA = Path(__file__).parents[1] / "data"
 GEMMA4 = ["gemma4-dense", "gemma4-edge", "gemma4-moe"]
 CHECKPOINTS = [*GEMMA4, "gemma3", "llama", "mistral", "qwen2", "qwen3"]
 CHECKPOINTS += ["mistral3", "qwen3-moe", "qwen3-moe-mixed", "smollm3"]
+# Those with recurrent layers, sinks or latent attention.
+BEYOND_KV = ["qwen3.5", "qwen3.5-moe", "lfm2", "gpt-oss", "deepseek-v3", "glm4-moe-lite"]
+CHECKPOINTS += BEYOND_KV
 
 _step = jax.jit(lambda model, kv, batch: jp.step(model, kv, batch, all_logits=True))
 

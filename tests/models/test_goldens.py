@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxpaged.io.checkpoint import load_model
-from tests.models.helpers import CHECKPOINTS, DATA, copy_of, dense, golden, paged, run
+from tests.kernels.backends import long
+from tests.models.helpers import BEYOND_KV, CHECKPOINTS, DATA, copy_of, dense, golden, paged, run
 
 VARIANTS = json.loads((DATA / "variants.json").read_text())
 # Llama, Qwen2 and the experts have quick tests of their own.
@@ -17,6 +18,14 @@ QUICK = ["gemma4-dense", "gemma4-edge", "gemma3"]
 
 def slow_unless(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow)
+
+
+def cases(quick, *values):
+    """One for each checkpoint. CI runs those of ``BEYOND_KV`` only on pages and in chunks."""
+    return [
+        long(name, *values) if name in BEYOND_KV else slow_unless(name in quick, name, *values)
+        for name in CHECKPOINTS
+    ]
 
 
 def assert_matches(name, chunks, cache, **options):
@@ -29,7 +38,7 @@ def assert_matches(name, chunks, cache, **options):
 @pytest.mark.parametrize(
     ("name", "cache"),
     [pytest.param(name, paged, marks=pytest.mark.slow) for name in CHECKPOINTS]
-    + [slow_unless(name in QUICK, name, dense) for name in CHECKPOINTS],
+    + cases(QUICK, dense),
 )
 def test_logits_match_whole_and_in_chunks(name, cache):
     """30 + 10 is where a layer that borrows KV would read its donor's length too late."""
@@ -37,7 +46,7 @@ def test_logits_match_whole_and_in_chunks(name, cache):
     assert_matches(name, [30, 10, 1, 1, 58], cache)
 
 
-@pytest.mark.parametrize("name", [slow_unless(name == "llama", name) for name in CHECKPOINTS])
+@pytest.mark.parametrize("name", cases(["llama"]))
 def test_logits_and_greedy_decoding_match_one_token_at_a_time(name):
     assert_matches(name, [1] * 100, paged, padded_to=1)
     model, expected = load_model(DATA / name, dtype="float32"), golden(name)
@@ -65,6 +74,25 @@ def test_bfloat16_is_as_close_as_that_of_transformers(name):
     assert logits.dtype == np.float32
     assert np.abs(logits - expected["logits"]).mean() < 0.15
     assert np.mean(logits.argmax(-1) == expected["logits"].argmax(-1)) >= 0.88
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "their_error"),
+    [
+        ("qwen3.5", 0.063),
+        ("qwen3.5-moe", 0.093),
+        ("lfm2", 0.063),
+        ("gpt-oss", 0.135),
+        ("deepseek-v3", 0.194),
+    ],
+)
+def test_bfloat16_is_as_close_with_states_sinks_and_latents(name, their_error):
+    """Beside each is the mean error of transformers, which keeps 88% or more of the top tokens."""
+    tokens, expected = (golden(name)[key][:100] for key in ("tokens", "logits"))
+    logits = run(load_model(DATA / name, dtype="bfloat16"), tokens, cache=paged)
+    assert np.abs(logits - expected).mean() < 1.25 * their_error
+    assert np.mean(logits.argmax(-1) == expected.argmax(-1)) >= 0.88
 
 
 def test_llama_loads_and_adds_all_its_biases(tmp_path):

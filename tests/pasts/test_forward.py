@@ -41,6 +41,8 @@ def test_gradients_agree_with_finite_differences(name):
 
     parts = {"model": model, "keys": past.keys, "values": past.values, "bias": past.bias}
     for part, gradient in jax.jit(jax.grad(loss))(parts).items():
+        if part == "values" and not past.values:  # A latent is both the key and the value.
+            continue
         # Half of the direction is the gradient's own, so that the slope is well above rounding.
         way = jax.tree.map(lambda x: x * rng.uniform(0, 2, x.shape).astype("f"), gradient)
         slope = sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(way)))
@@ -49,7 +51,8 @@ def test_gradients_agree_with_finite_differences(name):
             return loss(parts | {part: jax.tree.map(lambda x, y: x + step * y, parts[part], way)})
 
         assert slope > 0
-        assert moved(0.005 / slope) - moved(-0.005 / slope) == pytest.approx(0.01, rel=0.02), part
+        step = max(0.005 / slope, 4e-9)  # Part of a smaller one is lost in the weights' rounding.
+        assert moved(step) - moved(-step) == pytest.approx(2 * step * slope, rel=0.02), part
 
 
 @pytest.mark.slow

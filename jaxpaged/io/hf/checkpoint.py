@@ -71,8 +71,10 @@ class SafetensorsCheckpoint:
         if self.config.clamping:
             tensors = with_decoder_layout(tensors, self._source.stored)
         depth = len(self.config.layers)
-        surplus = f"layers.{depth + self.config.prediction_layers}.input_layernorm.weight"
-        if surplus in tensors.shapes and not self._first_layers:
+        has_more = f"layers.{depth}.input_layernorm.weight" in tensors.shapes
+        # A prediction layer is known by its own tensor, since configs often miscount those.
+        only_guesses = f"layers.{depth}.eh_proj.weight" in tensors.shapes
+        if has_more and not only_guesses and not self._first_layers:
             raise CheckpointError(
                 f"{self.name} has weights for more layers than the {depth} of its config: "
                 "correct num_hidden_layers, or override it to run only the first layers"

@@ -13,6 +13,7 @@ from jaxpaged.errors import CheckpointError
 from jaxpaged.io.hf.source import StoredTensor, read_bytes
 from jaxpaged.io.tensors import Tensors
 from jaxpaged.models.weights.encoding import Values
+from jaxpaged.models.weights.forms import Shape
 from pallas_kernels.formats.blocks import BlockType, Quantised
 
 MATRIX = re.compile(r"layers\.\d+\.mlp\.experts\.(gate_up|down)_proj")
@@ -24,10 +25,8 @@ def with_decoder_layout(plain: Tensors, stored: Mapping[str, StoredTensor]) -> T
     """Returns the tensors of a checkpoint, with its experts as the decoder takes them."""
     shapes, encodings = dict(plain.shapes), dict(plain.encodings)
     for name, tensor in stored.items():
-        if MATRIX.fullmatch(name) and len(tensor.shape) == 3:
-            count, inputs, outputs = tensor.shape
-            shapes[name] = count, outputs, inputs
-        elif name.endswith(_BLOCKS) and MATRIX.fullmatch(matrix := name.removesuffix(_BLOCKS)):
+        shapes[name] = decoder_shape(name, tensor.shape)
+        if name.endswith(_BLOCKS) and MATRIX.fullmatch(matrix := name.removesuffix(_BLOCKS)):
             _check_pair(tensor, stored.get(matrix + _SCALES))
             count, outputs, blocks, _ = tensor.shape
             shapes[matrix], encodings[matrix] = (count, outputs, blocks * _MXFP4.weights), _MXFP4
@@ -38,9 +37,22 @@ def with_decoder_layout(plain: Tensors, stored: Mapping[str, StoredTensor]) -> T
             return Quantised.from_bytes(_gate_first(name, _as_gguf_blocks(codes, scales)), _MXFP4)
         values = plain.read(name, rows)
         assert isinstance(values, np.ndarray)
-        return _gate_first(name, values.swapaxes(1, 2) if MATRIX.fullmatch(name) else values)
+        return decoder_floats(name, values)
 
     return Tensors(shapes=shapes, encodings=encodings, read=read)
+
+
+def decoder_shape(name: str, stored: Shape) -> Shape:
+    """Returns the shape that ``decoder_floats`` gives to a tensor."""
+    if not MATRIX.fullmatch(name) or len(stored) != 3:
+        return stored
+    count, inputs, outputs = stored
+    return count, outputs, inputs
+
+
+def decoder_floats(name: str, stored: np.ndarray) -> np.ndarray:
+    """Returns any float tensor of gpt-oss, or some of its experts, as the decoder takes it."""
+    return _gate_first(name, stored.swapaxes(1, 2) if MATRIX.fullmatch(name) else stored)
 
 
 def _check_pair(codes: StoredTensor, scales: StoredTensor | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxpaged.errors import CheckpointError
+from jaxpaged.io.hf.fused_experts import decoder_floats, decoder_shape
 from jaxpaged.io.hf.source import HEAD, TABLE, StoredTensor, read_tensors
 from jaxpaged.io.hf.text import read_text_assets
 from jaxpaged.io.lora.adapter import Adapter
@@ -35,6 +36,10 @@ class MergedCheckpoint:
         copies = self._own if adapter.keeps_ties else frozen
         if tied and (shared := copies.get(TABLE) or copies.get(HEAD)):
             self._own = dict.fromkeys((TABLE, HEAD), shared) | self._own
+        if base.config.clamping:
+            self._own = {
+                k: x._replace(shape=decoder_shape(k, x.shape)) for k, x in self._own.items()
+            }
         self.config = self._adapted(base.config)
         # What each parameter starts from: a tensor of the adapter, or one of the base by its name.
         in_base = {HEAD: TABLE} if tied else {}
@@ -64,7 +69,7 @@ class MergedCheckpoint:
 
         def read(name: str, rows: slice) -> Values:
             x = self._sources[name]
-            values = base.read(x, rows) if isinstance(x, str) else read_tensors([x], rows)[0]
+            values = base.read(x, rows) if isinstance(x, str) else self._read_own(name, rows)
             if name not in self._adapter.updates:
                 return values
             merged = self._adapter.updates[name].read(rows)
@@ -73,6 +78,10 @@ class MergedCheckpoint:
 
         shapes, encodings = self._of_sources("shape", base.shapes), self._encodings(base.encodings)
         return Tensors(shapes=shapes, encodings=encodings, read=read)
+
+    def _read_own(self, name: str, rows: slice) -> np.ndarray:
+        [values] = read_tensors([self._own[name]], rows)
+        return decoder_floats(name, values) if self.config.clamping else values
 
     def _of_sources(self, field: str, base: Mapping[str, Any]) -> dict[str, Any]:
         """Returns each source's shape or dtype, and leaves out what the base's files lack."""
@@ -104,7 +113,7 @@ class MergedCheckpoint:
             if not is_tied_copy and not may_be_unused(name, self.config, overrides):
                 raise self._mismatch(f"it has a tensor for {name}, which that model lacks")
         last = [name for name in self._sources if name.startswith(f"layers.{depth - 1}.")]
-        expected = list(filter(self._adapter.targets, last))
+        expected = list(filter(self._adapter.targets, map(self.config.stored_name, last)))
         if expected and not updates.keys() & last:
             raise self._mismatch(f"it targets {expected[0]}, but has nothing for that layer")
 

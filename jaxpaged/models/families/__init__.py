@@ -57,11 +57,15 @@ def parse_config(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
     model_type = outer.choice("model_type", sorted([*FAMILIES, *_TOWERS]))
     text = outer.section("text_config")
     tying = {_TIED: True} if model_type in _TIED_BY_DEFAULT else {}
-    if _TIED in raw and (tying or model_type in _TOWERS):
-        tying = {_TIED: raw[_TIED]}
+    if model_type == "lfm2_vl":  # Its other spelling counts outside too, and not in the tower.
+        outer.prefer("tie_embedding", _TIED)
+        text.values.pop("tie_embedding", None)
+    if _TIED in outer.values and (tying or model_type in _TOWERS):
+        tying = {_TIED: outer.values[_TIED]}
     if towers := _TOWERS.get(model_type):
-        model_type = text.choice("model_type", towers, towers[0])
-    values = {**raw, **text.values, **tying, "model_type": model_type}
+        repeats_outer = text.values.get("model_type") == model_type
+        model_type = towers[0] if repeats_outer else text.choice("model_type", towers, towers[0])
+    values = {**outer.values, **text.values, **tying, "model_type": model_type}
     s = Settings(values, overrides)
     family = FAMILIES[s.choice("model_type", FAMILIES)]
     config: ModelConfig = pkgutil.resolve_name(f"{__name__}.{family}")(s)

@@ -39,6 +39,7 @@ def model_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> Mod
 
 
 def plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
+    _override_within_rope(s)
     rope = s.section("rope_parameters")
     if rope.values.keys() & {SLIDING, FULL}:
         raise ValueError("rope_parameters differs by layer type, which only Gemma's may")
@@ -46,6 +47,14 @@ def plain_rope(s: Settings, kind: str) -> tuple[Settings, float]:
     if s.has("partial_rotary_factor"):
         rope.default(partial_rotary_factor=s.values["partial_rotary_factor"])
     return rope, rope_theta(s, rope, "rope_theta", 1e4)
+
+
+def _override_within_rope(s: Settings) -> None:
+    """Applies overrides of RoPE's outer keys to their inner copies, which would hide them."""
+    for section in ("rope_parameters", "rope_scaling"):
+        values = s.section(section).values
+        if hidden := values.keys() & s.overrides.keys() & {"rope_theta", "partial_rotary_factor"}:
+            s.values[section] = values | {key: s.overrides[key] for key in hidden}
 
 
 def layer_spec(
@@ -74,18 +83,23 @@ def layer_types(s: Settings, slides: Callable[[int], bool]) -> list[str]:
 
 
 def listed_layer_types(
-    s: Settings, kinds: Sequence[str], kind_at: Callable[[int], str], *rules: str
+    s: Settings,
+    kinds: Sequence[str],
+    kind_at: Callable[[int], str],
+    *rules: str,
+    key: str = "layer_types",
 ) -> list[str]:
     """Does that for any ``kinds``. An override of ``rules``, the keys of ``kind_at``, wins."""
     depth = s.count("num_hidden_layers")
+    # The list changes in `s` itself, since a saved model is read again with no overrides.
     if s.overrides.keys() & rules:
-        s = s.changed({"layer_types": s.overrides.get("layer_types")})
-    if not s.has("layer_types"):
+        s.values[key] = s.overrides.get(key)
+    if not s.has(key):
         return list(map(kind_at, range(depth)))
-    listed = s.each("layer_types", validate.choice, kinds)
+    listed = s.each(key, validate.choice, kinds)
     if "num_hidden_layers" in s.overrides:  # It keeps the first layers.
-        listed = listed[:depth]
-    return validate.sequence("layer_types", listed, depth)
+        s.values[key] = listed = listed[:depth]
+    return validate.sequence(key, listed, depth)
 
 
 def uniform_layers(s: Settings, slides: bool = False) -> list[LayerSpec]:

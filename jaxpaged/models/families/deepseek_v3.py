@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable
 
-from jaxpaged import validate
 from jaxpaged.cache.layer_specs import LatentSpec
 from jaxpaged.models.config import ExpertsConfig, GroupedRouting, LatentConfig, ModelConfig
-from jaxpaged.models.families.common import FULL, model_config, plain_rope, positions
+from jaxpaged.models.families.common import (
+    FULL,
+    listed_layer_types,
+    model_config,
+    plain_rope,
+    positions,
+)
 from jaxpaged.models.families.rope import make_rope, yarn_gain
 from jaxpaged.models.settings import MAX_HEAD_DIM, Settings
 
@@ -15,7 +20,6 @@ def deepseek_v3(s: Settings) -> ModelConfig:
     s.default(num_attention_heads=128, q_lora_rank=1536, qk_nope_head_dim=128, v_head_dim=128)
     s.default(n_routed_experts=256, num_experts_per_tok=8, moe_intermediate_size=2048)
     s.default(n_group=8, topk_group=4, routed_scaling_factor=2.5, max_position_embeddings=4096)
-    s.only("moe_layer_freq", 1)
     first = s.count("first_k_dense_replace", 3, least=0)
     return _config(s, range(first, s.count("num_hidden_layers")))
 
@@ -25,25 +29,20 @@ def glm4_moe_lite(s: Settings) -> ModelConfig:
     s.default(num_attention_heads=20, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256)
     s.default(n_routed_experts=64, num_experts_per_tok=4, moe_intermediate_size=1536)
     s.default(routed_scaling_factor=1.8, max_position_embeddings=202752, rms_norm_eps=1e-5)
-    depth = s.count("num_hidden_layers")
-    if not s.has("mlp_layer_types"):
-        return _config(s, range(s.count("first_k_dense_replace", 1, least=0), depth))
-    kinds = s.each("mlp_layer_types", validate.choice, ("dense", "sparse"))
-    kinds = kinds[:depth] if "num_hidden_layers" in s.overrides else kinds
-    validate.sequence("mlp_layer_types", kinds, depth)
+    first = s.count(rule := "first_k_dense_replace", 1, least=0)
+    names = "dense", "sparse"
+    kinds = listed_layer_types(s, names, lambda i: names[i >= first], rule, key="mlp_layer_types")
     return _config(s, (index for index, kind in enumerate(kinds) if kind == "sparse"))
 
 
 def _config(s: Settings, sparse: Iterable[int]) -> ModelConfig:
     s.default(n_shared_experts=1, norm_topk_prob=True, rope_interleave=True)
     s.prefer("num_local_experts", "n_routed_experts")
+    s.prefer("num_mtp_layers", "num_nextn_predict_layers")
+    s.only("moe_layer_freq", 1)
     s.only("scoring_func", "sigmoid")
     s.only("topk_method", "noaux_tc")
-    heads, bias, sparse_layers = (
-        s.count("num_attention_heads"),
-        s.flag("attention_bias"),
-        (*sparse,),
-    )
+    heads, sparse_layers = s.count("num_attention_heads"), tuple(sparse)
     s.only("num_key_value_heads", heads)
     sizes = LatentConfig(
         query_rank=s.size("q_lora_rank") if s.has("q_lora_rank") else None,
@@ -51,10 +50,8 @@ def _config(s: Settings, sparse: Iterable[int]) -> ModelConfig:
         value_dim=s.size("v_head_dim", most=MAX_HEAD_DIM),
         interleaved=s.flag("rope_interleave"),
     )
-    rotated_dim, (rope, theta) = (
-        s.size("qk_rope_head_dim", 64, most=MAX_HEAD_DIM),
-        plain_rope(s, FULL),
-    )
+    rotated_dim = s.size("qk_rope_head_dim", 64, most=MAX_HEAD_DIM)
+    rope, theta = plain_rope(s, FULL)
     layer = LatentSpec(
         heads,
         rope=make_rope(rope, theta, rotated_dim, positions(s)),
@@ -65,7 +62,7 @@ def _config(s: Settings, sparse: Iterable[int]) -> ModelConfig:
     return model_config(
         s,
         [layer] * s.count("num_hidden_layers"),
-        qkv_bias=bias,
+        qkv_bias=s.flag("attention_bias"),
         latent=sizes,
         score_scale=(sizes.key_dim + rotated_dim) ** -0.5 * _sharpening(rope) ** 2,
         experts=experts if sparse_layers else None,

@@ -21,9 +21,11 @@ def gpt_oss(s: Settings) -> ModelConfig:
     if not s.has("rope_parameters") and not s.has("rope_scaling"):
         s.values["rope_parameters"] = _ROPE
     s.prefer("num_experts", "num_local_experts")
+    if "experts_per_token" in s.overrides or not s.has("num_experts_per_tok"):
+        s.prefer("experts_per_token", "num_experts_per_tok")
     s.only("hidden_act", "silu", "swish")
     count, bias = s.count("num_local_experts", 128), s.flag("attention_bias", True)
-    used = s.size("num_experts_per_tok", s.values.get("experts_per_token", 4), most=count)
+    used = s.size("num_experts_per_tok", 4, most=count)
     layers = [layer_spec(s, kind) for kind in layer_types(s, lambda i: i % 2 == 0)]
     return model_config(
         s,

@@ -18,7 +18,7 @@ Encoding = np.dtype | BlockType  # How one parameter is held.
 _VOCABULARY = re.compile(r"(^|\.)(embed_tokens|lm_head)\.")
 _ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate|in_proj_[ab])\.")  # And other gates.
 # These have two axes or more, but no matmul reads them as they lie.
-_READ_AS_FLOATS = re.compile(r"(_proj_bias|\.(conv|conv1d|kv_b_proj)\.weight)$")
+_READ_AS_FLOATS = re.compile(r"(_proj_bias|\.(conv|conv1d|kv_b_proj(\.\w+)*)\.weight)$")
 # 16 bits are too coarse for rates of decay, and for the small differences that choose experts.
 _FLOAT32 = re.compile(r"\.(A_log|dt_bias|e_score_correction_bias)$")
 
