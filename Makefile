@@ -62,6 +62,7 @@ bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built $(KVPRESS_ENV)/.built
 		--file "$$($(ON_CPU) -m tests.io.gguf_helpers)"
 	$(ON_CPU) -m experiments.benchmarks.few_bits --peer-python $(PEER_ENV)/bin/python \
 		--file "$$($(ON_CPU) -m tests.io.gguf_helpers)"
+	$(ON_CPU) -m experiments.benchmarks.hybrid --peer-python $(PEER_ENV)/bin/python
 	$(ON_CPU) -m experiments.benchmarks.flagship
 	$(ON_CPU) -m experiments.benchmarks.flagship --layers 6 --peer-python $(PEER_ENV)/bin/python
 

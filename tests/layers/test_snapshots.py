@@ -13,6 +13,7 @@ from jaxpaged.scores import KeyDiff, SnapKV
 from tests.kernels.backends import long, slow
 from tests.methods import oracle
 from tests.support import (
+    DATA,
     LETTERS,
     assert_follows_oracle,
     assert_logits,
@@ -232,3 +233,13 @@ def test_nothing_compiles_after_warmup(tmp_path):
     context.rewind(len(context) - 3)
     llm.generate([TOKENS[:20]] * 2, greedy(4, n=2))
     assert llm.stats().compiles == before
+
+
+@pytest.mark.slow
+def test_a_stored_example_opens_with_its_state_and_its_snapshot():
+    llm, tokens, logits = hybrid(tiny("lfm2")), golden("lfm2")["tokens"], golden("lfm2")["logits"]
+    with computes(llm, 2):
+        context = llm.restore(DATA / "context-v3-hybrid")
+        assert_logits(context.fork().extend(tokens[14:15]), logits[14])
+        context.rewind(9)
+        assert_logits(context.extend(tokens[9:10]), logits[9])
