@@ -107,7 +107,7 @@ def _needed(wanted: Sizes, seqs: int, weights: int) -> Iterator[str]:
         about = f"{pages:,} pages in {memory.pool_format.name}, for {layers} layers"
         if group == RECURRENT:
             dense[group] = pages * memory.page_bytes[group]
-            about = f"{pages:,} states in float32, for {len(memory.spec.states)} layers"
+            about = f"one state a sequence, in float32, for {len(memory.spec.states)} layers"
         elif memory.spec.is_latent:
             about += " of latent attention"
         if pages > (most := memory.addressable_pages(group)):
@@ -120,8 +120,8 @@ def _taken(sizes: Sizes, weight_bytes: int, free: int, length: int) -> Iterator[
     """Yields the rows for what ``LLM`` takes of the memory that its weights leave free."""
     memory, working = sizes.memory, sizes.working_bytes(weight_bytes)
     for group, pages in sizes.num_pages.items():
-        unit = "states" if group == RECURRENT else "pages"
-        yield _row(f"{group} {unit}", [pages * memory.page_bytes[group]], f"{pages:,} {unit}")
+        name, unit = ("states", "states") if group == RECURRENT else (f"{group} pages", "pages")
+        yield _row(name, [pages * memory.page_bytes[group]], f"{pages:,} {unit}")
     yield _row("working room", [working], "for the tables and the largest step, estimated")
     if (left := free - memory.pool_bytes(sizes.num_pages) - working) >= 0:
         yield _row("left free", [left])

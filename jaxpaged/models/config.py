@@ -82,6 +82,7 @@ class ModelConfig:
     latent: LatentConfig | None = None
     recurrent_mixer: str | None = None  # of the recurrent layers: a key of RECURRENT_MIXERS
     conv_bias: bool = False
+    tiled_out_proj: bool = False  # a DeltaNet's out_proj has its heads in a GGUF's order
     # `kv_spec` says this too, but a saved context's fingerprint reads it from here.
     layers_without_rope: tuple[int, ...] = ()
     query_growth: float = 0.0  # queries are scaled by 1 + growth * log(1 + position // period)

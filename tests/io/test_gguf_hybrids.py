@@ -17,6 +17,7 @@ from jaxpaged.models.weights.sources import named_weights
 from pallas_kernels.formats.blocks import BlockType
 from tests.io.gguf_helpers import written
 from tests.io.test_checkpoint import assert_refused
+from tests.models.drawn import write_drawn_adapter
 from tests.models.helpers import DATA, assert_same_model, config_of, copy_of, golden, run
 
 NAMES = ["qwen3.5", "qwen3.5-moe", "gpt-oss"]
@@ -75,7 +76,7 @@ def test_any_number_of_value_heads_for_a_key_head(key_heads, heads, tmp_path):
     ("quant", "key_heads", "heads", "dim"),
     [("Q8_0", 2, 6, 64), ("MXFP4", 3, 9, 32), ("Q4_0", 2, 2, 16)],
 )
-def test_ssm_out_keeps_its_blocks_unless_they_are_cut(quant, key_heads, heads, dim, tmp_path):
+def test_ssm_out_keeps_its_blocks(quant, key_heads, heads, dim, tmp_path):
     folder, kind = (
         one_recurrent_layer(tmp_path, key_heads, heads, dim),
         gguf.GGMLQuantizationType[quant],
@@ -83,20 +84,24 @@ def test_ssm_out_keeps_its_blocks_unless_they_are_cut(quant, key_heads, heads, d
     write_gguf(folder, path := tmp_path / "x.gguf", quant)
     found = named_weights(jp.load_model(path, weights="stored"))
     for name in (OUT, OUT.replace("out_proj", "in_proj_z")):
-        want = gguf.quantize(load_file(folder / "model.safetensors")[f"model.{name}"], kind)
+        matrix = load_file(folder / "model.safetensors")[f"model.{name}"]
+        if name == OUT:  # Its heads stay in the file's order.
+            matrix = matrix.reshape(64, key_heads, -1, dim).swapaxes(1, 2).reshape(64, -1)
+        want = gguf.quantize(matrix, kind)
         rows = np.asarray(found[name].words).view(np.uint8).reshape(len(want), -1)
         assert found[name].kind is BlockType[quant]
         np.testing.assert_array_equal(rows[:, : want.shape[1]], want)
 
 
-def test_blocks_that_span_two_heads_are_widened_exactly_with_a_warning(tmp_path):
-    path, kind = written(tmp_path, "qwen3.5", quant="Q8_0"), gguf.GGMLQuantizationType.Q8_0
-    with pytest.warns(match="ssm_out blocks that span two heads"):
-        found = named_weights(jp.load_model(path, dtype="float32", weights="stored"))
-    stored = dict(convert(DATA / "qwen3.5")[1])["blk.0.ssm_out.weight"]
-    heads = gguf.dequantize(gguf.quantize(stored, kind), kind).reshape(64, 4, 16)
-    np.testing.assert_array_equal(found[OUT], heads[:, [0, 2, 1, 3]].reshape(64, 64), strict=True)
-    assert found[OUT.replace("out_proj", "in_proj_qkv")].kind is BlockType.Q8_0
+def test_blocks_that_span_two_heads_stay_as_stored_and_take_a_lora(tmp_path):
+    path, tokens = written(tmp_path, "qwen3.5", quant="Q8_0"), golden("qwen3.5")["tokens"][:100]
+    assert named_weights(jp.load_model(path, weights="stored"))[OUT].kind is BlockType.Q8_0
+    module, adapter = f"base_model.model.model.{OUT.removesuffix('.weight')}", tmp_path / "lora"
+    shapes = {f"{module}.lora_A.weight": (2, 64), f"{module}.lora_B.weight": (64, 2)}
+    write_drawn_adapter(adapter, {"peft_type": "LORA", "r": 2}, shapes)
+    got, want = (run(jp.load_model(x, adapter=adapter), tokens) for x in (path, DATA / "qwen3.5"))
+    of_the_adapter = np.abs(want - golden("qwen3.5")["logits"][:100]).mean()
+    assert np.abs(got - want).mean() < 0.1 * of_the_adapter  # What is left is Q8_0's rounding.
 
 
 def test_a_dense_file_may_have_its_input_projections_apart(tmp_path):

@@ -148,6 +148,6 @@ def test_a_context_counts_its_state_and_shows_no_tokens_for_it():
 
 def test_plan_knows_states_and_latents():
     hybrid = jp.plan(DATA / "qwen3.5", max_len=1024, max_seqs=2, dtype="float32")
-    assert "2 states in float32, for 3 layers" in hybrid
-    assert "recurrent states" in hybrid
+    assert "33.0 KiB   one state a sequence, in float32, for 3 layers" in hybrid
+    assert "\nstates " in hybrid
     assert "for 3 layers of latent attention" in jp.plan(DATA / "deepseek-v3")

@@ -12,6 +12,7 @@ from jaxpaged.io.gguf.rope import as_proportional, rope_parameters, turning_frac
 from jaxpaged.models.families.common import FULL, SLIDING
 from jaxpaged.models.families.qwen3_5 import LINEAR
 from jaxpaged.models.settings import MAX_HEAD_DIM, MAX_POSITIONS, Settings
+from pallas_kernels.formats.blocks import BlockType
 
 QWEN3_5 = ("qwen35", "qwen35moe")
 
@@ -116,6 +117,11 @@ def _qwen3_5(s: Settings, file: GGUFFile) -> Config:
         "linear_num_value_heads": heads,
         "linear_value_head_dim": width // heads,
     }
+    # A block may span two heads, so quantised columns cannot be put in another order.
+    outputs = [x for name, x in file.tensors.items() if name.endswith(".ssm_out.weight")]
+    is_quantised = any(isinstance(x.encoding, BlockType) for x in outputs)
+    if is_quantised and heads > s.count("ssm.group_count"):
+        config["tiled_out_proj"] = True
     if s.has(key := "attention.recurrent_layers"):
         config["layer_types"] = [LINEAR if x else FULL for x in _by_layer(s, key)[:depth]]
     _refuse_unread(s)

@@ -11,8 +11,8 @@ from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.mixers.delta_net import MATRIX
 from jaxpaged.models.mixers.short_conv import CONV
 from jaxpaged.models.weights.encoding import Values, to_floats
-from jaxpaged.models.weights.forms import Encoding, Shape
-from pallas_kernels.formats.blocks import BlockType, Quantised, array_of
+from jaxpaged.models.weights.forms import Shape
+from pallas_kernels.formats.blocks import Quantised, array_of
 
 _INTERLEAVED = ("llama", "mistral3", "smollm3")
 _DELTA_NET = re.compile(r"layers\.(\d+)\.linear_attn\.(\w+)")
@@ -34,14 +34,8 @@ class Layout:
     rows: np.ndarray  # The tensor's row for each of the parameter's.
     column_groups: np.ndarray | None = None  # The same, for equal groups of columns.
 
-    def cuts_blocks(self, encoding: Encoding) -> bool:
-        """Returns whether columns move in groups that are not whole blocks."""
-        if self.column_groups is None or not isinstance(encoding, BlockType):
-            return False
-        return self.shape[1] // len(self.column_groups) % encoding.weights != 0
-
     def read(self, file: GGUFFile, rows: slice) -> Values:
-        """Returns a range of the parameter's rows, as floats only if its blocks are cut."""
+        """Returns a range of the parameter's rows, as floats only if its columns move."""
         if len(file.tensors[self.tensor].shape) < len(self.shape):  # A lone row may be a vector.
             return file.read(self.tensor)[None][rows]
         wanted, order = np.unique(self.rows[rows], return_inverse=True)
@@ -52,15 +46,8 @@ class Layout:
     def _with_columns_in_order(self, values: Values) -> Values:
         if (groups := self.column_groups) is None:
             return values
-
-        def reordered(x: np.ndarray) -> np.ndarray:
-            return np.take(x.reshape(len(x), len(groups), -1), groups, axis=1).reshape(x.shape)
-
-        if not isinstance(values, Quantised) or self.cuts_blocks(values.kind):
-            return reordered(np.asarray(to_floats(values)))
-        size = values.shape[1] // values.kind.weights * values.kind.nbytes
-        rows = values.words.reshape(len(values), -1).view(np.uint8)[:, :size]
-        return Quantised.from_bytes(reordered(rows), values.kind)
+        by_group = to_floats(values).reshape(len(values), len(groups), -1)
+        return by_group[:, groups].reshape(values.shape)
 
 
 def joined(parts: list[Values], axis: int) -> Values:
@@ -99,7 +86,7 @@ def _delta_net(
     # every key head, then the second, and so on.
     tiled = np.arange(heads).reshape(-1, keys // (2 * key_dim)).T.ravel()
     if part == "out_proj":
-        moves = (tiled != np.arange(heads)).any()
+        moves = (tiled != np.arange(heads)).any() and not config.tiled_out_proj
         return Layout(tensor, shape, np.arange(shape[0]), tiled if moves else None)
     fixed = keys if part in ("in_proj_qkv", "conv1d") else 0
     rows = np.arange(shape[0])

@@ -79,11 +79,6 @@ class GGUFCheckpoint:
                 f"{self.name} has {' and '.join(dequantized)} blocks, which load as floats: "
                 "to save memory, pass weights='int8' or use a Q4_K_M or IQ4_XS file"
             )
-        if form is WeightForm.STORED and any(map(self._has_cut_blocks, self._parts)):
-            warn(
-                f"{self.name} has ssm_out blocks that span two heads, which load as floats: "
-                "to save memory, pass weights='int8' or use a Q8_0 or IQ4_NL file"
-            )
         return Tensors(shapes=shapes, encodings=self.encodings(), read=self._read)
 
     @functools.cached_property
@@ -140,14 +135,9 @@ class GGUFCheckpoint:
         return shape[0], 2 * shape[1], *shape[2:]
 
     def _encoding(self, name: str) -> Encoding:
-        """Returns the common encoding of a parameter's parts, or float32 if it cannot keep one."""
+        """Returns the common encoding of a parameter's parts, or float32 if they differ."""
         encodings = {self._file.tensors[x].encoding for x in self._parts[name]}
-        is_kept = len(encodings) == 1 and not self._has_cut_blocks(name)
-        return encodings.pop() if is_kept else np.dtype(np.float32)
-
-    def _has_cut_blocks(self, name: str) -> bool:
-        layout = self._layouts.get(name)
-        return layout is not None and layout.cuts_blocks(self._file.tensors[layout.tensor].encoding)
+        return encodings.pop() if len(encodings) == 1 else np.dtype(np.float32)
 
     def _read(self, name: str, rows: slice) -> Values:
         if layout := self._layouts.get(name):

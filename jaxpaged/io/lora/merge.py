@@ -15,6 +15,7 @@ from jaxpaged.io.tensors import Checkpoint, Tensors, may_be_unused
 from jaxpaged.models.config import ModelConfig
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.families import parse_config
+from jaxpaged.models.mixers.delta_net import as_served
 from jaxpaged.models.text import TextAssets
 from jaxpaged.models.weights.encoding import Values, to_floats
 from jaxpaged.models.weights.forms import Encoding, WeightForm
@@ -72,7 +73,7 @@ class MergedCheckpoint:
             values = base.read(x, rows) if isinstance(x, str) else self._read_own(name, rows)
             if name not in self._adapter.updates:
                 return values
-            merged = self._adapter.updates[name].read(rows)
+            merged = as_served(name, self._adapter.updates[name].read(rows), self.config)
             merged += to_floats(values).astype(np.float32, copy=False)
             return merged
 
@@ -81,7 +82,11 @@ class MergedCheckpoint:
 
     def _read_own(self, name: str, rows: slice) -> np.ndarray:
         [values] = read_tensors([self._own[name]], rows)
-        return decoder_floats(name, values) if self.config.clamping else values
+        return (
+            decoder_floats(name, values)
+            if self.config.clamping
+            else as_served(name, values, self.config)
+        )
 
     def _of_sources(self, field: str, base: Mapping[str, Any]) -> dict[str, Any]:
         """Returns each source's shape or dtype, and leaves out what the base's files lack."""

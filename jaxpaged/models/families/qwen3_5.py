@@ -60,6 +60,7 @@ def _config(s: Settings, **fields: Any) -> ModelConfig:
         gated_attention=True,
         rotates_first_dims=True,
         recurrent_mixer="linear_attn",
+        tiled_out_proj=s.flag("tiled_out_proj"),
         **fields,
     )
 

@@ -1,10 +1,11 @@
 """Gated DeltaNet, as in Qwen3.5: a short convolution, and then the gated delta rule."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 
@@ -35,6 +36,7 @@ class GatedDeltaNet(nnx.Module):
         self.norm = Norm(weights / "norm", plain, self.value_dim)
         self.out_proj = Linear(weights / "out_proj", width, hidden)
         self.index, self.activation = index, config.activation
+        self.is_tiled = config.tiled_out_proj
 
     def __call__(self, x: Hidden, kv: Any) -> tuple[Hidden, Any]:
         projections = self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a
@@ -49,7 +51,25 @@ class GatedDeltaNet(nnx.Module):
         beta = jax.nn.sigmoid(strength.astype(jnp.float32))
         out, kv = kv.delta_rule(self.index, MATRIX, q * self.key_dim**-0.5, k, v, log_decay, beta)
         gated = self.norm(out) * jax.nn.silu(gate.astype(jnp.float32))
+        if self.is_tiled:
+            gated = tiled(gated, key_heads=k.shape[1])
         return self.out_proj(gated.reshape(len(x), -1).astype(x.dtype)), kv
+
+
+def tiled(by_head: Annotated[Any, "n heads dim"], key_heads: int) -> Any:
+    """Puts heads in a GGUF's order: the first of every key head, then the second, and so on."""
+    grouped = by_head.reshape(len(by_head), key_heads, -1, by_head.shape[2])
+    return grouped.swapaxes(1, 2).reshape(by_head.shape)
+
+
+def as_served(name: str, matrix: np.ndarray, config: ModelConfig) -> np.ndarray:
+    """Returns rows of any safetensors matrix, with their columns in the order of this model's."""
+    if not (config.tiled_out_proj and name.endswith("linear_attn.out_proj.weight")):
+        return matrix
+    state = next(iter(config.kv_spec.states.values()))
+    heads, key_dim, value_dim = state[MATRIX].shape
+    key_heads = (state[CONV].shape[1] - heads * value_dim) // (2 * key_dim)
+    return tiled(matrix.reshape(len(matrix), heads, -1), key_heads).reshape(matrix.shape)
 
 
 def _unit_length(x: Array) -> Array:
