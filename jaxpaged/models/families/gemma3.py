@@ -59,7 +59,10 @@ def gemma_rope(s: Settings, kind: str) -> tuple[Settings, float]:
     by_kind = s.section("rope_parameters")
     if by_kind.values.keys() - {SLIDING, FULL}:
         raise ValueError(f"rope_parameters must have the keys {SLIDING} and {FULL}, and no others")
-    rope = by_kind.section(kind)
+    rope, key = by_kind.section(kind), "rope_local_base_freq" if kind == SLIDING else "rope_theta"
+    if key in s.overrides and rope.has("rope_theta"):  # Or a save would be read with the old one.
+        by_kind.values[kind] = rope.values | {"rope_theta": s.overrides[key]}
+        s.values["rope_parameters"] = by_kind.values
     if kind == SLIDING:
         return rope, rope_theta(s, rope, "rope_local_base_freq", 1e4)
     return common.with_scaling(s, rope), rope_theta(s, rope, "rope_theta", 1e6)
