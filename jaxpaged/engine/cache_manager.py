@@ -1,6 +1,6 @@
 """Which sequence is in which slot, and the cached prefixes, which give way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from jaxpaged.cache.pools.arrays import count_bytes
 from jaxpaged.engine.history import History
@@ -22,7 +22,7 @@ class CacheManager:
         self.table, config = table, sizes.config
         self.max_contexts, self.prefix_cache = config.max_contexts, config.prefix_cache
         self._checkpoint_room = sizes.memory.pool_bytes(sizes.num_pages) // _POOLS_PER_CHECKPOINTS
-        self._has_states = bool(sizes.memory.spec.states)
+        self._memory = sizes.memory
         self.contexts: dict[Sequence, None] = {}  # Ordered, as several hosts must agree.
         self.by_slot: dict[int, Sequence] = {}
         self.reset()
@@ -81,6 +81,21 @@ class CacheManager:
         destination.slot = source.slot
         destination.start_from(source, source.num_computed)
         source.forget()
+
+    def room(self, sequence: Sequence, reserved: Mapping[str, int]) -> int:
+        """Returns how many tokens a sequence can append, in the free pages less those reserved."""
+        slot, length = sequence.slot, sequence.num_computed
+        assert slot is not None
+
+        def in_group(group: str) -> int:
+            size, copies = (
+                self._memory.tokens_per_page(group),
+                self.table.may_copy_tail(group, slot, length),
+            )
+            pages = self.table.free_pages(group) - reserved[group] - copies
+            return 0 if pages < 0 else pages * size + -length % size
+
+        return min(map(in_group, reserved))
 
     def is_resident(self, sequence: Sequence, length: int) -> bool:
         """Returns whether a sequence still has every page that its first ``length`` tokens need."""
@@ -193,7 +208,7 @@ class CacheManager:
 
     def add_snapshots(self, sequence: Sequence, candidates: Iterable[Sequence | None]) -> None:
         """Lists, as a sequence's snapshots, those cached prefixes that are its earlier states."""
-        if not self._has_states:
+        if not self._memory.spec.states:
             return
         length = sequence.num_computed
         earlier = [

@@ -353,8 +353,7 @@ class Scheduler:
 
     def _room(self, sequence: Sequence) -> int:
         """Returns how many tokens the free pages let a sequence append."""
-        assert sequence.slot is not None
-        return self._table.room(sequence.slot, sequence.num_computed, self._reserved)
+        return self._cache.room(sequence, self._reserved)
 
     def _available(self, group: str) -> int:
         return self._table.free_pages(group) - self._reserved[group]

@@ -127,11 +127,10 @@ class Scorer:
 
     def _next_chunk(self, fork: Sequence, make_room: MakeRoom) -> int:
         """Makes room for some of a fork's pending tokens, and returns how many."""
-        sizes, device, start, slot = self._sizes, self._device, fork.num_computed, fork.slot
-        assert slot is not None
+        sizes, start = self._sizes, fork.num_computed
 
         def room() -> int:
-            return device.room(slot, start, dict.fromkeys(sizes.num_pages, 0))
+            return self._cache.room(fork, dict.fromkeys(sizes.num_pages, 0))
 
         to_intervals = (each - start % each for each in sizes.memory.intervals)
         wanted = min(fork.num_pending, sizes.chunk_size, sizes.longest_step, *to_intervals)

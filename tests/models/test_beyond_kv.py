@@ -73,6 +73,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, key, value):
         *((name, {}, {"num_hidden_layers": 1}) for name in [*BEYOND_KV, "gemma3"]),
         ("gemma3", {}, {"sliding_window_pattern": 2}),
         ("gemma3", {}, {"rope_theta": 5e4, "rope_local_base_freq": 100.0}),
+        ("gemma4-dense", {}, {"rope_theta": 5e4, "global_head_dim": 256}),
         ("qwen3.5", {}, {"full_attention_interval": 2}),
         ("qwen3.5", {}, {"partial_rotary_factor": 0.5}),
         ("qwen3.5", {}, {"rope_theta": 100.0}),

@@ -1,7 +1,6 @@
 """The cache on the device, as the host sees it: counts, and a queue of forks and frees."""
 
 import functools
-from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -135,18 +134,6 @@ class DeviceCache:
         if slot in self._queued or slot in self._sources:
             return length % self._sizes.memory.tokens_per_page(group) != 0
         return bool(self._host_counts().shares_tail[group][slot])
-
-    def room(self, slot: int, length: int, reserved: Mapping[str, int]) -> int:
-        """Returns how many tokens a slot of that length can append, in pages not ``reserved``."""
-
-        def in_group(group: str) -> int:
-            size = self._sizes.memory.tokens_per_page(group)
-            pages = (
-                self.free_pages(group) - reserved[group] - self.may_copy_tail(group, slot, length)
-            )
-            return 0 if pages < 0 else pages * size + -length % size
-
-        return min(map(in_group, reserved))
 
     def floor(self, slot: int) -> int:
         """Returns the shortest length, other than 0, that a slot can be truncated to."""

@@ -40,6 +40,7 @@ def gemma3_multimodal(s: Settings) -> ModelConfig:
 
 def gemma_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:
     bias, cap = s.flag("attention_bias"), "final_logit_softcapping"
+    _keep_overridden_thetas(s)
     return common.model_config(
         s,
         layers,
@@ -55,14 +56,20 @@ def gemma_config(s: Settings, layers: Sequence[LayerSpec], **fields: Any) -> Mod
     )
 
 
+def _keep_overridden_thetas(s: Settings) -> None:
+    """Puts overrides into the inner copies too, since a saved model is read with no overrides."""
+    by_kind = s.section("rope_parameters")
+    for kind, key in ((SLIDING, "rope_local_base_freq"), (FULL, "rope_theta")):
+        if key in s.overrides and (rope := by_kind.section(kind)).has("rope_theta"):
+            by_kind.values[kind] = rope.values | {"rope_theta": s.overrides[key]}
+            s.values["rope_parameters"] = by_kind.values
+
+
 def gemma_rope(s: Settings, kind: str) -> tuple[Settings, float]:
     by_kind = s.section("rope_parameters")
     if by_kind.values.keys() - {SLIDING, FULL}:
         raise ValueError(f"rope_parameters must have the keys {SLIDING} and {FULL}, and no others")
-    rope, key = by_kind.section(kind), "rope_local_base_freq" if kind == SLIDING else "rope_theta"
-    if key in s.overrides and rope.has("rope_theta"):  # Or a save would be read with the old one.
-        by_kind.values[kind] = rope.values | {"rope_theta": s.overrides[key]}
-        s.values["rope_parameters"] = by_kind.values
+    rope = by_kind.section(kind)
     if kind == SLIDING:
         return rope, rope_theta(s, rope, "rope_local_base_freq", 1e4)
     return common.with_scaling(s, rope), rope_theta(s, rope, "rope_theta", 1e6)

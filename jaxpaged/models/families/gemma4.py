@@ -37,16 +37,19 @@ def gemma4(s: Settings) -> ModelConfig:
 
 def gemma4_unified(s: Settings) -> ModelConfig:
     s.default(max_position_embeddings=262144, sliding_window=1024)
-    return gemma4(s.changed({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+    s.values |= {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+    return gemma4(s)
 
 
 def _layers(s: Settings) -> list[LayerSpec]:
     kinds = [*layer_types(s, lambda i: (i + 1) % 6 != 0)[:-1], FULL]
     owners = len(kinds) - s.size("num_kv_shared_layers", 0, least=0, most=len(kinds) - 1)
     donors = {kind: index for index, kind in enumerate(kinds[:owners])}
-    layers = []
+    layers, heads = [], [_heads(s, index, kind) for index, kind in enumerate(kinds)]
+    if s.has("per_layer_config"):  # With any overrides, since a saved model is read with none.
+        s.values["per_layer_config"] = {str(i): own for i, own in enumerate(heads) if own}
     for index, kind in enumerate(kinds):
-        layer = layer_spec(s.changed(_heads(s, index, kind)), kind, gemma_rope)
+        layer = layer_spec(s.changed(heads[index]), kind, gemma_rope)
         if index >= owners and kind not in donors:
             raise ValueError(f"num_kv_shared_layers leaves no {kind} layer to borrow from")
         layers.append(dataclasses.replace(layer, donor=donors[kind] if index >= owners else None))
