@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 
 import jaxpaged as jp
+from jaxpaged.engine import compression_schedule
 from jaxpaged.engine.runner import programs
 from jaxpaged.scores import H2O, ExpectedAttention, KeyDiff, SnapKV, Streaming
 from tests.methods import oracle
@@ -98,7 +99,9 @@ class Soak:
     def __init__(self, folder, name, checked, mix=MIX | EDITS):
         model, options = SETUPS[name]
         self.folder, self.model, self.checked, self.mix = Path(folder), tiny(model), checked, mix
-        self.llm = engine(with_letters(self.folder, model=model), **options)
+        # So that these short sequences pass the lengths at which a hybrid takes snapshots.
+        with mock.patch.object(compression_schedule, "LEAST_INTERVAL", 40):
+            self.llm = engine(with_letters(self.folder, model=model), **options)
         policy = options.get("retention")
         self.after_prompt = policy if policy and policy.interval == "prompt" else None
         self.at_intervals = policy if policy and policy.interval != "prompt" else None

@@ -16,7 +16,16 @@ from jaxpaged import validate
 from jaxpaged.cache.compression.given import checked_score
 from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.device.sharding import from_each_host
-from jaxpaged.engine import IN_PAST, Engine, History, Outcome, Request, Sequence, all_reads
+from jaxpaged.engine import (
+    IN_PAST,
+    Engine,
+    History,
+    NextTurn,
+    Outcome,
+    Request,
+    Sequence,
+    all_reads,
+)
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.text import TextAssets
 from jaxpaged.sampling.grammar import Grammar, GrammarCompiler
@@ -272,7 +281,9 @@ class Inputs:
             context=prompt if isinstance(prompt, Sequence) else None,
             samples=[sample(index=params.first_sample + index) for index in range(params.n)],
             outcome=outcome,
-            turn_start=chat.turn_start if chat else 0,
+            next_turn=NextTurn(chat.turn_start, bool(chat.functions))
+            if chat and 0 < chat.turn_start < len(token_ids)
+            else None,
             salt=salt,
             logit_positions=range(history.start, len(token_ids) - 1) if scored else range(0),
             scored=scored,

@@ -11,6 +11,6 @@ from jaxpaged.engine.history import IN_PAST, Edit, History, Scoring, Unsaved, al
 from jaxpaged.engine.memory_model import MemoryModel
 from jaxpaged.engine.request import Outcome, Request, Update
 from jaxpaged.engine.scorer import SharedScore
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sequence import NextTurn, Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.snapshots import MOST_SNAPSHOTS

@@ -1,6 +1,7 @@
 """Which sequence is in which slot, and the cached prefixes, which give way."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Mapping
 
 from jaxpaged.cache.pools.arrays import count_bytes
 from jaxpaged.engine.history import History
@@ -8,7 +9,6 @@ from jaxpaged.engine.prefix_index import Match, PrefixIndex
 from jaxpaged.engine.runner.device_cache import DeviceCache
 from jaxpaged.engine.sequence import Hidden, Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.snapshots import thinned
 
 # Checkpoints lie outside the pools, and may take this small a part of their bytes again,
 _POOLS_PER_CHECKPOINTS = 8
@@ -39,7 +39,6 @@ class CacheManager:
         # The cached prefixes that have a score's sums up to their ends, with the bytes of those.
         self._checkpoints: dict[Sequence, int] = {}
         self._checkpoint_index = PrefixIndex[Sequence](self.table.page_size)
-        self._passing: dict[Sequence, None] = {}  # Snapshots that go once no sequence lists them.
 
     def allocate(self, sequence: Sequence, source: Sequence | None = None, length: int = 0) -> int:
         """Gives ``sequence`` a slot that shares the first ``length`` tokens of ``source``."""
@@ -62,14 +61,12 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         self._index.remove(sequence)
         self.cached.pop(sequence, None)
-        self._passing.pop(sequence, None)
         if self._checkpoints.pop(sequence, None):
             self._checkpoint_index.remove(sequence)
         if sequence.slot is not None:
             self.table.share(sequence.slot, sequence.slot, 0)
             del self.by_slot[sequence.slot]
             self.free_slots.append(sequence.slot)
-        self.drop_snapshots(sequence)
         sequence.forget()
 
     def move(self, source: Sequence, destination: Sequence) -> None:
@@ -136,16 +133,12 @@ class CacheManager:
 
     def find(self, sequence: Sequence, limit: int, source: Sequence | None) -> Match[Sequence]:
         """Returns the longest prefix to reuse, up to ``limit``, of ``source`` or the cache."""
-        own = Match[Sequence](None, 0, 0)
-        for each in (source, *reversed(source.snapshots)) if source else ():
-            if self.is_resident(each, length := sequence.can_share(each, limit)):
-                own = Match(each, length, 0)
-                break
-        if own.entry is not None and own.entry is source:
-            return own
+        if source is not None and self.is_resident(
+            source, length := sequence.can_share(source, limit)
+        ):
+            return Match(source, length, 0)
         limit = min(limit, sequence.history.shared_with(History(), 0))
-        cached = self._index.find(sequence.token_ids, limit, sequence.salt)
-        return self._used(own if own.length >= max(cached.length, 1) else cached)
+        return self._used(self._index.find(sequence.token_ids, limit, sequence.salt))
 
     def find_checkpoint(self, sequence: Sequence, limit: int) -> Match[Sequence]:
         """Returns the longest cached prefix, up to ``limit``, that has an observation."""
@@ -177,61 +170,18 @@ class CacheManager:
                 self._checkpoint_index.add(sequence, sequence.token_ids, length, sequence.salt)
             self._trim()
             return sequence
-        if twin is not None and repeated:
-            self._passing.pop(twin, None)
-            if twin.hidden is None and len(twin.token_ids) == length == len(sequence.token_ids):
-                twin.hidden = sequence.hidden
         self.release(sequence)
         return twin if twin is not None and repeated else sequence
 
-    def cache_copy(self, sequence: Sequence, length: int, hidden: Hidden | None = None) -> None:
-        """Caches the first ``length`` tokens of a sequence that is still in use."""
-        if self.prefix_cache and sequence.is_cacheable:
-            copy = self._copy(sequence, length, hidden)
-            seen = copy.observation
-            cached = self.cache_prefix(copy, bool(seen and (seen.totals or seen.records)))
-            self.add_snapshots(sequence, [cached])
-
-    def take_snapshot(self, sequence: Sequence, hidden: Hidden | None) -> None:
-        """Keeps a sequence's present state, for as long as it or a fork may return there."""
-        if sequence.num_computed not in [x.num_computed for x in sequence.snapshots]:
-            self.keep_snapshot(sequence, self._copy(sequence, sequence.num_computed, hidden))
-
-    def keep_snapshot(self, sequence: Sequence, snapshot: Sequence) -> None:
-        """Makes an idle sequence, which is an earlier state of this one, one of its snapshots."""
-        snapshot.history, snapshot.snapshots = sequence.history, ()
-        self.cached[snapshot] = self._passing[snapshot] = None
-        if snapshot.is_cacheable:
-            self.offer(snapshot)
-        self.add_snapshots(sequence, [snapshot])
-        self._trim()
-
-    def add_snapshots(self, sequence: Sequence, candidates: Iterable[Sequence | None]) -> None:
-        """Lists, as a sequence's snapshots, those cached prefixes that are its earlier states."""
-        if not self._memory.spec.states:
-            return
-        length = sequence.num_computed
-        earlier = [
-            x
-            for x in candidates
-            if x in self.cached and x.num_computed == sequence.can_share(x, length)
-        ]
-        sequence.snapshots = thinned([*sequence.snapshots, *earlier], length)
-        for snapshot in sequence.snapshots:
-            self._used(Match(snapshot, 0, 0))
-        self._release_unlisted()
-
-    def drop_snapshots(self, sequence: Sequence) -> None:
-        """Gives up a sequence's snapshots, and frees those that were kept for it alone."""
-        had_any, sequence.snapshots = bool(sequence.snapshots), ()
-        if had_any:
-            self._release_unlisted()
-
-    def _release_unlisted(self) -> None:
-        if self._passing:
-            listed = {x for sequence in self.by_slot.values() for x in sequence.snapshots}
-            for snapshot in [x for x in self._passing if x not in listed]:
-                self.release(snapshot)
+    def cache_copy(
+        self, sequence: Sequence, length: int, hidden: Hidden | None = None
+    ) -> Sequence | None:
+        """Caches the first ``length`` tokens of a sequence that is still in use, if it may."""
+        if not (self.prefix_cache and sequence.is_cacheable):
+            return None
+        copy = self._copy(sequence, length, hidden)
+        seen = copy.observation
+        return self.cache_prefix(copy, is_checkpoint=bool(seen and (seen.totals or seen.records)))
 
     def _copy(self, sequence: Sequence, length: int, hidden: Hidden | None) -> Sequence:
         copy = Sequence(sequence.token_ids[:length], salt=sequence.salt, hidden=hidden)
@@ -240,10 +190,16 @@ class CacheManager:
 
     def evict(self, spare: Sequence | None = None) -> bool:
         """Frees the least recently used cached prefix, if there is one."""
-        victim = next((sequence for sequence in self.cached if sequence is not spare), None)
+        first = (x for x in self.cached if not x.is_irreplaceable)
+        victim = next((x for x in itertools.chain(first, self.cached) if x is not spare), None)
         if victim is not None:
             self.release(victim)
         return victim is not None
+
+    def clear(self) -> None:
+        """Frees every cached prefix that can be computed again."""
+        for prefix in [x for x in self.cached if not x.is_irreplaceable]:
+            self.release(prefix)
 
     def open(self, sequence: Sequence) -> None:
         """Makes ``sequence`` a context, which is never evicted."""

@@ -91,8 +91,9 @@ class CompressionSchedule:
         lengths, length = [job.cache_at], len(sequence.token_ids)
         # The whole prompt is cached anyway, and pages can go back a token from there.
         reach = 0 if self._memory.spec.states else 1
-        if is_prompt and job.request.turn_start < length - reach and self._wants_snapshots(job):
-            lengths.append(job.request.turn_start)
+        turn = job.request.next_turn
+        if is_prompt and turn and turn.start < length - reach and self._wants_snapshots(job):
+            lengths.append(turn.start)
         if self._keeps_checkpoints and is_prompt:
             lengths += [(length - x) // page_size * page_size for x in _QUESTION_LENGTHS]
         return lengths
@@ -101,7 +102,8 @@ class CompressionSchedule:
         """Returns the next length inside a job's prompt at which its state is to be kept, or 0."""
         length = start + self._snapshot_interval - start % self._snapshot_interval
         is_wanted = self._memory.spec.states and self._wants_snapshots(job)
-        return length if is_wanted and length < len(job.sequence.token_ids) else 0
+        # Not in a reply, whose next step may have been launched before this one is recorded.
+        return length if is_wanted and length < len(job.request.token_ids) else 0
 
     def _wants_snapshots(self, job: Job) -> bool:
         """Returns whether anything could go on from a part of a job: a prompt, or a rewind."""

@@ -15,13 +15,13 @@ from jaxpaged.cache.reading import Resident
 from jaxpaged.cache.storage import PageContents, States
 from jaxpaged.cache.table.group import TableRows
 from jaxpaged.device.memory import memory_advice
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import History
 from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.runner import Runner, are_finite
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.errors import OutOfPages, TooLong
 
 
@@ -53,7 +53,7 @@ class Contexts:
     """The open contexts. To change one with the model, add a request with ``Outcome.REPLACE``."""
 
     def __init__(
-        self, runner: Runner, cache: CacheManager, schedule: CompressionSchedule, sizes: Sizes
+        self, runner: Runner, cache: SnapshotManager, schedule: CompressionSchedule, sizes: Sizes
     ) -> None:
         self._schedule, self._sizes = schedule, sizes
         self._runner, self._device, self._cache = runner, runner.cache, cache
@@ -93,6 +93,7 @@ class Contexts:
                 self._cache.open(sequence)
         else:
             [sequence] = sequences
+            self._cache.add_snapshots(sequence, context.snapshots)  # It may have begun below them.
             self._cache.move(sequence, context)
             if request.observes:  # Only its queries were wanted, and its forks may want them too.
                 self._share_observation(context)

@@ -14,7 +14,6 @@ from jaxpaged.cache.compression.passing import AttentionRecord
 from jaxpaged.cache.groups import GLOBAL
 from jaxpaged.cache.protocols import ByHead, KeysValues
 from jaxpaged.device.memory import memory_advice
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.history import Edit, Scoring, Unsaved
 from jaxpaged.engine.job import Job, Row
@@ -25,6 +24,7 @@ from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.scorer import MakeRoom, Scorer, SharedScore
 from jaxpaged.engine.sequence import Hidden, Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.errors import CheckpointError, OutOfPages
 
 
@@ -33,7 +33,7 @@ class Editor:
 
     def __init__(
         self,
-        cache: CacheManager,
+        cache: SnapshotManager,
         scorer: Scorer,
         scheduler: Scheduler,
         sizes: Sizes,

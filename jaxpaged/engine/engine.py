@@ -20,7 +20,6 @@ from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.memory import memory_advice
 from jaxpaged.device.sharding import devices
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
 from jaxpaged.engine.config import EngineConfig, recorded_settings
 from jaxpaged.engine.contexts import Contexts, ExportedContext
@@ -35,6 +34,7 @@ from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.scorer import Scorer, SharedScore
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.engine.warmup import warmup
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.serving.flat_model import FlatModel
@@ -66,7 +66,7 @@ class Engine:
         self._maker = EditMaker(sizes, model, tokenizer)
         self._schedule = schedule = CompressionSchedule(sizes, self._maker)
         self._runner = runner = Runner(model, sizes, schedule)
-        self._cache = CacheManager(runner.cache, sizes)
+        self._cache = SnapshotManager(runner.cache, sizes)
         self._scheduler = Scheduler(self._cache, sizes, runner.shapes, schedule)
         self._scorer = Scorer(runner, self._cache, sizes)
         self._editor = Editor(self._cache, self._scorer, self._scheduler, sizes, schedule)
@@ -92,7 +92,7 @@ class Engine:
         for request in group:
             self._requests[request] = _Progress(group, max(len(request.samples), 1))
             context = request.context
-            sequence = Sequence(request.token_ids, request.history, request.salt)
+            sequence = Sequence(request.token_ids, request.history, request.salt, request.next_turn)
             job = Job(
                 request=request,
                 sequence=sequence,
@@ -297,8 +297,7 @@ class Engine:
             self.sleep()
 
     def clear_cache(self) -> None:
-        while self._cache.evict():
-            pass
+        self._cache.clear()
 
     def warmup(self) -> Iterator[Lowered | None]:
         """Runs every program once. It yields often, and gives large programs to compile."""
@@ -413,7 +412,7 @@ class Engine:
                     self._count_finished(request)
                     continue
                 token_ids = request.token_ids + sample.token_ids
-                sequence = Sequence(token_ids, request.history, request.salt)
+                sequence = Sequence(token_ids, request.history, request.salt, request.next_turn)
                 source = parent or request.context
                 job = dataclasses.replace(prompt, sequence=sequence, source=source, index=index)
                 job.began = next(self._arrivals)

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 
 from jaxpaged.cache.status import Status
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Request, Update
 from jaxpaged.engine.runner.runner import Inputs, Outputs, Runner, are_finite
 from jaxpaged.engine.sequence import Hidden
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.sampling.sampler import Drawn, Sampler
 from jaxpaged.sampling.state import Sample
 
@@ -59,7 +59,11 @@ class Recorder:
     """Collects an ``Update`` for each request that gains anything."""
 
     def __init__(
-        self, runner: Runner, sampler: Sampler, cache: CacheManager, schedule: CompressionSchedule
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        cache: SnapshotManager,
+        schedule: CompressionSchedule,
     ) -> None:
         self._runner, self._sampler, self._cache = runner, sampler, cache
         self._schedule = schedule

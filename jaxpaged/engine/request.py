@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxpaged.cache.compression.reads import Reads
 from jaxpaged.engine.history import History
-from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.sequence import NextTurn, Sequence
 from jaxpaged.sampling.state import Sample, Token
 
 
@@ -37,7 +37,7 @@ class Request:
     last_target: int | None = None  # The token that follows the prompt, if that is scored too.
     observes: Reads = Reads()  # What its context is to know of its queries, for an edit to come.
 
-    turn_start: int = 0  # Where a chat's next prompt will stop being this one, if before its end.
+    next_turn: NextTurn | None = None  # Of a chat whose template will rewrite the prompt's end.
     salt: str | None = None  # It shares cached prefixes only with requests of the same.
     tenant: Hashable = None  # Tenants get equal shares of a batch's rows. See `scheduler.py`.
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Iterator
 
 from jaxpaged.device.memory import memory_advice
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.pacing import Pacing
@@ -15,6 +14,7 @@ from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.engine.waiting import WaitingJobs
 from jaxpaged.errors import OutOfPages
 
@@ -27,7 +27,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, sizes: Sizes, shapes: Shapes, schedule: CompressionSchedule
+        self, cache: SnapshotManager, sizes: Sizes, shapes: Shapes, schedule: CompressionSchedule
     ) -> None:
         self._schedule = schedule
         self._cache, self._table, self._sizes = cache, cache.table, sizes

@@ -1,7 +1,7 @@
 """Tokens and their edits, and how much of them the cache holds."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from jax import Array
 
@@ -12,6 +12,13 @@ from jaxpaged.engine.history import Edit, History
 Hidden = Annotated[Array, "1 hidden"]
 
 
+class NextTurn(NamedTuple):
+    """How a chat's next prompt will begin."""
+
+    start: int  # After a user's message, it has only this many tokens of the present one.
+    may_go_on: bool  # After a tool's result, it may have them all, and the reply too.
+
+
 @dataclasses.dataclass(eq=False)
 class Sequence:
     """Tokens and their history, from which all its other fields can be computed again."""
@@ -19,6 +26,8 @@ class Sequence:
     token_ids: list[int]
     history: History = History()
     salt: str | None = None  # The part of the prefix cache that it reads and joins.
+    next_turn: NextTurn | None = None
+    starts_turn: bool = False  # It is a snapshot that was taken for a chat's next turn.
     slot: int | None = None  # Its row in the page table.
     num_computed: int = 0  # The cache holds this many of its first tokens,
     num_applied: int = 0  # with this many of its edits.
@@ -70,6 +79,11 @@ class Sequence:
         """Whether its tokens alone decide what the cache holds of it."""
         is_sparse = self.history.is_sparse(self.num_computed - 1)
         return not (self.edited_at or self.history.past or is_sparse)
+
+    @property
+    def is_irreplaceable(self) -> bool:
+        """Whether it stands at an edit that cannot be made again, as a restored one may."""
+        return self.num_computed == self.edited_at and not self.history.can_replay
 
     def is_same_as(self, other: "Sequence") -> bool:
         return self.history == other.history and self.token_ids == other.token_ids

@@ -6,7 +6,6 @@ import pytest
 
 import jaxpaged as jp
 from jaxpaged.device import machine
-from jaxpaged.engine.cache_manager import CacheManager
 from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Request
@@ -14,6 +13,7 @@ from jaxpaged.engine.runner.shapes import Shapes
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
+from jaxpaged.engine.snapshots import SnapshotManager
 from jaxpaged.sampling.state import Sample
 
 PAGE = 16
@@ -71,7 +71,7 @@ class Bench:
         )
         sizes = Sizes.requested(SPEC, config).with_pools(weight_bytes=0)
         self.table = FakeTable(pages, sizes.slots)
-        self.cache = CacheManager(self.table, sizes)
+        self.cache = SnapshotManager(self.table, sizes)
         shapes = Shapes([chunk_size], [], [], [], max_seqs)
         shapes = Shapes.choose(sizes, backend) if backend else shapes
         self.scheduler = Scheduler(self.cache, sizes, shapes, CompressionSchedule(sizes, None))

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import jaxpaged as jp
+from jaxpaged.engine import compression_schedule
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.snapshots import MOST_SNAPSHOTS, thinned
 from jaxpaged.scores import KeyDiff, SnapKV
 from tests.kernels.backends import long, slow
 from tests.methods import oracle
+from tests.methods.scenarios import halve
 from tests.support import (
     DATA,
     LETTERS,
@@ -243,3 +245,50 @@ def test_a_stored_example_opens_with_its_state_and_its_snapshot():
         assert_logits(context.fork().extend(tokens[14:15]), logits[14])
         context.rewind(9)
         assert_logits(context.extend(tokens[9:10]), logits[9])
+
+
+def test_a_reply_runs_past_the_interval_of_snapshots(monkeypatch):
+    monkeypatch.setattr(compression_schedule, "LEAST_INTERVAL", 40)
+    llm, want = hybrid(), golden(NAME)["greedy"].tolist()
+    with llm.context(TOKENS[:71]) as context:
+        assert context.generate(greedy(24)).token_ids == want
+        for length in (81, 80):
+            context.rewind(length)
+            assert context.logits.argmax() == want[length - 71]
+    assert llm.generate(TOKENS[:71] + want[:10], greedy(9))[0].outputs[0].token_ids == want[10:19]
+
+
+@pytest.mark.slow
+def test_chats_that_take_turns_need_one_state_each(tmp_path):
+    llm = chatting(tmp_path, num_pages={"global": 24, "recurrent": 4})
+    chats, kept = [[turn("user", seed, 20)] for seed in range(3)], [0] * 3
+    for number in range(9):
+        [result] = llm.chat(messages := chats[number % 3], greedy(6))
+        assert result.num_cached_tokens == kept[number % 3]
+        messages += [turn("assistant", 10 + number, 3), turn("user", 20 + number, 4)]
+        kept[number % 3] = len(result.prompt_token_ids) - 3
+
+
+@pytest.mark.slow
+def test_a_snapshot_that_cannot_be_computed_again_outlasts_the_others(tmp_path):
+    llm = hybrid(num_pages={"global": 24, "recurrent": 4})
+    with llm.context(TOKENS[:21]) as context:
+        context.transform(halve)
+        context.extend(TOKENS[21:25])
+        context.save(tmp_path)
+    restored = llm.restore(tmp_path)
+    for seed in range(5):
+        llm.generate(ids(seed, 9), greedy(2))
+    llm.clear_cache()
+    restored.rewind(23)
+    assert_logits(restored.logits, oracle.logits(TOKENS[:23], [(21, halve)], tiny(NAME))[-1])
+
+
+@pytest.mark.slow
+def test_a_score_that_runs_tokens_again_leaves_the_snapshots(llm):
+    with llm.context(TOKENS[:20]) as context:
+        context.extend(TOKENS[20:80])
+        context.extend(TOKENS[80:100])
+        context.scores(SnapKV(4, 1))
+        with computes(llm, 0):
+            context.rewind(80)
