@@ -33,8 +33,8 @@ class SnapshotManager(CacheManager):
         match = super().find(sequence, limit, source)
         for snapshot in reversed(source.snapshots) if source else ():
             length = sequence.can_share(snapshot, limit)
-            if length > match.length and self.is_resident(snapshot, length):
-                return self._used(match._replace(entry=snapshot, length=length))
+            if length >= match.length and self.is_resident(snapshot, length):
+                return self._used(Match(snapshot, length, 0))
         return match
 
     def cache_prefix(self, sequence: Sequence, is_checkpoint: bool = False) -> Sequence:
