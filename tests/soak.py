@@ -100,7 +100,7 @@ class Soak:
         model, options = SETUPS[name]
         self.folder, self.model, self.checked, self.mix = Path(folder), tiny(model), checked, mix
         # So that these short sequences pass the lengths at which a hybrid takes snapshots.
-        with mock.patch.object(compression_schedule, "LEAST_INTERVAL", 40):
+        with mock.patch.object(compression_schedule, "SNAPSHOT_INTERVAL", 40):
             self.llm = engine(with_letters(self.folder, model=model), **options)
         policy = options.get("retention")
         self.after_prompt = policy if policy and policy.interval == "prompt" else None

@@ -13,11 +13,11 @@ from jaxpaged.engine.job import Job
 from jaxpaged.engine.request import Outcome
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
-from jaxpaged.engine.snapshots import LEAST_INTERVAL
 
 LAST_QUERIES = Reads(MAX_QUERIES)
 
 _QUESTION_LENGTHS = 32, 128, 512  # How far before the end of a prompt its checkpoints stand.
+SNAPSHOT_INTERVAL = 512  # The fewest tokens between those along a prompt. Each one ends a chunk.
 
 
 class QueriesNeeded(NamedTuple):
@@ -52,7 +52,7 @@ class CompressionSchedule:
             self.reads.from_start or loses_window
         )
         self._prefix_cache = sizes.config.prefix_cache
-        self._snapshot_interval = max(sizes.chunk_size, LEAST_INTERVAL)
+        self._snapshot_interval = max(sizes.chunk_size, SNAPSHOT_INTERVAL)
 
     @property
     def acts_after_prompt(self) -> bool:

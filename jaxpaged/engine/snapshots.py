@@ -11,7 +11,6 @@ from jaxpaged.engine.prefix_index import Match
 from jaxpaged.engine.sequence import Hidden, Sequence
 
 MOST_SNAPSHOTS = 4  # That one sequence keeps for itself.
-LEAST_INTERVAL = 512  # Tokens between those along a prompt. Each one ends a step's chunk.
 
 
 class SnapshotManager(CacheManager):

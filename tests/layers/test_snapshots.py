@@ -248,7 +248,7 @@ def test_a_stored_example_opens_with_its_state_and_its_snapshot():
 
 
 def test_a_reply_runs_past_the_interval_of_snapshots(monkeypatch):
-    monkeypatch.setattr(compression_schedule, "LEAST_INTERVAL", 40)
+    monkeypatch.setattr(compression_schedule, "SNAPSHOT_INTERVAL", 40)
     llm, want = hybrid(), golden(NAME)["greedy"].tolist()
     with llm.context(TOKENS[:71]) as context:
         assert context.generate(greedy(24)).token_ids == want
