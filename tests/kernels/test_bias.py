@@ -14,7 +14,7 @@ from pallas_kernels.checks.selfcheck import (
     make_packed_case,
 )
 from pallas_kernels.target import INTERPRETED, assume
-from tests.kernels.backends import GENERAL, KERNELS, LONG_ON_KERNELS, SLOW_ON_KERNELS, long
+from tests.kernels.backends import GENERAL, LONG_ON_KERNELS, SLOW_ON_KERNELS, long
 
 
 def dtype_for(backend):
@@ -77,7 +77,7 @@ def test_any_page_size_takes_it(backend, page_size):
 def test_older_cards_read_it(sm):
     case = make_case([(150, 1), (90, 20)], 4, 2, 64)
     with assume(INTERPRETED._replace(sm=sm)):
-        check_attention(KERNELS, "mixed", case, None, bias=make_bias(case))
+        check_attention("interpret", "mixed", case, None, bias=make_bias(case))
 
 
 def test_a_bias_that_cannot_be_used_is_refused():

@@ -12,7 +12,7 @@ from tests.support import DATA, LETTERS, tiny, with_letters
 
 
 def load():
-    return jp.load_model(DATA / "llama")
+    return jp.load_model(DATA / "llama", dtype="float32")
 
 
 @pytest.mark.slow
@@ -24,11 +24,11 @@ def test_a_lora_is_served_on_a_mesh():
 
 def test_a_lora_stays_float_on_a_base_that_is_quantised():
     llm = llama(with_lora(load()), weights="int8")
-    assert_serves(llm, with_lora(jp.load_model(DATA / "llama", weights="int8")))
+    assert_serves(llm, with_lora(jp.load_model(DATA / "llama", dtype="float32", weights="int8")))
 
 
 def test_a_wrapped_head_is_called():
-    wrapped, merged = (jp.load_model(DATA / "mistral") for _ in range(2))
+    wrapped, merged = (jp.load_model(DATA / "mistral", dtype="float32") for _ in range(2))
     options = {"b_initializer": nnx.initializers.normal(0.3), "rngs": nnx.Rngs(0)}
     lora = wrapped.lm_head = nnx.LoRA(64, 4, 256, base_module=wrapped.lm_head, **options)
     merged.lm_head.weight[...] += (lora.lora_a[...] @ lora.lora_b[...]).T
@@ -77,7 +77,7 @@ def test_a_save_that_would_lose_an_edit_is_refused_and_the_last_one_stands(edit,
     edit(model)
     with pytest.raises(ValueError, match=named):
         jp.save_model(model, tmp_path)
-    assert_same_model(jp.load_model(tmp_path), tiny("llama"))
+    assert_same_model(jp.load_model(tmp_path, dtype="float32"), tiny("llama"))
 
 
 class Wrapper(nnx.Module):
@@ -92,7 +92,7 @@ class Wrapper(nnx.Module):
 
 
 def test_a_wrapper_keeps_the_tokenizer_and_end_tokens_of_its_model(tmp_path):
-    model = jp.load_model(with_letters(tmp_path, model="llama"))
+    model = jp.load_model(with_letters(tmp_path, model="llama"), dtype="float32")
     params = jp.SamplingParams(max_tokens=5, logit_bias={min(model.text.end_tokens): 100})
     [output] = llama(Wrapper(model)).generate(LETTERS[3], params)[0].outputs
     assert (output.finish_reason, len(output.token_ids)) == ("stop", 1)

@@ -43,6 +43,11 @@ def file(tmp_path_factory):
     return written(tmp_path_factory.mktemp("gguf"), quant="Q5_1")
 
 
+def load(path, **options):
+    """In float32, as ``engine`` serves it, where a GPU's default is bfloat16."""
+    return jp.load_model(path, dtype="float32", **options)
+
+
 def llama(model, **options):
     return engine(model, num_pages=24, **options)
 
@@ -71,11 +76,11 @@ def assert_serves(llm, model):
 )
 def test_stored_blocks_give_the_widened_model_s_logits(backend, name, quant, tmp_path):
     path, tokens = written(tmp_path, name, quant=quant), golden(name)["tokens"][:50]
-    stored = jp.load_model(path, weights="stored")
+    stored = load(path, weights="stored")
     assert (kinds(stored), stored.dtype) == ({quant}, jnp.float32)
     assert sum(x.nbytes for x in jax.tree.leaves(stored)) < path.stat().st_size
     got = paged(stored, backend=backend, num_pages=12).feed(0, tokens)
-    want = fresh(tokens, jp.load_model(path))
+    want = fresh(tokens, load(path))
     if backend == "native":
         assert_rounded_logits(got, want)
     else:
@@ -98,7 +103,7 @@ def test_a_rare_type_is_widened_with_a_note(tmp_path):
     tensors = {key: blocks(x) if x.ndim > 1 else x for key, x in floats}
     save(path := tmp_path / "model.gguf", metadata, tensors.items(), kind.name)
     with pytest.warns(UserWarning, match="NVFP4 blocks, which load as floats"):
-        stored = jp.load_model(path, weights="stored")
+        stored = load(path, weights="stored")
     assert not kinds(stored)
     want = gguf.dequantize(tensors["blk.1.ffn_up.weight"], kind)
     np.testing.assert_array_equal(named_weights(stored)[UP], want)
@@ -108,7 +113,7 @@ def test_a_context_restores_across_stored_and_float(file, tmp_path, monkeypatch)
     monkeypatch.setattr(encoding, "_SLAB", 64 * 100)
     stored, wide = llama(file), llama(file, weights="float")
     assert stored.stats().weight_bytes < wide.stats().weight_bytes / 4
-    assert_same_model(stored.model, jp.load_model(file))
+    assert_same_model(stored.model, load(file))
     stored.context(TOKENS[:20]).save(tmp_path)
     assert (len(wide.restore(tmp_path)), wide.stats().prefill_tokens) == (20, 0)
     with pytest.raises(jp.CheckpointError, match="weights"):
@@ -116,7 +121,7 @@ def test_a_context_restores_across_stored_and_float(file, tmp_path, monkeypatch)
 
 
 def test_stored_blocks_turn_to_float_only_for_other_values(file):
-    llm, model = llama(file), jp.load_model(file)
+    llm, model = llama(file), load(file)
     assert_serves(llm, model)
     before = llm.stats()
     model.norm.weight[...] *= 2
@@ -132,7 +137,7 @@ def test_stored_blocks_turn_to_float_only_for_other_values(file):
 
 def test_int8_rounds_each_weight_to_the_nearest_step_of_its_block():
     values = np.asarray(named_weights(tiny("llama"))[UP]).reshape(-1, 32)
-    held = named_weights(jp.load_model(DATA / "llama", weights="int8"))[UP]
+    held = named_weights(load(DATA / "llama", weights="int8"))[UP]
     step = abs(values).max(axis=1, keepdims=True) / 127
     assert (abs(dequantised(held).reshape(-1, 32) - values) <= 0.501 * step).all()
 
@@ -158,16 +163,16 @@ def test_quantising_does_not_hide_a_weight_that_is_not_finite(kind, bad):
 
 @pytest.mark.parametrize(("form", "held"), [("int8", {"Q8_0"}), ("int4", {"Q8_0", "IQ4_NL"})])
 def test_a_path_and_a_module_are_quantised_alike_and_saved_as_held(form, held, tmp_path):
-    model = jp.load_model(DATA / "gemma4-moe", weights=form)
+    model = load(DATA / "gemma4-moe", weights=form)
     assert kinds(model) == held
     assert model.layers[0].router.proj.weight.dtype == jnp.float32
     served = engine(tiny("gemma4-moe"), weights=form)._engine.model.build()
     assert_same_model(served, model)
     jp.save_model(model, tmp_path)
     assert json.loads((tmp_path / "jaxpaged.json").read_text())["version"] == 3
-    assert_same_model(jp.load_model(tmp_path, weights=form), model)
-    assert kinds(jp.load_model(tmp_path, weights="stored")) == held
-    wide, name = named_weights(jp.load_model(tmp_path)), "layers.0.experts.down_proj"
+    assert_same_model(load(tmp_path, weights=form), model)
+    assert kinds(load(tmp_path, weights="stored")) == held
+    wide, name = named_weights(load(tmp_path)), "layers.0.experts.down_proj"
     np.testing.assert_array_equal(wide[name], dequantised(named_weights(model)[name]))
 
 
@@ -199,12 +204,12 @@ def loss(model):
 @pytest.mark.parametrize("grad", [jax.grad, nnx.grad])
 def test_training_a_quantised_matrix_says_what_to_do(file, grad):
     with pytest.raises(TypeError, match=r'cannot be trained: load .* weights="float"'):
-        grad(loss)(jp.load_model(file, weights="stored"))
+        grad(loss)(load(file, weights="stored"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_cast_of_the_blocks_is_refused(file, dtype, tmp_path):
-    stored, llm = jp.load_model(file, weights="stored"), llama(file)
+    stored, llm = load(file, weights="stored"), llama(file)
     cast = jax.tree.map(lambda x: x.astype(dtype), stored)
     uses = loss, llama, llm.update_weights, lambda x: jp.save_model(x, tmp_path)
     for use in (*uses, lambda x: llm.update_weights(nnx.state(x))):
@@ -224,7 +229,7 @@ def with_lora(model):
 @pytest.mark.slow
 def test_a_lora_trains_on_a_quantised_base(file):
     gradient = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))
-    got, want = (gradient(with_lora(jp.load_model(file, weights=x))) for x in ("stored", "float"))
+    got, want = (gradient(with_lora(load(file, weights=x))) for x in ("stored", "float"))
     assert all(abs(x).max() > 0.01 for x in jax.tree.leaves(want))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), got, want)
 
@@ -238,4 +243,4 @@ def test_a_model_that_will_not_fit_says_so_before_it_loads(free, advice, tmp_pat
     monkeypatch.setattr("jaxpaged.io.tensors.encode", None)
     small = machine.card(free * 2**20, share=1)
     with machine.assume(small), pytest.raises(ValueError, match=f"only .* is free: {advice}"):
-        jp.load_model(tmp_path, dtype="float32")
+        load(tmp_path)

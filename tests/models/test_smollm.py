@@ -25,7 +25,7 @@ def test_the_engine_matches_transformers():
 
 @pytest.mark.parametrize("cache", [jp.PagedKV, pytest.param(jp.DenseKV, marks=pytest.mark.long)])
 def test_paged_and_contiguous_give_the_same_greedy_tokens(cache):
-    model, short = jp.load_model(SMOLLM), CASES[:3]
+    model, short = jp.load_model(SMOLLM, dtype="float32"), CASES[:3]
     pages = {"num_pages": 32} if cache is jp.PagedKV else {}
     kv = cache.create(model.kv_spec, max_seqs=3, max_len=128, **pages)
     batch = jp.Batch.pack({slot: case["prompt_ids"] for slot, case in enumerate(short)})
