@@ -179,7 +179,7 @@ def test_kvzip_takes_memory_in_proportion_to_the_tokens():
     def at(size):
         shapes = (2, 2, size, 64), (size,), (size,), (2, 2 * size, 64), *[(2, 2 * size)] * 2
         dtypes = "float32", "int32", "float32", "float32", "float32", "int32"
-        lowered = kvzip._highest_weights.lower(*map(jax.ShapeDtypeStruct, shapes, dtypes))
+        lowered = kvzip._highest_weights.lower(*map(jax.ShapeDtypeStruct, shapes, dtypes), None)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert at(4096) < min(4.5 * at(1024), 4096**2)
