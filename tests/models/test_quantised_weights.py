@@ -239,7 +239,7 @@ def test_a_lora_trains_on_a_quantised_base(file):
 )
 def test_a_model_that_will_not_fit_says_so_before_it_loads(free, advice, tmp_path, monkeypatch):
     config = json.loads((DATA / "llama/config.json").read_text()) | {"vocab_size": 2**15}
-    jp.save_model(jp.init_model(config), tmp_path)
+    jp.save_model(jp.init_model(config, dtype="float32"), tmp_path)
     monkeypatch.setattr("jaxpaged.io.tensors.encode", None)
     small = machine.card(free * 2**20, share=1)
     with machine.assume(small), pytest.raises(ValueError, match=f"only .* is free: {advice}"):
