@@ -90,7 +90,7 @@ def prefill_at_512(sm):
 
 
 @pytest.mark.parametrize(
-    ("sm", "workers", "lines", "keys"), [(90, 2, 64, 32), long(80, 2, 64, 16), long(89, 1, 32, 16)]
+    ("sm", "workers", "lines", "keys"), [(90, 2, 64, 64), long(80, 2, 64, 16), long(89, 1, 32, 16)]
 )
 def test_prefill_at_head_dim_512_computes_each_matmul_once(sm, workers, lines, keys):
     flops, copies = run_alone(prefill_at_512, sm)

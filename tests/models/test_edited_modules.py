@@ -27,6 +27,7 @@ def test_a_lora_stays_float_on_a_base_that_is_quantised():
     assert_serves(llm, with_lora(jp.load_model(DATA / "llama", dtype="float32", weights="int8")))
 
 
+@jax.default_matmul_precision("highest")  # Or a GPU rounds the LoRA's products to TF32.
 def test_a_wrapped_head_is_called():
     wrapped, merged = (jp.load_model(DATA / "mistral", dtype="float32") for _ in range(2))
     options = {"b_initializer": nnx.initializers.normal(0.3), "rngs": nnx.Rngs(0)}
