@@ -54,6 +54,14 @@ def _match(pattern: str, text: str) -> re.Match[str]:
     raise ValueError("it has the wrong shape")
 
 
+def _closed_parts(text: str, closer: str) -> list[str]:
+    """Splits a text into parts that each end in ``closer``, which is left out."""
+    *parts, rest = text.split(closer)
+    if rest.strip():
+        raise ValueError(f"its last part has no {closer}")
+    return parts
+
+
 def _read_hermes(text: str, _: Functions) -> list[Call]:
     """Parses ``{"name": "add", "arguments": {"a": 1}}``. Llama says ``parameters``."""
     return [_json_call(json.loads(text))]
@@ -88,29 +96,21 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}  # As the template 
 def _read_xml(text: str, functions: Functions) -> list[Call]:
     """Parses ``<function=add><parameter=a>1</parameter></function>``, typed by the schema."""
     function = _match(r"<function=([^>\n]+)>(.*)</function>", text)
-    *parameters, rest = function[2].split("</parameter>")
-    if rest.strip():
-        raise ValueError("a parameter is not closed")
-    schema = Schema(part(functions.get(function[1], {}), "parameters", dict))
-    arguments = {}
-    for parameter in parameters:
+    texts = {}
+    for parameter in _closed_parts(function[2], "</parameter>"):
         name, value = _match(r"<parameter=([^>\n]+)>\n?(.*)\$", parameter + "$").groups()
-        arguments[name] = _typed(value.removesuffix("\n"), values_of_property(schema, name))
-    return [Call(function[1], arguments)]
+        texts[name] = value.removesuffix("\n")
+    return [_typed_call(function[1], texts, functions)]
 
 
 def _read_glm(text: str, functions: Functions) -> list[Call]:
     """Parses ``add<arg_key>a</arg_key><arg_value>1</arg_value>``, typed by the schema."""
     function = _match(r"([^\s<>{]+)(.*)", text)
-    *pairs, rest = function[2].split("</arg_value>")
-    if rest.strip():
-        raise ValueError("an argument is not closed")
-    schema = Schema(part(functions.get(function[1], {}), "parameters", dict))
-    arguments = {}
-    for pair in pairs:
+    texts = {}
+    for pair in _closed_parts(function[2], "</arg_value>"):
         key, value = _match(r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*)\$", pair + "$").groups()
-        arguments[key.strip()] = _typed(value, values_of_property(schema, key.strip()))
-    return [Call(function[1], arguments)]
+        texts[key.strip()] = value
+    return [_typed_call(function[1], texts, functions)]
 
 
 def _read_lfm2(text: str, _: Functions) -> list[Call]:
@@ -129,16 +129,19 @@ _CALLS_BEGIN, _CALLS_END, _CALL_BEGIN, _CALL_END, _SEPARATOR = (
 
 def _read_deepseek(text: str, _: Functions) -> list[Call]:
     """Parses V3.1's calls, and those of V3 and R1, which name a type and fence their JSON."""
-    *written, rest = text.split(_CALL_END)
-    if rest.strip():
-        raise ValueError("a call is not closed")
     calls = []
-    for call in written:
+    for call in _closed_parts(text, _CALL_END):
         name, body = _match(rf"{_CALL_BEGIN}([^<]+){_SEPARATOR}(.*)", call).groups()
         if body.endswith("```") and name == "function":
             name, body = _match(r"([^\s`]+)\s*```(?:json)?(.*)```", body).groups()
         calls.append(Call(name.strip(), json.loads(body)))
     return calls
+
+
+def _typed_call(name: str, texts: Mapping[str, str], functions: Functions) -> Call:
+    """Returns a call whose arguments were written as bare text, typed by the function's schema."""
+    schema = Schema(part(functions.get(name, {}), "parameters", dict))
+    return Call(name, {key: _typed(x, values_of_property(schema, key)) for key, x in texts.items()})
 
 
 def _typed(text: str, allowed: Values) -> Any:
