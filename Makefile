@@ -46,6 +46,7 @@ bench: $(TEST_ENV)/.ready $(PEER_ENV)/.built $(KVPRESS_ENV)/.built
 	$(ON_CPU) -m experiments.benchmarks.forks
 	$(ON_CPU) -m experiments.benchmarks.request_costs
 	$(ON_CPU) -m experiments.benchmarks.steps
+	$(ON_CPU) -m experiments.benchmarks.speculation --llama-server $(LLAMA_SERVER)
 	$(ON_CPU) -m experiments.benchmarks.conversations
 	$(ON_CPU) -m experiments.benchmarks.prompt_files
 	$(ON_CPU) -m experiments.benchmarks.startup --peer-python $(PEER_ENV)/bin/python

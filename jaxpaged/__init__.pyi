@@ -25,6 +25,8 @@ from .cache.retention.exact import KeepWindow as KeepWindow
 from .cache.retention.pages import Pages as Pages
 from .cache.spec import KVSpec as KVSpec
 from .cache.status import Status as Status
+from .drafters.ngram import NGram as NGram
+from .engine import Draft as Draft
 from .engine import EngineConfig as EngineConfig
 from .errors import CheckpointError as CheckpointError
 from .errors import OutOfPages as OutOfPages

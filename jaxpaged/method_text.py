@@ -1,4 +1,4 @@
-"""Reads a policy as Python spells it, with ``module:name`` for a user's own. No text is run."""
+"""Reads a policy or a drafter as Python spells it, or as ``module:name``. No text is run."""
 
 import ast
 import os
@@ -17,6 +17,7 @@ _METHOD_MODULES = ("jaxpaged.methods.", jp.KeepAll.__module__)
 _OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
 _EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
 _KEEP = "keep"
+_DRAFTERS = "NGram", "Draft"
 
 
 def parse(text: str, keep: float | None = None) -> Any:
@@ -25,6 +26,14 @@ def parse(text: str, keep: float | None = None) -> Any:
     In a sweep, the name ``keep`` stands for that number.
     """
     return _evaluate(*_tree_of(text), keep)
+
+
+def parse_drafter(text: str) -> Any:
+    """Reads ``--speculate``: ``ngram``, Python's spelling, ``module:name``, or a draft's name."""
+    if text == "ngram":
+        return jp.NGram()
+    is_code = text.partition("(")[0].strip().removeprefix("jp.") in _DRAFTERS or _OWN.match(text)
+    return parse(text) if is_code and not os.path.exists(text) else jp.Draft(text)
 
 
 def uses_keep(text: str) -> bool:
@@ -78,6 +87,8 @@ def _look_up(node: ast.expr, own: dict[str, str]) -> Any:
     name = ast.unparse(node).removeprefix("jp.").removeprefix("scores.")
     if name in own:
         return _import(own[name])
+    if name in _DRAFTERS:
+        return getattr(jp, name)
     built_in = {
         export: found
         for module in (jp, jp.scores)

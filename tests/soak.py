@@ -32,6 +32,7 @@ from tests.support import (
     engine,
     fresh,
     ids,
+    noisy,
     tiny,
     with_letters,
 )
@@ -77,6 +78,9 @@ SETUPS = {
         {"num_pages": 16, "retention": jp.TopTokens(0.3, ExpectedAttention(8), **COMPETING)},
     ),
 }
+# These have a draft too: their own model with noise in its weights, so that some guesses are wrong.
+GUESSING = ("sliding", "global", "interval", "hybrid")
+SETUPS |= {f"{name}-guessing": SETUPS[name] for name in GUESSING}
 
 
 class Truth(list):
@@ -99,6 +103,8 @@ class Soak:
     def __init__(self, folder, name, checked, mix=MIX | EDITS):
         model, options = SETUPS[name]
         self.folder, self.model, self.checked, self.mix = Path(folder), tiny(model), checked, mix
+        if name.endswith("-guessing"):
+            options = options | {"speculate": jp.Draft(noisy(model))}
         # So that these short sequences pass the lengths at which a hybrid takes snapshots.
         with mock.patch.object(compression_schedule, "SNAPSHOT_INTERVAL", 40):
             self.llm = engine(with_letters(self.folder, model=model), **options)

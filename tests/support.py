@@ -29,6 +29,13 @@ def tiny(name="gemma4-dense", dtype="float32", **overrides):
 
 
 @functools.cache
+def noisy(name="gemma4-dense", scale=0.02):
+    """A tiny model with noise in its weights, which as its draft is right about half the time."""
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda x: x * random.normal(1, scale, x.shape).astype(x.dtype), tiny(name))
+
+
+@functools.cache
 def golden(name="gemma4-dense"):
     return dict(np.load(DATA / name / "golden.npz"))
 

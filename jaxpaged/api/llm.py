@@ -19,14 +19,13 @@ from jaxpaged.api.client import Client, Handle
 from jaxpaged.api.context import Context, extend_all, handle_of
 from jaxpaged.api.identity import identity_of
 from jaxpaged.api.inputs import Inputs, Tokens, listed, names, seed_source
+from jaxpaged.api.loading import Served, drafter_maker, load_served
 from jaxpaged.api.output_processor import OutputProcessor
 from jaxpaged.api.outputs import Likelihood, RequestOutput, Stats
 from jaxpaged.api.pictures import engine_picture
 from jaxpaged.api.saving.context_files import ContextFiles
 from jaxpaged.cache.past.value import Past
 from jaxpaged.cache.protocols import Score
-from jaxpaged.cache.spec import KVSpec
-from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.forks import check_not_forked
 from jaxpaged.driver.calls import FutureCall
 from jaxpaged.driver.compiler import counted_by
@@ -36,18 +35,12 @@ from jaxpaged.engine import (
     Engine,
     EngineConfig,
     Outcome,
-    checkpoint_options,
     settings_help,
-    weight_form_of,
 )
-from jaxpaged.io.checkpoint import load_model
-from jaxpaged.io.hf.text import with_tokenizer
 from jaxpaged.io.saved.fingerprint import digest
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import decoders_in
-from jaxpaged.models.serving.flat_model import FlatModel
-from jaxpaged.models.serving.snapshot import float_copy, snapshot, snapshot_like
-from jaxpaged.models.text import TextAssets
+from jaxpaged.models.serving.snapshot import float_copy, snapshot_like
 from jaxpaged.models.weights.forms import WeightForm
 from jaxpaged.progress import Progress
 from jaxpaged.sampling.params import SamplingParams
@@ -75,34 +68,19 @@ class LLM:
         check_not_forked()
         self._config = config = EngineConfig(**settings)
         self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        self._given: Callable[[], Any] = lambda: None  # Weak, so that its memory can be freed.
         with (bar := Progress(config.progress)).showing():
-            served = self._load(model)
-            module = served.build()
-            text = _text_of(module)
-            text = text if config.tokenizer is None else with_tokenizer(text, config.tokenizer)
-            self._start(served, module.kv_spec, text, bar)
+            served = load_served(model, config)
+            self._new_drafter = drafter_maker(config, served)
+            self._start(served, bar)
+        # Weak, so that its memory can be freed.
+        self._given: Callable[[], Any] = weakref.ref(model) if self._name is None else lambda: None
 
-    def _start(self, served: FlatModel, spec: KVSpec, text: TextAssets, bar: Progress) -> None:
-        self._engine = engine = Engine(served, spec, self._config, text.tokenizer)
+    def _start(self, served: Served, bar: Progress) -> None:
+        model, spec, text = served
+        self._engine = engine = Engine(model, spec, self._config, text.tokenizer, self._new_drafter)
         self._inputs = Inputs(text, engine, seed_source(spec.mesh))
         self._loop = Loop(engine, bar)
         self._client = Client(self._loop, self._inputs, ContextFiles(engine, self._loop))
-
-    def _load(self, model: str | os.PathLike[str] | Model) -> FlatModel:
-        config, dtype = self._config, resolve_dtype(self._config.dtype, self._config.backend)
-        reading = checkpoint_options(config)
-        if isinstance(model, str | os.PathLike):
-            form = weight_form_of(config)
-            loaded = load_model(model, dtype=dtype, mesh=config.mesh, weights=form.value, **reading)
-            return FlatModel.of(loaded, dtype, form)
-        for name, value in reading.items():
-            if value:
-                raise ValueError(f"a loaded model cannot take {name}: pass that to load_model")
-        form = weight_form_of(config, is_loaded=True)
-        served = snapshot(model, dtype, config.mesh, form, copy=config.copy_weights)
-        self._given = weakref.ref(model)
-        return served
 
     @property
     def model(self) -> Any:
@@ -396,7 +374,6 @@ class LLM:
                 **engine.counters(),
                 total_pages=dict(engine.sizes.num_pages),
                 compiles=self._loop.compiler.count,
-                weight_bytes=sum(leaf.nbytes for leaf in engine.model.leaves),
             )
 
     def warmup(self) -> None:
@@ -525,19 +502,10 @@ def on_same_weights(llm: LLM, **changes: Any) -> LLM:
     """Returns another ``LLM`` with these settings changed. It has pools of its own."""
     other, engine = object.__new__(LLM), llm._engine
     other._config = config = dataclasses.replace(llm._config, **changes)
-    other._name, other._given = llm._name, llm._given
-    other._start(engine.model, engine.spec, llm._inputs.text, Progress(config.progress))
+    other._name, other._given, other._new_drafter = llm._name, llm._given, llm._new_drafter
+    other._start(Served(engine.model, engine.spec, llm._inputs.text), Progress(config.progress))
     return other
 
 
 def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], SamplingParams | None)
-
-
-def _text_of(module: Any) -> TextAssets:
-    """Returns a module's tokenizer and defaults, or those of the loaded model that it wraps."""
-    if isinstance(text := getattr(module, "text", None), TextAssets):
-        return text
-    size = module.kv_spec.vocab_size
-    wrapped = [x.text for x in decoders_in(module) if x.config.vocab_size == size]
-    return wrapped[0] if wrapped else TextAssets()

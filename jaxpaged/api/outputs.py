@@ -53,8 +53,9 @@ class Stats:
         prefill_tokens: The prompt and recomputed tokens that have gone through the model.
         preemptions: How often a sequence has given up its pages.
         compiles: How many programs have been compiled.
-        weight_bytes: The memory that the weights take.
+        weight_bytes: The memory that the weights take, with those of any draft.
         running, waiting: The sequences in the batch, and those that wait for a place in it.
+        drafted_tokens, accepted_tokens: The guesses that steps have verified, and the right ones.
     """
 
     free_pages: dict[str, int]
@@ -65,6 +66,8 @@ class Stats:
     weight_bytes: int = 0
     running: int = 0
     waiting: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

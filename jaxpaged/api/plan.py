@@ -4,12 +4,13 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxpaged import validate
 from jaxpaged.cache.groups import RECURRENT
+from jaxpaged.cache.spec import KVSpec
 from jaxpaged.device import machine, sharding
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.device.machine import Machine
@@ -19,7 +20,8 @@ from jaxpaged.device.memory import (
     free_memory,
     memory_advice,
 )
-from jaxpaged.engine import EngineConfig, Sizes, checkpoint_options, weight_form_of
+from jaxpaged.drafters.model import draft_config
+from jaxpaged.engine import Draft, EngineConfig, Sizes, checkpoint_options, weight_form_of
 from jaxpaged.io.checkpoint import open_checkpoint
 from jaxpaged.models.decoder import parameter_shapes
 from jaxpaged.models.footprint import device_bytes, way_to_fit
@@ -81,6 +83,11 @@ def _lines(model: str | os.PathLike[str], devices: int, config: EngineConfig) ->
     yield _row("weights", [weights, weights], about)
     yield from _needed(wanted, seqs, weights)
 
+    draft = _draft_of(config)
+    if draft:
+        yield _row("draft weights", [draft.weight_bytes] * 2, "beside that total")
+        weights += draft.weight_bytes
+
     here, usable = machine.current(), free_memory(mesh)
     limit = f" (this {x})" if here.platform == "cpu" and (x := container_limit()) else ""
     yield f"\nLLM, on a {here.platform.upper()} with {format_bytes(usable)} for JAX{limit}:"
@@ -91,10 +98,42 @@ def _lines(model: str | os.PathLike[str], devices: int, config: EngineConfig) ->
             return
         try:
             sizes = wanted.with_pools(float_bytes)
+            draft_pools = _draft_pool_bytes(draft, sizes) if draft else 0
         except ValueError as refusal:  # The table above still stands.
             yield f"refused: {refusal}"
         else:
-            yield from _taken(sizes, float_bytes, usable - weights, wanted.max_len)
+            if draft:
+                yield _row("draft pools", [draft_pools])
+            yield from _taken(sizes, float_bytes, usable - weights - draft_pools, wanted.max_len)
+
+
+class _DraftSizes(NamedTuple):
+    spec: KVSpec
+    weight_bytes: int
+    float_bytes: int
+
+
+def _draft_of(config: EngineConfig) -> _DraftSizes | None:
+    if not isinstance(config.speculate, Draft):
+        return None
+    if not isinstance(name := config.speculate.model, str | os.PathLike):
+        raise TypeError("plan takes a draft by its name or its path, as it takes the model")
+    draft, dtype = (
+        open_checkpoint(name, download_gguf=False),
+        resolve_dtype(config.dtype, config.backend),
+    )
+    weights = device_bytes(draft.config, draft.encodings(), dtype, WeightForm.STORED)
+    parameters = sum(map(math.prod, parameter_shapes(draft.config).values()))
+    return _DraftSizes(draft.config.kv_spec, weights, parameters * dtype.itemsize)
+
+
+def _draft_pool_bytes(draft: _DraftSizes, served: Sizes) -> int:
+    """Returns what a draft's pools take, which are made after those of the model."""
+    left = free_memory(None) - served.memory.pool_bytes(served.num_pages)
+    with machine.assume(dataclasses.replace(machine.current(), free_bytes=left)):
+        config = draft_config(draft.spec, draft.float_bytes, served)
+    sizes = Sizes.requested(draft.spec, config).with_pools(draft.float_bytes)
+    return sizes.memory.pool_bytes(sizes.num_pages)
 
 
 def _needed(wanted: Sizes, seqs: int, weights: int) -> Iterator[str]:

@@ -139,11 +139,14 @@ class PagedStep(Attending):
         """The tokens that each row appends, which is 0 for a refused one."""
         return self.append.counts
 
-    def finish(self, overflowed: Array | bool = False) -> tuple[PagedKV, Array]:
+    def finish(
+        self, overflowed: Array | bool = False, tentative: Array | None = None
+    ) -> tuple[PagedKV, Array]:
         """Commits the step. Rows that ``overflowed`` or were refused give back what they took."""
         status = refuse(self.append.status, self.refused, Status.BAD_BATCH)
         status = refuse(status, overflowed, Status.NOT_FINITE)
-        table = self.kv.table.commit(self.append, self.refused | overflowed, self._views())
+        failed = self.refused | overflowed
+        table = self.kv.table.commit(self.append, failed, self._views(), tentative)
         kv, most = self.kv.replace(table=table), 1 if self.mode == "decode" else len(self.positions)
         return pure.after_step(kv, self.append.slots, self.counts, status, self.records, most)
 

@@ -54,6 +54,10 @@ _SPECIAL: Flags = {
     },
     "kv_dtype": {"type": kv_dtype},
     "sparse": {"type": _argument_type(method_text.parse), "metavar": "'Quest(64)'"},
+    "speculate": {
+        "type": _argument_type(method_text.parse_drafter),
+        "metavar": "ngram|MODEL|module:function",
+    },
     "stop": {"action": "append"},
     "choices": {"action": "append"},
     "stop_token_ids": {"type": _ids, "metavar": "ID,ID"},

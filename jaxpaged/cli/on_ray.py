@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+import jaxpaged as jp
 from jaxpaged import validate
 from jaxpaged.cli.compilation_cache import use_compilation_cache
 from jaxpaged.workers import cluster
@@ -42,6 +43,9 @@ def joined(arguments: argparse.Namespace) -> Iterator[Start]:
     for name in ("model", "adapter"):  # A worker may start in another folder.
         if (path := getattr(arguments, name, None)) and os.path.exists(path):
             setattr(arguments, name, os.path.abspath(path))
+    draft = getattr(arguments, "speculate", None)
+    if isinstance(draft, jp.Draft) and isinstance(draft.model, str) and os.path.exists(draft.model):
+        arguments.speculate = jp.Draft(os.path.abspath(draft.model), draft.tokens)
     with cluster.connected(arguments.ray):
         from jaxpaged.workers.actors import Actors
 

@@ -4,7 +4,14 @@ This file is the engine's one door. Code outside imports only these names, and a
 ``Engine`` and its ``contexts``. The others are its config, and the records that pass in and out.
 """
 
-from jaxpaged.engine.config import EngineConfig, checkpoint_options, settings_help, weight_form_of
+from jaxpaged.engine.config import (
+    MOST_GUESSES,
+    Draft,
+    EngineConfig,
+    checkpoint_options,
+    settings_help,
+    weight_form_of,
+)
 from jaxpaged.engine.contexts import ExportedContext, ExportedSnapshot
 from jaxpaged.engine.engine import Engine, Role
 from jaxpaged.engine.history import IN_PAST, Edit, History, Scoring, Unsaved, all_reads
@@ -14,3 +21,4 @@ from jaxpaged.engine.scorer import SharedScore
 from jaxpaged.engine.sequence import NextTurn, Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.snapshots import MOST_SNAPSHOTS
+from jaxpaged.engine.speculation.drafter import Drafter, DraftRequest

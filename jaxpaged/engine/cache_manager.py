@@ -196,6 +196,10 @@ class CacheManager:
             self.release(victim)
         return victim is not None
 
+    def evict_replaceable(self) -> bool:
+        """Does what ``evict`` does, but only for a prefix that can be computed again."""
+        return any(not x.is_irreplaceable for x in self.cached) and self.evict()
+
     def clear(self) -> None:
         """Frees every cached prefix that can be computed again."""
         for prefix in [x for x in self.cached if not x.is_irreplaceable]:

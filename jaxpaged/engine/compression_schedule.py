@@ -9,7 +9,7 @@ from jaxpaged.cache.past.paged import PagedPast
 from jaxpaged.cache.protocols import Compression
 from jaxpaged.engine.edit_maker import EditMaker
 from jaxpaged.engine.history import Edit, History, all_reads, rounded_up
-from jaxpaged.engine.job import Job
+from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.request import Outcome
 from jaxpaged.engine.sequence import Sequence
 from jaxpaged.engine.sizing import Sizes
@@ -153,9 +153,10 @@ class CompressionSchedule:
             return None
         return QueriesNeeded(all_reads(x.reads for x in each), min(x.first for x in each))
 
-    def to_observe(self, job: Job, start: int, end: int) -> Reads:
-        """Returns what to record of the step that takes a job from ``start`` to ``end``."""
-        needed = self.queries_needed(job, start, job.sequence.num_applied)
+    def to_observe(self, row: Row) -> Reads:
+        """Returns what to record of a row's queries."""
+        job, end = row.job, row.end
+        needed = self.queries_needed(job, row.start, job.sequence.num_applied)
         if needed and end > needed.first:
             return needed.reads
         length, least = len(job.sequence.token_ids), self.keeps_queries_past

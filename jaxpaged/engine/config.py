@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.sharding import Mesh
@@ -18,6 +18,28 @@ from jaxpaged.cache.pools import FORMATS, KvDtype, resolve_format
 from jaxpaged.cache.protocols import PoolFormat, SparseAttention
 from jaxpaged.device.dtypes import resolve_dtype
 from jaxpaged.models.weights.forms import WeightForm
+
+MOST_GUESSES = 255  # For one reply in one step.
+
+
+@dataclasses.dataclass(frozen=True)
+class Draft:
+    """Guesses with a smaller model of the same vocabulary, for ``LLM(speculate=...)``.
+
+    Args:
+        model: A name on the hub, a folder, a ``.gguf`` file or a loaded model, as ``LLM`` takes.
+        tokens: The most guesses for one reply in one step.
+    """
+
+    model: Any
+    tokens: int = 4
+
+    def __post_init__(self) -> None:
+        validate.integer("tokens", self.tokens, most=MOST_GUESSES)
+        if not (isinstance(self.model, str | os.PathLike) or hasattr(self.model, "kv_spec")):
+            raise TypeError(
+                f"Draft takes a model's name, its path or a loaded model, not {self.model!r:.80}"
+            )
 
 
 def _setting(default: Any, meaning: str, *, recorded: bool = True, **bounds: int) -> Any:
@@ -74,6 +96,12 @@ class EngineConfig:
     retention: Policies = _setting(None, "What the cache keeps: a method, or one for each group.")
     sparse: SparseAttention | None = _setting(None, "A method that reads few pages in decode.")
     prefix_cache: bool = _setting(True, "Reuses the pages of earlier requests and open contexts.")
+    speculate: Draft | Callable[[list[int], int], Any] | None = _setting(
+        None,
+        "Where guesses come from, which make a few replies quicker and change none: NGram(), "
+        "Draft(model), or a function (token_ids, most) -> ids.",
+        recorded=False,
+    )
     deterministic: bool = _setting(False, "Gives the same bits whatever the batch, more slowly.")
     progress: bool | None = _setting(
         None, "Shows what a long call is doing; by default on a terminal.", recorded=False
@@ -95,7 +123,17 @@ class EngineConfig:
             store("kv_memory", validate.byte_size("kv_memory", self.kv_memory))
             if self.num_pages is not None:
                 raise ValueError("kv_memory and num_pages both size the pools: give only one")
+        _check_speculate(self.speculate)
         pool_format_of(self)  # So that a bad dtype is refused before any weight is read.
+
+
+def _check_speculate(given: Any) -> None:
+    is_function = callable(given) and not (isinstance(given, type) or hasattr(given, "kv_spec"))
+    if not (given is None or is_function or isinstance(given, Draft)):
+        raise TypeError(
+            "speculate takes jp.NGram(), jp.Draft(model) or a function (token_ids, most) -> ids, "
+            f"not {given!r:.80}"
+        )
 
 
 def pool_format_of(config: EngineConfig) -> PoolFormat:

@@ -45,14 +45,19 @@ class Editor:
         self.weights_version = 0
 
     def follow_step(self, rows: list[Row], records: dict[int, AttentionRecord]) -> None:
-        """Records the queries of a step that has just been launched, and notes what is now due."""
+        """Follows a step that has just been launched. Rows with guesses wait for their verdicts."""
         first = 0
-        for job, start, end in rows:
-            sequence, reads = job.sequence, self._schedule.to_observe(job, start, end)
-            operands = sequence, reads, records, first, end - start
-            sequence.observation = self._scorer.observe(*operands) if reads else None
-            sequence.compression_is_due = self._schedule.compresses_at(end)
-            first += end - start
+        for row in rows:
+            if not row.guesses:
+                self.follow_row(row, records, first)
+            first += row.size
+
+    def follow_row(self, row: Row, records: dict[int, AttentionRecord], first: int) -> None:
+        """Records a row's queries, which start at its step's ``first``, and notes what is due."""
+        sequence, reads = row.job.sequence, self._schedule.to_observe(row)
+        operands = sequence, reads, records, first, row.size
+        sequence.observation = self._scorer.observe(*operands) if reads else None
+        sequence.compression_is_due = self._schedule.compresses_at(row.end)
 
     def apply_to_context(
         self, context: Sequence, edits: list[Edit], shared: SharedScore | None

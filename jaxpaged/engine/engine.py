@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import jax
@@ -19,9 +18,8 @@ from jaxpaged.cache.protocols import Method, Score
 from jaxpaged.cache.spec import KVSpec
 from jaxpaged.cache.table.page_table import PageTable
 from jaxpaged.device.memory import memory_advice
-from jaxpaged.device.sharding import devices
 from jaxpaged.engine.compression_schedule import LAST_QUERIES, CompressionSchedule
-from jaxpaged.engine.config import EngineConfig, recorded_settings
+from jaxpaged.engine.config import EngineConfig
 from jaxpaged.engine.contexts import Contexts, ExportedContext
 from jaxpaged.engine.edit_maker import EditMaker, Probes
 from jaxpaged.engine.editor import Editor
@@ -33,8 +31,11 @@ from jaxpaged.engine.runner.runner import Inputs, Runner
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.scorer import Scorer, SharedScore
 from jaxpaged.engine.sequence import Sequence
+from jaxpaged.engine.settings import settings_in_use
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.snapshots import SnapshotManager
+from jaxpaged.engine.speculation.drafter import Drafter
+from jaxpaged.engine.speculation.speculator import Speculator
 from jaxpaged.engine.warmup import warmup
 from jaxpaged.errors import OutOfPages
 from jaxpaged.models.serving.flat_model import FlatModel
@@ -57,9 +58,17 @@ class Engine:
     """Holds all of an ``LLM``'s mutable state. Only one thread may use it at a time."""
 
     def __init__(
-        self, model: FlatModel, spec: KVSpec, config: EngineConfig, tokenizer: Any = None
+        self,
+        model: FlatModel,
+        spec: KVSpec,
+        config: EngineConfig,
+        tokenizer: Any = None,
+        new_drafter: Callable[[Sizes], Drafter] | None = None,
     ) -> None:
-        """Takes the ``tokenizer`` only to hand it to scores that make probes."""
+        """Takes the ``tokenizer`` only to hand it to scores that make probes.
+
+        ``new_drafter`` makes what ``config.speculate`` names, once the pools are there.
+        """
         # The pools go by the weights' size as floats, whatever form they are held in.
         self.sizes = sizes = Sizes.requested(spec, config).with_pools(model.float_bytes())
         self._sampler = Sampler(spec.vocab_size, sizes.max_len, spec.mesh)
@@ -71,6 +80,17 @@ class Engine:
         self._scorer = Scorer(runner, self._cache, sizes)
         self._editor = Editor(self._cache, self._scorer, self._scheduler, sizes, schedule)
         self._recorder = Recorder(runner, self._sampler, self._cache, schedule)
+        self._drafter = new_drafter(sizes) if new_drafter else Drafter()
+        self._speculator = Speculator(
+            self._drafter,
+            sizes,
+            runner=runner,
+            cache=self._cache,
+            scheduler=self._scheduler,
+            schedule=schedule,
+            editor=self._editor,
+            recorder=self._recorder,
+        )
         self.contexts = Contexts(runner, self._cache, schedule, sizes)
         self.backend, self.max_rows = runner.backend, self._scheduler.max_rows
         # Set if `step` has stopped short of a new shape, so that its caller may compile that while
@@ -108,7 +128,10 @@ class Engine:
                 self._scheduler.add([job])
 
     def step(self) -> list[Update]:
-        """Does at most one pass of the model, and returns what each request gained."""
+        """Does at most one pass of the model, and returns what each request gained.
+
+        A reply gains at most one token. After right guesses, the next calls need no pass.
+        """
         try:
             self._step()
         except BaseException as error:
@@ -147,6 +170,7 @@ class Engine:
             self.contexts.roll_back(request, progress.kept.values())
         if not self._scheduler.running:
             self._ahead = None
+            self._speculator.forget_step()
 
     def load(self, exported: ExportedContext, name: str) -> Sequence:
         """Opens what ``contexts.export`` gave. Requests are preempted if it needs their pages."""
@@ -221,28 +245,8 @@ class Engine:
         return self._schedule.acts_after_prompt
 
     def settings(self) -> dict[str, Any]:
-        """Returns the config's recorded settings as JSON values, with the defaults filled in."""
-        sizes, memory, config = self.sizes, self.sizes.memory, self.sizes.config
-        retention: dict[str, Any] = dict(memory.policies)
-        if memory.method:
-            retention[GLOBAL] = memory.method
-        return recorded_settings(config) | {
-            "adapter": config.adapter and os.fspath(config.adapter),
-            "overrides": dict(config.overrides or {}),
-            "dtype": self.model.dtype.name,
-            "weights": self.model.form.value,
-            "backend": self.backend,
-            "kv_dtype": memory.pool_format.name,
-            "num_pages": dict(sizes.num_pages),
-            "max_len": sizes.longest,
-            "max_seqs": sizes.max_seqs,
-            "chunk_size": sizes.chunk_size,
-            "retention": {group: repr(method) for group, method in retention.items()},
-            "sparse": memory.sparse and repr(memory.sparse),
-            "devices": devices(memory.spec.mesh),
-            "pools_limit_max_len": sizes.longest < (config.max_len or memory.spec.max_positions),
-            "acts_after_prompt": self.acts_after_prompt,
-        }
+        """Returns what ``LLM.settings`` shows of the engine."""
+        return settings_in_use(self.sizes, self.model, self.backend, self.acts_after_prompt)
 
     @property
     def has_work(self) -> bool:
@@ -279,6 +283,8 @@ class Engine:
         """Gives back the pools. Requests and contexts keep their tokens, and recompute."""
         self._runner.cache.release()
         self._cache.reset()
+        self._speculator.forget_step()
+        self._drafter.sleep()
         self._scheduled, self._ahead = [], None
         self._scheduler.add(self._awaiting_draw)
         self._awaiting_draw = []
@@ -290,6 +296,7 @@ class Engine:
 
     def wake(self) -> None:
         self._runner.cache.allocate()
+        self._drafter.wake()
 
     def recover(self) -> None:
         """Starts afresh if an error outside ``step`` has lost the pools."""
@@ -298,17 +305,20 @@ class Engine:
 
     def clear_cache(self) -> None:
         self._cache.clear()
+        self._drafter.clear_cache()
 
     def warmup(self) -> Iterator[Lowered | None]:
         """Runs every program once. It yields often, and gives large programs to compile."""
-        return warmup(
+        yield from warmup(
             self._runner,
             self._sampler,
             self._scorer,
             self._editor,
             self._schedule,
             lambda: self._cache.free_slots[-1],
+            speculates=bool(self.sizes.guessing_step),
         )
+        yield from self._drafter.warmup()
 
     def counters(self) -> dict[str, Any]:
         """Returns the free pages, the jobs under way and the totals so far, by name."""
@@ -318,6 +328,9 @@ class Engine:
             "free_pages": {group: table.free_pages(group) for group in self.sizes.num_pages},
             "prefill_tokens": self._prefill_tokens,
             "preemptions": scheduler.preemptions,
+            "drafted_tokens": self._speculator.drafted_tokens,
+            "accepted_tokens": self._speculator.accepted_tokens,
+            "weight_bytes": self.model.nbytes + self._drafter.weight_bytes,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
         }
@@ -335,6 +348,9 @@ class Engine:
 
     def _step(self) -> None:
         self._fork_samples()
+        if after_right_guesses := self._speculator.draw_next():
+            self._recorder.record_tokens(after_right_guesses)
+            return
         if self._ahead is None:
             self._finish_complete_jobs()
         if self._awaiting_draw:
@@ -346,9 +362,8 @@ class Engine:
         step, self._ahead = self._ahead or self._schedule_and_launch(), None
         if step is None:
             return
-        draws: Iterable = self._recorder.draw(step)
-        can_repeat = step.outputs.logits is not None and not self._awaiting_fork
-        if can_repeat and (rows := self._scheduler.repeat(step.rows)):
+        draws = self._speculator.verify(step) if step.has_guesses else self._recorder.draw(step)
+        if self._may_run_ahead_of(step) and (rows := self._scheduler.repeat(step.rows)):
             # The next step takes its tokens on the device, so it need not wait for the host.
             [(_, drawn)] = draws = list(draws)
             self._ahead = self._launch(rows, step.inputs.with_tokens(drawn.tokens))
@@ -356,42 +371,50 @@ class Engine:
         self._recorder.record_rows(step)
         if self._ahead is None:
             self._apply_due_edits(step)
+        if not step.has_guesses:
+            self._speculator.run_trials(step.rows)
         for job in [row.job for row in step.rows if row.job.running and row.job.index is None]:
             if job.is_complete and job.request.samples:
                 self._scheduler.finish(job)
                 self._awaiting_fork.append(job)
 
+    def _may_run_ahead_of(self, step: Step) -> bool:
+        """Returns whether the next step can do without the host's knowing this one's tokens."""
+        is_decode = step.outputs.logits is not None and not self._awaiting_fork
+        return is_decode and not self._speculator.wants_guesses(step.rows)
+
     def _schedule_and_launch(self) -> Step | None:
         rows, self._scheduled = self._scheduled, []
         if not (rows and self._scheduler.still_holds(rows)):
-            rows = self._scheduler.schedule()
+            rows = self._speculator.add_guesses(self._scheduler.schedule())
         if not rows:
             running = self._scheduler.running
             if running and not any(job.is_complete for job in running):  # As a bare past is.
                 request, error = self._scheduler.stuck()
                 self._recorder.update_for(request).error = error
             return None
-        reads = all_reads(filter(None, (self._schedule.to_observe(*row) for row in rows)))
-        inputs = self._runner.inputs([(row.job.sequence, row.size) for row in rows], reads)
+        reads = all_reads(filter(None, map(self._schedule.to_observe, rows)))
+        inputs = self._runner.inputs([(row.job.sequence, row.token_ids) for row in rows], reads)
         self.uncompiled = self._runner.lower_if_new(inputs)
         if self.uncompiled is not None:
             self._scheduled = rows
             return None
+        self._speculator.back_up_states(rows)
         self._runner.copy_shared_tails([row.job.sequence for row in rows])
         return self._launch(rows, inputs)
 
     def _launch(self, rows: list[Row], inputs: Inputs) -> Step:
         outputs = self._runner.run(inputs)
-        for job, start, end in rows:
+        for job, start, end, guesses in rows:
             job.sequence.num_computed = end
             is_new_token = job.index is not None and job.sequence.num_pending <= 0
-            self._prefill_tokens += end - start - is_new_token
+            self._prefill_tokens += end - start - is_new_token - len(guesses)
         self._editor.follow_step(rows, outputs.records)
         return Step(rows, inputs, outputs)
 
     def _apply_due_edits(self, step: Step) -> None:
         # Lazily, since one job's edit may preempt the job of a later row.
-        for _, (job, _, _), places in step.live_rows():
+        for _, (job, *_), places in step.live_rows():
             if not job.sequence.edit_is_due or job.is_complete:
                 continue
             try:

@@ -23,6 +23,8 @@ class Job:
     running: bool = False
     rank: int = 0  # Set by the scheduler: how many of its tenant's jobs run ahead of it.
     cache_at: int = 0  # A branch point that other prompts have shared, to cache on the way.
+    # While its guesses are verified, a fork that keeps its recurrent state from before them.
+    backup: Sequence | None = None
 
     def __lt__(self, other: "Job") -> bool:
         return (self.arrival, self.index or 0) < (other.arrival, other.index or 0)
@@ -90,7 +92,26 @@ class Row(NamedTuple):
     job: Job
     start: int
     end: int
+    guesses: tuple[int, ...] = ()  # The last of those tokens, which its sequence does not have.
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def known_end(self) -> int:
+        """The position of its first guess."""
+        return self.end - len(self.guesses)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [*self.job.sequence.token_ids[self.start : self.known_end], *self.guesses]
+
+    @property
+    def verdicts(self) -> list[bool]:
+        """Whether each guess was right, as far as tokens have been drawn in their places."""
+        drawn = self.job.sequence.token_ids[self.known_end : self.end]
+        return [guess == token for guess, token in zip(self.guesses, drawn, strict=False)]
+
+    def with_guesses(self, guesses: list[int]) -> "Row":
+        return Row(self.job, self.start, self.end + len(guesses), tuple(guesses))

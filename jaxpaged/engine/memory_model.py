@@ -33,10 +33,13 @@ class MemoryModel(CacheConfig):
     @functools.cached_property
     def releases(self) -> bool:
         """Whether a live sequence can ever lose a page, so that a step may not be undone."""
+        return bool(self.intervals or self.spec.states) or self.releases_at_any_step
+
+    @functools.cached_property
+    def releases_at_any_step(self) -> bool:
+        """Whether an exact policy gives up the pages that a window has left."""
         windows = self.spec.windows
-        return bool(self.intervals or self.spec.states) or any(
-            releases(x, windows[g]) for g, x in self.policies.items()
-        )
+        return any(x.interval is None and releases(x, windows[g]) for g, x in self.policies.items())
 
     @property
     def is_compressible(self) -> bool:

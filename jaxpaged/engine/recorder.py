@@ -24,6 +24,10 @@ class Step(NamedTuple):
     inputs: Inputs
     outputs: Outputs
 
+    @property
+    def has_guesses(self) -> bool:
+        return any(row.guesses for row in self.rows)
+
     def live_rows(self) -> Iterator[tuple[int, Row, range]]:
         """Yields each row whose job still runs, with its number and its places in the step."""
         offset = 0
@@ -85,18 +89,22 @@ class Recorder:
         by_place = {place: draw for draw, place in wanted}
         if wanted and step.outputs.logits is not None and len(by_place) == len(wanted):
             # Each token lands in its own row, so the next decode step can take them as they are.
-            yield self._start([by_place.get(x) for x in range(len(step.rows))], step.outputs.logits)
+            yield self.start([by_place.get(x) for x in range(len(step.rows))], step.outputs.logits)
             return
         draws, places = [draw for draw, _ in wanted], [place for _, place in wanted]
         for part, logits in self._runner.logits_at(step.outputs, places):
-            yield self._start(list(draws[part]), logits)
+            yield self.start(list(draws[part]), logits)
 
     def draw_after_contexts(self, prompts: list[Job]) -> Iterator[Draws]:
         """Starts the first draws of prompts that are contexts, and so need no step."""
         draws = [draw for prompt in prompts for draw in _draws_after(prompt)]
         hidden = [draw.job.sequence.hidden for draw in draws]
         for part, logits in self._runner.logits_after(hidden):
-            yield self._start(list(draws[part]), logits)
+            yield self.start(list(draws[part]), logits)
+
+    def start(self, draws: list[Draw | None], logits: Array) -> Draws:
+        """Starts a draw from each of the first rows of a block of logits."""
+        return draws, self._sampler.draw(logits, [draw and draw.sample for draw in draws])
 
     def record_tokens(self, blocks: Iterable[Draws]) -> None:
         for draws, drawn in blocks:
@@ -133,7 +141,8 @@ class Recorder:
                 )
                 reads += [WantedLogits(request, x, places[x - row.start]) for x in logit_positions]
                 request.logit_positions = request.logit_positions[len(logit_positions) :]
-            self._keep_for_later(step, row, places[-1])
+            if not row.guesses:
+                self._keep_for_later(step, row, places[-1])
         self._read_logits(step, [read for read in reads if not read.request.scored])
         self._read_scores(step, [read for read in reads if read.request.scored])
 
@@ -157,9 +166,6 @@ class Recorder:
         )
         if is_kept and row.end == len(sequence.token_ids):
             sequence.hidden = hidden()
-
-    def _start(self, draws: list[Draw | None], logits: Array) -> Draws:
-        return draws, self._sampler.draw(logits, [draw and draw.sample for draw in draws])
 
     def _read_logits(self, step: Step, reads: list[WantedLogits]) -> None:
         for part, logits in self._runner.logits_at(step.outputs, [x.place for x in reads]):

@@ -72,6 +72,7 @@ class Scheduler:
     def requeue_running(self) -> None:
         """Makes every running job wait again, after the cache has been reset."""
         for job in list(self.running):
+            job.backup = None
             self.finish(job)
             self.waiting.add(job)
 
@@ -134,11 +135,35 @@ class Scheduler:
         self._spare -= sum(row.end % self._page_size == 0 for row in rows)
         going_on = all(
             job.running and job.is_sampling and job.sequence.is_computed and job.max_tokens_left > 1
-            for job, _, _ in rows
+            for job in (row.job for row in rows)
         )
         if self._spare < 0 or not going_on:
             return []
-        return [Row(job, end, end + 1) for job, _, end in rows]
+        return [Row(row.job, row.end, row.end + 1) for row in rows]
+
+    def reserve_guesses(self, row: Row, wanted: int) -> int:
+        """Reserves pages for guesses after a scheduled row, and returns for how many.
+
+        Cached prefixes give way to them, but no job does.
+        """
+        sequence, memory = row.job.sequence, self._sizes.memory
+
+        def extra_pages(group: str, count: int) -> int:
+            pages = self._new_pages(group, sequence, row.size + count)
+            pages -= self._new_pages(group, sequence, row.size)
+            if memory.spec.states:  # Its backup will share its state, and any partly filled page.
+                is_partial = row.start % memory.tokens_per_page(group) != 0
+                pages += is_partial and not self._copies(group, sequence)
+            return pages
+
+        def fits(count: int) -> bool:
+            return all(extra_pages(x, count) <= self._available(x) for x in self._reserved)
+
+        self._until(lambda: fits(wanted), self._cache.evict_replaceable)
+        if count := next(filter(fits, range(wanted, 0, -1)), 0):
+            for group in self._reserved:
+                self._reserved[group] += extra_pages(group, count)
+        return count
 
     def stuck(self) -> tuple[Request, OutOfPages]:
         """Returns the request that found no page after all else gave way, and its error."""
@@ -386,6 +411,9 @@ class Scheduler:
         return True
 
     def _take_pages_from(self, job: Job) -> None:
+        if job.backup is not None:
+            self._cache.release(job.backup)
+            job.backup = None
         self._cache.discard(job.sequence, job.replaces)
         job.running = False
 

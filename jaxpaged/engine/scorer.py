@@ -115,7 +115,7 @@ class Scorer:
         fork.observation = seen
         while fork.num_pending:
             count = self._next_chunk(fork, make_room)
-            inputs = runner.inputs([(fork, count)], reads)
+            inputs = runner.inputs([(fork, fork.pending_ids(count))], reads)
             runner.lower_if_new(inputs)  # Which checks that the model is unchanged.
             runner.copy_shared_tails([fork])
             outputs = runner.run(inputs)

@@ -56,6 +56,9 @@ class Sequence:
     def num_pending(self) -> int:
         return len(self.token_ids) - self.num_computed
 
+    def pending_ids(self, most: int) -> list[int]:
+        return self.token_ids[self.num_computed : self.num_computed + most]
+
     @property
     def next_edit(self) -> Edit | None:
         return next(iter(self.history.edits[self.num_applied :]), None)

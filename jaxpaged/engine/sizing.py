@@ -93,9 +93,21 @@ class Sizes:
 
         An extension may fork its context, and a prompt stays until its samples have forked. One
         more is for a cached prefix, which cannot give way to a sequence that forks from it, and one
-        for a probe.
+        for a probe. A row that guesses keeps any recurrent state in a fork.
         """
-        return self.config.max_contexts * (2 if self.memory.releases else 1) + 2 * self.max_seqs + 2
+        contexts = self.config.max_contexts * (2 if self.memory.releases else 1)
+        backups = self.guessing_step if self.memory.spec.states else 0
+        return contexts + 2 * self.max_seqs + 2 + backups
+
+    @functools.cached_property
+    def guessing_step(self) -> int:
+        """The most tokens of a step that has guesses, or 0 if the engine does not speculate.
+
+        Beyond it, a step's time is mostly arithmetic, so a guess costs as much as it can save.
+        """
+        if self.config.speculate is None:
+            return 0
+        return min(2 * machine.current().weight_bound_rows, self.chunk_size, self.longest_step)
 
     @functools.cached_property
     def longest_step(self) -> int:

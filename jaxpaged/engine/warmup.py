@@ -20,6 +20,7 @@ def warmup(
     editor: Editor,
     schedule: CompressionSchedule,
     free_slot: Callable[[], int],
+    speculates: bool,
 ) -> Iterator[Lowered | None]:
     """Yields wherever other work may run, and gives a large program just before it is compiled."""
     shapes, cache = runner.shapes, runner.cache
@@ -55,11 +56,14 @@ def warmup(
         yield None
         [(_, logits)] = runner.logits_after([hidden] * size)
         sampler.warmup(logits)
+        for due in [x for x in shapes.head if x <= size and speculates]:
+            list(runner.rows_at(logits, [0] * due))
 
     yield from editor.warmup(free_slot)
 
     yield None
     runner.copy_shared_tails([], always=True)
+    runner.confirm([], always=True)
     cache.flush()
     for size in FLUSH_SIZES:
         cache.flush(size)

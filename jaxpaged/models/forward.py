@@ -146,14 +146,15 @@ def _backend(kv: PagedKV | DenseKV) -> str:
 
 def advance(
     model: Model,
-    kv: KV,
+    kv: PagedKV,
     batch: Batch,
     kind: StepKind,
     sparse_rows: Annotated[Array, "rows"] | None = None,
-) -> tuple[ModelOutputs, KV, Array]:
-    """Runs a step up to the model's head, as the engine does."""
+    tentative_rows: Annotated[Array, "rows"] | None = None,
+) -> tuple[ModelOutputs, PagedKV, Array]:
+    """Runs a step up to the model's head, as the engine does. Tentative rows end in guesses."""
     run, _, every, last = _run_layers(model, kv, batch, kind, sparse_rows)
-    kv, status = run.finish()
+    kv, status = run.finish(tentative=tentative_rows)
     return ModelOutputs(every, last, run.records if kind.observed else {}), kv, status
 
 

@@ -1,6 +1,7 @@
 """What ``logit_bias``, the penalties and ``min_tokens`` do to one reply's next logits."""
 
 import collections
+import copy
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -46,6 +47,12 @@ class Penalties:
 
     def __len__(self) -> int:
         return len(self._columns)
+
+    def copy(self) -> "Penalties":
+        twin = copy.copy(self)
+        twin._counts, twin._columns = self._counts.copy(), self._columns.copy()
+        twin.ids, twin.terms = self.ids.copy(), self.terms.copy()
+        return twin
 
     def record(self, token: int) -> None:
         """Updates the table for the reply's next token."""

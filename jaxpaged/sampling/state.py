@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxpaged.sampling.chat_matcher import ChatMarkers, ChatMatcher
 from jaxpaged.sampling.grammar import Grammar, Matcher
-from jaxpaged.sampling.params import SamplingParams
+from jaxpaged.sampling.params import CONSTRAINTS, SamplingParams
 from jaxpaged.sampling.penalties import Penalties, has_penalty
 
 
@@ -65,6 +65,17 @@ class Sample:
         if self.grammar and self.markers:
             return ChatMatcher(self.grammar, self.end_tokens, self.markers)
         return Matcher(self.grammar, self.end_tokens) if self.grammar else None
+
+    def for_draft(self, token_ids: list[int], max_tokens: int) -> "Sample":
+        """Returns a reply for another model, which goes on from this one's tokens with its noise.
+
+        It has the same penalties, but no constraint or processor.
+        """
+        left_out: dict[str, Any] = dict.fromkeys(("logits_processor", "logprobs", *CONSTRAINTS))
+        params = dataclasses.replace(self.params, **left_out)
+        draft = Sample(params, token_ids, self.seed, self.index, max_tokens, self.end_tokens)
+        draft.penalties = None if self.penalties is None else self.penalties.copy()
+        return draft
 
     def append(self, token: int) -> None:
         self.token_ids.append(token)

@@ -60,6 +60,7 @@ class Tokenizer:
         templates = chat_template, tool_template
         extras = repr((sorted(self.special_tokens.items()), templates, self._needs_bos))
         self._digest = hashlib.sha256((definition + extras).encode()).digest()
+        self._added_ids = frozenset(added)
         self._special_ids = frozenset(index for index, token in added.items() if token.special)
         ends = map(self.special_tokens.get, ("bos_token", "eos_token"))
         self.bos_token_id, self.eos_token_id = (
@@ -176,6 +177,12 @@ def contents_of(tokenizer: Tokenizer) -> dict[str, Any]:
     names = ("definition", "special_tokens", "chat_template")
     optional = {"tool_template": tokenizer._tool_template, "needs_bos": tokenizer._needs_bos}
     return {x: getattr(tokenizer, x) for x in names} | {k: x for k, x in optional.items() if x}
+
+
+def ordinary_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Returns its tokens by id, less the added ones, which related models name differently."""
+    vocabulary = tokenizer._backend.get_vocab()
+    return {index: x for x, index in vocabulary.items() if index not in tokenizer._added_ids}
 
 
 def render(

@@ -21,7 +21,8 @@ def test_a_short_soak(tmp_path, ctrl_c, name):
         if run.done.keys() >= wanted:
             break
     assert run.done.keys() >= wanted
-    assert run.llm.stats().preemptions > 0
+    assert (stats := run.llm.stats()).preemptions > 0
+    assert (0 < stats.accepted_tokens < stats.drafted_tokens) == name.endswith("-guessing")
 
 
 @pytest.mark.long

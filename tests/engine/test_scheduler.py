@@ -103,7 +103,7 @@ class Bench:
     def step(self, rows=None):
         """Returns each row's name and how many tokens it computed, in order."""
         rows = self.scheduler.schedule() if rows is None else rows
-        for job, start, end in rows:
+        for job, start, end, _ in rows:
             self.table.write(job.sequence.slot, start, end)
             job.sequence.num_computed = end
             if job.is_sampling and not job.sequence.num_pending:

@@ -15,14 +15,11 @@ from experiments.recipes.beam_search import beam_search
 from experiments.recipes.kivi import Kivi, compare, quantise
 from experiments.recipes.own_model import OwnModel
 from experiments.recipes.policy_gradient import share_of_even_ids, train
-from experiments.recipes.speculate import look_up, speculate
 from jaxpaged.models.weights.sources import named_weights
 from tests.support import (
     assert_follows_oracle,
-    assert_no_page_lost,
     engine,
     fresh,
-    greedy,
     ids,
     paged,
     tiny,
@@ -56,20 +53,6 @@ def test_beam_search_equals_a_plain_search_across_the_window():
 
     logits = cache.feed(0, ids(0, 250))[-1]  # Six tokens short of max_len.
     assert not beam_search(tiny(), cache.kv, logits, width=3, steps=32)[0].ok
-
-
-def test_look_up_prefers_the_longest_and_then_the_latest_match():
-    assert look_up([1, 2, 7, 8, 2, 9, 1, 2], 2) == [7, 8]
-    assert look_up([2, 7, 2, 9, 5, 2], 2) == [9, 5]
-    assert look_up([1, 2, 3], 2) == look_up([1], 2) == look_up([1, 1], 0) == []
-
-
-def test_greedy_speculation_gives_the_greedy_text_in_fewer_steps():
-    llm, prompt = engine(), ids(0, 20)
-    reply, steps = speculate(llm, prompt, 120)
-    assert reply == llm.generate(prompt, greedy(120))[0].outputs[0].token_ids
-    assert steps < 120
-    assert_no_page_lost(llm)
 
 
 @pytest.mark.slow

@@ -237,9 +237,17 @@ class Group(struct.PyTreeNode):
         return plan._replace(page_origin=origin) if may_lack_pages else plan
 
     def commit(
-        self, slots: Array, reserved: Reservation, lengths: Array, views: Mapping[int, LayerView]
+        self,
+        slots: Array,
+        reserved: Reservation,
+        lengths: Array,
+        views: Mapping[int, LayerView],
+        tentative: Array | None = None,
     ) -> "Group":
-        """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took."""
+        """Stores the appends, then releases. A row at slot ``NOWHERE`` gives back what it took.
+
+        An exact policy releases nothing of a ``tentative`` row, until ``confirm``.
+        """
         done = slots != NOWHERE
         rows = reserved.rows
         dropped = [
@@ -251,9 +259,18 @@ class Group(struct.PyTreeNode):
             rows, released = self.evict(rows, lengths, due, views)
         elif self.releases:
             rows, released = self.release(rows, lengths)
+            if tentative is not None:
+                rows, done = reserved.rows.select(tentative, rows), done & ~tentative
         if self.releases:
             dropped.append(jnp.where(done[:, None], released, NOWHERE).ravel())
         return self.put(slots, rows, jnp.concatenate(dropped))
+
+    def confirm(self, slots: Array, lengths: Array) -> "Group":
+        """Releases what ``commit`` held back from tentative rows, which now have these lengths."""
+        if not self.releases or self.policy.interval is not None:
+            return self
+        rows, released = self.release(self.get(slots), lengths)
+        return self.put(slots, rows, jnp.where((slots != NOWHERE)[:, None], released, NOWHERE))
 
     def release(self, rows: TableRows, lengths: Array) -> tuple[TableRows, Array]:
         """Returns what an exact policy keeps of these rows, and the ids of the other pages."""

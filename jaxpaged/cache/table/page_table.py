@@ -105,15 +105,29 @@ class PageTable(struct.PyTreeNode):
         return self.replace(groups=groups), reserved
 
     def commit(
-        self, append: Append, refused: Array, views: dict[str, dict[int, LayerView]]
+        self,
+        append: Append,
+        refused: Array,
+        views: dict[str, dict[int, LayerView]],
+        tentative: Array | None = None,
     ) -> "PageTable":
-        """Stores the appends. Pages are released only now, as every layer needed the old window."""
+        """Stores the appends. Pages are released only now, as every layer needed the old window.
+
+        A ``tentative`` row keeps its old window too, so that it can be cut back before ``confirm``.
+        """
         slots = jnp.where((append.counts > 0) & ~refused, append.slots, NOWHERE)
         groups = {
-            name: group.commit(slots, append.reserved[name], append.lengths, views.get(name, {}))
+            name: group.commit(
+                slots, append.reserved[name], append.lengths, views.get(name, {}), tentative
+            )
             for name, group in self.groups.items()
         }
         return self._with(groups, slots, append.lengths)
+
+    def confirm(self, slots: Array) -> "PageTable":
+        """Releases the pages that tentative rows no longer need. ``NOWHERE`` pads the slots."""
+        lengths = self.lengths.at[slots].get(mode="clip")
+        return self.replace(groups={n: g.confirm(slots, lengths) for n, g in self.groups.items()})
 
     @jax.jit
     def free(self, slots: Array) -> "PageTable":

@@ -39,7 +39,12 @@ class StateGroup(Group):
         return writing & (is_shared if preallocated else lengths > 0)
 
     def commit(
-        self, slots: Array, reserved: Reservation, lengths: Array, views: Mapping[int, LayerView]
+        self,
+        slots: Array,
+        reserved: Reservation,
+        lengths: Array,
+        views: Mapping[int, LayerView],
+        tentative: Array | None = None,
     ) -> Group:
         rows = reserved.rows._replace(floor=lengths)  # A state cannot go back.
         return super().commit(slots, reserved._replace(rows=rows), lengths, views)

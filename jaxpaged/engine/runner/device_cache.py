@@ -125,6 +125,13 @@ class DeviceCache:
         self._unchecked.append((status, len(queued)))
         return True
 
+    def confirm(self, slots: list[int]) -> None:
+        """Releases the pages that a step left to these slots, since their rows were tentative."""
+        rows = np.full(self._sizes.guessing_step, NOWHERE, np.int32)
+        rows[: len(slots)] = slots
+        table, counts = programs.confirm((kv := self.kv).table, rows)
+        self.replace(kv.replace(table=table), counts)
+
     def free_pages(self, group: str) -> int:
         """Returns a number of pages that are surely free."""
         return int(self._host_counts().free[group])

@@ -67,16 +67,26 @@ STEP_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=3, compiler_options=STEP_OPTIONS)
 def forward(
-    model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
+    model: FlatModel,
+    kv: PagedKV,
+    batch: Batch,
+    kind: StepKind,
+    sparse_rows: Array | None = None,
+    tentative_rows: Array | None = None,
 ) -> Stepped:
     """Runs a step of any rows. The head is a program of its own, as most tokens need no logits."""
-    hidden, kv, status = advance(model.runnable(), kv, batch, kind, sparse_rows)
+    hidden, kv, status = advance(model.runnable(), kv, batch, kind, sparse_rows, tentative_rows)
     return kv, PageCounts.of(kv.table), Outputs(status, hidden.tokens, None, hidden.records)
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=3, compiler_options=STEP_OPTIONS)
 def decode(
-    model: FlatModel, kv: PagedKV, batch: Batch, kind: StepKind, sparse_rows: Array | None = None
+    model: FlatModel,
+    kv: PagedKV,
+    batch: Batch,
+    kind: StepKind,
+    sparse_rows: Array | None = None,
+    tentative_rows: None = None,
 ) -> Stepped:
     """Runs a step of one token a row, and the head."""
     module = model.runnable()
@@ -107,6 +117,12 @@ def share(
     """Gives slots the first tokens of others or of themselves: forks, truncations and frees."""
     table, status = table.share(*shares)
     return table, PageCounts.of(table), status
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def confirm(table: PageTable, slots: Array) -> tuple[PageTable, PageCounts]:
+    table = table.confirm(slots)
+    return table, PageCounts.of(table)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     batch: Batch
     kind: StepKind
     sparse_rows: Annotated[Any, "rows"] | None = None
+    tentative_rows: Annotated[Any, "rows"] | None = None  # Those that end in guesses.
 
     def with_tokens(self, tokens: Annotated[Array, "rows"]) -> "Inputs":
         return self._replace(batch=dataclasses.replace(self.batch, tokens=tokens))
@@ -50,6 +51,7 @@ class Runner:
             sizes.config.backend, memory.spec, memory.page_size, memory.pool_format
         )
         self.shapes = Shapes.choose(sizes, self.backend)
+        self._has_tentative_rows = bool(sizes.guessing_step) and memory.releases_at_any_step
         # Deterministic bits need one program for every step, whatever a context may come to need.
         fixed = self._deterministic and memory.is_compressible
         has_origins = fixed or memory.compresses
@@ -69,18 +71,21 @@ class Runner:
         self._model = model
         self._lowered: set[Hashable] = set()  # New weights may have new dtypes.
 
-    def inputs(self, rows: list[tuple[Sequence, int]], reads: Reads) -> Inputs:
-        """Returns a step that computes that many pending tokens of each, and gives ``reads``."""
+    def inputs(self, rows: list[tuple[Sequence, list[int]]], reads: Reads) -> Inputs:
+        """Returns a step that appends these tokens to each sequence, and gives ``reads``.
+
+        Any that go beyond a sequence's pending tokens are guesses.
+        """
         slots = _slots([sequence for sequence, _ in rows])
-        chunks = [x.token_ids[x.num_computed : x.num_computed + count] for x, count in rows]
-        tokens, shapes = [token for chunk in chunks for token in chunk], self.shapes
+        tokens, shapes = [token for _, chunk in rows for token in chunk], self.shapes
         sparse = [x.history.is_sparse(x.num_computed) for x, _ in rows]
         is_unusual = (
             reads and _observing(reads | self._decode_reads) != _observing(self._decode_reads)
         ) or (self._memory.sparse and not all(sparse))
         if not shapes.decode or len(tokens) > len(rows) or is_unusual:
-            counts, size = [count for _, count in rows], bucket(shapes.tokens, len(tokens))
-            return self.mixed_inputs(slots, tokens, counts, size, sparse, reads)
+            counts, size = [len(chunk) for _, chunk in rows], bucket(shapes.tokens, len(tokens))
+            tentative = [len(chunk) > sequence.num_pending for sequence, chunk in rows]
+            return self.mixed_inputs(slots, tokens, counts, size, sparse, reads, tentative)
         sharing = bool(shapes.sharing) and self.cache.share_a_prefix(slots)
         size = bucket(shapes.sharing if sharing else shapes.decode, len(slots))
         return self.decode_inputs(slots, tokens, size, sharing)
@@ -93,13 +98,17 @@ class Runner:
         size: int,
         sparse: list[bool] | None = None,
         reads: Reads = Reads(),
+        tentative: list[bool] | None = None,
     ) -> Inputs:
         rows = min(size, self.shapes.rows)
         batch = Batch(_ints(slots, rows), _ints(tokens, size), _ints(counts, rows))
         mode: Mode = "invariant" if self._deterministic else "mixed"
         kind = StepKind(mode, preallocated=True, **_observing(reads | self._mixed_reads))
         return Inputs(
-            batch, kind, self._memory.sparse and padded(np.array(sparse or [], bool), rows)
+            batch,
+            kind,
+            _flags(sparse, rows) if self._memory.sparse else None,
+            _flags(tentative, rows) if self._has_tentative_rows else None,
         )
 
     def decode_inputs(
@@ -140,17 +149,25 @@ class Runner:
         self.cache.replace(kv, counts)
         return outputs
 
+    def confirm(self, sequences: list[Sequence], always: bool = False) -> None:
+        """Lets the windows of sequences that had guesses move on, now that their lengths stand."""
+        if self._has_tentative_rows and (sequences or always):
+            self.cache.confirm(_slots(sequences))
+
     def hidden_at(self, outputs: Outputs, place: int) -> Annotated[Array, "1 hidden"]:
         return programs.take(outputs.hidden, _ints([place], 1))
 
     def logits_at(self, outputs: Outputs, places: list[int]) -> Blocks:
         """Yields the logits after these tokens of a step, running the head if need be."""
+        if outputs.logits is not None:
+            return self.rows_at(outputs.logits, places)
+        return ((part, self._head(x)) for part, x in self.rows_at(outputs.hidden, places))
+
+    def rows_at(self, array: Annotated[Array, "rows width"], places: list[int]) -> Blocks:
+        """Yields these rows of an array, padded as logits are."""
         for part, size in self._head_buckets(len(places)):
             rows = np.array(_repeating_last(places[part], size), np.int32)
-            if outputs.logits is None:
-                yield part, self._head(programs.take(outputs.hidden, rows))
-            else:
-                yield part, programs.take(outputs.logits, rows)
+            yield part, programs.take(array, rows)
 
     def logits_after(self, hidden: list[Any]) -> Blocks:
         """Yields the logits that follow results of ``hidden_at``."""
@@ -198,6 +215,10 @@ def _slots(sequences: list[Sequence]) -> list[int]:
 def _repeating_last(rows: list[Any], size: int) -> list[Any]:
     """Pads a list with its last item, which the native matmul computes only once."""
     return rows + rows[-1:] * (size - len(rows))
+
+
+def _flags(values: list[bool] | None, size: int) -> np.ndarray:
+    return padded(np.array(values or [], bool), size)
 
 
 def _ints(values: list[int], size: int) -> Any:

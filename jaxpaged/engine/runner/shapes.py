@@ -45,6 +45,8 @@ class Shapes(NamedTuple):
         splits_off = backend in MOSAIC and sizes.max_seqs > 1
         sharing = ladder(32, 4, sizes.max_seqs) if splits_off else []
         head = [1, *ladder(8, 4, 64)]
+        if skips_padding and sizes.guessing_step:
+            head = sorted({*head, SHORT_STEPS[0]})
         return cls(sorted(set(tokens)), decode, sharing, head, sizes.max_seqs, skips_padding)
 
 

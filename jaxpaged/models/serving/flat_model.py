@@ -87,6 +87,11 @@ class FlatModel:
             module, lambda _, x: dequantize(x, self.dtype) if is_quantised(x) else x
         )
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weights take as they are held."""
+        return sum(leaf.nbytes for leaf in self.leaves)
+
     def float_bytes(self) -> int:
         """Returns the memory that the weights would take in ``dtype``."""
         return sum(
