@@ -52,8 +52,3 @@ class Metrics(Collector):
             yield pages
         yield CounterMetricFamily("jaxpaged_preemptions", "Sequences preempted.", stats.preemptions)
         yield CounterMetricFamily("jaxpaged_compiles", "Programs compiled.", stats.compiles)
-        for name, about, count in (
-            ("drafted_tokens", "Guesses that steps have verified.", stats.drafted_tokens),
-            ("accepted_tokens", "Those that were right.", stats.accepted_tokens),
-        ):
-            yield CounterMetricFamily(f"jaxpaged_{name}", about, count)

@@ -29,6 +29,7 @@ from tests.support import (
     golden,
     greedy,
     ids,
+    noisy,
     padded_batch,
     paged,
     runner_of,
@@ -99,6 +100,14 @@ def check_engine(mesh, folder):
     gc.collect()
     assert_no_page_lost(llm)
     print("drawn", [output.token_ids for output in unseeded[0].outputs])
+
+
+def check_guesses(mesh):
+    llm = engine(DATA / "gemma4-dense", mesh=mesh, max_seqs=1, speculate=jp.Draft(noisy()))
+    prompt = golden()["tokens"][: int(golden()["greedy_prompt_len"])].tolist()
+    assert llm.generate(prompt, greedy(24))[0].outputs[0].token_ids == golden()["greedy"].tolist()
+    assert 0 < llm.stats().accepted_tokens < llm.stats().drafted_tokens
+    assert_no_page_lost(llm)
 
 
 def check_edits(mesh, folder):
@@ -209,7 +218,7 @@ def check_other_layers(mesh, folder):
 
 def main(case, *arguments):
     jax.config.update("jax_disable_most_optimizations", case != "lowering")  # As in conftest.py.
-    if case == "hosts":
+    if case in ("hosts", "guessing-hosts"):
         address, host, folder = arguments
         jax.config.update("jax_num_cpu_devices", 1)
         jax.distributed.initialize(
@@ -222,6 +231,8 @@ def main(case, *arguments):
         with pytest.raises(ValueError, match="unset JAX_COMPILATION_CACHE_DIR"):
             jp.load_model(DATA / "qwen3", mesh=mesh_of(2))
         jax.config.update("jax_compilation_cache_dir", None)
+        if case == "guessing-hosts":
+            return check_guesses(mesh_of(2))
         for name in ("gemma4-dense", "gemma4-moe", "qwen3"):
             check_step(name, mesh_of(2))
         check_engine(mesh_of(2), Path(folder))
@@ -238,6 +249,8 @@ def main(case, *arguments):
         check_pasts(mesh_of(4), Path(arguments[0]))
     elif case == "layers":
         check_other_layers(mesh_of(2), Path(arguments[0]))
+    elif case == "guesses":
+        check_guesses(mesh_of(4, explicit=True))
     elif case == "blocks":
         check_blocks(mesh_of(4))
     elif case == "engine":

@@ -23,6 +23,12 @@ def run(*commands):
     return outputs
 
 
+def run_on_two_hosts(case, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    return run(*([case, address, host, folder] for host in range(2)))
+
+
 def long(case):
     return pytest.param(case, marks=pytest.mark.long)
 
@@ -82,11 +88,15 @@ def test_the_sharded_pallas_step_lowers_for_a_gpu():
     run(["lowering"])
 
 
+@pytest.mark.long
+def test_a_draft_on_a_mesh_and_on_two_hosts(tmp_path):
+    run(["guesses"])
+    run_on_two_hosts("guessing-hosts", tmp_path)
+
+
 @pytest.mark.slow
 def test_two_hosts_match_the_goldens_and_take_the_same_decisions(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    outputs = run(*(["hosts", address, host, tmp_path] for host in range(2)))
+    outputs = run_on_two_hosts("hosts", tmp_path)
     first, second = (output[output.index("drawn") :].splitlines()[0] for output in outputs)
     assert first == second
     assert_restores_on_one_device(tmp_path)
