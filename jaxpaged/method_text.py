@@ -18,6 +18,12 @@ _OWN = re.compile(r"""(?<![\w."'])[A-Za-z_][\w.]*:[A-Za-z_][\w.]*""")
 _EXAMPLE = "'TopTokens(256, SnapKV(), interval=64)' or module:name"
 _KEEP = "keep"
 _DRAFTERS = "NGram", "Draft"
+_DRAFTER_NAME = re.compile(r"\s*(?:jp\.)?(ngram|draft)\s*(?=\(|$)", re.IGNORECASE)
+_STRING = r"""("[^"]*"|'[^']*')"""
+
+
+class _Misspelled(ValueError):
+    """The text is not the Python that a flag takes."""
 
 
 def parse(text: str, keep: float | None = None) -> Any:
@@ -30,10 +36,22 @@ def parse(text: str, keep: float | None = None) -> Any:
 
 def parse_drafter(text: str) -> Any:
     """Reads ``--speculate``: ``ngram``, Python's spelling, ``module:name``, or a draft's name."""
-    if text == "ngram":
-        return jp.NGram()
-    is_code = text.partition("(")[0].strip().removeprefix("jp.") in _DRAFTERS or _OWN.match(text)
-    return parse(text) if is_code and not os.path.exists(text) else jp.Draft(text)
+    if os.path.exists(text) and text != "ngram":
+        return jp.Draft(text)
+    if named := _DRAFTER_NAME.match(text):
+        [name] = [x for x in _DRAFTERS if x.lower() == named[1].lower()]
+        code = name + text[named.end() :]
+    elif text.strip() and not _OWN.match(text):
+        return jp.Draft(text)
+    else:
+        code = text
+    try:
+        return parse(code)
+    except _Misspelled:
+        raise ValueError(
+            f"{text!r:.80} is not a source of guesses, such as ngram, 'NGram(4)', a model's name, "
+            "'Draft(\"owner/name\", 6)' or module:name"
+        ) from None
 
 
 def uses_keep(text: str) -> bool:
@@ -46,13 +64,16 @@ def _tree_of(text: str) -> tuple[ast.expr, dict[str, str]]:
     own: dict[str, str] = {}
 
     def stand_in(match: re.Match[str]) -> str:
+        if match[1]:  # A string is left as it is.
+            return match[0]
         own[name := f"own_{len(own)}"] = match[0]
         return name
 
+    source = re.sub(f"{_STRING}|{_OWN.pattern}", stand_in, _SHORT.get(text, text))
     try:
-        return ast.parse(_OWN.sub(stand_in, _SHORT.get(text, text)).strip(), mode="eval").body, own
+        return ast.parse(source.strip(), mode="eval").body, own
     except (SyntaxError, RecursionError, MemoryError):
-        raise ValueError(f"{text!r:.80} is not a policy, such as {_EXAMPLE}") from None
+        raise _Misspelled(f"{text!r:.80} is not a policy, such as {_EXAMPLE}") from None
 
 
 def _evaluate(node: ast.expr, own: dict[str, str], keep: float | None) -> Any:
@@ -80,7 +101,7 @@ def _literal(node: Any) -> Any:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        raise ValueError(f"write numbers, strings, lists and names, as in {_EXAMPLE}") from None
+        raise _Misspelled(f"write numbers, strings, lists and names, as in {_EXAMPLE}") from None
 
 
 def _look_up(node: ast.expr, own: dict[str, str]) -> Any:

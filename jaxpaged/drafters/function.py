@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxpaged import validate
 from jaxpaged.drafters.ngram import NGram
-from jaxpaged.engine import Drafter, DraftRequest, Sizes
+from jaxpaged.engine import Answer, Drafter, DraftRequest, Sizes
 
 _MOST_GUESSES = 8
 _ASSUMED_COST = 0.02  # The engine never times anything, so it takes a user's function to be quick.
@@ -21,10 +21,10 @@ class FunctionDrafter(Drafter):
         if isinstance(function, NGram):
             self.most_guesses, self.cost = function.tokens, 0
 
-    def guess(self, requests: list[DraftRequest]) -> list[list[int] | Exception]:
+    def guess(self, requests: list[DraftRequest]) -> list[Answer]:
         return [self._guess_one(request) for request in requests]
 
-    def _guess_one(self, request: DraftRequest) -> list[int] | Exception:
+    def _guess_one(self, request: DraftRequest) -> Answer:
         try:
             ids = validate.token_ids(_GUESSES, self._function(request.token_ids, request.most))
             validate.in_vocabulary(_GUESSES, ids, self._vocab_size)

@@ -21,4 +21,4 @@ from jaxpaged.engine.scorer import SharedScore
 from jaxpaged.engine.sequence import NextTurn, Sequence
 from jaxpaged.engine.sizing import Sizes
 from jaxpaged.engine.snapshots import MOST_SNAPSHOTS
-from jaxpaged.engine.speculation.drafter import Drafter, DraftRequest
+from jaxpaged.engine.speculation.drafter import Answer, Drafter, DraftRequest

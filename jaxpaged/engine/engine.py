@@ -231,6 +231,10 @@ class Engine:
             scores[np.array(spec.owners(GLOBAL))[pool], head, positions[held]] = by_rank[held]
         return scores
 
+    def num_cached(self, token_ids: list[int], salt: str | None) -> int:
+        """Returns how many of a prompt's tokens the prefix cache could give it now."""
+        return self._cache.find(Sequence(token_ids, salt=salt), len(token_ids) - 1, None).length
+
     def check_params(self, params: SamplingParams) -> SamplingParams:
         """Returns them as a ``Sample`` takes them, or raises if they do not suit the model."""
         return self._sampler.check(params)

@@ -40,6 +40,10 @@ class Job:
         return self.request.tenant
 
     @property
+    def length(self) -> int:
+        return len(self.sequence.token_ids)
+
+    @property
     def sample(self) -> Sample | None:
         return None if self.index is None else self.request.samples[self.index]
 

@@ -42,6 +42,8 @@ class Draw(NamedTuple):
 
     job: Job
     number: int  # Of the sample.
+    # Its row has guesses. If one overflows, its NaN can reach the tokens before it.
+    is_tentative: bool = False
 
     @property
     def sample(self) -> Sample:
@@ -113,7 +115,8 @@ class Recorder:
                     continue
                 update = self.update_for(draw.job.request)
                 if isinstance(token, FloatingPointError):
-                    self._fail_for_overflow(update.request, len(draw.job.sequence.token_ids))
+                    if not draw.is_tentative:
+                        self._fail_for_overflow(update.request, len(draw.job.sequence.token_ids))
                     continue
                 if isinstance(token, Exception):
                     update.error = update.error or token

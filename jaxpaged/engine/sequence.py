@@ -54,6 +54,7 @@ class Sequence:
 
     @property
     def num_pending(self) -> int:
+        """The tokens that the cache lacks. It is negative while the cache holds guesses."""
         return len(self.token_ids) - self.num_computed
 
     def pending_ids(self, most: int) -> list[int]:

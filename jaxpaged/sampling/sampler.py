@@ -99,7 +99,8 @@ class Sampler:
         adjusted, errors = self._adjust(logits, live)
         rows = [_PADDING] * len(logits)
         for row, sample in live.items():
-            rows[row] = sample.params, sample.seed, sample.index, sample.position
+            position = sample.position + sample.noise_offset
+            rows[row] = sample.params, sample.seed, sample.index, position
         picks = draw(adjusted, DrawSettings.of(rows), raw=logits)
         likeliest = TopLogprobs(logits, picks.log_total, (x.params.logprobs for x in live.values()))
         asked = [None if x is None else (x.params, x.position) for x in samples]

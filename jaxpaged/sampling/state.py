@@ -34,6 +34,7 @@ class Sample:
     max_tokens: int
     end_tokens: frozenset[int]
     start: int = 0  # The position of the prompt's first token, which a past moves.
+    noise_offset: int = 0  # It draws with the noise of so many positions further on.
     grammar: Grammar | None = None
     markers: ChatMarkers | None = None  # They let reasoning and tool calls escape the grammar.
     # Says whether an end token would be plain text if it came next, as it may in reasoning.
@@ -74,6 +75,7 @@ class Sample:
         left_out: dict[str, Any] = dict.fromkeys(("logits_processor", "logprobs", *CONSTRAINTS))
         params = dataclasses.replace(self.params, **left_out)
         draft = Sample(params, token_ids, self.seed, self.index, max_tokens, self.end_tokens)
+        draft.noise_offset = self.start  # The draft does not see a past.
         draft.penalties = None if self.penalties is None else self.penalties.copy()
         return draft
 

@@ -80,7 +80,7 @@ def test_the_shared_prefix_pass_runs_only_for_rows_that_share_one(monkeypatch):
         return choose(*arguments)._replace(sharing=[4])
 
     monkeypatch.setattr(runner.Shapes, "choose", as_on_a_gpu)
-    spy_on(monkeypatch, "decode", lambda *arguments: kinds.append(arguments[-2].no_shared_prefix))
+    spy_on(monkeypatch, "decode", lambda *arguments: kinds.append(arguments[4].no_shared_prefix))
     llm, long = engine(), ids(0, 140)
     for prompts, apart in (([long, ids(1, 140)], True), ([long, [*long, 7]], False)):
         kinds.clear()

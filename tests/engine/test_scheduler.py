@@ -235,7 +235,7 @@ def test_a_step_repeats_only_while_its_pages_are_sure_and_nobody_waits():
         if newcomer:
             bench.add("b", [2])
         for count in itertools.count():
-            [(job, _, job.sequence.num_computed)] = rows  # Launched, and not yet recorded.
+            [(job, _, job.sequence.num_computed, _)] = rows  # Launched, and not yet recorded.
             following = bench.scheduler.repeat(rows)
             bench.step(rows)
             if not (rows := following):

@@ -81,3 +81,7 @@ def test_guesses_give_way_as_the_batch_fills():
         llm.generate(prompts, greedy(60))
         deepest.append(max((most for length, most in seer.asked if length < 30), default=0))
     assert deepest == [8, 3, 0]
+
+    seer.asked.clear()  # Here a step has room for one guess, which would not pay even if right.
+    llm.generate(prompts[:15], greedy(60))
+    assert not seer.asked

@@ -27,6 +27,7 @@ from tests.support import (
     assert_no_page_lost,
     engine,
     greedy,
+    ids,
     noisy,
     runner_of,
     tiny,
@@ -101,6 +102,38 @@ def test_a_draft_of_another_family_sleeps_and_wakes_with_the_model():
         llm.sleep()
         assert draft_engine(llm)._runner.cache._kv is None
     assert llm.stats().drafted_tokens > 200
+
+
+@pytest.mark.slow
+def test_a_draft_reads_a_long_prompt_a_chunk_at_a_time():
+    llm, read = engine(speculate=jp.Draft(tiny())), [0]
+
+    def note(_):
+        read.append(draft_engine(llm).counters()["prefill_tokens"])
+
+    result = llm.submit(prompt := ids(3, 200), GREEDY, on_update=note).result()
+    assert_follows_oracle(prompt, result.outputs[0], greedy=True)
+    assert np.diff(read).max() == 32 and 200 < read[-1] < 250
+    assert llm.stats().accepted_tokens > 25
+
+
+@pytest.mark.long
+def test_a_draft_follows_only_the_replies_that_its_pools_hold_together():
+    options = {"num_pages": 24, "retention": jp.SinkWindow(16, 32, interval=16), "max_len": 256}
+    llm = engine(tiny("llama"), speculate=jp.Draft(tiny("llama")), **options)
+    with never_discouraged():
+        llm.generate([ids(seed, 200) for seed in range(3)], greedy(40))
+    assert llm.stats().drafted_tokens > 0
+    assert draft_engine(llm).counters()["prefill_tokens"] < 3 * 300
+
+
+@pytest.mark.long
+def test_a_draft_has_the_replys_noise_after_a_past():
+    """At this temperature the noise alone decides."""
+    llm = engine(tiny("llama"), speculate=jp.Draft(tiny("llama")), num_pages=24)
+    context = llm.context(PROMPTS[1], past=llm.context(PROMPTS[2]).past())
+    context.generate(jp.SamplingParams(temperature=1e6, seed=0, max_tokens=30, ignore_eos=True))
+    assert llm.stats().accepted_tokens == llm.stats().drafted_tokens > 15
 
 
 @pytest.mark.slow
@@ -218,6 +251,8 @@ def test_a_draft_that_overflows_says_so_and_leaves_a_context_as_it_was():
     [
         ("ngram", jp.NGram()),
         ("NGram(tokens=3)", jp.NGram(3)),
+        ("ngram(3)", jp.NGram(3)),
+        ('Draft("owner/small:Q8_0")', jp.Draft("owner/small:Q8_0")),
         ("jp.Draft('owner/small', 6)", jp.Draft("owner/small", 6)),
         ("owner/small:Q4_K_M", jp.Draft("owner/small:Q4_K_M")),
         ("./Draft (old)", jp.Draft("./Draft (old)")),
@@ -226,6 +261,12 @@ def test_a_draft_that_overflows_says_so_and_leaves_a_context_as_it_was():
 )
 def test_the_commands_spell_each_drafter(text, value):
     assert parse_drafter(text) == value
+
+
+@pytest.mark.parametrize("text", ["NGram(4", "Draft(owner/small)", ""])
+def test_a_misspelled_drafter_gets_examples(text):
+    with pytest.raises(ValueError, match="not a source of guesses, such as ngram"):
+        parse_drafter(text)
 
 
 def test_a_plan_counts_the_draft():

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxpaged as jp
 from jaxpaged.scores import H2O, KeyDiff, SnapKV
@@ -23,6 +24,7 @@ from tests.support import (
     assert_follows_oracle,
     assert_logits,
     assert_no_page_lost,
+    engine,
     fresh,
     greedy,
     ids,
@@ -186,6 +188,21 @@ def test_a_state_with_no_page_to_spare_decodes_plainly():
     got, want = (x.generate(PROMPTS[0], SEEDED) for x in (twins.guessing, twins.plain))
     assert_same_replies(got, want)
     assert not twins.seer.asked
+
+
+@pytest.mark.parametrize("name", [slow("mistral"), long("qwen3.5-moe")])
+def test_a_guess_that_overflows_fails_nothing_unless_it_is_drawn(name):
+    model, cursed = nnx.clone(tiny(name)), 2
+    model.embed_tokens.weight[...] = model.embed_tokens.weight[...].at[cursed].set(np.inf)
+    plain = engine(model, num_pages=24)
+    llm = engine(model, num_pages=24, speculate=lambda _, most: [cursed] * most)
+    params = greedy(20, suppress_tokens=[cursed])
+    with never_discouraged():
+        assert_same_replies(llm.generate(PROMPTS, params), plain.generate(PROMPTS, params))
+        with pytest.raises(RuntimeError, match="the logits after 6 tokens are not finite"):
+            llm.generate(PROMPTS[1], greedy(20, logit_bias={cursed: 99}))
+    assert llm.stats().drafted_tokens > 20
+    assert_no_page_lost(llm)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,7 +86,7 @@ def decode(
     batch: Batch,
     kind: StepKind,
     sparse_rows: Array | None = None,
-    tentative_rows: None = None,
+    tentative_rows: None = None,  # It takes what `forward` does, but a lone token is no guess.
 ) -> Stepped:
     """Runs a step of one token a row, and the head."""
     module = model.runnable()

@@ -1,5 +1,6 @@
 """What the engine asks of a source of guesses."""
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ class DraftRequest(NamedTuple):
     salt: str | None  # Its part of the prefix cache.
 
 
+# Guesses, of which there may be none; the request's own error; or None for "ask me again".
+Answer = list[int] | Exception | None
+
+
 class Drafter:
     """A source of guesses. This one has none, and stands for ``speculate=None``."""
 
@@ -24,9 +29,13 @@ class Drafter:
     cost = 0.0  # The time that it takes for one guess, as a share of one of the model's steps.
     weight_bytes = 0
 
-    def guess(self, requests: list[DraftRequest]) -> list[list[int] | Exception]:
-        """Returns up to ``most`` ids in the vocabulary for each request, or that one's error."""
+    def guess(self, requests: list[DraftRequest]) -> list[Answer]:
+        """Returns up to ``most`` ids in the vocabulary for each request."""
         return [[] for _ in requests]
+
+    def room(self, replies: int) -> int:
+        """Returns how many tokens that many replies may have in all, for it to follow them."""
+        return sys.maxsize
 
     def warmup(self) -> Iterator[Lowered | None]:
         """Runs its programs once, as ``Engine.warmup`` does."""

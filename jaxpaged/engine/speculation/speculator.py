@@ -7,6 +7,7 @@ from jaxpaged.engine.compression_schedule import CompressionSchedule
 from jaxpaged.engine.editor import Editor
 from jaxpaged.engine.job import Job, Row
 from jaxpaged.engine.recorder import Draws, Recorder, Step
+from jaxpaged.engine.request import Request
 from jaxpaged.engine.runner.runner import Runner
 from jaxpaged.engine.scheduler import Scheduler
 from jaxpaged.engine.sequence import Sequence
@@ -21,6 +22,7 @@ from jaxpaged.engine.speculation.verification import Verification
 # long as this many more tokens would,
 _OVERHEAD_TOKENS = 2
 _OVERHEAD_WITH_STATES = 4  # or this many, where a wrong guess makes the next step repeat tokens.
+_MOST_TRIALS = 8  # After one step, since each takes the host a pass over a reply's tokens.
 
 
 class Speculator:
@@ -94,37 +96,56 @@ class Speculator:
         self._verification = None
 
     def run_trials(self, rows: list[Row]) -> None:
-        """Keeps up the records of the replies that get no guesses, if a step has room for any."""
-        if not self._has_room(rows):
+        """Keeps up the records of the replies that get no guesses, but would with better ones."""
+        jobs = [job for job in self._candidates(rows) if job.running and job.is_sampling]
+        records = {job: self._record_of(job) for job in jobs}
+        for job, record in records.items():
+            record.end_trial(job.sequence.token_ids)
+
+        def counts(chances: list[float]) -> list[int]:
+            prospects = [Prospect(chance, self._drafter.most_guesses) for chance in chances]
+            return guess_counts(prospects, len(rows), self._costs)
+
+        if not (jobs and any(counts([1] * len(jobs)))):
             return
-        jobs = [row.job for row in rows if row.job.running and row.job.is_sampling]
-        for job in jobs:
-            self._record_of(job).end_trial(job.sequence.token_ids)
-        prospects = [Prospect(self._record_of(x).chance, self._drafter.most_guesses) for x in jobs]
-        counts = guess_counts(prospects, len(jobs), self._costs)
         due = [
             job
-            for job, count in zip(jobs, counts, strict=True)
-            if not count and self._record_of(job).next_trial <= len(job.sequence.token_ids)
+            for job, count in zip(jobs, counts([x.chance for x in records.values()]), strict=True)
+            if not count and records[job].is_due_for_trial(job.length, self._costs.draft)
         ]
-        for job, guesses in self._ask(dict.fromkeys(due, 1)).items():
-            position = len(job.sequence.token_ids)
-            self._record_of(job).begin_trial(position, guesses, self._costs.draft)
+        due.sort(key=lambda job: records[job].last_trial - job.length)  # Who has waited longest.
+        for job, guesses in self._ask(dict.fromkeys(due[:_MOST_TRIALS], 1)).items():
+            records[job].begin_trial(job.length, guesses)
 
-    def _has_room(self, rows: list[Row]) -> bool:
-        """Returns whether a step is small enough for guesses, and has no prompt."""
+    def _candidates(self, rows: list[Row]) -> list[Job]:
+        """Returns the first of a step's jobs, as many as the drafter has room for.
+
+        A step that is large, or has a prompt, has none.
+        """
         is_small = sum(row.size for row in rows) < self._costs.most_tokens
-        return is_small and all(row.job.sample for row in rows)
+        if not (is_small and all(row.job.sample for row in rows)):
+            return []
+        room, jobs, prompts = self._drafter.room(len(rows)), list[Job](), set[Request]()
+        for job in (row.job for row in rows):
+            # A drafter does not see a past, and samples share their prompt.
+            request = job.request
+            first = len(request.token_ids) if request in prompts else request.history.start
+            if job.length - first <= room:
+                room -= job.length - first
+                jobs.append(job)
+                prompts.add(request)
+        return jobs
 
     def _counts(self, rows: list[Row]) -> list[int]:
-        if not self._has_room(rows):
+        if not (chances := {job: self._record_of(job).chance for job in self._candidates(rows)}):
             return [0] * len(rows)
-        prospects = [Prospect(self._record_of(x.job).chance, self._most_guesses(x)) for x in rows]
+        prospects = [Prospect(chances.get(x.job, 0), self._most_guesses(x)) for x in rows]
         return guess_counts(prospects, sum(row.size for row in rows), self._costs)
 
     def _most_guesses(self, row: Row) -> int:
         job = row.job
-        if row.size > 1 or row.end < len(job.sequence.token_ids) or not job.is_sampling:
+        is_decoding = job.is_sampling and row.size == 1 and row.end == job.length
+        if not is_decoding or self._record_of(job).overflowed_at == job.length:
             return 0
         undrawn = job.max_tokens_left - job.sequence.num_pending
         # What is evicted or edited at a chunk's limit cannot be taken back, so guesses stop short.
@@ -139,7 +160,7 @@ class Speculator:
             if isinstance(answer, Exception):
                 update = self._recorder.update_for(job.request)
                 update.error = update.error or answer
-            else:
+            elif answer is not None:
                 guesses[job], self._record_of(job).had_guess = answer, bool(answer)
         return guesses
 
@@ -155,8 +176,12 @@ class Speculator:
         """Cuts each row back to its right guesses, and does what their step had put off."""
         rows = [(row, places) for _, row, places in step.live_rows() if row.guesses]
         for row, _ in rows:
+            job, record = row.job, self._record_of(row.job)
             for is_right in row.verdicts:
-                self._record_of(row.job).count(is_right)
+                record.count(is_right)
+            if job.is_sampling and all(row.verdicts) and job.length <= row.end:
+                record.overflowed_at = job.length  # A plain step will show whose fault that was.
+                record.count(False)
             self._take_back_wrong_guesses(row)
         advanced = [(row, at) for row, at in rows if row.job.sequence.num_computed > row.start]
         self._runner.confirm([row.job.sequence for row, _ in advanced])
@@ -167,7 +192,7 @@ class Speculator:
     def _take_back_wrong_guesses(self, row: Row) -> None:
         job, sequence = row.job, row.job.sequence
         # The last token that was drawn stays pending, as after any step.
-        length, backup, job.backup = len(sequence.token_ids) - 1, job.backup, None
+        length, backup, job.backup = job.length - 1, job.backup, None
         if backup is None:
             seen = sequence.observation  # It ends where the row began, and so still holds.
             self._cache.truncate(sequence, length)

@@ -4,9 +4,9 @@ import dataclasses
 from typing import NamedTuple
 
 _MEMORY = 0.9  # What each earlier outcome still weighs when another comes.
-_BACKOFF = 3
-# Trials that keep failing come so seldom that their guesses take this share of a reply's time.
-_TRIAL_SHARE = 0.0025
+# The share of a reply's time that trials take: after one that was right, and after many wrong ones.
+_MOST_FOR_TRIALS, _LEAST_FOR_TRIALS = 0.03, 0.0025
+_BACKOFF = 3  # Each wrong one divides the share by this.
 
 
 class _Trial(NamedTuple):
@@ -25,8 +25,9 @@ class TrackRecord:
     right: float = 0.75  # A new reply gets the benefit of the doubt.
     wrong: float = 0.25
     had_guess: bool = True  # Whether the drafter gave anything when it was last asked.
-    next_trial: int = 0  # The length from which another trial is due.
-    _gap: int = 1
+    overflowed_at: int = 0  # A length at which a guess may have spoiled the logits.
+    last_trial: int = 0  # The length at which that began.
+    _share: float = _MOST_FOR_TRIALS * _BACKOFF
     _trial: _Trial | None = None
 
     @property
@@ -37,13 +38,16 @@ class TrackRecord:
         self.right = _MEMORY * self.right + is_right
         self.wrong = _MEMORY * self.wrong + (not is_right)
         if is_right:
-            self.next_trial, self._gap = 0, 1
+            self._share = _MOST_FOR_TRIALS
 
-    def begin_trial(self, position: int, guesses: list[int], cost: float) -> None:
-        """Notes a guess, if there is one. Until one is right, the gap between trials grows."""
+    def is_due_for_trial(self, length: int, cost: float) -> bool:
+        """Takes the ``cost`` of a guess, as a share of a step's time."""
+        return (length - self.last_trial) * self._share >= cost
+
+    def begin_trial(self, position: int, guesses: list[int]) -> None:
+        """Notes a guess, if there is one. It counts against later trials until it proves right."""
         self._trial = _Trial(position, guesses[0]) if guesses else None
-        self.next_trial = position + self._gap
-        self._gap = min(_BACKOFF * self._gap, max(round(cost / _TRIAL_SHARE), 1))
+        self.last_trial, self._share = position, max(self._share / _BACKOFF, _LEAST_FOR_TRIALS)
 
     def end_trial(self, token_ids: list[int]) -> None:
         """Counts the last trial, once its token has been drawn."""

@@ -15,9 +15,14 @@ class _Candidate(NamedTuple):
 
     @property
     def is_due(self) -> bool:
+        """Whether it is the reply's next draw, and all the guesses before it were right."""
         job = self.row.job
-        has_come_here = len(job.sequence.token_ids) == self.row.known_end + self.nth
+        has_come_here = job.length == self.row.known_end + self.nth
         return job.running and job.is_sampling and has_come_here and all(self.row.verdicts)
+
+    @property
+    def draw(self) -> Draw:
+        return Draw(self.row.job, self.row.job.index or 0, is_tentative=bool(self.row.guesses))
 
 
 class Verification:
@@ -35,14 +40,15 @@ class Verification:
             places += own[-len(row.guesses) - 1 :]
         blocks = runner.logits_at(step.outputs, places)
         self._blocks = [(candidates[part], logits) for part, logits in blocks]
+        self._tried: set[_Candidate] = set()  # One that overflows gives no token, and stays due.
 
     def draw(self) -> list[Draws]:
         """Starts the next draw of each row that has one."""
         started = []
         for candidates, logits in self._blocks:
-            due = [place for place, x in enumerate(candidates) if x.is_due]
-            jobs = [candidates[place].row.job for place in due]
+            due = [place for place, x in enumerate(candidates) if x.is_due and x not in self._tried]
+            self._tried.update(candidates[place] for place in due)
             for part, own in self._runner.rows_at(logits, due):
-                draws: list[Draw | None] = [Draw(job, job.index or 0) for job in jobs[part]]
+                draws: list[Draw | None] = [candidates[place].draw for place in due[part]]
                 started.append(self._recorder.start(draws, own))
         return started
