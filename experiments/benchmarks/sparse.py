@@ -60,7 +60,7 @@ def race(sequences: int, tokens: int, pages: int, backend: Backend) -> None:
         read = functools.partial(sparse.attend, *quest, scale=DIM**-0.5)
         q, updated = q + last / LAYERS, []
         for pool, old in zip(pools, bounds, strict=True):
-            updated.append(update(old, pool, filled))
+            updated.append(update(old, pool, None, filled))
             q += read(q, q, pool, updated[-1], rows, None, mode="decode", backend=backend)[0]
         return q, updated
 

@@ -30,13 +30,7 @@ from jaxpaged.device.forks import check_not_forked
 from jaxpaged.driver.calls import FutureCall
 from jaxpaged.driver.compiler import counted_by
 from jaxpaged.driver.loop import Loop
-from jaxpaged.engine import (
-    IN_PAST,
-    Engine,
-    EngineConfig,
-    Outcome,
-    settings_help,
-)
+from jaxpaged.engine import IN_PAST, Engine, EngineConfig, Outcome, settings_help
 from jaxpaged.io.saved.fingerprint import digest
 from jaxpaged.models.forward import Model
 from jaxpaged.models.relayout import decoders_in

@@ -118,10 +118,8 @@ def _draft_of(config: EngineConfig) -> _DraftSizes | None:
         return None
     if not isinstance(name := config.speculate.model, str | os.PathLike):
         raise TypeError("plan takes a draft by its name or its path, as it takes the model")
-    draft, dtype = (
-        open_checkpoint(name, download_gguf=False),
-        resolve_dtype(config.dtype, config.backend),
-    )
+    draft = open_checkpoint(name, download_gguf=False)
+    dtype = resolve_dtype(config.dtype, config.backend)
     weights = device_bytes(draft.config, draft.encodings(), dtype, WeightForm.STORED)
     parameters = sum(map(math.prod, parameter_shapes(draft.config).values()))
     return _DraftSizes(draft.config.kv_spec, weights, parameters * dtype.itemsize)

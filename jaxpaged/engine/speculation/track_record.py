@@ -26,7 +26,7 @@ class TrackRecord:
     wrong: float = 0.25
     had_guess: bool = True  # Whether the drafter gave anything when it was last asked.
     overflowed_at: int = 0  # A length at which a guess may have spoiled the logits.
-    last_trial: int = 0  # The length at which that began.
+    last_trial: int = 0  # The position that the last trial guessed.
     _share: float = _MOST_FOR_TRIALS * _BACKOFF
     _trial: _Trial | None = None
 
