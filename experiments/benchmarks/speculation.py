@@ -78,12 +78,12 @@ def chat_ids(llm: jp.LLM, texts: list[str]) -> list[list[int]]:
     return [llm.encode([{"role": "user", "content": text}]) for text in texts]
 
 
-def run_ours(llm: jp.LLM, prompts: list[list[int]], params: jp.SamplingParams = GREEDY) -> Run:
+def run_ours(llm: jp.LLM, prompts: list[list[int]]) -> Run:
     replies, reply_seconds, start = [], 0.0, time.perf_counter()
     for prompt in prompts:
         times: list[float] = []
         note = functools.partial(lambda own, _: own.append(time.perf_counter()), times)
-        replies.append(llm.submit(prompt, params, on_update=note).result().outputs[0].token_ids)
+        replies.append(llm.submit(prompt, GREEDY, on_update=note).result().outputs[0].token_ids)
         reply_seconds += times[-1] - times[0]
     return Run(replies, reply_seconds, time.perf_counter() - start)
 

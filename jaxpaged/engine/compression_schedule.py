@@ -159,7 +159,7 @@ class CompressionSchedule:
         needed = self.queries_needed(job, row.start, job.sequence.num_applied)
         if needed and end > needed.first:
             return needed.reads
-        length, least = len(job.sequence.token_ids), self.keeps_queries_past
+        length, least = job.length, self.keeps_queries_past
         opens_context = job.request.outcome is Outcome.OPEN and not job.request.samples
         if opens_context and least and length > least and end > LAST_QUERIES.first_query(length):
             return LAST_QUERIES

@@ -81,7 +81,7 @@ class Job:
     def reusable(self) -> int:
         """The longest prefix that it can take from another sequence, since that gives no logits."""
         logit_positions = self.request.logit_positions
-        return logit_positions.start if logit_positions else len(self.sequence.token_ids) - 1
+        return logit_positions.start if logit_positions else self.length - 1
 
     @property
     def max_tokens_left(self) -> int:

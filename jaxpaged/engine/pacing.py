@@ -72,4 +72,4 @@ def _num_pending(job: Job) -> int:
     if job.running:
         return job.sequence.num_pending
     shared = job.source.num_computed if job.source else 0
-    return len(job.sequence.token_ids) - min(shared, job.reusable)
+    return job.length - min(shared, job.reusable)

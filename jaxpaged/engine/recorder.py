@@ -85,7 +85,7 @@ class Recorder:
         wanted = [
             (draw, places[-1])
             for _, row, places in step.live_rows()
-            if row.end == len(row.job.sequence.token_ids)
+            if row.end == row.job.length
             for draw in _draws_after(row.job)
         ]
         by_place = {place: draw for draw, place in wanted}
@@ -116,7 +116,7 @@ class Recorder:
                 update = self.update_for(draw.job.request)
                 if isinstance(token, FloatingPointError):
                     if not draw.is_tentative:
-                        self._fail_for_overflow(update.request, len(draw.job.sequence.token_ids))
+                        self._fail_for_overflow(update.request, draw.job.length)
                     continue
                 if isinstance(token, Exception):
                     update.error = update.error or token
@@ -201,7 +201,7 @@ def _draws_after(job: Job) -> list[Draw]:
     A prompt that is preempted after its first draws comes to its end again, and has none.
     """
     numbers = range(len(job.request.samples)) if job.index is None else [job.index]
-    draws, length = (Draw(job, number) for number in numbers), len(job.sequence.token_ids)
+    draws, length = (Draw(job, number) for number in numbers), job.length
     return [x for x in draws if x.sample.finish_reason is None and x.sample.position == length]
 
 

@@ -172,7 +172,7 @@ class Scheduler:
             f"{self._available(group)} of {total} {group}"
             for group, total in sizes.num_pages.items()
         )
-        needs = f"a sequence of {len(job.sequence.token_ids):,} tokens needs another page"
+        needs = f"a sequence of {job.length:,} tokens needs another page"
         if job.sequence.lacks_its_past:
             each = (f"{n:,} {group}" for group, n in _pages_of_past(job).items())
             needs = f"the past needs {' and '.join(each)} pages"
@@ -246,7 +246,7 @@ class Scheduler:
 
     def _lacking(self, job: Job, length: int) -> dict[str, int]:
         """Returns the pages that a job needs past ``length`` tokens, less the free ones."""
-        pages = -(-len(job.sequence.token_ids) // self._page_size) - length // self._page_size
+        pages = -(-job.length // self._page_size) - length // self._page_size
         bounds = {group: self._sizes.memory.max_pages(group) or pages for group in self._reserved}
         needed = {group: min(pages, most) for group, most in bounds.items()}
         if length < (start := job.sequence.history.start):
@@ -296,7 +296,7 @@ class Scheduler:
 
     def _longest_match(self, job: Job) -> Match[Sequence]:
         """Returns what to reuse. A state cannot go back for its last output, but may have it."""
-        sequence, length = job.sequence, len(job.sequence.token_ids)
+        sequence, length = job.sequence, job.length
         if self._sizes.memory.spec.states and not (job.sample or job.request.logit_positions):
             twin, matched, _ = match = self._cache.find(sequence, length, job.source)
             if twin and twin.hidden is not None and matched == len(twin.token_ids) == length:

@@ -47,7 +47,7 @@ class StateGroup(Group):
         tentative: Array | None = None,
     ) -> Group:
         rows = reserved.rows._replace(floor=lengths)  # A state cannot go back.
-        return super().commit(slots, reserved._replace(rows=rows), lengths, views)
+        return super().commit(slots, reserved._replace(rows=rows), lengths, views, tentative)
 
 
 def plan_states(reserved: Reservation, before: Array, q_indptr: Array) -> StateRows:
